@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# A strict editable install is what lets mypy see flows/ and tasks/. It links each file, so a new one needs another.
+MODULES := $(shell find src flows tasks -name '*.py' | sort | cksum | cut -d' ' -f1)
+INSTALLED := .venv/installed-$(MODULES)
+
+.PHONY: setup demo test lint benchmark constraints
+
+setup: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]' --config-settings editable_mode=strict
+	rm -f .venv/installed-*
+	touch $@
+
+demo: setup
+	$(BIN)/latentmill demo
+
+test: setup
+	$(BIN)/pytest
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Pins what is installed now. torch's build label and its CUDA libraries depend on the machine, so they are left out.
+constraints:
+	$(BIN)/pip freeze --exclude-editable | grep -viE '^(nvidia|triton|cuda)' | sed 's/+cpu$$//' > constraints.txt

@@ -1,0 +1,61 @@
+"""The functions that `latentmill` exports."""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+from latentmill.core.errors import JobError
+from latentmill.core.job import Request
+from latentmill.core.jobfile import JobLike
+from latentmill.core.report import RunReport
+from latentmill.pipeline.jobs import load_job, short_job
+from latentmill.pipeline.plan import Plan
+from latentmill.pipeline.run import Steps, run_job
+from latentmill.reading.cache import Cache
+from latentmill.store.version import Version
+
+
+def run(
+    job: JobLike,
+    *,
+    encoder: str | None = None,
+    weights: str | os.PathLike[str] | None = None,
+    to: str | os.PathLike[str] | None = None,
+    limit_episodes: int | None = None,
+    episodes: Sequence[str] | None = None,
+    force: bool = False,
+    dry_run: bool = False,
+    overrides: Mapping[str, Any] | None = None,
+    as_name: str | None = None,
+    device: str | None = None,
+    batch_size: int | None = None,
+    progress: bool | None = None,
+) -> RunReport:
+    """Encode what is new or changed, and publish it.
+
+    `job` is a job file or a dict like one; with `encoder` and `to`, it is the source. The other arguments are the
+    flags of `latentmill run`, with `overrides` for `--set` and `as_name` for `--as`. The progress bar shows on a
+    terminal unless `progress` says otherwise. A run that cannot publish raises `latentmill.Error`.
+    """
+    if any(value is not None for value in (encoder, weights, to)):
+        job = short_job(job, encoder, weights, to)
+    if batch_size is not None and batch_size < 1:
+        raise JobError(f"The batch size cannot be {batch_size}. Give 1 or more, or leave it out.")
+    request = Request.checked(force=force, episodes=episodes, limit_episodes=limit_episodes)
+    encode = partial(_encode_here, device=device, batch_size=batch_size, progress=progress)
+    return run_job(load_job(job, overrides, as_name), request, Steps(encode), dry_run)
+
+
+def open(uri: str | os.PathLike[str]) -> Cache:
+    """Open `<store>/<name>`, optionally with `@v7` or `@tag`. The result stays on that version."""
+    return Cache(Version.named(uri))
+
+
+def _encode_here(plan: Plan, device: str | None, batch_size: int | None, progress: bool | None) -> None:
+    from latentmill.pipeline.progress import Progress
+    from latentmill.pipeline.worker import Worker
+
+    with closing(Worker(plan, device, batch_size)) as worker, closing(Progress(plan, progress)) as bar:
+        worker.encode(plan.episodes, bar)

@@ -1,0 +1,49 @@
+"""The command's entry point, and how errors reach the user."""
+
+import json
+import signal
+import sys
+from typing import Any
+
+import click
+
+from latentmill.cli.datasets import export, show
+from latentmill.cli.demo import demo
+from latentmill.cli.run import run
+from latentmill.core import RELEASE
+from latentmill.core.errors import Error
+from latentmill.core.text import printable
+
+
+class Terminated(KeyboardInterrupt):
+    """SIGTERM, which saves the finished work just as Ctrl-C does."""
+
+
+class Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        report = None
+        try:
+            return super().invoke(context)
+        except Error as error:
+            message, status, report = f"Error: {error}", error.exit_status, getattr(error, "report", None)
+        except KeyboardInterrupt as stop:
+            message = "Stopped. Finished episodes are saved: run the same command again to go on."
+            status = 128 + (signal.SIGTERM if isinstance(stop, Terminated) else signal.SIGINT)
+        click.echo(printable(message), err=True)
+        if context.meta.get("json"):
+            click.echo(json.dumps((report.to_dict() if report else {}) | {"error": message.removeprefix("Error: ")}))
+        sys.exit(status)
+
+
+@click.group(cls=Commands, commands=[run, show, export, demo], context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(RELEASE, prog_name="latentmill")
+def cli() -> None:
+    """Encode video episodes once with a frozen encoder, and publish validated latent datasets."""
+
+
+def main() -> None:
+    def terminate(*_: object) -> None:
+        raise Terminated
+
+    signal.signal(signal.SIGTERM, terminate)
+    cli(prog_name="latentmill")

@@ -1,0 +1,80 @@
+"""Which source rows belong to which frames and latent steps. No other module does this arithmetic."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from latentmill.core.job import ClipSpec, Direction
+
+
+def latent_steps(frames: int, time_stride: int) -> int:
+    """T_lat = 1 + ceil((T - 1) / s)."""
+    return 1 + -(-(frames - 1) // time_stride)
+
+
+def clip_spans(frames: int, clip: ClipSpec | None) -> list[range]:
+    """The frames of each clip. The last clip is the first to reach the episode's end, and may be shorter."""
+    if clip is None:
+        return [range(frames)]
+    hop = clip.hop or clip.frames
+    starts = range(0, min(frames, max(frames - clip.frames, 0) + hop), hop)
+    return [range(start, min(start + clip.frames, frames)) for start in starts]
+
+
+@dataclass(frozen=True)
+class Column:
+    """Rows of a column. `values[0]` is source row `first_row`."""
+
+    values: np.ndarray
+    first_row: int = 0
+
+
+@dataclass(frozen=True)
+class Alignment:
+    """Source frame t lies at row t * rows_per_frame. Every `frame_stride`-th source frame is encoded."""
+
+    direction: Direction = "leaving"
+    rows_per_frame: int = 1
+    frame_stride: int = 1
+
+    def encoded_frames(self, source_frames: int) -> int:
+        return -(-source_frames // self.frame_stride)
+
+    def fitting_rows(self, source_frames: int) -> range:
+        """The numbers of action rows that fit so many frames."""
+        return range((source_frames - 1) * self.rows_per_frame, source_frames * self.rows_per_frame + 1)
+
+    def steps(self, frames: int, time_stride: int) -> np.ndarray:
+        """The last source row that each latent step has seen, int64 [T_lat], for `frames` encoded frames."""
+        last_frames = np.minimum(np.arange(latent_steps(frames, time_stride), dtype=np.int64) * time_stride, frames - 1)
+        return last_frames * self.frame_stride * self.rows_per_frame
+
+    def transition(self, step: int, next_step: int) -> range:
+        """The source rows of the actions that lead from one value of `steps` to another."""
+        shift = self.direction == "arriving"
+        return range(step + shift, next_step + shift)
+
+    def place(self, values: np.ndarray, source_frames: int) -> Column:
+        """Number the rows of actions or rewards, without a NaN row that only pads the end that no transition uses."""
+        needed = self.fitting_rows(source_frames).start
+        if self.direction == "leaving":
+            while len(values) > needed and _holds_nan(values[-1]):
+                values = values[:-1]
+            return Column(values)
+        if len(values) == needed:  # nothing led to the first frame, so its row is the absent one
+            return Column(values, first_row=1)
+        return Column(values[1:], first_row=1) if _holds_nan(values[0]) else Column(values)
+
+    def cut(self, column: Column, source_frames: int, span: range, per_frame: bool) -> Column:
+        """The part of a column that belongs to the encoded frames `span`, with its rows numbered from there."""
+        rate = 1 if per_frame else self.rows_per_frame
+        if column.first_row + len(column.values) < (source_frames - 1) * rate:
+            return column  # not a row for each moment, so it describes the whole episode
+        start = span.start * self.frame_stride * rate
+        stop = ((span.stop - 1) * self.frame_stride + 1) * rate
+        first = max(start, column.first_row)
+        return Column(column.values[first - column.first_row : stop - column.first_row], first - start)
+
+
+def _holds_nan(row: np.ndarray) -> bool:
+    return np.asarray(row).dtype.kind == "f" and bool(np.isnan(row).any())

@@ -1,0 +1,124 @@
+"""Storage on a local or mounted file system."""
+
+import errno
+import os
+import stat
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import BinaryIO
+
+from latentmill.core.errors import JobError, MachineError
+from latentmill.core.storage import FileInfo
+
+PARTIAL_PREFIX = ".partial-"
+
+
+class Disk:
+    def stat(self, uri: str) -> FileInfo | None:
+        with suppress(FileNotFoundError), _explained("read", uri):
+            status = os.stat(uri)
+            return _info(uri, status) if stat.S_ISREG(status.st_mode) else None
+        return None
+
+    def walk(self, uri: str) -> list[FileInfo]:
+        return list(self._walk(uri, frozenset()))
+
+    def _walk(self, folder: str, above: frozenset[tuple[int, int]]) -> Iterator[FileInfo]:
+        entries = []
+        with suppress(FileNotFoundError), _explained("list", folder):
+            status = os.stat(folder)
+            identity = (status.st_dev, status.st_ino)
+            if identity not in above:  # links are followed, but not round in a circle
+                entries = list(os.scandir(folder))
+        for entry in entries:
+            if entry.is_dir():
+                yield from self._walk(entry.path, above | {identity})
+            elif info := self.stat(entry.path):
+                yield info
+
+    def read(self, uri: str, start: int = 0, size: int | None = None) -> bytes:
+        with _explained("read", uri), open(uri, "rb") as file:
+            file.seek(start)
+            return file.read(size)
+
+    def open(self, uri: str) -> BinaryIO:
+        with _explained("read", uri):
+            return open(uri, "rb")
+
+    def create(self, uri: str, data: bytes) -> bool:
+        folder = os.path.dirname(uri) or "."
+        partial = os.path.join(folder, PARTIAL_PREFIX + uuid.uuid4().hex)
+        try:
+            _make_folder(folder)
+            try:
+                with open(partial, "xb") as file:
+                    file.write(data)
+                    file.flush()
+                    os.fsync(file.fileno())
+                created = _link(partial, uri)
+            finally:
+                with suppress(FileNotFoundError):
+                    os.unlink(partial)
+            _sync(folder)
+        except OSError as error:
+            raise _failure("write", uri, error) from error
+        return created
+
+    def delete(self, uris: list[str]) -> None:
+        for uri in uris:
+            with suppress(FileNotFoundError), _explained("delete", uri):
+                os.unlink(uri)
+
+
+def _info(path: str, status: os.stat_result) -> FileInfo:
+    stamp = f"{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"
+    return FileInfo(path, status.st_size, status.st_mtime, stamp, status.st_ino)
+
+
+def _link(partial: str, target: str) -> bool:
+    # A hard link, unlike a rename, refuses to replace its target.
+    try:
+        os.link(partial, target)
+    except FileExistsError:
+        return False
+    except OSError as error:
+        if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
+            raise
+        raise JobError(
+            f"Cannot write {target}: its file system has no hard links, which safe publishing needs. "
+            "Choose a store on another disk, or an s3:// URI."
+        ) from error
+    return True
+
+
+def _make_folder(folder: str) -> None:
+    if not os.path.isdir(folder):
+        parent = os.path.dirname(folder) or "."
+        _make_folder(parent)
+        os.makedirs(folder, exist_ok=True)
+        _sync(parent)
+
+
+def _sync(folder: str) -> None:
+    """A new name survives a power cut only once its folder is synced."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def _explained(verb: str, path: str) -> Iterator[None]:
+    try:
+        yield
+    except (FileNotFoundError, NotADirectoryError):
+        raise FileNotFoundError(errno.ENOENT, "No such file", path) from None
+    except OSError as error:
+        raise _failure(verb, path, error) from error
+
+
+def _failure(verb: str, path: str, error: OSError) -> MachineError:
+    fix = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Check the path and its permissions"
+    return MachineError(f"Cannot {verb} {path}: {error.strerror}. {fix}, then run again.")

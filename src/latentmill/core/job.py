@@ -1,0 +1,153 @@
+"""A job: what to read, how to encode it and where to publish."""
+
+import math
+import re
+from fractions import Fraction
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError
+
+from latentmill.core.errors import JobError
+
+MAX_FRAME_SIDE = 16_384
+
+
+class Section(BaseModel):
+    """A part of the job file. An unknown key is an error."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _as_cameras(value: Any) -> Any:
+    return value if isinstance(value, dict) else {str(key): key for key in _as_list(value)}
+
+
+def _as_actions(value: Any) -> Any:
+    return [] if str(value).lower() == "none" else _as_list(value)
+
+
+def _as_seconds(value: Any) -> float:
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhd]?)", str(value))):
+        raise ValueError("write a duration such as 90s, 10m, 2h or 1d")
+    return float(match[1]) * {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
+
+
+def _as_size(value: Any) -> Any:
+    if str(value).lower() == "none":
+        return "none"
+    sides = _as_list(value)
+    if len(sides) not in (1, 2) or not all(str(side).isdecimal() and 0 < int(side) <= MAX_FRAME_SIDE for side in sides):
+        raise ValueError(f"write [height, width], each from 1 to {MAX_FRAME_SIDE}, or `none`")
+    return int(sides[0]), int(sides[-1])
+
+
+def _check_limit(value: str) -> str:
+    value = value.replace(" ", "")
+    if not re.fullmatch(r"\d+|\d+(\.\d+)?%", value):
+        raise ValueError("write a share such as 5%, or a whole number of episodes")
+    return value
+
+
+def check_name(name: str) -> str:
+    if not re.fullmatch(r"[^./\\@][^/\\@]*", name) or not name.isprintable():
+        raise ValueError("a dataset's name is one folder name, with no `@` and no leading dot")
+    return name
+
+
+Names = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
+Text = Annotated[str, Field(min_length=1)]
+Limit = Annotated[str, AfterValidator(_check_limit)]
+Size = Annotated[tuple[int, int] | Literal["none"], BeforeValidator(_as_size)]
+Direction = Literal["leaving", "arriving"]
+Precision = Literal["float32", "float16", "bfloat16"]
+
+
+class PixelSpec(Section):
+    """What the stored frames cannot tell about themselves."""
+
+    range: Annotated[Literal[1, 255], BeforeValidator(float)] | None = None
+    channels: Literal["first", "last"] | None = None
+    order: Literal["rgb", "bgr"] = "rgb"
+    flip: Literal["none", "vertical", "horizontal", "both"] = "none"
+
+
+class SourceSpec(Section):
+    path: Text
+    format: str = "auto"
+    include: Names = ("*",)
+    exclude: Names = ()
+    cameras: Annotated[dict[Text, Text], BeforeValidator(_as_cameras), Field(min_length=1)] | None = None
+    actions: Annotated[tuple[str, ...], BeforeValidator(_as_actions)] | None = None
+    columns: Names | None = None
+    pixels: PixelSpec = PixelSpec()
+    alignment: Direction | None = None
+    rows_per_frame: PositiveInt = 1
+    frame_stride: PositiveInt = 1
+    min_age: Annotated[float, BeforeValidator(_as_seconds)] = 0
+    missing: Literal["remove", "keep"] = "remove"
+    trust_pickle: bool = False
+
+    def reading_settings(self) -> dict[str, Any]:
+        """The settings that decide what is read from an episode, as opposed to which episodes are read."""
+        choice = {"path", "format", "include", "exclude", "min_age", "missing"}
+        return self.model_dump(mode="json", exclude=choice, exclude_defaults=True)
+
+
+class ClipSpec(Section):
+    frames: PositiveInt
+    hop: PositiveInt | None = None
+
+
+class DatasetSpec(Section):
+    # The further keys are the encoder's own options, which the job file's reader checks.
+    model_config = ConfigDict(extra="allow")
+
+    encoder: str
+    weights: Text | None = None
+    dtype: Literal["float16", "float32"] | None = None
+    precision: Precision | Literal["auto"] = "auto"
+    resize: Size | None = None
+    fit: Literal["crop", "stretch"] | None = None
+    clip: ClipSpec | None = None
+    trust_pickle: bool = False
+
+
+class Checks(Section):
+    max_failed: Limit = "5%"
+    max_removed: Limit = "20%"
+
+
+class Job(Section):
+    source: SourceSpec
+    store: Text
+    datasets: Annotated[dict[Annotated[str, AfterValidator(check_name)], DatasetSpec], Field(min_length=1)]
+    checks: Checks = Checks()
+
+
+class Request(Section):
+    """How one run departs from "bring everything up to date"."""
+
+    force: bool = False
+    episodes: Names | None = None
+    limit_episodes: PositiveInt | None = None
+
+    @classmethod
+    def checked(cls, **values: Any) -> "Request":
+        try:
+            return cls(**values)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise JobError(f"`{problem['loc'][0]}` cannot be {problem['input']!r}. {problem['msg']}.") from None
+
+    @property
+    def narrowed(self) -> bool:
+        return self.episodes is not None or self.limit_episodes is not None
+
+
+def allowance(limit: str, total: int) -> int:
+    """How many of `total` episodes a limit such as `3` or `5%` allows. Shares round up."""
+    return math.ceil(Fraction(limit[:-1]) * total / 100) if limit.endswith("%") else int(limit)

@@ -1,0 +1,35 @@
+"""The recipe: all that shapes the latents, and nothing else."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from latentmill.core.hashing import hash_json
+from latentmill.core.job import ClipSpec, PixelSpec, Precision, Size
+
+
+class Recipe(BaseModel):
+    """Settings that are None stay out of the hash. A new one must default to None, or it re-encodes every dataset."""
+
+    model_config = ConfigDict(frozen=True)
+
+    encoder: str
+    revision: int  # raised when we correct the encoder
+    weights: str | None  # SHA-256 of their content
+    options: dict[str, Any]
+    dtype: Literal["float16", "float32"]
+    precision: Precision | Literal["auto"]
+    resize: Size | None = None
+    fit: Literal["crop", "stretch"] | None = None
+    clip: ClipSpec | None = None
+    pixels: PixelSpec = PixelSpec()
+    frame_stride: int = 1
+
+    @property
+    def hash(self) -> str:
+        values = self.model_dump(mode="json", exclude_none=True)
+        values["options"] = {name: value for name, value in self.options.items() if value is not None}
+        return hash_json(values)
+
+    def differences(self, other: "Recipe") -> list[str]:
+        return [name for name in Recipe.model_fields if getattr(self, name) != getattr(other, name)]

@@ -1,0 +1,40 @@
+"""What a run tells its caller."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from typing_extensions import TypedDict
+
+from latentmill.core.errors import Stage
+
+
+class Failure(TypedDict):
+    episode: str
+    stage: Stage
+    reason: str
+
+
+@dataclass
+class DatasetReport:
+    uri: str  # pinned to `version`, if there is one
+    version: int | None
+    published: bool = False  # whether this run made that version
+    encoded: int = 0  # episodes that the model encoded in this run
+    reused: int = 0  # the version's other episodes
+    removed: int = 0
+    frames: int = 0  # frames that the model encoded in this run
+    failed: list[Failure] = field(default_factory=list)  # every episode that is set aside, also from earlier runs
+    deferred: dict[str, str] = field(default_factory=dict)  # episodes left for the next run, and why
+    planned: dict[str, str] = field(default_factory=dict)  # in a dry run: episodes that would be read, and why
+    warnings: list[str] = field(default_factory=list)
+    blocked: str | None = None  # why nothing was published
+
+
+@dataclass
+class RunReport:
+    datasets: dict[str, DatasetReport]
+    seconds: float
+
+    def to_dict(self) -> dict[str, Any]:
+        """The object that `latentmill run --json` prints."""
+        return asdict(self)

@@ -1,0 +1,64 @@
+"""Files by URI, whether they lie on a disk or in a bucket."""
+
+import os
+from dataclasses import dataclass
+from typing import BinaryIO, Protocol
+
+from latentmill.core.errors import JobError
+
+
+@dataclass(frozen=True, slots=True)
+class FileInfo:
+    uri: str
+    size: int
+    modified: float  # seconds since the epoch
+    stamp: str  # moves whenever the content may have
+    inode: int = 0  # tells apart files that a renamed folder swapped; may differ between machines
+
+
+class Storage(Protocol):
+    """An absent file is a FileNotFoundError. Every other failure is one of our errors."""
+
+    def stat(self, uri: str) -> FileInfo | None:
+        """The file at `uri`; None for a folder or for nothing."""
+
+    def walk(self, uri: str) -> list[FileInfo]:
+        """Every file below `uri`, in no order."""
+
+    def read(self, uri: str, start: int = 0, size: int | None = None) -> bytes: ...
+
+    def open(self, uri: str) -> BinaryIO: ...
+
+    def create(self, uri: str, data: bytes) -> bool:
+        """Write a file whole or not at all. Return False, and change nothing, if it exists."""
+
+    def delete(self, uris: list[str]) -> None:
+        """Delete those of the files that exist."""
+
+
+def storage_of(uri: str) -> Storage:
+    if is_remote(uri):
+        from latentmill.core.bucket import connect
+
+        return connect()
+    from latentmill.core.disk import Disk
+
+    return Disk()
+
+
+def is_remote(uri: str) -> bool:
+    return uri.startswith("s3://")
+
+
+def resolve(uri: str | os.PathLike[str], base: str = "") -> str:
+    """Start a relative path at `base`, and spell the result in one way."""
+    uri = os.fspath(uri).removeprefix("file://")
+    if is_remote(uri):
+        return uri.rstrip("/")
+    if "://" in uri:
+        raise JobError(f"{uri}: only local paths and s3:// URIs are supported. Copy or mount it, and name that path.")
+    return os.path.normpath(os.path.join(base, os.path.expanduser(uri)))
+
+
+def absolute(uri: str) -> str:
+    return uri if is_remote(uri) else os.path.abspath(uri)

@@ -1,0 +1,123 @@
+"""Tensors from a checkpoint file, loaded strictly and without running its code."""
+
+import pickle
+import warnings
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from latentmill.core.errors import JobError, describe, raise_if_machine_fault
+from latentmill.core.text import some
+from latentmill.encoders.weights import Weights
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def read_file(weights: Weights) -> Any:
+    """Whatever the file holds: tensors by name, or a training checkpoint around them."""
+    path = weights.path
+    try:
+        with path.open("rb") as file:
+            start = file.read(32)
+        if start.startswith(b"version https://git-lfs"):
+            raise JobError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
+        if start[8:9] == b"{":
+            return safetensors.torch.load_file(path)
+        if not start.startswith((b"PK", b"\x80")):
+            raise JobError(f"{path} is neither a safetensors nor a PyTorch file. Check the weights' path.")
+        with warnings.catch_warnings(action="ignore"):
+            return torch.load(path, map_location="cpu", weights_only=not weights.trust_pickle)
+    except JobError:
+        raise
+    except Exception as error:
+        if isinstance(error, pickle.UnpicklingError) and not weights.trust_pickle:
+            raise JobError(
+                f"{path} holds Python objects, and unpickling them can run any code. Save its state dict alone, "
+                "or set `trust_pickle: true` for this dataset if you trust the file."
+            ) from None
+        if not isinstance(error, ImportError):
+            raise_if_machine_fault(error, f"Reading {path}")
+        raise JobError(f"{path} is truncated, or cannot be loaded here: {describe(error)}. Copy it again.") from None
+
+
+class Checkpoint:
+    """Hands out float32 tensors by name and shape, and notices those that nobody asked for."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], name: str, kind: str) -> None:
+        self._tensors = dict(tensors)
+        self._used: set[str] = set()
+        self._name = name
+        self._kind = kind
+
+    @classmethod
+    def of(cls, content: Any, weights: Weights, kind: str) -> "Checkpoint":
+        """Find the state dict in what `read_file` returned. `kind` is the encoder's name, for messages."""
+        if isinstance(content, Mapping):
+            keys = [key for key in ("state_dict", "model_state_dict", "model") if key in content]
+            content = content[keys[0]] if keys else content
+        if isinstance(content, nn.Module):
+            content = content.state_dict()
+        items = content.items() if isinstance(content, Mapping) else ()
+        return cls({str(key): value for key, value in items if isinstance(value, Tensor)}, str(weights.path), kind)
+
+    @classmethod
+    def read(cls, weights: Weights, kind: str) -> "Checkpoint":
+        return cls.of(read_file(weights), weights, kind)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def has(self, prefix: str) -> bool:
+        return any(name.startswith(prefix + ".") for name in self._tensors)
+
+    def count(self, prefix: str) -> int:
+        """One more than the highest N of the names `<prefix>.N...`, so that a gap shows as a missing tensor."""
+        tails = (name.removeprefix(prefix + ".") for name in self._tensors if name.startswith(prefix + "."))
+        numbers = [tail.split(".")[0] for tail in tails]
+        return max((int(number) + 1 for number in numbers if number.isdecimal()), default=0)
+
+    def prefix_of(self, name: str) -> str:
+        """What wrappers (`model.`, `module.`, `_orig_mod.`) put before the tensor `name`."""
+        prefixes = [key.removesuffix(name) for key in self._tensors if key == name or key.endswith("." + name)]
+        if len(prefixes) > 1 and "" not in prefixes:
+            raise self.error(f"it holds several such models, under {some(prefixes)}")
+        return min(prefixes, key=len, default="")
+
+    def shape(self, name: str, axes: int) -> tuple[int, ...]:
+        return tuple(self.take(name, *[None] * axes).shape)
+
+    def take(self, name: str, *shape: int | None) -> Tensor:
+        """None stands for any size."""
+        if name not in self._tensors:
+            tops = dict.fromkeys(key.split(".")[0] for key in self._tensors)
+            raise self.error(f"it has no tensor `{name}` (its names start with: {some(tops)})")
+        tensor = self._tensors[name]
+        if tensor.ndim != len(shape) or any(a not in (None, b) for a, b in zip(shape, tensor.shape, strict=True)):
+            expected = ", ".join("any" if size is None else str(size) for size in shape)
+            raise self.error(f"`{name}` has the shape {tuple(tensor.shape)}, not ({expected})")
+        self._used.add(name)
+        return tensor.detach().float()
+
+    def fill(self, module: M, name: str) -> M:
+        """Give a module, best made on the meta device, its tensors from below `name`."""
+        blank = module.state_dict()
+        module.load_state_dict({key: self.take(f"{name}.{key}", *blank[key].shape) for key in blank}, assign=True)
+        return module
+
+    def linear(self, name: str, inputs: int, outputs: int, bias: bool = True) -> nn.Linear:
+        return self.fill(nn.Linear(inputs, outputs, bias, device="meta"), name)
+
+    def layer_norm(self, name: str, width: int, eps: float = 1e-5) -> nn.LayerNorm:
+        return self.fill(nn.LayerNorm(width, eps, device="meta"), name)
+
+    def check_all_used(self, *prefixes: str, but: tuple[str, ...] = ()) -> None:
+        """A tensor that we skipped would be a part of the model that we do not compute."""
+        unused = [name for name in self._tensors if name.startswith(prefixes) and name not in self._used]
+        if unused := [name for name in unused if not any(part in name for part in but)]:
+            raise self.error(f"it has tensors that this model has no place for: {some(unused, 3)}")
+
+    def error(self, problem: str) -> JobError:
+        return JobError(f"{self._name} is not a `{self._kind}` checkpoint: {problem}. Check the weights and encoder.")

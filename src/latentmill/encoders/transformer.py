@@ -1,0 +1,156 @@
+"""A vision transformer for inference: ViT and DINOv2, under the tensor names of transformers 4 or 5."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from pydantic import BaseModel, PositiveInt
+from torch import Tensor, nn
+
+from latentmill.core.errors import EpisodeError
+from latentmill.encoders.checkpoint import Checkpoint
+
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
+BATCH_PIXELS = 2 * 224 * 224  # a core's activations then stay in its cache
+
+# Each part of a block, under every name that transformers has given it.
+_NAMES = {
+    "norm1": ("layernorm_before", "norm1"),
+    "norm2": ("layernorm_after", "norm2"),
+    "query": ("attention.attention.query", "attention.q_proj"),
+    "key": ("attention.attention.key", "attention.k_proj"),
+    "value": ("attention.attention.value", "attention.v_proj"),
+    "mix": ("attention.output.dense", "attention.o_proj"),
+    "up": ("intermediate.dense", "mlp.fc1", "mlp.weights_in"),
+    "down": ("output.dense", "mlp.fc2", "mlp.weights_out"),
+}
+
+
+class Architecture(BaseModel):
+    """The keys of a transformers `config.json` that shape the computation, with ViT's defaults."""
+
+    model_type: Literal["vit", "dinov2", "dinov2_with_registers"] = "vit"
+    hidden_size: PositiveInt = 768
+    num_hidden_layers: PositiveInt = 12
+    num_attention_heads: PositiveInt = 12
+    intermediate_size: PositiveInt | None = None
+    patch_size: PositiveInt = 16
+    image_size: PositiveInt = 224
+    layer_norm_eps: float = 1e-12
+    hidden_act: Literal["gelu"] = "gelu"
+    qkv_bias: bool = True
+    mlp_ratio: float = 4
+    use_swiglu_ffn: bool = False
+    num_register_tokens: int = 0
+
+    @property
+    def mlp_width(self) -> int:
+        width = int(self.hidden_size * self.mlp_ratio)
+        if self.use_swiglu_ffn:
+            return (int(width * 2 / 3) + 7) // 8 * 8
+        return self.intermediate_size if self.intermediate_size and self.model_type == "vit" else width
+
+
+class Block(nn.Module):
+    def __init__(self, checkpoint: Checkpoint, layer: str, layer_zero: str, shape: Architecture) -> None:
+        super().__init__()
+        width, eps = shape.hidden_size, shape.layer_norm_eps
+        self.heads, self.is_gated = shape.num_attention_heads, shape.use_swiglu_ffn
+
+        def name(part: str) -> str:
+            known = (name for name in _NAMES[part] for at in (layer, layer_zero) if checkpoint.has(f"{at}.{name}"))
+            return f"{layer}.{next(known, _NAMES[part][0])}"
+
+        self.norm1 = checkpoint.layer_norm(name("norm1"), width, eps)
+        self.query, self.key, self.value = (
+            checkpoint.linear(name(part), width, width, shape.qkv_bias) for part in ("query", "key", "value")
+        )
+        self.mix = checkpoint.linear(name("mix"), width, width)
+        self.norm2 = checkpoint.layer_norm(name("norm2"), width, eps)
+        self.up = checkpoint.linear(name("up"), width, shape.mlp_width * (2 if self.is_gated else 1))
+        self.down = checkpoint.linear(name("down"), shape.mlp_width, width)
+        if shape.model_type != "vit":
+            _fold_scale(self.mix, checkpoint.take(f"{layer}.layer_scale1.lambda1", width))
+            _fold_scale(self.down, checkpoint.take(f"{layer}.layer_scale2.lambda1", width))
+
+    def forward(self, tokens: Tensor, kept: slice) -> Tensor:
+        """Map [B, N, D] to the `kept` tokens, in place. Those attend to all, and the rest are not computed."""
+        normed = self.norm1(tokens)
+        parts = self.query(normed[:, kept]), self.key(normed), self.value(normed)
+        attended = F.scaled_dot_product_attention(*(x.unflatten(2, (self.heads, -1)).transpose(1, 2) for x in parts))
+        tokens = tokens[:, kept].add_(self.mix(attended.transpose(1, 2).flatten(2)))
+        hidden = self.up(self.norm2(tokens))
+        if self.is_gated:
+            gate, hidden = hidden.chunk(2, dim=2)
+            return tokens.add_(self.down(F.silu(gate) * hidden))
+        return tokens.add_(self.down(torch.ops.aten.gelu_(hidden)))
+
+
+class VisionTransformer(nn.Module):
+    def __init__(
+        self, checkpoint: Checkpoint, prefix: str, shape: Architecture, mean: Sequence[float], std: Sequence[float]
+    ) -> None:
+        """`mean` and `std` normalise pixels that run from 0 to 1."""
+        super().__init__()
+        width, self.patch = shape.hidden_size, shape.patch_size
+        if width % shape.num_attention_heads:
+            raise checkpoint.error(f"{shape.num_attention_heads} heads do not divide its width of {width}")
+        self.side = shape.image_size // self.patch
+        self.antialias = shape.model_type == "dinov2_with_registers"
+        self.mean = nn.Buffer(torch.tensor(mean).view(-1, 1, 1) * 255)
+        self.std = nn.Buffer(torch.tensor(std).view(-1, 1, 1) * 255)
+
+        embeddings = f"{prefix}embeddings"
+        first = checkpoint.take(f"{embeddings}.cls_token", 1, 1, width)
+        positions = checkpoint.take(f"{embeddings}.position_embeddings", 1, 1 + self.side**2, width)
+        leading = [first + positions[:, :1]]
+        if shape.num_register_tokens:
+            leading.append(checkpoint.take(f"{embeddings}.register_tokens", 1, shape.num_register_tokens, width))
+        self.leading = nn.Buffer(torch.cat(leading, dim=1))
+        self.positions = nn.Buffer(positions[:, 1:])
+        self._resized_positions: dict[tuple[int, int], Tensor] = {}
+        projection = nn.Conv2d(3, width, self.patch, self.patch, device="meta")
+        self.projection = checkpoint.fill(projection, f"{embeddings}.patch_embeddings.projection")
+
+        layers = prefix + ("layers" if checkpoint.has(f"{prefix}layers") else "encoder.layer")
+        self.blocks = nn.ModuleList(
+            Block(checkpoint, f"{layers}.{index}", f"{layers}.0", shape) for index in range(shape.num_hidden_layers)
+        )
+        self.norm = checkpoint.layer_norm(f"{prefix}layernorm", width, shape.layer_norm_eps)
+        checkpoint.check_all_used(embeddings, layers, but=("mask_token",))
+
+    def cls(self, frames: Tensor) -> Tensor:
+        """Map RGB uint8 [B, 3, H, W] to [B, D]."""
+        return self(frames, slice(0, 1))[:, 0]
+
+    def patches(self, frames: Tensor) -> Tensor:
+        """Map RGB uint8 [B, 3, H, W] to [B, H // patch, W // patch, D]."""
+        return self(frames, slice(self.leading.shape[1], None)).unflatten(1, (frames.shape[2] // self.patch, -1))
+
+    def forward(self, frames: Tensor, kept: slice) -> Tensor:
+        if min(frames.shape[2:]) < self.patch:
+            raise EpisodeError(f"The frames are smaller than one patch of {self.patch} pixels. Set `resize`.", "encode")
+        grid = self.projection((frames - self.mean).div_(self.std))
+        # The sum is float32 in every precision, and so the residual stream stays.
+        patches = grid.flatten(2).transpose(1, 2) + self._positions_for(grid.shape[2], grid.shape[3])
+        tokens = torch.cat([self.leading.expand(len(frames), -1, -1), patches], dim=1)
+        for block in self.blocks:
+            tokens = block(tokens, kept if block is self.blocks[-1] else slice(None))
+        return self.norm(tokens)
+
+    def _positions_for(self, height: int, width: int) -> Tensor:
+        if (height, width) == (self.side, self.side):
+            return self.positions
+        if (height, width) not in self._resized_positions:
+            image = self.positions.unflatten(1, (self.side, self.side)).permute(0, 3, 1, 2)
+            # On the CPU and copied back, so that every CUDA stream finds it complete.
+            image = F.interpolate(image.cpu(), (height, width), mode="bicubic", antialias=self.antialias)
+            self._resized_positions[height, width] = image.flatten(2).mT.contiguous().to(self.positions.device)
+        return self._resized_positions[height, width]
+
+
+def _fold_scale(layer: nn.Linear, scale: Tensor) -> None:
+    layer.weight = nn.Parameter(layer.weight * scale[:, None])
+    layer.bias = nn.Parameter(layer.bias * scale)

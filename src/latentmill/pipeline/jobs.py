@@ -1,0 +1,68 @@
+"""Loading a job, and working out each of its datasets' recipes."""
+
+import os
+import posixpath
+from collections.abc import Mapping
+from typing import Any
+
+from latentmill.core.errors import JobError
+from latentmill.core.job import DatasetSpec, Job, SourceSpec, check_name
+from latentmill.core.jobfile import Draft, JobLike
+from latentmill.core.recipe import Recipe
+from latentmill.core.storage import resolve
+from latentmill.encoders import FAMILIES
+from latentmill.encoders.weights import Weights, locate
+
+
+def load_job(job: JobLike, overrides: Mapping[str, Any] | None = None, as_name: str | None = None) -> Job:
+    draft = Draft.of(job)
+    for key, value in (overrides or {}).items():
+        draft.override(key, value)
+    checked = draft.check({name: family.options for name, family in FAMILIES.items()})
+    if as_name is None:
+        return checked
+    try:
+        check_name(as_name)
+    except ValueError as error:
+        raise JobError(f"--as cannot be {as_name!r}: {error}.") from None
+    is_alone = len(checked.datasets) == 1
+    renamed = {as_name if is_alone else f"{as_name}-{name}": spec for name, spec in checked.datasets.items()}
+    return checked.model_copy(update={"datasets": renamed})
+
+
+def short_job(source: JobLike, encoder: str | None, weights: Any, to: str | os.PathLike[str] | None) -> dict[str, Any]:
+    """The job that `latentmill run SOURCE --encoder KIND --weights W --to URI` stands for."""
+    if encoder is None or to is None:
+        raise JobError("A run with no job file needs both --encoder and --to. A run with one takes neither.")
+    store, name = posixpath.split(resolve(to))
+    if store == "s3:":
+        raise JobError(f"--to {to} is a whole bucket. Add the dataset's name, as in {resolve(to)}/latents.")
+    datasets = {name: {"encoder": encoder, "weights": weights}}
+    return {"source": {"path": source}, "store": store or ".", "datasets": datasets}
+
+
+def dataset_uri(job: Job, name: str) -> str:
+    return name if job.store == "." else posixpath.join(job.store, name)
+
+
+def find_weights(spec: DatasetSpec) -> Weights | None:
+    if spec.weights is None:
+        raise JobError(f"The `{spec.encoder}` encoder needs `weights`: a file, a folder, an s3:// URI or a hub id.")
+    return locate(spec.weights, FAMILIES[spec.encoder], spec.trust_pickle)
+
+
+def recipe_of(spec: DatasetSpec, source: SourceSpec, weights: Weights | None) -> Recipe:
+    family = FAMILIES[spec.encoder]
+    return Recipe(
+        encoder=spec.encoder,
+        revision=family.revision,
+        weights=weights.sha256 if weights else None,
+        options=spec.model_extra or {},
+        dtype=spec.dtype or family.dtype,
+        precision=spec.precision,
+        resize=spec.resize,
+        fit=spec.fit,
+        clip=spec.clip,
+        pixels=source.pixels,
+        frame_stride=source.frame_stride,
+    )

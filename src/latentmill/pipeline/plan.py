@@ -1,0 +1,163 @@
+"""Deciding what a run has to read, from listings and stamps alone. Writes nothing and loads no model."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from latentmill.core import RELEASE
+from latentmill.core.alignment import Alignment
+from latentmill.core.episode import EpisodeRef
+from latentmill.core.errors import JobError
+from latentmill.core.job import Job, Request
+from latentmill.core.recipe import Recipe
+from latentmill.pipeline.jobs import dataset_uri, find_weights, recipe_of
+from latentmill.pipeline.listing import Choice, Listing, selection_of
+from latentmill.store import log, receipts
+from latentmill.store.folder import Folder
+from latentmill.store.records import Entry, Manifest
+from latentmill.store.version import Version, by_episode
+
+MISFIT = "misfit"  # the stamp of an episode that failed only by differing from the others
+
+
+@dataclass
+class DatasetPlan:
+    uri: str
+    recipe: Recipe
+    weights: str | None  # pinned, so that every worker finds the same
+    base: Entry  # the log's head when the source was listed
+    base_recipe: str | None = None
+    carries_over: bool = False  # whether the current version's episodes can stand beside new ones, unread
+    todo: dict[str, str] = field(default_factory=dict)  # episodes to read, and why
+    adopted: dict[str, str] = field(default_factory=dict)  # episodes that an unpublished receipt has, and which
+    receipts: list[str] = field(default_factory=list)  # the unpublished receipts that workers may build on
+    deferred: dict[str, str] = field(default_factory=dict)
+    removed: list[str] = field(default_factory=list)
+    expired: list[str] = field(default_factory=list)  # gone from the source, and kept by `missing: keep`
+
+
+@dataclass
+class Plan:
+    run: str
+    attempt: int  # counts the races that the run has lost
+    job: Job
+    request: Request
+    format: str
+    alignment: Alignment
+    datasets: dict[str, DatasetPlan]
+    episodes: list[EpisodeRef]  # all that some dataset has to read, in the order in which they are stored
+    stamps: dict[str, str]  # of those episodes
+
+    def shards(self, frames: int, episodes: int) -> Iterator[list[EpisodeRef]]:
+        """The episodes in runs that end once they have so many frames or episodes."""
+        shard: list[EpisodeRef] = []
+        total = 0
+        for ref in self.episodes:
+            shard.append(ref)
+            total += ref.frames or 0
+            if total >= frames or len(shard) >= episodes or ref is self.episodes[-1]:
+                yield shard
+                shard, total = [], 0
+
+
+def make_plan(job: Job, request: Request, run: str, attempt: int = 0) -> Plan:
+    # The logs come first. Whoever then writes the next entry has listed the source later than the last writer did.
+    heads = {name: log.head(Folder(dataset_uri(job, name))) for name in job.datasets}
+    listing = Listing.of(job.source)
+    datasets = {}
+    for name, spec in job.datasets.items():
+        weights = find_weights(spec)
+        recipe = recipe_of(spec, job.source, weights)
+        datasets[name] = DatasetPlan(dataset_uri(job, name), recipe, weights.origin if weights else None, heads[name])
+        _compare(datasets[name], listing, request, run)
+    needed = [ref for name, ref in listing.episodes.items() if any(name in plan.todo for plan in datasets.values())]
+    file_order = {uri: index for index, uri in enumerate(dict.fromkeys(ref.files[0].uri for ref in needed))}
+    needed.sort(key=lambda ref: (file_order[ref.files[0].uri], ref.at))
+    stamps = {ref.id: listing.stamps[ref.id] for ref in needed}
+    return Plan(run, attempt, job, request, listing.format, listing.alignment, datasets, needed, stamps)
+
+
+def failure_stamp(stamp: str) -> str:
+    """A newer release may be able to read what this one could not."""
+    return f"{stamp} failed in {RELEASE}"
+
+
+def _compare(plan: DatasetPlan, listing: Listing, request: Request, run: str) -> None:
+    """Fill in the plan from how the source differs from the current version."""
+    folder = Folder(plan.uri)
+    current = Version.current(folder, plan.base)
+    changes = _changed_settings(current.manifest, plan.recipe, listing) if current else []
+    if changes and request.narrowed:
+        raise JobError(
+            f"{plan.uri} was published with other settings ({', '.join(changes)}), and a version cannot mix the two. "
+            "Publish this trial under another name with --as NAME, or run on all episodes."
+        )
+    plan.base_recipe = current.manifest.recipe.hash if current else None
+    plan.carries_over = not changes
+    known = current.stamps if current else {}
+    damaged = _damaged_episodes(current, plan.base) if current else set()
+
+    def reason(episode: str) -> str | None:
+        before, now = known.get(episode), listing.stamps[episode]
+        if before is None:
+            return "new"
+        if request.force or changes or episode in damaged:
+            return "forced" if request.force else f"other {', '.join(changes)}" if changes else "damaged"
+        if before in (failure_stamp(now), MISFIT):
+            return "failed before" if request.episodes is not None else None
+        return None if before == now else "its files or the job's source keys changed"
+
+    ids = listing.narrowed(request)
+    reasons = {episode: why for episode in ids if (why := reason(episode))}
+    if not request.narrowed:
+        _find_absent(plan, known, listing, damaged)
+    if reasons or plan.removed:
+        reasons |= {episode: "failed before" for episode in ids if known.get(episode) == MISFIT}
+    plan.deferred = {episode: "younger than `source.min_age`" for episode in reasons if episode in listing.too_young}
+    plan.todo = {episode: why for episode, why in reasons.items() if episode not in plan.deferred}
+    if plan.todo:
+        _adopt(plan, folder, current, listing, request.force, run)
+
+
+def _changed_settings(manifest: Manifest, recipe: Recipe, listing: Listing) -> list[str]:
+    if recipe.hash != manifest.recipe.hash:
+        return recipe.differences(manifest.recipe)
+    changed = {
+        "alignment": listing.alignment != manifest.alignment,
+        "cameras or actions": selection_of(listing.spec) != manifest.selection,
+    }
+    return [name for name, is_changed in changed.items() if is_changed]
+
+
+def _damaged_episodes(current: Version, entry: Entry) -> set[str]:
+    if not entry.needs_healing:
+        return set()
+    is_sound = receipts.soundness_check(current.folder, entry)
+    return {episode for episode, rows in by_episode(current.rows).items() if not is_sound(rows)}
+
+
+def _find_absent(plan: DatasetPlan, known: dict[str, str], listing: Listing, damaged: set[str]) -> None:
+    is_included = Choice(listing.spec)
+    may_keep = listing.spec.missing == "keep" and plan.carries_over
+    for episode, stamp in known.items():
+        # A file that is still being written is listed under its own name, in place of the episodes inside.
+        if episode in listing.episodes or (plan.carries_over and episode.rpartition("/")[0] in listing.too_young):
+            continue
+        is_whole = episode not in damaged and stamp != MISFIT and " " not in stamp
+        (plan.expired if may_keep and is_whole and is_included(episode) else plan.removed).append(episode)
+
+
+def _adopt(plan: DatasetPlan, folder: Folder, current: Version | None, listing: Listing, force: bool, run: str) -> None:
+    """Take over what crashed, blocked or outraced runs finished. An unmoved stamp spares even the reading."""
+    used_up = set(current.manifest.receipts if current else ())
+    paths = (path for path in folder.list("receipts") if receipts.may_have_recipe(path, plan.recipe.hash))
+    paths = (path for path in paths if path not in used_up and (not force or receipts.is_from(path, run)))
+    is_sound = receipts.soundness_check(folder, plan.base)
+    for path, receipt in receipts.read_all(folder, paths).items():
+        if receipt.recipe != plan.recipe.hash:
+            continue
+        plan.receipts.append(path)
+        for outcome in receipt.outcomes:
+            is_current = outcome.episode in plan.todo and outcome.stamp == listing.stamps[outcome.episode]
+            if is_current and outcome.rows and is_sound(outcome.rows):
+                plan.adopted[outcome.episode] = path
+                del plan.todo[outcome.episode]

@@ -1,0 +1,52 @@
+"""The progress bar: share done, frames per second and time left."""
+
+import time
+from typing import TYPE_CHECKING
+
+from tqdm import tqdm
+
+from latentmill.core.episode import EpisodeRef
+from latentmill.pipeline.feed import Chunk, Reading
+
+if TYPE_CHECKING:
+    from latentmill.pipeline.plan import Plan
+
+
+class Progress:
+    """Counts frames where the listing knows them, and bytes of source files where it does not."""
+
+    def __init__(self, plan: "Plan", show: bool | None) -> None:
+        """With `show` None, the bar appears only on a terminal."""
+        self._knows_frames = all(ref.frames is not None or ref.problem for ref in plan.episodes)
+        self._total = sum(map(self._weight, plan.episodes))
+        self._episodes = len(plan.episodes)
+        self._done = self._done_episodes = self._frames = 0
+        self._started: float | None = None
+        self._bar = tqdm(
+            total=self._total,
+            disable=None if show is None else not show,
+            bar_format="{percentage:3.0f}% |{bar}| {desc}, {remaining} left",
+            desc=f"0/{self._episodes:,} episodes",
+            dynamic_ncols=True,
+            smoothing=0.05,
+        )
+
+    def __call__(self, item: Chunk | Reading) -> None:
+        now = time.perf_counter()
+        if isinstance(item, Chunk):
+            self._frames += len(item.frames) if self._started else 0  # the first chunk waits for the model to load
+            self._started = self._started or now
+            share = (item.start + len(item.frames)) / item.reading.frames
+            position = self._done + int(share * self._weight(item.reading.ref))
+        else:
+            self._done_episodes += 1
+            self._done = position = self._done + self._weight(item.ref)
+        rate = f", {self._frames / (now - self._started):,.0f} frames/s" if self._frames and self._started else ""
+        self._bar.set_description_str(f"{self._done_episodes:,}/{self._episodes:,} episodes{rate}", refresh=False)
+        self._bar.update(max(0, position - self._bar.n))
+
+    def close(self) -> None:
+        self._bar.close()
+
+    def _weight(self, ref: EpisodeRef) -> int:
+        return max(1, (ref.frames or 0) if self._knows_frames else sum(file.size for file in ref.files))

@@ -1,0 +1,190 @@
+"""The last step: build a version from the current one and the receipts, check it whole, and log it."""
+
+from collections import Counter
+from datetime import UTC, datetime
+from typing import Any
+
+from latentmill.core import RELEASE
+from latentmill.core.errors import BlockedError, DamageError
+from latentmill.core.job import Checks, allowance
+from latentmill.core.report import DatasetReport
+from latentmill.core.storage import absolute
+from latentmill.core.text import count, some
+from latentmill.pipeline.contents import Contents
+from latentmill.pipeline.listing import selection_of
+from latentmill.pipeline.plan import DatasetPlan, Plan
+from latentmill.pipeline.statistics import compute_statistics
+from latentmill.store import log, receipts
+from latentmill.store.folder import Folder, encode_record, unique_name
+from latentmill.store.records import Manifest, Outcome, Receipt
+from latentmill.store.table import write_stamps, write_table
+from latentmill.store.version import Version
+
+
+def standing_report(dataset: DatasetPlan, current: Version | None) -> DatasetReport:
+    """The report of a run that changes nothing."""
+    if current is None:
+        return DatasetReport(dataset.uri, None, deferred=dict(dataset.deferred))
+    failed = current.manifest.failures
+    reused = len(current.stamps) - len(failed)
+    return DatasetReport(
+        current.uri, dataset.base.current, reused=reused, failed=failed, deferred=dict(dataset.deferred)
+    )
+
+
+def publish(plan: Plan, name: str) -> DatasetReport:
+    """Raises LostRaceError if the log has moved since the plan. A failed check is reported as `blocked`."""
+    dataset = plan.datasets[name]
+    folder = Folder(dataset.uri)
+    current = Version.current(folder, dataset.base)
+    report = standing_report(dataset, current)
+    is_idle = current and dataset.carries_over and not (dataset.todo or dataset.adopted or dataset.removed)
+    if is_idle and not plan.attempt:
+        return report
+
+    listed = folder.list("receipts")
+    found = receipts.read_all(folder, {*dataset.receipts, *(p for p in listed if receipts.is_from(p, plan.run))})
+    own = [outcome for receipt in found.values() if receipt.run == plan.run for outcome in receipt.outcomes]
+    encoded = {outcome.episode for outcome in own if outcome.encoded_frames}
+    report.encoded, report.frames = len(encoded), sum(outcome.encoded_frames for outcome in own)
+    outcomes = _outcomes(plan, dataset, found)
+    report.deferred |= {outcome.episode: "changed while it was read" for outcome in outcomes if outcome.stamp is None}
+
+    old = Contents.of(current)
+    new = old.updated(dataset, outcomes)
+    removed = [episode for episode in old.episodes if episode not in new.stamps]
+    report.reused, report.removed = len(new.episodes.keys() - encoded), len(removed)
+    report.failed, report.warnings = list(new.failures.values()), _absent_columns(new)
+    try:
+        _check_failures(plan.job.checks, old, new, tried=len(outcomes))
+        _check_removals(plan.job.checks, old, new, removed)
+        _check_table(new, report)
+    except BlockedError as error:
+        report.blocked = f"{dataset.uri} was not published: {error}."
+        return report
+    if new != old or not dataset.carries_over:
+        used_up = [*(current.manifest.receipts if current else ()), *_used_up(found, new)]
+        is_new = new.episodes != old.episodes or not dataset.carries_over
+        version = _commit(plan, dataset, current, new, is_new, found, sorted(listed.keys() & used_up))
+        report.uri, report.version, report.published = version.uri, version.manifest.version, is_new
+    return report
+
+
+def _outcomes(plan: Plan, dataset: DatasetPlan, found: dict[str, Receipt]) -> list[Outcome]:
+    outcomes = {
+        outcome.episode: outcome
+        for path, receipt in found.items()
+        for outcome in receipt.outcomes
+        if receipts.is_from(path, plan.run, plan.attempt) or dataset.adopted.get(outcome.episode) == path
+    }
+    is_sound = receipts.soundness_check(Folder(dataset.uri), dataset.base)
+    wanted = [*dataset.todo, *dataset.adopted]
+    if lost := [episode for episode in wanted if episode not in outcomes or not is_sound(outcomes[episode].rows)]:
+        raise DamageError(f"{dataset.uri} has no usable receipt for the episodes {some(lost)}. Run again.")
+    return [outcomes[episode] for episode in wanted]
+
+
+def _check_failures(checks: Checks, old: Contents, new: Contents, tried: int) -> None:
+    fresh = [failure for episode, failure in new.failures.items() if episode not in old.failures]
+    if len(fresh) > (allowed := allowance(checks.max_failed, tried)):
+        raise BlockedError(
+            f"{len(fresh):,} of {count(tried, 'episode')} failed, and `checks.max_failed` allows {allowed:,}. Mend or "
+            f"exclude them, or raise that limit. The first is episode {fresh[0]['episode']}: "
+            + fresh[0]["reason"].rstrip(".")
+        )
+
+
+def _check_removals(checks: Checks, old: Contents, new: Contents, removed: list[str]) -> None:
+    arrived = {rows[0].content for episode, rows in new.episodes.items() if episode not in old.episodes}
+    lost = [episode for episode in removed if old.episodes[episode][0].content not in arrived]  # not just renamed
+    if len(lost) > (allowed := allowance(checks.max_removed, len(old.episodes))):
+        raise BlockedError(
+            f"{len(lost):,} of its {count(len(old.episodes), 'episode')} would be removed ({some(lost, 5)}), and "
+            f"`checks.max_removed` allows {allowed:,}. Check that the whole source is there. If the removal is meant, "
+            "run once with --set checks.max_removed=100%"
+        )
+
+
+def _check_table(new: Contents, report: DatasetReport) -> None:
+    from latentmill.pipeline.schemas import check_table  # pandera takes a second to import, which an idle run saves
+
+    try:
+        check_table(new.rows, new.fields)
+    except BlockedError as error:
+        causes = [(failure["episode"], failure["reason"]) for failure in report.failed] + list(report.deferred.items())
+        if new.episodes or not causes:
+            raise
+        raise BlockedError(f"{error}. Episode {causes[0][0]}: {causes[0][1].rstrip('.')}") from None
+
+
+def _absent_columns(new: Contents) -> list[str]:
+    having = Counter(name for rows in new.episodes.values() for name in rows[0].slices)
+    return [
+        f"`{name}` is absent from {count(len(new.episodes) - number, 'episode')}: "
+        + some(episode for episode, rows in new.episodes.items() if name not in rows[0].slices)
+        for name, number in having.items()
+        if number < len(new.episodes)
+    ]
+
+
+def _used_up(found: dict[str, Receipt], new: Contents) -> list[str]:
+    """The receipts with nothing left that a later run could adopt."""
+    published = {rows[0].content for rows in new.episodes.values()}
+    return [
+        path
+        for path, receipt in found.items()
+        if all(outcome.rows[0].content in published for outcome in receipt.outcomes if outcome.rows)
+    ]
+
+
+def _commit(
+    plan: Plan,
+    dataset: DatasetPlan,
+    current: Version | None,
+    new: Contents,
+    is_new: bool,
+    found: dict[str, Receipt],
+    used_up: list[str],
+) -> Version:
+    """Write a new version, or only a new manifest of the current one if its episodes are the same."""
+    folder, commit, rows = Folder(dataset.uri), unique_name(), new.rows
+    values: dict[str, Any] = dict(current.manifest) if current else {}
+    if is_new:
+        precisions = {receipt.precision for receipt in found.values() if receipt.precision}
+        if current and dataset.base_recipe == dataset.recipe.hash:
+            precisions.update(current.manifest.precisions)
+        values = {
+            "version": (dataset.base.current or 0) + 1,
+            "commit": commit,
+            "created": datetime.now(UTC),
+            "release": RELEASE,
+            "recipe": dataset.recipe,
+            "alignment": plan.alignment,
+            "selection": selection_of(plan.job.source),
+            "fields": new.fields,
+            "episodes": len(rows),
+            "frames": sum(row.length for row in rows),
+            "statistics": compute_statistics(folder, rows, current),
+            "precisions": sorted(precisions),
+            "table": write_table(folder, rows, new.fields),
+        }
+    values |= {
+        "stamps": write_stamps(folder, new.stamps),
+        "failures": list(new.failures.values()),
+        "receipts": used_up,
+        "source": absolute(plan.job.source.path),
+        "weights": dataset.weights,
+    }
+    manifest = Manifest(**values)
+    file = folder.write(f"versions/{commit}.json", encode_record(manifest))
+    log.append(
+        folder,
+        dataset.base,
+        kind="publish" if is_new else "refresh",
+        commit=commit,
+        note=f"{count(manifest.episodes, 'episode')}, {count(manifest.frames, 'frame')}, {len(new.failures):,} failed",
+        current=manifest.version,
+        versions=dataset.base.versions | {manifest.version: file.path},
+        needs_healing=dataset.base.needs_healing and not receipts.soundness_check(folder, dataset.base)(rows),
+    )
+    return Version(folder, manifest)

@@ -1,0 +1,149 @@
+"""Encoding a plan's episodes on one device. One thread reads, the lanes compute, and one validates and writes."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from latentmill.core.episode import EpisodeRef
+from latentmill.core.errors import EpisodeError, Error, JobError
+from latentmill.core.report import Failure
+from latentmill.pipeline.background import in_background
+from latentmill.pipeline.feed import Chunk, Feed, Reading, sample_frames
+from latentmill.pipeline.jobs import find_weights, recipe_of
+from latentmill.pipeline.plan import Plan
+from latentmill.pipeline.rows import RowMaker
+from latentmill.pipeline.writer import Finished, ShardWriter
+
+if TYPE_CHECKING:
+    from latentmill.encoders.runner import Runner, Track
+
+READ_AHEAD = 4  # chunks
+WRITE_BACKLOG = 4  # episodes
+
+
+class Worker:
+    """Loads each model at most once, and only when an episode needs it."""
+
+    def __init__(self, plan: Plan, device: str | None = None, batch_size: int | None = None) -> None:
+        self.plan = plan
+        self.device = device
+        self.batch_size = batch_size
+        self.cleanup = ExitStack()
+        self._feed = self.cleanup.enter_context(closing(Feed(plan)))
+        self._outputs = {name: _Output(self, name) for name in plan.datasets}
+
+    def encode(self, refs: Sequence[EpisodeRef], observe: Callable[[Chunk | Reading], None] | None = None) -> None:
+        """Leave a receipt for every episode. If interrupted, leave one for those that are finished."""
+        try:
+            with closing(in_background(self._feed.read(refs), READ_AHEAD)) as items:
+                for item in items:
+                    for name in (item.reading if isinstance(item, Chunk) else item).datasets:
+                        self._outputs[name].take(item)
+                    if observe:
+                        observe(item)
+            for output in self._outputs.values():
+                output.finish()
+        except BaseException:
+            for output in self._outputs.values():
+                with suppress(Error):
+                    output.save()
+            raise
+
+    def close(self) -> None:
+        self.cleanup.close()
+
+
+class _Output:
+    """One dataset's share of the work."""
+
+    def __init__(self, worker: Worker, name: str) -> None:
+        self._worker = worker
+        self._name = name
+        self._plan = worker.plan.datasets[name]
+        self._rows = RowMaker(name, self._plan.recipe, worker.plan.alignment)
+        self._writer = ShardWriter(worker.plan, self._plan)
+        self._writing = worker.cleanup.enter_context(ThreadPoolExecutor(1, "latentmill-writer"))
+        self._backlog: deque[Future[None]] = deque()
+        self._clips: list[dict[str, Track]] = []  # of the episode that is being read, by camera
+        self._in_model: list[tuple[Reading, list[dict[str, Track]]]] = []
+
+    def take(self, item: Chunk | Reading) -> None:
+        if isinstance(item, Reading):
+            self._in_model.append((item, self._clips))
+            self._clips = []
+        elif self._name not in item.reading.reused:
+            self._feed(item)
+        self._hand_over()
+
+    def finish(self) -> None:
+        if self._in_model and "_runner" in vars(self):
+            self._runner.flush()
+        self._hand_over(everything=True)
+        self.save()
+
+    def save(self) -> None:
+        try:
+            self._hand_over()
+        finally:
+            self._backlog.append(self._writing.submit(self._writer.flush))
+            self._wait(0)
+
+    @cached_property
+    def _runner(self) -> "Runner":
+        from latentmill.encoders.device import choose_device
+        from latentmill.encoders.encoder import load_encoder
+        from latentmill.encoders.runner import Runner
+
+        plan, recipe = self._worker.plan, self._plan.recipe
+        spec = plan.job.datasets[self._name].model_copy(update={"weights": self._plan.weights})
+        weights = find_weights(spec)
+        if recipe_of(spec, plan.job.source, weights).hash != recipe.hash:
+            raise JobError(f"The weights or code of `{self._name}` are not those that the run planned with. Run again.")
+        device = choose_device(self._worker.device)
+        runner = Runner(load_encoder(weights, recipe), recipe, device, self._worker.batch_size)
+        self._worker.cleanup.callback(runner.close)
+        runner.calibrate(lambda: sample_frames(plan, plan.episodes))
+        self._writer.device, self._writer.precision = str(device), runner.precision
+        return runner
+
+    def _feed(self, chunk: Chunk) -> None:
+        spans = self._rows.spans(chunk.reading)
+        self._clips = self._clips or [{} for _ in spans]
+        for span, tracks in zip(spans, self._clips, strict=True):
+            frames = chunk.frames[max(span.start - chunk.start, 0) : max(span.stop - chunk.start, 0)]
+            if len(frames):
+                if chunk.camera not in tracks:
+                    tracks[chunk.camera] = self._runner.track(chunk.camera)
+                tracks[chunk.camera].feed(frames)
+
+    def _hand_over(self, everything: bool = False) -> None:
+        """Pass the episodes that the model is done with to the writer."""
+        waiting, self._in_model = self._in_model, []
+        for reading, clips in waiting:
+            if everything or reading.error or all(track.is_done() for tracks in clips for track in tracks.values()):
+                self._backlog.append(self._writing.submit(self._write, reading, clips))
+            else:
+                self._in_model.append((reading, clips))
+        self._wait(WRITE_BACKLOG)
+
+    def _wait(self, backlog: int) -> None:
+        while self._backlog and (len(self._backlog) > backlog or self._backlog[0].done()):
+            self._backlog.popleft().result()
+
+    def _write(self, reading: Reading, clips: list[dict[str, "Track"]]) -> None:
+        finished = Finished(reading.ref)
+        try:
+            if reading.error:
+                raise reading.error
+            if self._name in reading.reused:
+                finished.drafts = self._rows.reused(reading)
+            else:
+                outputs = [{camera: track.result() for camera, track in tracks.items()} for tracks in clips]
+                finished.drafts = self._rows.encoded(reading, outputs, 1, self._runner.encoder.grids)
+                finished.encoded_frames = sum(draft.row.length for draft in finished.drafts) * len(clips[0])
+        except EpisodeError as error:
+            finished.failure = Failure(episode=reading.ref.id, stage=error.stage, reason=str(error))
+        self._writer.add(finished)

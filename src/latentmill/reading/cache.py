@@ -1,0 +1,150 @@
+"""A published version, as training code sees it."""
+
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, SupportsIndex, TypeVar
+
+import numpy as np
+
+from latentmill.core.report import Failure
+from latentmill.core.text import some
+from latentmill.store.records import Field, Row, Statistics
+from latentmill.store.shards import read_slice
+from latentmill.store.table import to_rows
+from latentmill.store.version import Version
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+T = TypeVar("T")
+
+
+class ByField(Mapping[str, T]):
+    """Values by field name, each loaded when it is first asked for. Also answers to `<name>.<camera>`."""
+
+    def __init__(self, stored_names: Mapping[str, str], load: Callable[[str], T]) -> None:
+        self._stored_names = stored_names
+        self._load = load
+        self._loaded: dict[str, T] = {}
+
+    def __getitem__(self, name: str) -> T:
+        if name not in self:
+            raise KeyError(f"There is no field {name!r}. Choose from: {some(self, 20)}.")
+        stored = self._stored_names.get(name, name)
+        if stored not in self._loaded:
+            self._loaded[stored] = self._load(stored)
+        return self._loaded[stored]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._stored_names or name in self._stored_names.values()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._stored_names)
+
+    def __len__(self) -> int:
+        return len(self._stored_names)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        loaded = {stored: self[name] for name, stored in self._stored_names.items()}
+        return ByField, (self._stored_names, loaded.__getitem__)
+
+    def __repr__(self) -> str:
+        return f"<fields {', '.join(self)}>"
+
+
+class Cache:
+    """One version of a dataset. `cache[0]` or `cache["17"]` maps an episode's field names to NumPy arrays."""
+
+    def __init__(self, version: Version) -> None:
+        self._version = version
+        self._manifest = version.manifest
+        self._table = version.table
+
+    @property
+    def uri(self) -> str:
+        """Pinned to this version."""
+        return self._version.uri
+
+    @property
+    def version(self) -> int:
+        return self._manifest.version
+
+    @property
+    def recipe(self) -> dict[str, Any]:
+        """All that shaped the latents, and its `hash`."""
+        return self._manifest.recipe.model_dump(mode="json") | {"hash": self._manifest.recipe.hash}
+
+    @property
+    def failures(self) -> list[Failure]:
+        """The source's episodes that are not in this version, each with its `stage` and `reason`."""
+        return [failure.copy() for failure in self._manifest.failures]
+
+    @property
+    def cameras(self) -> list[str]:
+        return list(dict.fromkeys(field.camera for field in self._manifest.fields.values() if field.camera))
+
+    @property
+    def fields(self) -> Mapping[str, Field]:
+        """Each field's `dtype`, the `shape` of one row, and the height and width of its `grid`, if it has one."""
+        return self._by_field(self._manifest.fields, self._manifest.fields.__getitem__)
+
+    @property
+    def stats(self) -> Mapping[str, dict[str, Any]]:
+        """Each numeric field's `mean`, `std`, `min`, `max`, `nan` and `count`; `q01` and `q99` but for latents."""
+        statistics, fields = self._manifest.statistics, self._manifest.fields
+        names = [name for name in fields if name in statistics]
+        return self._by_field(names, lambda name: _as_arrays(statistics[name], fields[name]))
+
+    @property
+    def episode_ids(self) -> list[str]:
+        return list(self._positions)
+
+    @property
+    def episodes(self) -> "pd.DataFrame":
+        """A row for each episode: its `id`, `length` in frames, `task` and `split`, and where a clip came from."""
+        return self._table.select(["id", "length", "task", "split", "episode", "first_frame"]).to_pandas()
+
+    def __len__(self) -> int:
+        return self._manifest.episodes
+
+    def __iter__(self) -> Iterator[Mapping[str, np.ndarray]]:
+        return (self[position] for position in range(len(self)))
+
+    def __contains__(self, episode: object) -> bool:
+        return episode in self._positions
+
+    def __getitem__(self, episode: SupportsIndex | str) -> Mapping[str, np.ndarray]:
+        slices = self._row(episode).slices
+        return self._by_field(slices, lambda name: read_slice(self._version.folder, slices[name]))
+
+    def __repr__(self) -> str:
+        return f"<Cache {self.uri}: {len(self):,} episodes, {self._manifest.frames:,} frames>"
+
+    @cached_property
+    def _positions(self) -> dict[str, int]:
+        return {episode: position for position, episode in enumerate(self._table["id"].to_pylist())}
+
+    def _row(self, episode: SupportsIndex | str) -> Row:
+        if isinstance(episode, str):
+            if episode not in self._positions:
+                reasons = [failure["reason"] for failure in self._manifest.failures if failure["episode"] == episode]
+                hint = f"It failed: {reasons[0]}" if reasons else f"Choose from: {some(self._positions)}."
+                raise KeyError(f"{self.uri} has no episode {episode!r}. {hint}")
+            episode = self._positions[episode]
+        if not -len(self) <= (position := operator.index(episode)) < len(self):
+            raise IndexError(f"{self.uri} has {len(self):,} episodes, and so none at position {position}.")
+        return to_rows(self._table.slice(position % len(self), 1), self._manifest.fields)[0]
+
+    def _by_field(self, names: Iterable[str], load: Callable[[str], T]) -> ByField[T]:
+        cameras, fields = self.cameras, self._manifest.fields
+        bare = {
+            name: name.removesuffix(f".{cameras[0]}") for name in names if fields[name].camera and len(cameras) == 1
+        }
+        return ByField({name if bare.get(name) in fields else bare.get(name, name): name for name in names}, load)
+
+
+def _as_arrays(statistics: Statistics, field: Field) -> dict[str, Any]:
+    lists = statistics.model_dump(exclude={"count"}, exclude_none=True)
+    arrays = {key: np.array(values, np.int64 if key == "nan" else np.float64) for key, values in lists.items()}
+    return {key: array.reshape(field.shape[-1:]) for key, array in arrays.items()} | {"count": statistics.count}

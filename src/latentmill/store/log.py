@@ -1,0 +1,52 @@
+"""The numbered log that orders every change to a dataset."""
+
+import re
+from datetime import UTC, datetime
+from typing import Any
+
+from latentmill.core.errors import DamageError, Error, MachineError
+from latentmill.store.folder import Folder, encode_record, unique_name
+from latentmill.store.records import Entry
+
+
+class LostRaceError(Error):
+    """Another writer added the entry first."""
+
+
+def numbers(folder: Folder) -> list[int]:
+    matches = (re.fullmatch(r"log/(\d{10})\.json", path) for path in folder.list("log"))
+    return sorted(int(match[1]) for match in matches if match)
+
+
+def read(folder: Folder, number: int) -> Entry:
+    """Entry 0 is the empty state before the first one."""
+    return folder.read_record(_path(number), Entry) if number else Entry()
+
+
+def head(folder: Folder) -> Entry:
+    return read(folder, max(numbers(folder), default=0))
+
+
+def append(folder: Folder, base: Entry, **changes: Any) -> Entry:
+    """Write the entry after `base`. It follows from `base` alone, so the loser of a race must think again."""
+    fresh = {"number": base.number + 1, "commit": unique_name(), "time": datetime.now(UTC), "note": "", "condemned": []}
+    entry = base.model_copy(update=fresh | changes)
+    try:
+        created = folder.create(_path(entry.number), encode_record(entry))
+    except MachineError as unclear:
+        try:
+            created = read(folder, entry.number).commit == entry.commit
+        except (DamageError, MachineError):
+            raise unclear from None
+    if not created:
+        raise LostRaceError(f"Another writer changed {folder.uri} first. Run again.")
+    return entry
+
+
+def condemned(folder: Folder, entry: Entry) -> set[str]:
+    """Every file that a gc up to `entry` named. None of them may ever be used again."""
+    return {path for number in entry.collections for path in read(folder, number).condemned}
+
+
+def _path(number: int) -> str:
+    return f"log/{number:010d}.json"

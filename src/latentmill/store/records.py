@@ -1,0 +1,174 @@
+"""The records of the stored format. Changing one changes what every released reader must understand."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict
+
+from latentmill.core.alignment import Alignment
+from latentmill.core.episode import Role
+from latentmill.core.job import Precision
+from latentmill.core.recipe import Recipe
+from latentmill.core.report import Failure
+from latentmill.core.statistics import Moments
+
+FORMAT = 1
+TEXT_DTYPES = ("str", "bytes")
+
+
+@dataclass(frozen=True, slots=True)
+class Field:
+    """What every episode's array of one name has in common."""
+
+    role: Role
+    dtype: str  # a NumPy name, or `str` or `bytes` for text
+    shape: tuple[int, ...]  # of one row
+    camera: str | None = None
+    grid: tuple[int, int] | None = None  # height and width, where the first axis of a row is a flattened grid
+
+    @property
+    def has_statistics(self) -> bool:
+        return self.role != "steps" and self.dtype not in TEXT_DTYPES and 0 not in self.shape
+
+
+@dataclass(frozen=True, slots=True)
+class Slice:
+    """One episode's rows of one field, inside a shard."""
+
+    field: Field
+    file: str
+    offset: int  # in bytes, from the start of the file
+    size: int  # in bytes
+    start: int  # along the first axis of the file's tensor
+    rows: int
+    first_row: int  # the source row that the first stored row is
+    checksum: str
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}:{self.offset}"
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    """A stored episode: a whole source episode, or one clip of it."""
+
+    id: str
+    episode: str  # the source episode's id
+    first_frame: int
+    length: int  # frames encoded
+    time_stride: int
+    content: str  # the hash of all that the encoder read of the source episode
+    task: str | None
+    split: str | None
+    slices: dict[str, Slice]
+
+    @property
+    def files(self) -> set[str]:
+        return {stored.file for stored in self.slices.values()}
+
+    def latents(self) -> Iterator[tuple[str, Slice]]:
+        return ((name, piece) for name, piece in self.slices.items() if piece.field.role == "latent")
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="null")
+
+
+class Statistics(Record):
+    """Per channel. None stands where no finite value exists."""
+
+    count: int
+    nan: list[int]  # values that are NaN or infinite, and so left out
+    mean: list[float | None]
+    std: list[float | None]
+    min: list[float | None]
+    max: list[float | None]
+    q01: list[float | None] | None = None
+    q99: list[float | None] | None = None
+
+    @classmethod
+    def of(cls, moments: Moments, quantiles: np.ndarray | None = None) -> "Statistics":
+        arrays = {"mean": moments.mean, "std": np.sqrt(moments.variance), "min": moments.min, "max": moments.max}
+        if quantiles is not None:
+            arrays["q01"], arrays["q99"] = quantiles
+        lists = {name: np.where(moments.finite > 0, array, np.nan).tolist() for name, array in arrays.items()}
+        return cls(count=moments.count, nan=(moments.count - moments.finite).astype(int).tolist(), **lists)
+
+    def moments(self) -> Moments:
+        """For latents, which are finite throughout."""
+        mean, std, low, high = (np.array(part, np.float64) for part in (self.mean, self.std, self.min, self.max))
+        return Moments(self.count, np.full(len(mean), float(self.count)), mean, std**2, low, high)
+
+
+class Outcome(Record):
+    """What a worker made of one source episode: rows or a failure."""
+
+    episode: str
+    stamp: str | None  # None if it changed while it was read: its latents can then only be found by their content
+    encoded_frames: int = 0  # 0 where the latents were reused
+    rows: list[Row] = []
+    failure: Failure | None = None
+
+
+class Receipt(Record):
+    """Written after its shards. A shard without one does not exist."""
+
+    format: int = FORMAT
+    run: str
+    release: str
+    recipe: str
+    device: str | None  # None where no model ran
+    precision: Precision | None
+    outcomes: list[Outcome]
+    statistics: dict[str, Statistics]  # of this receipt's own latent shard
+
+
+class FileRef(Record):
+    path: str
+    checksum: str
+
+
+class Manifest(Record):
+    """A version. A later manifest of the same version differs only in the keys from `stamps` on."""
+
+    format: int = FORMAT
+    version: int
+    commit: str
+    created: datetime
+    release: str
+    recipe: Recipe
+    alignment: Alignment
+    selection: dict[str, Any]  # the job's `source.cameras` and `source.actions`
+    fields: dict[str, Field]
+    episodes: int
+    frames: int
+    statistics: dict[str, Statistics]
+    precisions: list[Precision]  # the arithmetic that workers chose under this recipe
+    table: FileRef
+    stamps: FileRef
+    failures: list[Failure]
+    receipts: list[str]  # those that a publish has used up
+    source: str
+    weights: str | None
+
+
+class Entry(Record):
+    """One step of the log, with the whole state after it."""
+
+    format: int = FORMAT
+    number: int = 0
+    kind: Literal["publish", "refresh", "tag", "gc", "verify"] = "publish"
+    commit: str = ""
+    time: datetime | None = None
+    note: str = ""
+    current: int | None = None
+    versions: dict[int, str] = {}  # the manifest of each version that can be opened
+    tags: dict[str, int] = {}
+    collections: list[int] = []  # the numbers of all gc entries
+    condemned: list[str] = []  # in a gc entry: the files that it deletes
+    damaged: list[str] = []  # the place of every slice that was ever found damaged
+    needs_healing: bool = False  # whether the current version uses one of them

@@ -1,0 +1,95 @@
+"""Shards: safetensors files with one tensor per field, and the episodes end to end."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import safetensors.numpy
+
+from latentmill.core.episode import Role
+from latentmill.core.hashing import hash_bytes
+from latentmill.store.folder import Folder
+from latentmill.store.records import TEXT_DTYPES, Field, Slice
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One episode's rows of one field, ready to be stored."""
+
+    field: Field
+    data: np.ndarray
+    rows: int
+    first_row: int
+    checksum: str
+
+    @classmethod
+    def of(
+        cls,
+        values: np.ndarray,
+        role: Role,
+        first_row: int = 0,
+        camera: str | None = None,
+        grid: tuple[int, int] | None = None,
+    ) -> "Piece":
+        if values.dtype.kind in "US":
+            dtype = "str" if values.dtype.kind == "U" else "bytes"
+            text = values if dtype == "str" else np.char.decode(values, "latin-1")
+            data = np.frombuffer(json.dumps(text.tolist()).encode(), np.uint8)
+        else:
+            dtype = values.dtype.name
+            data = np.ascontiguousarray(values, values.dtype.newbyteorder("<"))
+        return cls(Field(role, dtype, values.shape[1:], camera, grid), data, len(values), first_row, hash_bytes(data))
+
+    def is_stored_as(self, stored: Slice) -> bool:
+        mine = (self.field, self.rows, self.first_row, self.checksum)
+        return mine == (stored.field, stored.rows, stored.first_row, stored.checksum)
+
+
+def write_shard(folder: Folder, path: str, episodes: Sequence[Mapping[str, Piece]]) -> list[dict[str, Slice]]:
+    """Write the episodes, whose pieces of one name share a field, and return where each piece lies."""
+    parts = defaultdict(list)
+    for episode in episodes:
+        for name, piece in episode.items():
+            parts[name].append(piece.data)
+    if not parts:
+        return [{} for _ in episodes]
+    data = safetensors.numpy.save({name: np.concatenate(arrays) for name, arrays in parts.items()})
+    folder.write(path, data)
+
+    header_end = 8 + int.from_bytes(data[:8], "little")
+    header = json.loads(data[8:header_end])
+    offsets = {name: header_end + header[name]["data_offsets"][0] for name in parts}
+    starts = dict.fromkeys(parts, 0)
+
+    def place(name: str, piece: Piece) -> Slice:
+        offset, start, size = offsets[name], starts[name], piece.data.nbytes
+        offsets[name] += size
+        starts[name] += len(piece.data)
+        return Slice(piece.field, path, offset, size, start, piece.rows, piece.first_row, piece.checksum)
+
+    return [{name: place(name, piece) for name, piece in episode.items()} for episode in episodes]
+
+
+def read_slice(folder: Folder, stored: Slice) -> np.ndarray:
+    return decode(folder, stored, folder.read(stored.file, stored.offset, stored.size))
+
+
+def read_slices(folder: Folder, slices: Sequence[Slice]) -> Iterator[np.ndarray]:
+    """Read slices of one file with one request."""
+    start = min(stored.offset for stored in slices)
+    data = folder.read(slices[0].file, start, max(stored.offset + stored.size for stored in slices) - start)
+    for stored in slices:
+        yield decode(folder, stored, data[stored.offset - start : stored.offset - start + stored.size])
+
+
+def decode(folder: Folder, stored: Slice, data: bytes) -> np.ndarray:
+    """Check a slice's bytes, and return them as an array of the caller's own."""
+    if hash_bytes(data) != stored.checksum:
+        raise folder.damage(stored.file, f"does not match its checksum in the {stored.size:,} bytes at {stored.offset}")
+    shape = (stored.rows, *stored.field.shape)
+    if stored.field.dtype in TEXT_DTYPES:
+        text = np.array(json.loads(data), str).reshape(shape)
+        return text if stored.field.dtype == "str" else np.char.encode(text, "latin-1")
+    return np.frombuffer(data, stored.field.dtype).reshape(shape).copy()

@@ -1,0 +1,70 @@
+"""A version's two Parquet files: the episode table, and the stamps that say which episodes need no reading."""
+
+import io
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from latentmill.store.folder import Folder, unique_name
+from latentmill.store.records import Field, FileRef, Row, Slice
+
+EPISODE_COLUMNS = {
+    "id": pa.string(),
+    "episode": pa.string(),
+    "first_frame": pa.int64(),
+    "length": pa.int64(),
+    "time_stride": pa.int64(),
+    "content": pa.string(),
+    "task": pa.string(),
+    "split": pa.string(),
+}
+_SLICE_MEMBERS = {
+    "file": pa.string(),
+    "offset": pa.int64(),
+    "size": pa.int64(),
+    "start": pa.int64(),
+    "rows": pa.int64(),
+    "first_row": pa.int64(),
+    "checksum": pa.string(),
+}
+_FIELD_PREFIX = "field:"
+
+
+def write_table(folder: Folder, rows: Sequence[Row], fields: Mapping[str, Field]) -> FileRef:
+    columns = {name: pa.array([getattr(row, name) for row in rows], kind) for name, kind in EPISODE_COLUMNS.items()}
+    for name in fields:
+        slices = (row.slices.get(name) for row in rows)
+        members = [stored and tuple(getattr(stored, key) for key in _SLICE_MEMBERS) for stored in slices]
+        columns[_FIELD_PREFIX + name] = pa.array(members, pa.struct(_SLICE_MEMBERS))
+    return _write(folder, "episodes", columns)
+
+
+def read_table(folder: Folder, file: FileRef) -> pa.Table:
+    return pq.ParquetFile(pa.BufferReader(folder.read_checked(file))).read(use_threads=False)
+
+
+def to_rows(table: pa.Table, fields: Mapping[str, Field]) -> list[Row]:
+    return [_row(cells, fields) for batch in table.to_batches(4096) for cells in batch.to_pylist()]
+
+
+def _row(cells: dict[str, Any], fields: Mapping[str, Field]) -> Row:
+    members = {name: cells[_FIELD_PREFIX + name] for name in fields}
+    slices = {name: Slice(fields[name], **stored) for name, stored in members.items() if stored}
+    return Row(**{name: cells[name] for name in EPISODE_COLUMNS}, slices=slices)
+
+
+def write_stamps(folder: Folder, stamps: Mapping[str, str]) -> FileRef:
+    return _write(folder, "stamps", {"episode": list(stamps), "stamp": list(stamps.values())})
+
+
+def read_stamps(folder: Folder, file: FileRef) -> dict[str, str]:
+    table = read_table(folder, file)
+    return dict(zip(table["episode"].to_pylist(), table["stamp"].to_pylist(), strict=True))
+
+
+def _write(folder: Folder, kind: str, columns: dict[str, Any]) -> FileRef:
+    buffer = io.BytesIO()
+    pq.write_table(pa.table(columns), buffer, compression="zstd")
+    return folder.write(f"tables/{unique_name()}.{kind}.parquet", buffer.getvalue())

@@ -1,0 +1,83 @@
+"""One published version, and how a URI names it."""
+
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+import pyarrow as pa
+
+from latentmill.core.errors import NotFoundError
+from latentmill.core.storage import resolve
+from latentmill.core.text import some
+from latentmill.store import log
+from latentmill.store.folder import Folder
+from latentmill.store.records import Entry, Manifest, Row
+from latentmill.store.table import read_stamps, read_table, to_rows
+
+
+@dataclass
+class Version:
+    folder: Folder
+    manifest: Manifest
+
+    @classmethod
+    def at(cls, folder: Folder, entry: Entry, number: int) -> "Version":
+        return cls(folder, folder.read_record(entry.versions[number], Manifest))
+
+    @classmethod
+    def current(cls, folder: Folder, entry: Entry) -> "Version | None":
+        return None if entry.current is None else cls.at(folder, entry, entry.current)
+
+    @classmethod
+    def named(cls, uri: str | os.PathLike[str]) -> "Version":
+        """Open `<dataset>`, `<dataset>@v7` or `<dataset>@<tag>`."""
+        folder, selector = split_uri(uri)
+        entry = log.head(folder)
+        return cls.at(folder, entry, select(folder, entry, selector))
+
+    @property
+    def uri(self) -> str:
+        return f"{self.folder.uri}@v{self.manifest.version}"
+
+    @cached_property
+    def table(self) -> pa.Table:
+        return read_table(self.folder, self.manifest.table)
+
+    @cached_property
+    def rows(self) -> list[Row]:
+        return to_rows(self.table, self.manifest.fields)
+
+    @cached_property
+    def stamps(self) -> dict[str, str]:
+        return read_stamps(self.folder, self.manifest.stamps)
+
+
+def split_uri(uri: str | os.PathLike[str]) -> tuple[Folder, str | None]:
+    uri = resolve(uri)
+    if match := re.fullmatch(r"(.+)@([^/@]*)", uri):
+        return Folder(match[1].rstrip("/")), match[2]
+    return Folder(uri), None
+
+
+def select(folder: Folder, entry: Entry, selector: str | None) -> int:
+    """The number of the version that `selector` names: the current one, `v7` or a tag."""
+    if entry.current is None:
+        raise NotFoundError(f"No dataset is published at {folder.uri}. Check the URI, or run its job first.")
+    if selector is None:
+        return entry.current
+    number = int(selector[1:]) if re.fullmatch(r"v[0-9]+", selector) else entry.tags.get(selector)
+    if number is not None and number in entry.versions:
+        return number
+    cause = "gc has removed it" if number and number < entry.current else "there is no such version or tag"
+    choices = [*entry.tags, *(f"v{number}" for number in sorted(entry.versions, reverse=True))]
+    raise NotFoundError(f"Cannot open {folder.uri}@{selector}: {cause}. Choose from: {some(choices)}.")
+
+
+def by_episode(rows: Iterable[Row]) -> dict[str, list[Row]]:
+    """The rows of each source episode: one, or its clips."""
+    groups: dict[str, list[Row]] = {}
+    for row in rows:
+        groups.setdefault(row.episode, []).append(row)
+    return groups

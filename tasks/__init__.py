@@ -1,0 +1,1 @@
+"""Internal. Thin Prefect tasks over the pipeline's functions. Arrays never pass through them."""
