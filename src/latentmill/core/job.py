@@ -121,11 +121,17 @@ class Checks(Section):
     max_removed: Limit = "20%"
 
 
-class Job(Section):
+class JobFile(Section):
     source: SourceSpec
     store: Text
     datasets: Annotated[dict[Annotated[str, AfterValidator(check_name)], DatasetSpec], Field(min_length=1)]
     checks: Checks = Checks()
+
+
+class Job(JobFile):
+    """A job file that is checked, with its paths resolved."""
+
+    folder: str  # the job file's
 
 
 class Request(Section):

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 
 from latentmill.core import yamltext
 from latentmill.core.errors import JobError
-from latentmill.core.job import DatasetSpec, Job, Section
+from latentmill.core.job import DatasetSpec, Job, JobFile, Section
 from latentmill.core.storage import resolve, storage_of
 from latentmill.core.text import suggest
 from latentmill.core.yamltext import Key
@@ -60,10 +60,12 @@ class Draft:
 
     def check(self, encoders: Mapping[str, type[Section]]) -> Job:
         """Return the job, with its paths resolved. `encoders` has the model of each encoder's options."""
-        job = self._validate(Job, self.values)
+        job = self._validate(JobFile, self.values)
         datasets = {name: self._dataset(name, spec, encoders) for name, spec in job.datasets.items()}
         source = job.source.model_copy(update={"path": self._resolve(job.source.path)})
-        return job.model_copy(update={"source": source, "store": self._resolve(job.store), "datasets": datasets})
+        return Job(
+            source=source, store=self._resolve(job.store), datasets=datasets, checks=job.checks, folder=self.folder
+        )
 
     def _validate(self, model: type[S], values: Any, at: Key = (), also_known: tuple[str, ...] = ()) -> S:
         try:

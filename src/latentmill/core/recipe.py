@@ -24,6 +24,8 @@ class Recipe(BaseModel):
     clip: ClipSpec | None = None
     pixels: PixelSpec = PixelSpec()
     frame_stride: int = 1
+    code: str | None = None  # the hash of a `python` factory's source file
+    scaling: dict[str, Any] | None = None  # what a diffusion model would apply to these latents; we do not
 
     @property
     def hash(self) -> str:

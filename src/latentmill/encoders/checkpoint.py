@@ -1,8 +1,11 @@
 """Tensors from a checkpoint file, loaded strictly and without running its code."""
 
+import io
 import pickle
+import re
 import warnings
-from collections.abc import Mapping
+import zipfile
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import safetensors.torch
@@ -11,13 +14,15 @@ from torch import Tensor, nn
 
 from latentmill.core.errors import JobError, describe, raise_if_machine_fault
 from latentmill.core.text import some
+from latentmill.encoders import torchscript
+from latentmill.encoders.options import members
 from latentmill.encoders.weights import Weights
 
 M = TypeVar("M", bound=nn.Module)
 
 
-def read_file(weights: Weights) -> Any:
-    """Whatever the file holds: tensors by name, or a training checkpoint around them."""
+def read_file(weights: Weights, member: str | None = None) -> Any:
+    """Whatever the file, or that member of it, holds: tensors by name, or a training checkpoint around them."""
     path = weights.path
     try:
         with path.open("rb") as file:
@@ -28,8 +33,11 @@ def read_file(weights: Weights) -> Any:
             return safetensors.torch.load_file(path)
         if not start.startswith((b"PK", b"\x80")):
             raise JobError(f"{path} is neither a safetensors nor a PyTorch file. Check the weights' path.")
+        if torchscript.is_torchscript(members(weights)):
+            return torchscript.read_tensors(path)
+        source = io.BytesIO(zipfile.Path(path, member).read_bytes()) if member else path
         with warnings.catch_warnings(action="ignore"):
-            return torch.load(path, map_location="cpu", weights_only=not weights.trust_pickle)
+            return torch.load(source, map_location="cpu", weights_only=not weights.trust_pickle)
     except JobError:
         raise
     except Exception as error:
@@ -86,6 +94,10 @@ class Checkpoint:
             raise self.error(f"it holds several such models, under {some(prefixes)}")
         return min(prefixes, key=len, default="")
 
+    def rename(self, rules: Iterable[tuple[str, str]]) -> None:
+        for pattern, replacement in rules:
+            self._tensors = {re.sub(pattern, replacement, name): tensor for name, tensor in self._tensors.items()}
+
     def shape(self, name: str, axes: int) -> tuple[int, ...]:
         return tuple(self.take(name, *[None] * axes).shape)
 
@@ -102,9 +114,10 @@ class Checkpoint:
         return tensor.detach().float()
 
     def fill(self, module: M, name: str) -> M:
-        """Give a module, best made on the meta device, its tensors from below `name`."""
-        blank = module.state_dict()
-        module.load_state_dict({key: self.take(f"{name}.{key}", *blank[key].shape) for key in blank}, assign=True)
+        """Give a layer, best made on the meta device, its tensors from below `name`."""
+        for key, blank in module.state_dict(keep_vars=True).items():
+            tensor = self.take(f"{name}.{key}", *blank.shape)
+            setattr(module, key, nn.Parameter(tensor, requires_grad=False) if blank.requires_grad else tensor)
         return module
 
     def linear(self, name: str, inputs: int, outputs: int, bias: bool = True) -> nn.Linear:
@@ -112,6 +125,19 @@ class Checkpoint:
 
     def layer_norm(self, name: str, width: int, eps: float = 1e-5) -> nn.LayerNorm:
         return self.fill(nn.LayerNorm(width, eps, device="meta"), name)
+
+    def conv(self, name: str, inputs: int, outputs: int, kernel: int, stride: int = 1, padding: int = 0) -> nn.Conv2d:
+        return self.fill(nn.Conv2d(inputs, outputs, kernel, stride, padding, device="meta"), name)
+
+    def relu_convs(
+        self, name: str, widths: Sequence[int], kernels: Sequence[int], strides: Sequence[int], padding: int = 0
+    ) -> nn.Sequential:
+        """Convolutions `<name>.0`, `<name>.2` and so on, each with its ReLU, and then flattened."""
+        layers = nn.Sequential()
+        for index, (kernel, stride) in enumerate(zip(kernels, strides, strict=True)):
+            layers.append(self.conv(f"{name}.{2 * index}", widths[index], widths[index + 1], kernel, stride, padding))
+            layers.append(nn.ReLU(inplace=True))
+        return layers.append(nn.Flatten()).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def check_all_used(self, *prefixes: str, but: tuple[str, ...] = ()) -> None:
         """A tensor that we skipped would be a part of the model that we do not compute."""

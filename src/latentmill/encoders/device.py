@@ -30,10 +30,11 @@ def choose_device(name: str | None) -> torch.device:
 class Lanes:
     """On a CPU, a small batch on each core beats one large batch on all. On CUDA, each lane is a stream."""
 
-    def __init__(self, device: torch.device, reentrant: bool) -> None:
+    def __init__(self, device: torch.device, reentrant: bool, in_order: bool = False) -> None:
         self.device = device
         self._all_threads = torch.get_num_threads()
         count = _CUDA_LANES if device.type == "cuda" else min(self._all_threads, _MOST_CPU_LANES) if reentrant else 1
+        count = 1 if in_order else count
         self.threads = max(1, self._all_threads // count)  # of each lane
         self._pool = ThreadPoolExecutor(count, "latentmill-lane", initializer=self._start_lane)
         self._lane = threading.local()
@@ -45,9 +46,12 @@ class Lanes:
         """Run `step` on the parts, uint8 [n, H, W, 3], as one batch. Waits while the lanes have enough to do."""
         if len(self._in_flight) >= self._most_in_flight:
             wait([self._in_flight.popleft()])
-        future = self._pool.submit(self._on_cuda if self.device.type == "cuda" else self._on_cpu, step, parts)
-        self._in_flight.append(future)
-        return future
+        self._in_flight.append(self.start(step, parts))
+        return self._in_flight[-1]
+
+    def start(self, step: Step, parts: Sequence[np.ndarray]) -> Future[Arrays]:
+        """Like `submit`, but never waits, and may be called from any thread."""
+        return self._pool.submit(self._on_cuda if self.device.type == "cuda" else self._on_cpu, step, parts)
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
@@ -67,7 +71,8 @@ class Lanes:
 
     def _on_cuda(self, step: Step, parts: Sequence[np.ndarray]) -> Arrays:
         # torch keeps freed pinned buffers, so this allocates only at first.
-        staged = torch.empty((sum(map(len, parts)), *parts[0].shape[1:]), dtype=torch.uint8, pin_memory=True)
+        dtype = getattr(torch, parts[0].dtype.name)
+        staged = torch.empty((sum(map(len, parts)), *parts[0].shape[1:]), dtype=dtype, pin_memory=True)
         np.concatenate(parts, out=staged.numpy())
         with torch.inference_mode(), torch.cuda.stream(self._lane.stream):
             frames = staged.to(self.device, non_blocking=True)

@@ -1,10 +1,11 @@
-"""What a model family's `load` returns."""
+"""What a model family's `load` takes, and what it returns."""
 
 from dataclasses import dataclass
-from pkgutil import resolve_name
+from importlib import import_module
 
 from torch import nn
 
+from latentmill.core.errors import JobError
 from latentmill.core.recipe import Recipe
 from latentmill.encoders import FAMILIES
 from latentmill.encoders.resize import Resize
@@ -12,13 +13,51 @@ from latentmill.encoders.weights import Weights
 
 
 @dataclass(frozen=True)
+class Context:
+    """A second stage, in which each step's latent depends on those of the steps before and on their columns."""
+
+    model: nn.Module  # from float32 [T, latents and columns side by side] to [T, D]
+    steps: int  # how many steps one output sees
+    widths: dict[str, int]  # how many leading values of each column it reads
+
+
+@dataclass(frozen=True)
 class Encoder:
-    model: nn.Module  # from resized RGB uint8 [B, 3, H, W] to a dict of tensors [B, ...]
+    """`model` maps resized RGB [B, 3, H, W], from 0 to 255, to a dict of tensors [B, ...].
+
+    A video model has a `time_stride` s. It takes 1 + ks frames of one episode, and a dict in which it may keep state.
+    If it has `chunk_frames`, further calls bring multiples of s frames with the same dict.
+    """
+
+    model: nn.Module
     resize: Resize
     grids: bool = False  # whether the outputs are [B, height, width, ...], to be flattened row by row
     batch_pixels: int = 400_000  # how many input pixels one CPU core should take at a time
     reentrant: bool = True  # whether several threads may call the model at once
+    time_stride: int | None = None
+    chunk_frames: int | None = None
+    context: Context | None = None
+    vocabulary: int | None = None  # for tokens
 
 
-def load_encoder(weights: Weights | None, recipe: Recipe) -> Encoder:
-    return resolve_name(FAMILIES[recipe.encoder].load)(weights, recipe)
+@dataclass(frozen=True)
+class Model:
+    """Which model to load."""
+
+    recipe: Recipe
+    found: Weights | None
+    folder: str = ""  # the job file's
+
+    @property
+    def weights(self) -> Weights:
+        if self.found is None:
+            raise JobError(f"The `{self.recipe.encoder}` encoder needs `weights`.")
+        return self.found
+
+    def load(self) -> Encoder:
+        name = self.recipe.encoder
+        try:
+            family = import_module(f"latentmill.encoders.{FAMILIES[name].module}")
+        except ModuleNotFoundError as error:
+            raise JobError(f"The `{name}` encoder needs {error.name}. Install it: pip install {error.name}") from None
+        return family.load(self)

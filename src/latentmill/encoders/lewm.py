@@ -4,14 +4,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from latentmill.core.recipe import Recipe
 from latentmill.encoders.checkpoint import Checkpoint
-from latentmill.encoders.encoder import Encoder
-from latentmill.encoders.resize import Resize
-from latentmill.encoders.transformer import BATCH_PIXELS, IMAGENET_MEAN, IMAGENET_STD, VisionTransformer
+from latentmill.encoders.encoder import Encoder, Model
+from latentmill.encoders.resize import Normalise, Resize
+from latentmill.encoders.transformer import BATCH_PIXELS, VisionTransformer
 from latentmill.encoders.vit import architecture
-from latentmill.encoders.weights import Weights
 
+_MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _SIZE_KEYS = ("hidden_size", "num_hidden_layers", "num_attention_heads")
 _SIZES = {
     "tiny": (192, 12, 3),
@@ -32,7 +31,8 @@ class Lewm(nn.Module):
         return {"latents": self.projector(self.backbone.cls(frames))}
 
 
-def load(weights: Weights, recipe: Recipe) -> Encoder:
+def load(model: Model) -> Encoder:
+    weights, recipe = model.weights, model.recipe
     checkpoint = Checkpoint.read(weights, "lewm")
     prefix = checkpoint.prefix_of("encoder.embeddings.cls_token")
     checkpoint.shape(f"{prefix}encoder.embeddings.cls_token", 3)  # says more about a wrong file than its config does
@@ -41,7 +41,7 @@ def load(weights: Weights, recipe: Recipe) -> Encoder:
     if not isinstance(encoder, dict) or encoder.get("size") not in list(_SIZES):
         raise checkpoint.error(f"its config.json has no `encoder.size` of {', '.join(_SIZES)}")
     shape = architecture(dict(zip(_SIZE_KEYS, _SIZES[encoder["size"]], strict=True)) | encoder, checkpoint)
-    backbone = VisionTransformer(checkpoint, f"{prefix}encoder.", shape, IMAGENET_MEAN, IMAGENET_STD)
+    backbone = VisionTransformer(checkpoint, f"{prefix}encoder.", shape, Normalise(_MEAN, _STD))
     projector = _projector(checkpoint, f"{prefix}projector.net", config.get("projector"), shape.hidden_size)
     checkpoint.check_all_used(f"{prefix}projector.", but=("num_batches_tracked",))
     resize = Resize((shape.image_size, shape.image_size)).overridden(recipe)

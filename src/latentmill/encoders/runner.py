@@ -1,10 +1,9 @@
 """An encoder on a device: frames of many episodes in, each episode's arrays out."""
 
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,58 +14,28 @@ from latentmill.core.job import Precision
 from latentmill.core.recipe import Recipe
 from latentmill.encoders import precision as precisions
 from latentmill.encoders.device import Arrays, Lanes
-from latentmill.encoders.encoder import Encoder
+from latentmill.encoders.encoder import Context, Encoder
+from latentmill.encoders.tracks import Batch, ContextTrack, FrameTrack, Track, VideoTrack
 
 _CUDA_BATCH_FACTOR = 128  # a GPU's batch, in CPU cores' batches
 _MOST_BATCH_BYTES = 128 * 2**20
 
 
-@dataclass
-class Batch:
-    """Frames of one size, from any number of episodes."""
-
-    capacity: int
-    parts: list[np.ndarray] = field(default_factory=list)
-    size: int = 0
-    outputs: Future[Arrays] | None = None
-
-
-class Track:
-    """One camera of one episode, on its way through the model."""
-
-    def __init__(self, runner: "Runner", camera: str) -> None:
-        self._runner = runner
-        self._camera = camera
-        self._places: list[tuple[Batch, slice]] = []
-
-    def feed(self, frames: np.ndarray) -> None:
-        """Take the next frames, RGB uint8 [n, H, W, 3]."""
-        while len(frames):
-            batch, rows = self._runner.pack(self._camera, frames)
-            self._places.append((batch, rows))
-            frames = frames[rows.stop - rows.start :]
-
-    def is_done(self) -> bool:
-        return all(batch.outputs and batch.outputs.done() for batch, _ in reversed(self._places))
-
-    def result(self) -> Arrays:
-        """The outputs, [T, ...] in the stored dtype. The runner must have launched all of the frames."""
-        parts = [(batch.outputs.result(), rows) for batch, rows in self._places if batch.outputs]
-        return {name: np.concatenate([outputs[name][rows] for outputs, rows in parts]) for name in parts[0][0]}
-
-
 class Runner:
     def __init__(self, encoder: Encoder, recipe: Recipe, device: torch.device, batch_size: int | None = None) -> None:
+        """For a video model that streams, `batch_size` is the frames in a chunk."""
         self.encoder = encoder
         self.device = device
-        self.precision: Precision = "float32" if recipe.precision == "auto" else recipe.precision
+        self._wanted = "float32" if encoder.vocabulary else recipe.precision  # rounding would change tokens
+        self.precision: Precision = "float32" if self._wanted == "auto" else self._wanted
         precisions.check_native(self.precision, device)
         self._recipe = recipe
         self._batch_size = batch_size
         self._fits_memory: int | None = None
         self._filling: dict[str, Batch] = {}
-        encoder.model.eval().to(device)
-        self._lanes = Lanes(device, encoder.reentrant)
+        for module in (encoder.model, *([encoder.context.model] if encoder.context else [])):
+            module.eval().to(device)
+        self._lanes = Lanes(device, encoder.reentrant, in_order=encoder.time_stride is not None)
         self._cleanup = ExitStack()
         if device.type == "cuda":
             self._cleanup.enter_context(precisions.without_tf32())
@@ -74,29 +43,22 @@ class Runner:
 
     def calibrate(self, sample: Callable[[], np.ndarray | None]) -> None:
         """Settle `precision: auto`. `sample` gives real frames, and is called only where there is a choice."""
-        candidates = precisions.native_precisions(self.device) if self._recipe.precision == "auto" else []
+        candidates = precisions.native_precisions(self.device) if self._wanted == "auto" else []
         if candidates and (frames := sample()) is not None:
-            self.precision = precisions.choose(
-                lambda precision: self._lanes.submit(partial(self._step, precision, "float32"), [frames]).result(),
-                candidates,
-            )
+            self.precision = precisions.choose(partial(self._try, frames), candidates)
 
-    def track(self, camera: str) -> Track:
-        return Track(self, camera)
-
-    def pack(self, camera: str, frames: np.ndarray) -> tuple[Batch, slice]:
-        """Put as many of the frames as fit into the camera's batch, and return where they lie."""
-        if camera in self._filling and self._filling[camera].parts[0].shape[1:] != frames.shape[1:]:
-            self._launch(camera)
-        if camera not in self._filling:
-            self._filling[camera] = Batch(self._capacity(frames[0]))
-        batch = self._filling[camera]
-        batch.parts.append(frames[: batch.capacity - batch.size])
-        rows = slice(batch.size, batch.size + len(batch.parts[-1]))
-        batch.size = rows.stop
-        if batch.size == batch.capacity:
-            self._launch(camera)
-        return batch, rows
+    def track(self, camera: str, frames: int, columns: Mapping[str, np.ndarray]) -> Track:
+        """Start on `frames` frames. `columns` has a row for each, of the columns that the encoder reads."""
+        encoder = self.encoder
+        if encoder.time_stride:
+            step = partial(self._video_step, self.precision, self._recipe.dtype, {})
+            chunk = encoder.chunk_frames and (self._batch_size or encoder.chunk_frames)
+            return VideoTrack(lambda part: self._lanes.submit(step, [part]), frames, encoder.time_stride, chunk)
+        track = FrameTrack(partial(self._pack, camera))
+        if not (context := encoder.context):
+            return track
+        step = partial(self._context_step, context)
+        return ContextTrack(track, columns, context.widths, context.steps, lambda rows: self._lanes.start(step, [rows]))
 
     def flush(self) -> None:
         """Launch the batches that are not full."""
@@ -106,19 +68,39 @@ class Runner:
     def close(self) -> None:
         self._cleanup.close()
 
+    def _try(self, frames: np.ndarray, precision: Precision) -> Arrays:
+        step = partial(self._batch_step, precision, "float32")
+        if stride := self.encoder.time_stride:
+            step = partial(self._video_step, precision, "float32", {})
+            frames = frames[: (len(frames) - 1) // stride * stride + 1]
+        return self._lanes.submit(step, [frames]).result()
+
+    def _pack(self, camera: str, frames: np.ndarray) -> tuple[Batch, slice]:
+        """Put as many of the frames as fit into the camera's batch, and return where they lie."""
+        if camera in self._filling and self._filling[camera].parts[0].shape[1:] != frames.shape[1:]:
+            self._launch(camera)
+        if camera not in self._filling:
+            self._filling[camera] = Batch(self._batch_size or self._capacity(frames[0]))
+        batch = self._filling[camera]
+        batch.parts.append(frames[: batch.capacity - batch.size])
+        rows = slice(batch.size, batch.size + len(batch.parts[-1]))
+        batch.size = rows.stop
+        if batch.size == batch.capacity:
+            self._launch(camera)
+        return batch, rows
+
     def _capacity(self, frame: np.ndarray) -> int:
-        if self._batch_size:
-            return self._batch_size
         height, width = self.encoder.resize.size or frame.shape[:2]
         factor = _CUDA_BATCH_FACTOR if self.device.type == "cuda" else self._lanes.threads
         return max(1, min(self.encoder.batch_pixels * factor // (height * width), _MOST_BATCH_BYTES // frame.nbytes))
 
     def _launch(self, camera: str) -> None:
         batch = self._filling.pop(camera)
-        batch.outputs = self._lanes.submit(partial(self._step, self.precision, self._recipe.dtype), batch.parts)
+        dtype = "float32" if self.encoder.context else self._recipe.dtype
+        batch.outputs = self._lanes.submit(partial(self._batch_step, self.precision, dtype), batch.parts)
         batch.parts = []
 
-    def _step(self, precision: Precision, dtype: str, frames: Tensor) -> dict[str, Tensor]:
+    def _batch_step(self, precision: Precision, dtype: str, frames: Tensor) -> dict[str, Tensor]:
         """Encode uint8 [B, H, W, 3] on the device, in smaller parts for good once its memory has run out."""
         while True:
             size = min(len(frames), self._fits_memory or len(frames))
@@ -127,17 +109,25 @@ class Runner:
                 return parts[0] if len(parts) == 1 else {name: torch.cat([p[name] for p in parts]) for name in parts[0]}
             except torch.OutOfMemoryError:
                 if size == 1:
-                    raise MachineError(
-                        f"{self.device} ran out of memory on a single frame. Free its memory, or set `resize`."
-                    ) from None
+                    raise self._out_of_memory("one frame. Free its memory, or set `resize`") from None
                 self._fits_memory = size // 2
             torch.cuda.empty_cache()  # here, since the traceback holds on to the tensors
 
-    def _forward(self, precision: Precision, dtype: str, frames: Tensor) -> dict[str, Tensor]:
+    def _video_step(self, precision: Precision, dtype: str, state: dict[Any, Any], frames: Tensor) -> dict[str, Tensor]:
+        try:
+            return self._forward(precision, dtype, frames, state)
+        except torch.OutOfMemoryError:
+            advice = "Lower `chunk_frames`, or set `clip`" if self.encoder.chunk_frames else "Set `clip`"
+            raise self._out_of_memory(f"{len(frames)} frames of video. {advice}") from None
+
+    def _context_step(self, context: Context, rows: Tensor) -> dict[str, Tensor]:
+        return {"latents": context.model(rows).to(getattr(torch, self._recipe.dtype))}
+
+    def _forward(self, precision: Precision, dtype: str, frames: Tensor, *state: Any) -> dict[str, Tensor]:
         try:
             resized = self.encoder.resize(frames.permute(0, 3, 1, 2))
             with precisions.computing_in(precision, self.device):
-                outputs: dict[str, Tensor] = self.encoder.model(resized)
+                outputs: dict[str, Tensor] = self.encoder.model(resized, *state)
         except (Error, torch.OutOfMemoryError):
             raise
         except Exception as error:
@@ -146,3 +136,6 @@ class Runner:
                 f"{tuple(frames.shape)}: {describe(error)}. Check the device, and that the model takes that size."
             ) from error
         return {name: x.to(getattr(torch, dtype)) if x.is_floating_point() else x for name, x in outputs.items()}
+
+    def _out_of_memory(self, on_what: str) -> MachineError:
+        return MachineError(f"{self.device} ran out of memory on {on_what}.")

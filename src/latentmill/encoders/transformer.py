@@ -1,6 +1,5 @@
 """A vision transformer for inference: ViT and DINOv2, under the tensor names of transformers 4 or 5."""
 
-from collections.abc import Sequence
 from typing import Literal
 
 import torch
@@ -10,9 +9,8 @@ from torch import Tensor, nn
 
 from latentmill.core.errors import EpisodeError
 from latentmill.encoders.checkpoint import Checkpoint
+from latentmill.encoders.resize import Normalise
 
-IMAGENET_MEAN = (0.485, 0.456, 0.406)
-IMAGENET_STD = (0.229, 0.224, 0.225)
 BATCH_PIXELS = 2 * 224 * 224  # a core's activations then stay in its cache
 
 # Each part of a block, under every name that transformers has given it.
@@ -89,18 +87,14 @@ class Block(nn.Module):
 
 
 class VisionTransformer(nn.Module):
-    def __init__(
-        self, checkpoint: Checkpoint, prefix: str, shape: Architecture, mean: Sequence[float], std: Sequence[float]
-    ) -> None:
-        """`mean` and `std` normalise pixels that run from 0 to 1."""
+    def __init__(self, checkpoint: Checkpoint, prefix: str, shape: Architecture, normalise: Normalise) -> None:
         super().__init__()
         width, self.patch = shape.hidden_size, shape.patch_size
         if width % shape.num_attention_heads:
             raise checkpoint.error(f"{shape.num_attention_heads} heads do not divide its width of {width}")
         self.side = shape.image_size // self.patch
         self.antialias = shape.model_type == "dinov2_with_registers"
-        self.mean = nn.Buffer(torch.tensor(mean).view(-1, 1, 1) * 255)
-        self.std = nn.Buffer(torch.tensor(std).view(-1, 1, 1) * 255)
+        self.normalise = normalise
 
         embeddings = f"{prefix}embeddings"
         first = checkpoint.take(f"{embeddings}.cls_token", 1, 1, width)
@@ -111,8 +105,7 @@ class VisionTransformer(nn.Module):
         self.leading = nn.Buffer(torch.cat(leading, dim=1))
         self.positions = nn.Buffer(positions[:, 1:])
         self._resized_positions: dict[tuple[int, int], Tensor] = {}
-        projection = nn.Conv2d(3, width, self.patch, self.patch, device="meta")
-        self.projection = checkpoint.fill(projection, f"{embeddings}.patch_embeddings.projection")
+        self.projection = checkpoint.conv(f"{embeddings}.patch_embeddings.projection", 3, width, self.patch, self.patch)
 
         layers = prefix + ("layers" if checkpoint.has(f"{prefix}layers") else "encoder.layer")
         self.blocks = nn.ModuleList(
@@ -132,7 +125,7 @@ class VisionTransformer(nn.Module):
     def forward(self, frames: Tensor, kept: slice) -> Tensor:
         if min(frames.shape[2:]) < self.patch:
             raise EpisodeError(f"The frames are smaller than one patch of {self.patch} pixels. Set `resize`.", "encode")
-        grid = self.projection((frames - self.mean).div_(self.std))
+        grid = self.projection(self.normalise(frames))
         # The sum is float32 in every precision, and so the residual stream stays.
         patches = grid.flatten(2).transpose(1, 2) + self._positions_for(grid.shape[2], grid.shape[3])
         tokens = torch.cat([self.leading.expand(len(frames), -1, -1), patches], dim=1)

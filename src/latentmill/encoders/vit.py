@@ -5,12 +5,10 @@ from typing import Any
 from pydantic import ValidationError
 from torch import Tensor, nn
 
-from latentmill.core.recipe import Recipe
 from latentmill.encoders.checkpoint import Checkpoint
-from latentmill.encoders.encoder import Encoder
-from latentmill.encoders.resize import Resize
+from latentmill.encoders.encoder import Encoder, Model
+from latentmill.encoders.resize import Normalise, Resize
 from latentmill.encoders.transformer import BATCH_PIXELS, Architecture, VisionTransformer
-from latentmill.encoders.weights import Weights
 
 
 class Vit(nn.Module):
@@ -26,17 +24,14 @@ class Vit(nn.Module):
         return {"latents": patches.mean((1, 2)) if self.output == "mean" else patches}
 
 
-def load(weights: Weights, recipe: Recipe) -> Encoder:
+def load(model: Model) -> Encoder:
+    weights, recipe = model.weights, model.recipe
     checkpoint = Checkpoint.read(weights, "vit")
     config = weights.config("config.json")
     shape = architecture({"model_type": None} | config, checkpoint)
     processor = weights.config("preprocessor_config.json")
-    is_normalised = processor.get("do_normalize", True)
-    mean = processor.get("image_mean", [0.5] * 3) if is_normalised else [0.0] * 3
-    std = processor.get("image_std", [0.5] * 3) if is_normalised else [1.0] * 3
-    scale = 255 * (processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1)
     prefix = checkpoint.prefix_of("embeddings.cls_token")
-    backbone = VisionTransformer(checkpoint, prefix, shape, [m / scale for m in mean], [s / scale for s in std])
+    backbone = VisionTransformer(checkpoint, prefix, shape, Normalise.of_processor(processor))
     resize = Resize.of_processor({"size": shape.image_size} | processor, f"{weights.origin}: preprocessor_config.json")
     output = recipe.options["output"]
     return Encoder(Vit(backbone, output), resize.overridden(recipe), output == "patches", BATCH_PIXELS)

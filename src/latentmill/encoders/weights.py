@@ -4,7 +4,10 @@ import functools
 import hashlib
 import json
 import os
+import posixpath
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -38,37 +41,63 @@ class Weights:
         return config
 
 
-def locate(origin: str, family: Family, trust_pickle: bool = False) -> Weights:
-    if is_remote(origin):
-        path = _from_bucket(origin, family)
-    elif os.path.exists(origin):
-        path = Path(origin)
-    elif is_hub_id(origin):
-        path, origin = _from_hub(origin, family)
-    else:
-        raise JobError(f"The weights {origin} do not exist. Name a file, a folder, an s3:// URI or a Hugging Face id.")
-    if path.is_dir():
-        path /= _choose(os.listdir(path), family, origin)
+def locate(origin: str, family: Family, subfolder: str | None = None, trust_pickle: bool = False) -> Weights:
+    place = origin
+    if not (is_remote(origin) or os.path.exists(origin)):
+        if not is_hub_id(origin):
+            raise JobError(f"The weights {origin} do not exist. Name a file, a folder, an s3:// URI or a hub id.")
+        place, origin = _from_hub(origin, family, subfolder)
+    folder, main, files = _select(posixpath.join(place, subfolder) if subfolder else place, family, origin)
+    if is_remote(folder):
+        folder, files = _download(files)
     # The tensors' file name is left out, since a renamed checkpoint is the same checkpoint.
-    files = {"": path} | {name: path.parent / name for name in family.beside}
-    hashes = {name: _sha256(info) for name, file in files.items() if (info := Disk().stat(str(file)))}
-    return Weights(origin, path, hashlib.sha256(json.dumps(hashes, sort_keys=True).encode()).hexdigest(), trust_pickle)
+    hashes = json.dumps({"" if name == main else name: _sha256(info) for name, info in files.items()}, sort_keys=True)
+    return Weights(origin, Path(folder, main), hashlib.sha256(hashes.encode()).hexdigest(), trust_pickle)
 
 
-def _matching(names: list[str], pattern: str) -> list[str]:
-    return sorted((name for name in names if Path(name).match(pattern) and not name.startswith(".")), key=natural_key)
+def _select(place: str, family: Family, origin: str) -> tuple[str, str, dict[str, FileInfo]]:
+    """A folder, the tensors' name in it, and every file in it that counts. A whole folder has no such name."""
+    storage = storage_of(place)
+    if info := storage.stat(place):
+        folder, main = posixpath.split(place)
+        listed = _listing(folder, deep=False) if family.beside else {main: info}
+    else:
+        listed = _listing(place, deep=not family.tensors or any("/" in pattern for pattern in family.tensors))
+        if listed and not family.tensors:
+            return place, "", listed
+        inner, main = posixpath.split(_choose(listed, family, origin))
+        folder = posixpath.join(place, inner) if inner else place
+        listed = _listing(folder, deep=False) if inner else listed
+    beside = [name for pattern in family.beside for name in _matching(listed, pattern)]
+    return folder, main, {main: info or listed[main]} | {name: listed[name] for name in beside}
 
 
-def _choose(names: list[str], family: Family, origin: str) -> str:
+def _listing(folder: str, deep: bool) -> dict[str, FileInfo]:
+    storage, prefix = storage_of(folder), posixpath.join(folder, "")
+    if deep or is_remote(folder):
+        files = storage.walk(folder)
+    else:
+        names = os.listdir(folder or ".") if os.path.isdir(folder or ".") else []
+        files = [info for name in names if (info := storage.stat(prefix + name))]
+    named = {file.uri.removeprefix(prefix): file for file in files}
+    return {name: file for name, file in named.items() if "/." not in "/" + name and "__pycache__" not in name}
+
+
+def _matching(names: Collection[str], pattern: str) -> list[str]:
+    matches = (name for name in names if fnmatchcase(name, pattern) and name.count("/") == pattern.count("/"))
+    return sorted(matches, key=natural_key)
+
+
+def _choose(names: Collection[str], family: Family, origin: str) -> str:
     for pattern in family.tensors:
         matches = _matching(names, pattern)
         if len(matches) > 1:
             raise JobError(f"{origin} holds several checkpoints: {some(matches)}. Name one of them as the weights.")
         if matches:
             return matches[0]
+    advice = "Check the weights and the encoder" + (", and `subfolder`" if family.module == "hub_vae" else "")
     raise JobError(
-        f"{origin} holds none of {', '.join(family.tensors)}. It has: {some(sorted(names))}. "
-        "Check the weights and the encoder."
+        f"{origin} holds no {' or '.join(family.tensors) or 'file'}. It has: {some(sorted(names))}. {advice}."
     )
 
 
@@ -78,39 +107,34 @@ def _sha256(info: FileInfo) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
 
 
-def _from_bucket(uri: str, family: Family) -> Path:
-    """Download into the user's cache, under a name that changes with the objects."""
-    bucket = storage_of(uri)
-    if tensors := bucket.stat(uri):
-        folder, name = uri.rsplit("/", 1)
-    else:
-        listed = {file.uri.removeprefix(uri + "/"): file for file in bucket.walk(uri)}
-        folder, name = uri, _choose([name for name in listed if "/" not in name], family, uri)
-        tensors = listed[name]
-    files = {name: tensors} | {side: info for side in family.beside if (info := bucket.stat(f"{folder}/{side}"))}
+def _download(files: Mapping[str, FileInfo]) -> tuple[str, dict[str, FileInfo]]:
+    """Copy objects into the user's cache, under a name that changes with them."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "latentmill" / "weights"
-    local = cache / hash_json([(info.uri, info.stamp) for info in files.values()])
-    for file_name, info in files.items():
-        if not (local / file_name).exists():
-            data = bucket.read(info.uri)
-            if bucket.stat(info.uri) != info:
+    folder = cache / hash_json(sorted((info.uri, info.stamp) for info in files.values()))
+    for name, info in files.items():
+        if not (folder / name).exists():
+            data = storage_of(info.uri).read(info.uri)
+            if (now := storage_of(info.uri).stat(info.uri)) is None or now.stamp != info.stamp:
                 raise MachineError(f"{info.uri} changed while it was downloaded. Run again.")
-            Disk().create(str(local / file_name), data)
-    return local / name
+            Disk().create(str(folder / name), data)
+    return str(folder), _listing(str(folder), deep=True)
 
 
-def _from_hub(model: str, family: Family) -> tuple[Path, str]:
+def _from_hub(model: str, family: Family, subfolder: str | None) -> tuple[str, str]:
     """The downloaded folder, and the id pinned to the commit that was downloaded."""
     from huggingface_hub import snapshot_download
+    from tqdm import tqdm
+
+    # Files that are already here take no time, and so get no bar.
+    bar: Any = type("DelayedBar", (tqdm,), {"__init__": functools.partialmethod(tqdm.__init__, delay=2)})
 
     repository, _, revision = model.partition("@")
     try:
         # One pattern at a time, since many models offer the same tensors in several forms.
-        for pattern in family.tensors:
-            folder = Path(
-                snapshot_download(repository, revision=revision or None, allow_patterns=[pattern, *family.beside])
-            )
-            if folder.is_dir() and _matching(os.listdir(folder), pattern):
+        for pattern in (posixpath.join(subfolder or "", pattern) for pattern in family.tensors or ["*"]):
+            wanted = [pattern, *(posixpath.join(posixpath.dirname(pattern), name) for name in family.beside)]
+            folder = snapshot_download(repository, revision=revision or None, allow_patterns=wanted, tqdm_class=bar)
+            if _matching(_listing(folder, deep=True), pattern):
                 break
     except Exception as error:
         if getattr(error, "errno", None):
@@ -119,4 +143,4 @@ def _from_hub(model: str, family: Family) -> tuple[Path, str]:
             f"The weights {model} are not a path here, and the Hugging Face Hub did not provide them: "
             f"{describe(error)}. Check the name and the network, and log in for a private model."
         ) from None
-    return folder, f"{repository}@{folder.name}"
+    return folder, f"{repository}@{os.path.basename(folder)}"

@@ -10,13 +10,13 @@ from latentmill.core.alignment import Column
 from latentmill.core.episode import Episode, EpisodeRef
 from latentmill.core.errors import EpisodeError
 from latentmill.core.hashing import Hasher, hash_bytes, hash_json, raw_bytes
-from latentmill.encoders import FAMILIES
 from latentmill.pipeline.blame import blaming
+from latentmill.pipeline.jobs import options_of
+from latentmill.pipeline.pixel_range import Pixels
 from latentmill.pipeline.plan import Plan
 from latentmill.pipeline.reuse import Reusable
 from latentmill.pipeline.schemas import checked_columns
 from latentmill.sources import source_class
-from latentmill.sources.pixels import to_rgb
 from latentmill.store.records import Row
 
 HELD_BYTES = 128 * 2**20  # a longer episode that has to be hashed before it is encoded is read twice
@@ -51,10 +51,8 @@ class Feed:
         self._plan = plan
         self._source = source_class(plan.format)(plan.job.source)
         self._reusable = {name: Reusable(dataset, plan.request.force) for name, dataset in plan.datasets.items()}
-        self._encoder_columns = {
-            name: FAMILIES[dataset.recipe.encoder].options.model_validate(dataset.recipe.options).columns
-            for name, dataset in plan.datasets.items()
-        }
+        self._encoder_columns = {name: options_of(spec).columns for name, spec in plan.job.datasets.items()}
+        self._pixels = Pixels(plan.job.source, plan.format)
 
     def read(self, refs: Iterable[EpisodeRef]) -> Iterator[Chunk | Reading]:
         for ref in refs:
@@ -109,7 +107,7 @@ class Feed:
                     kept, start = stored[-seen % stride :: stride], -(-seen // stride)
                     seen += len(stored)
                     if len(kept) and seen <= frames.count:
-                        rgb = to_rgb(kept, self._plan.job.source.pixels)
+                        rgb = self._pixels.to_rgb(kept)
                         if (size := size or rgb.shape[1:3]) != rgb.shape[1:3]:
                             raise EpisodeError(f"{camera}: its frames change size, from {size} to {rgb.shape[1:3]}.")
                         hasher.update(raw_bytes(rgb))
@@ -127,11 +125,12 @@ class Feed:
 def sample_frames(plan: Plan, refs: Sequence[EpisodeRef], most: int = 32) -> np.ndarray | None:
     """A few real frames of one size, from episodes far apart, so that they vary as the data does."""
     samples: list[np.ndarray] = []
+    pixels = Pixels(plan.job.source, plan.format)
     with closing(source_class(plan.format)(plan.job.source)) as source:
         for ref in refs[:: max(1, len(refs) // 4)][:4]:
             with suppress(EpisodeError), blaming(ref):  # the feed will report it
                 chunk = next(next(iter(source.read(ref).cameras.values())).chunks())
-                samples.append(to_rgb(chunk[:: max(1, 4 * len(chunk) // most)][: most // 4], plan.job.source.pixels))
+                samples.append(pixels.to_rgb(chunk[:: max(1, 4 * len(chunk) // most)][: most // 4]))
     return np.concatenate([s for s in samples if s.shape[1:] == samples[0].shape[1:]]) if samples else None
 
 

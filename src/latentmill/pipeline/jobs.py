@@ -6,11 +6,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from latentmill.core.errors import JobError
-from latentmill.core.job import DatasetSpec, Job, SourceSpec, check_name
+from latentmill.core.job import DatasetSpec, Job, check_name
 from latentmill.core.jobfile import Draft, JobLike
 from latentmill.core.recipe import Recipe
 from latentmill.core.storage import resolve
 from latentmill.encoders import FAMILIES
+from latentmill.encoders.options import Options
 from latentmill.encoders.weights import Weights, locate
 
 
@@ -45,19 +46,24 @@ def dataset_uri(job: Job, name: str) -> str:
     return name if job.store == "." else posixpath.join(job.store, name)
 
 
+def options_of(spec: DatasetSpec) -> Options:
+    return FAMILIES[spec.encoder].options.model_validate(spec.model_extra)
+
+
 def find_weights(spec: DatasetSpec) -> Weights | None:
-    if spec.weights is None:
-        raise JobError(f"The `{spec.encoder}` encoder needs `weights`: a file, a folder, an s3:// URI or a hub id.")
-    return locate(spec.weights, FAMILIES[spec.encoder], spec.trust_pickle)
-
-
-def recipe_of(spec: DatasetSpec, source: SourceSpec, weights: Weights | None) -> Recipe:
     family = FAMILIES[spec.encoder]
+    if spec.weights is None and family.tensors:
+        raise JobError(f"The `{spec.encoder}` encoder needs `weights`: a file, a folder, an s3:// URI or a hub id.")
+    return locate(spec.weights, family, getattr(spec, "subfolder", None), spec.trust_pickle) if spec.weights else None
+
+
+def recipe_of(spec: DatasetSpec, job: Job, weights: Weights | None) -> Recipe:
+    family, source = FAMILIES[spec.encoder], job.source
     return Recipe(
         encoder=spec.encoder,
         revision=family.revision,
         weights=weights.sha256 if weights else None,
-        options=spec.model_extra or {},
+        **options_of(spec).for_recipe(weights, job.folder),
         dtype=spec.dtype or family.dtype,
         precision=spec.precision,
         resize=spec.resize,

@@ -66,7 +66,7 @@ def make_plan(job: Job, request: Request, run: str, attempt: int = 0) -> Plan:
     datasets = {}
     for name, spec in job.datasets.items():
         weights = find_weights(spec)
-        recipe = recipe_of(spec, job.source, weights)
+        recipe = recipe_of(spec, job, weights)
         datasets[name] = DatasetPlan(dataset_uri(job, name), recipe, weights.origin if weights else None, heads[name])
         _compare(datasets[name], listing, request, run)
     needed = [ref for name, ref in listing.episodes.items() if any(name in plan.todo for plan in datasets.values())]

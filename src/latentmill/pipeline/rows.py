@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,6 +16,9 @@ from latentmill.pipeline.writer import DraftRow
 from latentmill.store.records import Row
 from latentmill.store.shards import Piece
 
+if TYPE_CHECKING:
+    from latentmill.encoders.encoder import Encoder
+
 Outputs = Mapping[str, Mapping[str, np.ndarray]]  # camera: name: [T_lat, ...]
 
 
@@ -23,17 +27,25 @@ class RowMaker:
     dataset: str
     recipe: Recipe
     alignment: Alignment
+    encoder_columns: tuple[str, ...]
 
     def spans(self, reading: Reading) -> list[range]:
         return clip_spans(reading.frames, self.recipe.clip)
 
-    def encoded(self, reading: Reading, clips: Sequence[Outputs], time_stride: int, grids: bool) -> list[DraftRow]:
+    def beside_frames(self, reading: Reading, span: range) -> dict[str, np.ndarray]:
+        """A row for each frame of the span, of those of the encoder's columns that have one."""
+        columns = {name: reading.columns[name] for name in self.encoder_columns if name in reading.columns}
+        whole = {name: column.values for name, column in columns.items() if len(column.values) == reading.source_frames}
+        return {name: values[:: self.alignment.frame_stride][span.start : span.stop] for name, values in whole.items()}
+
+    def encoded(self, reading: Reading, clips: Sequence[Outputs], encoder: "Encoder") -> list[DraftRow]:
+        time_stride = encoder.time_stride or 1
         drafts = []
         for span, cameras in zip(self.spans(reading), clips, strict=True):
             draft = self._draft(reading, span, time_stride)
             for camera, outputs in cameras.items():
-                check_latents(outputs, len(span), time_stride, self.recipe.dtype)
-                draft.latents |= dict(_latent_pieces(camera, outputs, grids))
+                check_latents(outputs, len(span), time_stride, self.recipe.dtype, encoder.vocabulary)
+                draft.latents |= dict(_latent_pieces(camera, outputs, encoder))
             if clash := draft.latents.keys() & draft.columns.keys():
                 raise EpisodeError(f"`{min(clash)}` is a column and an output. Set `source.columns`.", "validate")
             drafts.append(draft)
@@ -74,8 +86,12 @@ class RowMaker:
         return DraftRow(row, columns=pieces)
 
 
-def _latent_pieces(camera: str, outputs: Mapping[str, np.ndarray], grids: bool) -> Iterator[tuple[str, Piece]]:
+def _latent_pieces(camera: str, outputs: Mapping[str, np.ndarray], encoder: "Encoder") -> Iterator[tuple[str, Piece]]:
     for name, values in outputs.items():
-        grid = (values.shape[1], values.shape[2]) if grids else None
-        flat = values.reshape(len(values), -1, *values.shape[3:]) if grids else values
-        yield f"{name}.{camera}", Piece.of(flat, "latent", camera=camera, grid=grid)
+        grid = (values.shape[1], values.shape[2]) if encoder.grids else None
+        if grid:
+            values = values.reshape(len(values), -1, *values.shape[3:])
+        if size := encoder.vocabulary:
+            # int16 before uint16, which torch can do little with.
+            values = values.astype(next(kind for kind in ("u1", "i2", "u2", "i4") if size - 1 <= np.iinfo(kind).max))
+        yield f"{name}.{camera}", Piece.of(values, "latent", camera=camera, grid=grid, vocabulary=size)

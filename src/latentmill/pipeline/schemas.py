@@ -56,6 +56,12 @@ def finite(values: np.ndarray, first_row: int = 0, dtype: str | None = None, **_
     return f"infinity {where}{advice}"
 
 
+def in_vocabulary(values: np.ndarray, vocabulary: int | None, **_: Any) -> str | None:
+    if vocabulary is None or 0 <= values.min() <= values.max() < vocabulary:
+        return None
+    return f"runs from {values.min()} to {values.max()}, outside the vocabulary of {vocabulary}. Check the weights"
+
+
 def column_type(values: np.ndarray, **_: Any) -> str | None:
     if values.ndim and (values.dtype.kind in "US" or (values.dtype.kind in "biuf" and values.itemsize <= 8)):
         return None
@@ -86,7 +92,7 @@ class Gate:
             raise EpisodeError(f"{name}: {problem}", "validate")
 
 
-LATENTS = Gate(latent_shape, latent_dtype, latent_length, posterior_pair, finite)
+LATENTS = Gate(latent_shape, latent_dtype, latent_length, posterior_pair, finite, in_vocabulary)
 COLUMN = Gate(column_type)
 CONTROLS = Gate(column_type, rows_fit_frames, finite)
 
@@ -102,12 +108,16 @@ TABLE = pa.DataFrameSchema(
 )
 
 
-def check_latents(outputs: Mapping[str, np.ndarray], frames: int, time_stride: int, dtype: str) -> None:
+def check_latents(
+    outputs: Mapping[str, np.ndarray], frames: int, time_stride: int, dtype: str, vocabulary: int | None
+) -> None:
     """One camera's outputs, after the cast to the stored dtype, where an overflow shows."""
     for name, values in outputs.items():
         other = {"mu": "logvar", "logvar": "mu"}.get(name)
         partner = other and (other, outputs[other].shape if other in outputs else None)
-        LATENTS.check(name, values, frames=frames, time_stride=time_stride, dtype=dtype, partner=partner)
+        LATENTS.check(
+            name, values, frames=frames, time_stride=time_stride, dtype=dtype, partner=partner, vocabulary=vocabulary
+        )
 
 
 def checked_columns(arrays: Mapping[str, np.ndarray], frames: int, alignment: Alignment) -> dict[str, Column]:

@@ -12,13 +12,14 @@ from latentmill.core.errors import EpisodeError, Error, JobError
 from latentmill.core.report import Failure
 from latentmill.pipeline.background import in_background
 from latentmill.pipeline.feed import Chunk, Feed, Reading, sample_frames
-from latentmill.pipeline.jobs import find_weights, recipe_of
+from latentmill.pipeline.jobs import find_weights, options_of, recipe_of
 from latentmill.pipeline.plan import Plan
 from latentmill.pipeline.rows import RowMaker
 from latentmill.pipeline.writer import Finished, ShardWriter
 
 if TYPE_CHECKING:
-    from latentmill.encoders.runner import Runner, Track
+    from latentmill.encoders.runner import Runner
+    from latentmill.encoders.tracks import Track
 
 READ_AHEAD = 4  # chunks
 WRITE_BACKLOG = 4  # episodes
@@ -63,7 +64,9 @@ class _Output:
         self._worker = worker
         self._name = name
         self._plan = worker.plan.datasets[name]
-        self._rows = RowMaker(name, self._plan.recipe, worker.plan.alignment)
+        self._rows = RowMaker(
+            name, self._plan.recipe, worker.plan.alignment, options_of(worker.plan.job.datasets[name]).columns
+        )
         self._writer = ShardWriter(worker.plan, self._plan)
         self._writing = worker.cleanup.enter_context(ThreadPoolExecutor(1, "latentmill-writer"))
         self._backlog: deque[Future[None]] = deque()
@@ -94,16 +97,17 @@ class _Output:
     @cached_property
     def _runner(self) -> "Runner":
         from latentmill.encoders.device import choose_device
-        from latentmill.encoders.encoder import load_encoder
+        from latentmill.encoders.encoder import Model
         from latentmill.encoders.runner import Runner
 
         plan, recipe = self._worker.plan, self._plan.recipe
         spec = plan.job.datasets[self._name].model_copy(update={"weights": self._plan.weights})
         weights = find_weights(spec)
-        if recipe_of(spec, plan.job.source, weights).hash != recipe.hash:
+        if recipe_of(spec, plan.job, weights).hash != recipe.hash:
             raise JobError(f"The weights or code of `{self._name}` are not those that the run planned with. Run again.")
         device = choose_device(self._worker.device)
-        runner = Runner(load_encoder(weights, recipe), recipe, device, self._worker.batch_size)
+        batch_size = self._worker.batch_size or getattr(spec, "chunk_frames", None)
+        runner = Runner(Model(recipe, weights, plan.job.folder).load(), recipe, device, batch_size)
         self._worker.cleanup.callback(runner.close)
         runner.calibrate(lambda: sample_frames(plan, plan.episodes))
         self._writer.device, self._writer.precision = str(device), runner.precision
@@ -116,7 +120,9 @@ class _Output:
             frames = chunk.frames[max(span.start - chunk.start, 0) : max(span.stop - chunk.start, 0)]
             if len(frames):
                 if chunk.camera not in tracks:
-                    tracks[chunk.camera] = self._runner.track(chunk.camera)
+                    tracks[chunk.camera] = self._runner.track(
+                        chunk.camera, len(span), self._rows.beside_frames(chunk.reading, span)
+                    )
                 tracks[chunk.camera].feed(frames)
 
     def _hand_over(self, everything: bool = False) -> None:
@@ -142,7 +148,7 @@ class _Output:
                 finished.drafts = self._rows.reused(reading)
             else:
                 outputs = [{camera: track.result() for camera, track in tracks.items()} for tracks in clips]
-                finished.drafts = self._rows.encoded(reading, outputs, 1, self._runner.encoder.grids)
+                finished.drafts = self._rows.encoded(reading, outputs, self._runner.encoder)
                 finished.encoded_frames = sum(draft.row.length for draft in finished.drafts) * len(clips[0])
         except EpisodeError as error:
             finished.failure = Failure(episode=reading.ref.id, stage=error.stage, reason=str(error))

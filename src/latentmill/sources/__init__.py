@@ -9,7 +9,12 @@ from latentmill.sources.source import Source, Tree
 
 FORMATS = {
     "flat_hdf5": "latentmill.sources.flat_hdf5:FlatHdf5",
+    "navdreams": "latentmill.sources.navdreams:NavDreams",
+    "stacked": "latentmill.sources.stacked:Stacked",
+    "numbered": "latentmill.sources.numbered:Numbered",
+    "episodes": "latentmill.sources.episodes:Episodes",
 }
+FALLBACK = "episodes"  # a stray picture or checkpoint is enough for it, so every other format comes first
 
 
 def source_class(name: str) -> type[Source]:
@@ -23,6 +28,7 @@ def detect(spec: SourceSpec, tree: Tree) -> str:
     if spec.format != "auto":
         return spec.format
     found = [name for name in FORMATS if source_class(name).recognises(tree)]
+    found = [name for name in found if name != FALLBACK] or found
     if len(found) > 1:
         raise JobError(f"{spec.path} could be read as {' or '.join(found)}. Set `source.format` to one of them.")
     if found:

@@ -13,9 +13,10 @@ from latentmill.core.job import Direction, SourceSpec
 from latentmill.core.storage import FileInfo
 from latentmill.core.text import some
 from latentmill.sources.columns import Defaults, Selection, is_image
-from latentmill.sources.hdf5 import SUFFIXES, Hdf5File, explained
+from latentmill.sources.damage import explained
+from latentmill.sources.hdf5 import SUFFIXES, Hdf5File
 from latentmill.sources.limits import MAX_EPISODES
-from latentmill.sources.source import Tree, stem
+from latentmill.sources.source import Tree
 
 _INDEX = ("ep_offset", "ep_len")
 
@@ -33,17 +34,7 @@ class FlatHdf5:
         return bool(tree.ending(*SUFFIXES))
 
     def episodes(self, tree: Tree) -> Iterator[EpisodeRef]:
-        for name, info in (tree.files if tree.is_one_file else tree.ending(*SUFFIXES)).items():
-            try:
-                with explained(info), closing(Hdf5File(info)) as file:
-                    spans = self._spans(file)
-            except SourceError as error:
-                if tree.is_one_file:
-                    raise
-                yield EpisodeRef(stem(name), (info,), problem=str(error))
-                continue
-            for index, (offset, length) in enumerate(spans):
-                yield EpisodeRef(tree.part_id(name, index), (info,), at=(offset, length), frames=length)
+        return tree.parts(tree.files if tree.is_one_file else tree.ending(*SUFFIXES), self._spans)
 
     def read(self, ref: EpisodeRef) -> Episode:
         file, selection = self._file(ref.files[0])
@@ -77,7 +68,11 @@ class FlatHdf5:
         )
         return Selection.of(self._spec, defaults, arrays, uri, SourceError)
 
-    def _spans(self, file: Hdf5File) -> list[tuple[int, int]]:
+    def _spans(self, info: FileInfo) -> list[tuple[int, int]]:
+        with explained(info), closing(Hdf5File(info)) as file:
+            return self._checked_spans(file)
+
+    def _checked_spans(self, file: Hdf5File) -> list[tuple[int, int]]:
         """Each episode's first row and length, checked against every array that will be read."""
         uri, arrays = file.info.uri, file.datasets()
         for key in _INDEX:

@@ -1,14 +1,14 @@
 """Reading HDF5 files from a disk or a bucket, whatever their layout."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 
 import h5py
 import hdf5plugin  # noqa: F401  (registers Blosc, Zstandard and the other filters)
 import numpy as np
 
-from latentmill.core.errors import EpisodeError, Error, SourceError, describe, raise_if_machine_fault
+from latentmill.core.errors import EpisodeError, SourceError, describe, raise_if_machine_fault
 from latentmill.core.storage import FileInfo, storage_of
+from latentmill.sources.damage import explained
 from latentmill.sources.limits import CHUNK_BYTES, check_size
 
 SUFFIXES = (".h5", ".hdf5", ".hdf")
@@ -21,17 +21,11 @@ class Hdf5File:
         # Through a file object HDF5 takes no lock, which would stop a collector from appending.
         self._stream = storage_of(info.uri).open(info.uri)
         try:
-            self.root = h5py.File(self._stream, "r")
-        except OSError as error:
-            is_pointer = self._stream.seek(0) == 0 and self._stream.read(64).startswith(b"version https://git-lfs")
+            with explained(info):
+                self.root = h5py.File(self._stream, "r")
+        except BaseException:
             self._stream.close()
-            raise_if_machine_fault(error, f"Reading {info.uri}")
-            if is_pointer:
-                raise SourceError(f"{info.uri} is a Git LFS pointer, not the file. Run `git lfs pull`.") from None
-            raise SourceError(
-                f"{info.uri} is truncated or is not an HDF5 file: {describe(error)}. "
-                "Copy it again, or wait until it is completely written."
-            ) from None
+            raise
 
     def datasets(self) -> dict[str, h5py.Dataset]:
         """The top-level arrays."""
@@ -68,18 +62,6 @@ class Hdf5File:
         if key not in self._readers:
             self._readers[key] = _RowReader(self.root[key], f"{self.info.uri}: `{key}`")
         return self._readers[key]
-
-
-@contextmanager
-def explained(info: FileInfo) -> Iterator[None]:
-    """Turn what h5py raises for damaged metadata into an error that names the file."""
-    try:
-        yield
-    except Error:
-        raise
-    except (OSError, KeyError, RuntimeError, ValueError) as error:
-        raise_if_machine_fault(error, f"Reading {info.uri}")
-        raise SourceError(f"{info.uri} is damaged: {describe(error)}. Copy it again.") from None
 
 
 class _RowReader:

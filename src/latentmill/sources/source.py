@@ -1,12 +1,12 @@
 """What a source format provides, and the files that it is shown."""
 
 import posixpath
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import ClassVar, Protocol
 
 from latentmill.core.episode import Episode, EpisodeRef
-from latentmill.core.errors import JobError
+from latentmill.core.errors import EpisodeError, JobError, SourceError
 from latentmill.core.job import Direction, SourceSpec
 from latentmill.core.storage import FileInfo, storage_of
 
@@ -32,9 +32,20 @@ class Tree:
     def ending(self, *suffixes: str) -> dict[str, FileInfo]:
         return {name: file for name, file in self.files.items() if name.lower().endswith(suffixes)}
 
-    def part_id(self, name: str, index: int) -> str:
-        """The id of one of the several episodes in the file `name`."""
-        return str(index) if self.is_one_file else f"{stem(name)}/{index}"
+    def parts(
+        self, files: Mapping[str, FileInfo], spans: Callable[[FileInfo], Iterable[tuple[int, int]]]
+    ) -> Iterator[EpisodeRef]:
+        """The episodes of files that hold several. `spans` gives the first row and the length of each."""
+        for name, info in files.items():
+            try:
+                found = list(spans(info))
+            except (EpisodeError, SourceError) as error:
+                if self.is_one_file:
+                    raise SourceError(str(error)) from None
+                yield EpisodeRef(stem(name), (info,), problem=str(error))
+                continue
+            for index, span in enumerate(found):
+                yield EpisodeRef(str(index) if self.is_one_file else f"{stem(name)}/{index}", (info,), span, span[1])
 
 
 class Source(Protocol):

@@ -28,6 +28,7 @@ class Field:
     shape: tuple[int, ...]  # of one row
     camera: str | None = None
     grid: tuple[int, int] | None = None  # height and width, where the first axis of a row is a flattened grid
+    vocabulary: int | None = None  # for tokens
 
     @property
     def has_statistics(self) -> bool:

@@ -4,6 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -25,14 +26,8 @@ class Piece:
     checksum: str
 
     @classmethod
-    def of(
-        cls,
-        values: np.ndarray,
-        role: Role,
-        first_row: int = 0,
-        camera: str | None = None,
-        grid: tuple[int, int] | None = None,
-    ) -> "Piece":
+    def of(cls, values: np.ndarray, role: Role, first_row: int = 0, **details: Any) -> "Piece":
+        """`details` are the further keys of its Field."""
         if values.dtype.kind in "US":
             dtype = "str" if values.dtype.kind == "U" else "bytes"
             text = values if dtype == "str" else np.char.decode(values, "latin-1")
@@ -40,7 +35,7 @@ class Piece:
         else:
             dtype = values.dtype.name
             data = np.ascontiguousarray(values, values.dtype.newbyteorder("<"))
-        return cls(Field(role, dtype, values.shape[1:], camera, grid), data, len(values), first_row, hash_bytes(data))
+        return cls(Field(role, dtype, values.shape[1:], **details), data, len(values), first_row, hash_bytes(data))
 
     def is_stored_as(self, stored: Slice) -> bool:
         mine = (self.field, self.rows, self.first_row, self.checksum)

@@ -6,6 +6,10 @@ from pkgutil import resolve_name
 
 LAYOUTS = {
     "lewm": "latentmill.reading.exports.lewm:write",
+    "cosmos": "latentmill.reading.exports.cosmos:write",
+    "navdreams": "latentmill.reading.exports.navdreams:write",
+    "gaussian": "latentmill.reading.exports.gaussian:write",
+    "tokens": "latentmill.reading.exports.tokens:write",
 }
 
 

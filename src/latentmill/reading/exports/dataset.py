@@ -1,9 +1,11 @@
 """A version as the layouts need it: one camera, and refusals for what a layout cannot hold."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from latentmill.core.errors import Error, JobError
-from latentmill.core.text import natural_key, some
+from latentmill.core.text import some
 from latentmill.reading.cache import Cache
 from latentmill.store.records import Field, Row
 from latentmill.store.shards import read_slice
@@ -31,19 +33,35 @@ class Dataset:
     def read(self, row: Row, name: str) -> np.ndarray:
         return read_slice(self._version.folder, row.slices[self._stored_name(name)])
 
+    def leaving(self, row: Row, name: str) -> np.ndarray:
+        """Actions or rewards such that row t leads from frame t to the next, whichever way the source has them."""
+        return self.read(row, name)[self.manifest.alignment.transition(0, 1).start - row.slices[name].first_row :]
+
     def require_a_row_per_frame(self) -> None:
         alignment = self.manifest.alignment
         if (self.rows[0].time_stride, alignment.frame_stride, alignment.rows_per_frame) != (1, 1, 1):
             raise self.refusal("has one latent and one action for each frame, unlike this dataset. Choose another")
 
+    def require_float16(self) -> None:
+        statistics = self.cache.stats["latents"]
+        if max(-statistics["min"].min(), statistics["max"].max()) > np.finfo(np.float16).max:
+            raise self.refusal("stores float16, which these latents overflow. Read them with `latentmill.open`")
+
     def require_no_gap(self) -> None:
         """Where episodes are known by position, one that is left out would shift all that follow."""
-        last = natural_key(self.rows[-1].episode)
-        if gaps := [failure["episode"] for failure in self.manifest.failures if natural_key(failure["episode"]) < last]:
+        if gaps := [failure["episode"] for failure in self.manifest.failures]:
             raise Error(
                 f"{self.cache.uri} lacks the failed episodes {some(gaps)}, and the `{self._layout}` layout goes by "
-                "position, so later ones would shift. Mend them, or accept that with `source.exclude`, and run again."
+                "position, so it cannot have a gap. Mend them, or list them under `source.exclude`, and run again."
             )
+
+    def require_numbered(self, rows: Sequence[Row]) -> None:
+        """For files that are read beside their input, row for row, even an excluded episode is a gap."""
+        for position, row in enumerate(rows):
+            if row.id.rpartition("/")[2] != str(position):
+                raise self.refusal(
+                    f"goes by position, and episode {row.id} would be at {position}. Encode all episodes"
+                )
 
     def refusal(self, reason: str) -> JobError:
         return JobError(f"Cannot export {self.cache.uri}: the `{self._layout}` layout {reason}.")

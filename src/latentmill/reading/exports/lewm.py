@@ -13,17 +13,15 @@ def write(dataset: Dataset, target: Target) -> None:
     latents, actions = dataset.field("latents"), dataset.field("actions")
     dataset.require_a_row_per_frame()
     dataset.require_no_gap()
+    dataset.require_float16()
     if not actions.has_statistics or len(actions.shape) > 1:
         raise dataset.refusal("needs each action to be a vector of numbers. Choose them with `source.actions`")
     statistics = dataset.cache.stats["actions"]
     mean, std = statistics["mean"].reshape(-1), statistics["std"].reshape(-1)
-    if max(np.abs(dataset.cache.stats["latents"][end]).max() for end in ("min", "max")) > np.finfo(np.float16).max:
-        raise dataset.refusal("stores float16, which these latents overflow. Read them with `latentmill.open`")
 
     def leaving_actions(row: Row) -> np.ndarray:
         """The action taken at each frame. Where the source has none, the layout takes the mean."""
-        first = dataset.manifest.alignment.transition(0, 1).start - row.slices["actions"].first_row
-        known = dataset.read(row, "actions")[first:].reshape(-1, len(mean))
+        known = dataset.leaving(row, "actions").reshape(-1, len(mean))
         return np.concatenate([known, np.tile(mean, (row.length - len(known), 1))])
 
     lengths = np.array([row.length for row in dataset.rows])

@@ -1,0 +1,103 @@
+"""Making an episode of arrays that go by their usual names."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from latentmill.core.episode import Episode
+from latentmill.core.errors import EpisodeError
+from latentmill.core.job import SourceSpec
+from latentmill.core.storage import FileInfo
+from latentmill.sources import arrays, images
+from latentmill.sources.arrays import Array
+from latentmill.sources.columns import Defaults, Selection, is_image
+from latentmill.sources.source import stem
+
+_FRAMES = ("frames", "frame", "images", "image", "pixels", "obs", "observation", "observations")
+_ACTIONS = ("actions", "action")
+_REWARDS = ("rewards", "reward")
+_OUTPUTS = re.compile(r"(mu|logvar|latents|tokens)(_.*)?")  # an export beside the inputs is no input
+
+
+def wanted_files(files: Mapping[str, FileInfo], spec: SourceSpec) -> dict[str, FileInfo]:
+    """Those of a folder's array files that the job reads."""
+    named = {
+        key.split(".")[0] for key in (*(spec.cameras or {}).values(), *(spec.actions or ()), *(spec.columns or ()))
+    }
+
+    def is_wanted(key: str) -> bool:
+        if key in named or key.lower() in ("frames", *_REWARDS) or (key.lower() in _ACTIONS and spec.actions is None):
+            return True
+        return spec.columns is None and key.lower() not in _ACTIONS and not _OUTPUTS.fullmatch(key)
+
+    return {
+        name: file
+        for name, file in files.items()
+        if "/" not in name and name.lower().endswith(arrays.SUFFIXES) and is_wanted(stem(name))
+    }
+
+
+def read_folder(files: Mapping[str, FileInfo], spec: SourceSpec) -> dict[str, Array]:
+    content: dict[str, Array] = {}
+    first: dict[str, FileInfo] = {}
+    for name, file in files.items():
+        key = stem(name).lower() if stem(name).lower() in ("frames", *_ACTIONS, *_REWARDS) else stem(name)
+        if first.setdefault(key, file) is not file:
+            raise EpisodeError(f"{first[key].uri} and {file.uri} both hold `{key}`. Remove one.")
+        content |= arrays.read_arrays(file, key, spec.trust_pickle)
+    return content
+
+
+def assemble(
+    spec: SourceSpec,
+    content: Mapping[str, Array],
+    where: str,
+    pictures: Mapping[str, Sequence[FileInfo]] | None = None,
+    also_carried: Sequence[str] = (),
+) -> Episode:
+    """`pictures` are cameras whose frames are files. Other images are carried only if named in `also_carried`."""
+    pictures = pictures or {}
+    actions = _below(content, _ACTIONS)
+    defaults = Defaults(
+        cameras=list(pictures) or _cameras(content),
+        actions={"actions" + "".join(key.partition(".")[1:]): key for key in actions},
+        rewards=next((key for key in _REWARDS if key in content), None),
+        columns=[key for key, array in content.items() if key in also_carried or _is_column(array)],
+    )
+    if not defaults.rewards and (rewards := _below(content, _REWARDS)) and len(rewards) == 1:
+        defaults = Defaults(defaults.cameras, defaults.actions, rewards[0], defaults.columns)
+    selection = Selection.of(spec, defaults, [*content, *pictures], where, EpisodeError)
+
+    def checked(key: str) -> Array:
+        if (array := content[key]).dtype.hasobject and not array.shape:
+            raise EpisodeError(f"{where}: {array}. Save the episode again.")
+        return array
+
+    cameras = {
+        name: images.frames_of(pictures[key]) if key in pictures else arrays.frames_of(checked(key))
+        for name, key in selection.cameras.items()
+    }
+    task = content.get("task")
+    text = str(task) if isinstance(task, np.ndarray) and task.dtype.kind == "U" and not task.shape else None
+    return Episode(cameras, selection.load(lambda key: arrays.load(checked(key))), text)
+
+
+def _below(content: Mapping[str, Array], names: Sequence[str]) -> list[str]:
+    """The array of the first of `names` that exists, or the arrays of that dict."""
+    found = ([key for key in content if key.split(".")[0] == name] for name in names)
+    return next(filter(None, found), [])
+
+
+def _cameras(content: Mapping[str, Array]) -> list[str]:
+    for name in _FRAMES:
+        keys = _below(content, [name])
+        if found := [key for key in keys if is_image(content[key].shape) or (key == name and name in _FRAMES[:2])]:
+            return found
+        if keys == [name] and len(content[name].shape) > 2:
+            return keys
+    return []
+
+
+def _is_column(array: Array) -> bool:
+    return bool(array.shape) and not is_image(array.shape) and array.dtype.kind in "biufUS"

@@ -1,0 +1,77 @@
+"""A camera whose frames are numbered PNG or JPEG files."""
+
+import io
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from latentmill.core.episode import Frames
+from latentmill.core.errors import EpisodeError
+from latentmill.core.storage import FileInfo, storage_of
+from latentmill.core.text import natural_key
+from latentmill.sources.damage import explained
+from latentmill.sources.limits import CHUNK_BYTES
+from latentmill.sources.pixels import check_frame_size
+from latentmill.sources.source import stem
+
+SUFFIXES = (".png", ".jpg", ".jpeg")
+
+
+def is_frame(name: str) -> bool:
+    """A picture with no number, such as preview.png, is not one of the frames."""
+    return name.lower().endswith(SUFFIXES) and re.search("[0-9]", name.rpartition("/")[2]) is not None
+
+
+def series(files: Mapping[str, FileInfo]) -> dict[str, list[FileInfo]]:
+    """The pictures of one folder in order, by what their names share: `rgb` for rgb_0.png and rgb_1.png."""
+    groups: dict[str, dict[str, FileInfo]] = defaultdict(dict)
+    # Where a frame is there twice, the PNG comes last and stays.
+    for name in sorted(files, key=lambda name: name.lower().endswith(".png")):
+        groups[re.sub(r"[-_. ]*[0-9]+[-_. ]*(?=\D*$)", "", stem(name), count=1)][stem(name)] = files[name]
+    if len(groups) > 1 and all(len(group) == 1 for group in groups.values()):  # as with times in the names
+        groups = {"": {name: file for group in groups.values() for name, file in group.items()}}
+    return {key: [group[name] for name in sorted(group, key=natural_key)] for key, group in groups.items()}
+
+
+def frames_of(files: Sequence[FileInfo]) -> Frames:
+    _check_numbers(files)
+    return Frames(len(files), lambda: _chunks(files))
+
+
+def decode(data: bytes) -> np.ndarray:
+    """RGB uint8 [H, W, 3], from a grey, palette, RGBA or 16-bit picture too."""
+    from PIL import Image
+
+    with Image.open(io.BytesIO(data), formats=("PNG", "JPEG")) as image:
+        check_frame_size(image.height, image.width)
+        if image.mode.startswith("I"):  # Pillow's own conversion clips at 255
+            return np.rint(np.asarray(image) / 257).astype(np.uint8)[..., None].repeat(3, axis=2)
+        # Through RGBA, since a palette may have transparency.
+        return np.asarray((image.convert("RGBA") if image.mode == "P" else image).convert("RGB"))
+
+
+def _chunks(files: Sequence[FileInfo]) -> Iterator[np.ndarray]:
+    frames: list[np.ndarray] = []
+    shape = None
+    for file in files:
+        with explained(file):
+            frames.append(decode(storage_of(file.uri).read(file.uri)))
+        if (shape := shape or frames[-1].shape) != frames[-1].shape:
+            raise EpisodeError(f"{file.uri} is {frames[-1].shape[:2]}, but earlier frames are {shape[:2]}. Remove it.")
+        if len(frames) * frames[0].nbytes >= CHUNK_BYTES or file is files[-1]:
+            yield np.stack(frames)
+            frames = []
+
+
+def _check_numbers(files: Sequence[FileInfo]) -> None:
+    """One lost frame could go unnoticed, since T and T - 1 action rows both fit T frames."""
+    numbers = [int(re.findall("[0-9]+", stem(file.uri))[-1]) for file in files]
+    steps = [after - before for before, after in pairwise(numbers)]
+    if 2 * steps.count(1) >= len(steps):
+        for index, step in enumerate(steps):
+            if step > 1 or step == 0:
+                problem = f"Frame {numbers[index] + 1} is missing after" if step else "A second frame has the number of"
+                raise EpisodeError(f"{problem} {files[index].uri}. Mend that, or number the frames anew.")
