@@ -10,6 +10,7 @@ import click
 from latentmill.cli.datasets import export, show
 from latentmill.cli.demo import demo
 from latentmill.cli.run import run
+from latentmill.cli.upkeep import diff, gc, show_log, tag, verify
 from latentmill.core import RELEASE
 from latentmill.core.errors import Error
 from latentmill.core.text import printable
@@ -35,7 +36,11 @@ class Commands(click.Group):
         sys.exit(status)
 
 
-@click.group(cls=Commands, commands=[run, show, export, demo], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=Commands,
+    commands=[run, show, export, show_log, diff, tag, gc, verify, demo],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(RELEASE, prog_name="latentmill")
 def cli() -> None:
     """Encode video episodes once with a frozen encoder, and publish validated latent datasets."""

@@ -5,6 +5,7 @@ import io
 import os
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO, TypeVar
 
 import s3fs
@@ -12,7 +13,7 @@ from aiohttp import ClientError as HttpError
 from botocore import exceptions as boto
 
 from latentmill.core.errors import JobError, MachineError, describe
-from latentmill.core.storage import FileInfo
+from latentmill.core.storage import CONCURRENT_REQUESTS, FileInfo
 
 T = TypeVar("T")
 
@@ -81,9 +82,12 @@ class Bucket:
         return self._call("write", uri, put, refusals={"PreconditionFailed": False}) or self.read(uri) == data
 
     def delete(self, uris: list[str]) -> None:
-        for uri in uris:
+        def delete(uri: str) -> None:
             bucket, key = _split(uri)
-            self._call("delete", uri, functools.partial(self._fs.call_s3, "delete_object", Bucket=bucket, Key=key))
+            self._call("delete", uri, lambda: self._fs.call_s3("delete_object", Bucket=bucket, Key=key))
+
+        with ThreadPoolExecutor(CONCURRENT_REQUESTS) as pool:
+            list(pool.map(delete, uris))
 
     def _call(self, verb: str, uri: str, request: Callable[[], T], refusals: dict[str, T] | None = None) -> T:
         """Make a request, wait out an outage, and turn the error codes in `refusals` into results."""

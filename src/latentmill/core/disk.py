@@ -22,20 +22,10 @@ class Disk:
         return None
 
     def walk(self, uri: str) -> list[FileInfo]:
-        return list(self._walk(uri, frozenset()))
-
-    def _walk(self, folder: str, above: frozenset[tuple[int, int]]) -> Iterator[FileInfo]:
-        entries = []
-        with suppress(FileNotFoundError), _explained("list", folder):
-            status = os.stat(folder)
-            identity = (status.st_dev, status.st_ino)
-            if identity not in above:  # links are followed, but not round in a circle
-                entries = list(os.scandir(folder))
-        for entry in entries:
-            if entry.is_dir():
-                yield from self._walk(entry.path, above | {identity})
-            elif info := self.stat(entry.path):
-                yield info
+        files: list[FileInfo] = []
+        with _explained("list", uri):
+            _gather(uri, files, links=())
+        return files
 
     def read(self, uri: str, start: int = 0, size: int | None = None) -> bytes:
         with _explained("read", uri), open(uri, "rb") as file:
@@ -48,18 +38,10 @@ class Disk:
 
     def create(self, uri: str, data: bytes) -> bool:
         folder = os.path.dirname(uri) or "."
-        partial = os.path.join(folder, PARTIAL_PREFIX + uuid.uuid4().hex)
         try:
             _make_folder(folder)
-            try:
-                with open(partial, "xb") as file:
-                    file.write(data)
-                    file.flush()
-                    os.fsync(file.fileno())
-                created = _link(partial, uri)
-            finally:
-                with suppress(FileNotFoundError):
-                    os.unlink(partial)
+            while (created := _write_and_link(data, folder, uri)) is None:
+                pass
             _sync(folder)
         except OSError as error:
             raise _failure("write", uri, error) from error
@@ -76,12 +58,49 @@ def _info(path: str, status: os.stat_result) -> FileInfo:
     return FileInfo(path, status.st_size, status.st_mtime, stamp, status.st_ino)
 
 
-def _link(partial: str, target: str) -> bool:
+def _gather(folder: str, files: list[FileInfo], links: tuple[str, ...]) -> None:
+    """Every idle run spends its time here, so nothing is asked of the system twice. `links` led to `folder`."""
+    try:
+        entries = list(os.scandir(folder))
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    for entry in entries:
+        if entry.is_file():
+            try:  # noqa: SIM105
+                files.append(_info(entry.path, entry.stat()))
+            except FileNotFoundError:
+                pass
+        elif entry.is_dir(follow_symlinks=False):
+            if not entry.name.startswith(".") and entry.name != "lost+found":
+                _gather(entry.path, files, links)
+        elif entry.is_dir():
+            target = os.path.realpath(entry.path)
+            if target not in links and not f"{os.path.realpath(folder)}/".startswith(f"{target}/"):  # no circles
+                _gather(entry.path, files, (*links, target))
+
+
+def _write_and_link(data: bytes, folder: str, target: str) -> bool | None:
+    """Whether `target` was created; None if gc took the partial file for a dead writer's."""
+    partial = os.path.join(folder, PARTIAL_PREFIX + uuid.uuid4().hex)
+    try:
+        with open(partial, "xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        return _link(partial, target)
+    finally:
+        with suppress(FileNotFoundError):
+            os.unlink(partial)
+
+
+def _link(partial: str, target: str) -> bool | None:
     # A hard link, unlike a rename, refuses to replace its target.
     try:
         os.link(partial, target)
     except FileExistsError:
-        return False
+        return os.path.exists(partial) and os.path.samefile(partial, target)  # NFS may have repeated our own request
+    except FileNotFoundError:
+        return None
     except OSError as error:
         if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
             raise
@@ -116,7 +135,7 @@ def _explained(verb: str, path: str) -> Iterator[None]:
     except (FileNotFoundError, NotADirectoryError):
         raise FileNotFoundError(errno.ENOENT, "No such file", path) from None
     except OSError as error:
-        raise _failure(verb, path, error) from error
+        raise _failure(verb, error.filename or path, error) from error
 
 
 def _failure(verb: str, path: str, error: OSError) -> MachineError:

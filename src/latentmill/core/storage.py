@@ -1,14 +1,14 @@
 """Files by URI, whether they lie on a disk or in a bucket."""
 
 import os
-from dataclasses import dataclass
-from typing import BinaryIO, Protocol
+from typing import BinaryIO, NamedTuple, Protocol
 
 from latentmill.core.errors import JobError
 
+CONCURRENT_REQUESTS = 8
 
-@dataclass(frozen=True, slots=True)
-class FileInfo:
+
+class FileInfo(NamedTuple):
     uri: str
     size: int
     modified: float  # seconds since the epoch
@@ -23,7 +23,7 @@ class Storage(Protocol):
         """The file at `uri`; None for a folder or for nothing."""
 
     def walk(self, uri: str) -> list[FileInfo]:
-        """Every file below `uri`, in no order."""
+        """Every file below `uri`, in no order. Hidden folders may be left out."""
 
     def read(self, uri: str, start: int = 0, size: int | None = None) -> bytes: ...
 

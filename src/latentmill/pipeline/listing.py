@@ -4,10 +4,11 @@ import re
 import time
 from collections import Counter
 from contextlib import closing
-from dataclasses import dataclass
 from fnmatch import translate
+from functools import cached_property
 from typing import Any
 
+from latentmill.core import RELEASE
 from latentmill.core.alignment import Alignment
 from latentmill.core.episode import EpisodeRef
 from latentmill.core.errors import JobError, SourceError
@@ -18,35 +19,54 @@ from latentmill.sources import detect, source_class
 from latentmill.sources.source import Tree
 
 
-@dataclass(frozen=True)
 class Listing:
-    spec: SourceSpec
-    format: str
-    alignment: Alignment
-    episodes: dict[str, EpisodeRef]  # those that the job includes, in natural order
-    stamps: dict[str, str]
-    too_young: set[str]
+    """Lists the files at once, and opens none of them until it is asked for the episodes."""
 
-    @classmethod
-    def of(cls, spec: SourceSpec) -> "Listing":
-        tree = Tree.scan(spec.path)
-        name = detect(spec, tree)
-        with closing(source_class(name)(spec)) as source:
-            refs = sorted(source.episodes(tree), key=lambda ref: natural_key(ref.id))
-        _check_ids(refs, spec.path)
-        is_included = Choice(spec)
+    def __init__(self, spec: SourceSpec) -> None:
+        self.spec = spec
+        self._tree = Tree.scan(spec.path)
+        self._listed_at = time.time()
+
+    @cached_property
+    def hash(self) -> str:
+        """Where this is as it was, so is every episode."""
+        files = sorted(f"{name}\0{file.stamp}\0{file.inode}" for name, file in self._tree.files.items())
+        text = "\0".join([RELEASE, self.spec.model_dump_json(), *files])
+        return hash_bytes(text.encode(errors="surrogateescape"))
+
+    @cached_property
+    def format(self) -> str:
+        return detect(self.spec, self._tree)
+
+    @cached_property
+    def alignment(self) -> Alignment:
+        direction = self.spec.alignment or source_class(self.format).alignment
+        return Alignment(direction, self.spec.rows_per_frame, self.spec.frame_stride)
+
+    @cached_property
+    def episodes(self) -> dict[str, EpisodeRef]:
+        """Those that the job includes, in natural order."""
+        with closing(source_class(self.format)(self.spec)) as source:
+            refs = sorted(source.episodes(self._tree), key=lambda ref: natural_key(ref.id))
+        _check_ids(refs, self.spec.path)
+        is_included = Choice(self.spec)
         episodes = {ref.id: ref for ref in refs if is_included(ref.id)}
-        if not episodes and spec.missing == "remove":
+        if not episodes and self.spec.missing == "remove":
             raise SourceError(
-                f"{spec.path} has no episodes to encode. Found: {some(ref.id for ref in refs)}. "
+                f"{self.spec.path} has no episodes to encode. Found: {some(ref.id for ref in refs)}. "
                 "Check `source.path`, `source.include` and `source.exclude`."
             )
-        settings = hash_json([name, spec.reading_settings()])
-        stamps = {ref.id: _stamp(ref, settings) for ref in episodes.values()}
-        newest = time.time() - spec.min_age
-        young = {ref.id for ref in episodes.values() if spec.min_age and any(f.modified > newest for f in ref.files)}
-        alignment = Alignment(spec.alignment or source.alignment, spec.rows_per_frame, spec.frame_stride)
-        return cls(spec, name, alignment, episodes, stamps, young)
+        return episodes
+
+    @cached_property
+    def stamps(self) -> dict[str, str]:
+        settings = hash_json([self.format, self.spec.reading_settings()])
+        return {ref.id: _stamp(ref, settings) for ref in self.episodes.values()}
+
+    @cached_property
+    def too_young(self) -> set[str]:
+        newest = self._listed_at - self.spec.min_age if self.spec.min_age else float("inf")
+        return {ref.id for ref in self.episodes.values() if any(file.modified > newest for file in ref.files)}
 
     def narrowed(self, request: Request) -> list[str]:
         """The ids that this run looks at."""
@@ -79,7 +99,9 @@ def selection_of(spec: SourceSpec) -> dict[str, Any]:
 
 
 def _stamp(ref: EpisodeRef, settings: str) -> str:
-    return hash_bytes(f"{settings} {ref.at} {[(file.stamp, file.inode) for file in ref.files]}".encode())
+    # The names count too, since they tell which file is which frame or column.
+    files = [(file.uri.rpartition("/")[2], file.stamp, file.inode) for file in ref.files]
+    return hash_bytes(f"{settings} {ref.at} {files}".encode())
 
 
 def _check_ids(refs: list[EpisodeRef], path: str) -> None:

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 
 from latentmill.core import RELEASE
 from latentmill.core.alignment import Alignment
 from latentmill.core.episode import EpisodeRef
-from latentmill.core.errors import JobError
+from latentmill.core.errors import DamageError, JobError
 from latentmill.core.job import Job, Request
 from latentmill.core.recipe import Recipe
 from latentmill.pipeline.jobs import dataset_uri, find_weights, recipe_of
@@ -41,6 +42,7 @@ class Plan:
     attempt: int  # counts the races that the run has lost
     job: Job
     request: Request
+    listing: str  # its hash
     format: str
     alignment: Alignment
     datasets: dict[str, DatasetPlan]
@@ -60,20 +62,41 @@ class Plan:
 
 
 def make_plan(job: Job, request: Request, run: str, attempt: int = 0) -> Plan:
-    # The logs come first. Whoever then writes the next entry has listed the source later than the last writer did.
-    heads = {name: log.head(Folder(dataset_uri(job, name))) for name in job.datasets}
-    listing = Listing.of(job.source)
-    datasets = {}
+    while True:
+        # The logs come first. Whoever writes the next entry has then listed the source later than the last writer.
+        heads = {name: log.head(Folder(dataset_uri(job, name))) for name in job.datasets}
+        try:
+            return _plan_from(heads, job, request, run, attempt)
+        except DamageError:
+            if not any(log.has_moved(Folder(dataset_uri(job, name)), head) for name, head in heads.items()):
+                raise
+
+
+def _plan_from(heads: dict[str, Entry], job: Job, request: Request, run: str, attempt: int) -> Plan:
+    listing = Listing(job.source)
+    datasets, settled = {}, []
     for name, spec in job.datasets.items():
         weights = find_weights(spec)
         recipe = recipe_of(spec, job, weights)
-        datasets[name] = DatasetPlan(dataset_uri(job, name), recipe, weights.origin if weights else None, heads[name])
-        _compare(datasets[name], listing, request, run)
+        plan = datasets[name] = DatasetPlan(
+            dataset_uri(job, name), recipe, weights.origin if weights else None, heads[name]
+        )
+        current = Version.current(Folder(plan.uri), plan.base)
+        plan.base_recipe = current.manifest.recipe.hash if current else None
+        is_plain = not (request.force or request.narrowed or plan.base.needs_healing)
+        if current and is_plain and (plan.base_recipe, current.manifest.listing) == (recipe.hash, listing.hash):
+            plan.carries_over = True
+            settled.append(current.manifest)
+        else:
+            _compare(plan, current, listing, request, run)
+    begin = partial(Plan, run, attempt, job, request, listing.hash, datasets=datasets)
+    if len(settled) == len(datasets):
+        return begin(settled[0].source_format, settled[0].alignment, episodes=[], stamps={})
     needed = [ref for name, ref in listing.episodes.items() if any(name in plan.todo for plan in datasets.values())]
     file_order = {uri: index for index, uri in enumerate(dict.fromkeys(ref.files[0].uri for ref in needed))}
     needed.sort(key=lambda ref: (file_order[ref.files[0].uri], ref.at))
     stamps = {ref.id: listing.stamps[ref.id] for ref in needed}
-    return Plan(run, attempt, job, request, listing.format, listing.alignment, datasets, needed, stamps)
+    return begin(listing.format, listing.alignment, episodes=needed, stamps=stamps)
 
 
 def failure_stamp(stamp: str) -> str:
@@ -81,17 +104,14 @@ def failure_stamp(stamp: str) -> str:
     return f"{stamp} failed in {RELEASE}"
 
 
-def _compare(plan: DatasetPlan, listing: Listing, request: Request, run: str) -> None:
+def _compare(plan: DatasetPlan, current: Version | None, listing: Listing, request: Request, run: str) -> None:
     """Fill in the plan from how the source differs from the current version."""
-    folder = Folder(plan.uri)
-    current = Version.current(folder, plan.base)
     changes = _changed_settings(current.manifest, plan.recipe, listing) if current else []
     if changes and request.narrowed:
         raise JobError(
             f"{plan.uri} was published with other settings ({', '.join(changes)}), and a version cannot mix the two. "
             "Publish this trial under another name with --as NAME, or run on all episodes."
         )
-    plan.base_recipe = current.manifest.recipe.hash if current else None
     plan.carries_over = not changes
     known = current.stamps if current else {}
     damaged = _damaged_episodes(current, plan.base) if current else set()
@@ -115,7 +135,7 @@ def _compare(plan: DatasetPlan, listing: Listing, request: Request, run: str) ->
     plan.deferred = {episode: "younger than `source.min_age`" for episode in reasons if episode in listing.too_young}
     plan.todo = {episode: why for episode, why in reasons.items() if episode not in plan.deferred}
     if plan.todo:
-        _adopt(plan, folder, current, listing, request.force, run)
+        _adopt(plan, current, listing, request.force, run)
 
 
 def _changed_settings(manifest: Manifest, recipe: Recipe, listing: Listing) -> list[str]:
@@ -146,8 +166,9 @@ def _find_absent(plan: DatasetPlan, known: dict[str, str], listing: Listing, dam
         (plan.expired if may_keep and is_whole and is_included(episode) else plan.removed).append(episode)
 
 
-def _adopt(plan: DatasetPlan, folder: Folder, current: Version | None, listing: Listing, force: bool, run: str) -> None:
+def _adopt(plan: DatasetPlan, current: Version | None, listing: Listing, force: bool, run: str) -> None:
     """Take over what crashed, blocked or outraced runs finished. An unmoved stamp spares even the reading."""
+    folder = Folder(plan.uri)
     used_up = set(current.manifest.receipts if current else ())
     paths = (path for path in folder.list("receipts") if receipts.may_have_recipe(path, plan.recipe.hash))
     paths = (path for path in paths if path not in used_up and (not force or receipts.is_from(path, run)))

@@ -1,23 +1,17 @@
 """The last step: build a version from the current one and the receipts, check it whole, and log it."""
 
 from collections import Counter
-from datetime import UTC, datetime
-from typing import Any
 
-from latentmill.core import RELEASE
 from latentmill.core.errors import BlockedError, DamageError
 from latentmill.core.job import Checks, allowance
 from latentmill.core.report import DatasetReport
-from latentmill.core.storage import absolute
 from latentmill.core.text import count, some
+from latentmill.pipeline.commit import Commit
 from latentmill.pipeline.contents import Contents
-from latentmill.pipeline.listing import selection_of
 from latentmill.pipeline.plan import DatasetPlan, Plan
-from latentmill.pipeline.statistics import compute_statistics
-from latentmill.store import log, receipts
-from latentmill.store.folder import Folder, encode_record, unique_name
-from latentmill.store.records import Manifest, Outcome, Receipt
-from latentmill.store.table import write_stamps, write_table
+from latentmill.store import receipts
+from latentmill.store.folder import Folder
+from latentmill.store.records import Outcome, Receipt
 from latentmill.store.version import Version
 
 
@@ -63,9 +57,9 @@ def publish(plan: Plan, name: str) -> DatasetReport:
         report.blocked = f"{dataset.uri} was not published: {error}."
         return report
     if new != old or not dataset.carries_over:
-        used_up = [*(current.manifest.receipts if current else ()), *_used_up(found, new)]
         is_new = new.episodes != old.episodes or not dataset.carries_over
-        version = _commit(plan, dataset, current, new, is_new, found, sorted(listed.keys() & used_up))
+        is_complete = not (plan.request.narrowed or report.deferred)
+        version = Commit(plan, dataset, folder, current, new, found, set(listed)).write(is_new, is_complete)
         report.uri, report.version, report.published = version.uri, version.manifest.version, is_new
     return report
 
@@ -125,66 +119,3 @@ def _absent_columns(new: Contents) -> list[str]:
         for name, number in having.items()
         if number < len(new.episodes)
     ]
-
-
-def _used_up(found: dict[str, Receipt], new: Contents) -> list[str]:
-    """The receipts with nothing left that a later run could adopt."""
-    published = {rows[0].content for rows in new.episodes.values()}
-    return [
-        path
-        for path, receipt in found.items()
-        if all(outcome.rows[0].content in published for outcome in receipt.outcomes if outcome.rows)
-    ]
-
-
-def _commit(
-    plan: Plan,
-    dataset: DatasetPlan,
-    current: Version | None,
-    new: Contents,
-    is_new: bool,
-    found: dict[str, Receipt],
-    used_up: list[str],
-) -> Version:
-    """Write a new version, or only a new manifest of the current one if its episodes are the same."""
-    folder, commit, rows = Folder(dataset.uri), unique_name(), new.rows
-    values: dict[str, Any] = dict(current.manifest) if current else {}
-    if is_new:
-        precisions = {receipt.precision for receipt in found.values() if receipt.precision}
-        if current and dataset.base_recipe == dataset.recipe.hash:
-            precisions.update(current.manifest.precisions)
-        values = {
-            "version": (dataset.base.current or 0) + 1,
-            "commit": commit,
-            "created": datetime.now(UTC),
-            "release": RELEASE,
-            "recipe": dataset.recipe,
-            "alignment": plan.alignment,
-            "selection": selection_of(plan.job.source),
-            "fields": new.fields,
-            "episodes": len(rows),
-            "frames": sum(row.length for row in rows),
-            "statistics": compute_statistics(folder, rows, current),
-            "precisions": sorted(precisions),
-            "table": write_table(folder, rows, new.fields),
-        }
-    values |= {
-        "stamps": write_stamps(folder, new.stamps),
-        "failures": list(new.failures.values()),
-        "receipts": used_up,
-        "source": absolute(plan.job.source.path),
-        "weights": dataset.weights,
-    }
-    manifest = Manifest(**values)
-    file = folder.write(f"versions/{commit}.json", encode_record(manifest))
-    log.append(
-        folder,
-        dataset.base,
-        kind="publish" if is_new else "refresh",
-        commit=commit,
-        note=f"{count(manifest.episodes, 'episode')}, {count(manifest.frames, 'frame')}, {len(new.failures):,} failed",
-        current=manifest.version,
-        versions=dataset.base.versions | {manifest.version: file.path},
-        needs_healing=dataset.base.needs_healing and not receipts.soundness_check(folder, dataset.base)(rows),
-    )
-    return Version(folder, manifest)

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from latentmill.core.errors import BlockedError, DamageError, Error
 from latentmill.core.job import Job, Request
 from latentmill.core.report import DatasetReport, RunReport
-from latentmill.pipeline.jobs import dataset_uri
 from latentmill.pipeline.plan import Plan, make_plan
 from latentmill.pipeline.publish import publish, standing_report
 from latentmill.store import log
@@ -52,7 +51,8 @@ def _carry_out(first: Plan, steps: Steps) -> dict[str, DatasetReport]:
         except (log.LostRaceError, DamageError):
             # A file that vanished under the run is another way to learn of a writer, namely gc.
             unfinished = {name: spec for name, spec in plan.job.datasets.items() if name not in reports}
-            if plan.attempt + 1 == MOST_ATTEMPTS or not _has_moved(plan, list(unfinished)):
+            moved = (log.has_moved(Folder(plan.datasets[name].uri), plan.datasets[name].base) for name in unfinished)
+            if plan.attempt + 1 == MOST_ATTEMPTS or not any(moved):
                 raise
         plan = steps.plan(
             plan.job.model_copy(update={"datasets": unfinished}), plan.request, plan.run, plan.attempt + 1
@@ -63,12 +63,6 @@ def _carry_out(first: Plan, steps: Steps) -> dict[str, DatasetReport]:
                     f"Another run published {dataset.uri} with another recipe meanwhile. Run again to replace it, "
                     "or publish under another name with --as NAME."
                 )
-
-
-def _has_moved(plan: Plan, names: list[str]) -> bool:
-    return any(
-        log.head(Folder(dataset_uri(plan.job, name))).number != plan.datasets[name].base.number for name in names
-    )
 
 
 def _preview(plan: Plan, name: str) -> DatasetReport:

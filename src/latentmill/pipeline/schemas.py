@@ -14,7 +14,7 @@ from pandera.xarray import DataArraySchema
 from latentmill.core.alignment import Alignment, Column, latent_steps
 from latentmill.core.episode import role_of
 from latentmill.core.errors import BlockedError, EpisodeError
-from latentmill.store.records import Field, Row
+from latentmill.store.records import Field, Row, Slice
 
 Rule = Callable[..., str | None]  # takes the values and the facts about them, and says what is wrong
 
@@ -95,6 +95,7 @@ class Gate:
 LATENTS = Gate(latent_shape, latent_dtype, latent_length, posterior_pair, finite, in_vocabulary)
 COLUMN = Gate(column_type)
 CONTROLS = Gate(column_type, rows_fit_frames, finite)
+STORED_CONTROLS = Gate(column_type, finite)
 
 TABLE = pa.DataFrameSchema(
     {
@@ -133,6 +134,15 @@ def checked_columns(arrays: Mapping[str, np.ndarray], frames: int, alignment: Al
         columns[name] = column = alignment.place(values, frames) if fits else Column(values)
         CONTROLS.check(name, column.values, frames=frames, alignment=alignment, first_row=column.first_row)
     return columns
+
+
+def check_stored(name: str, values: np.ndarray, stored: Slice, row: Row) -> None:
+    """What can be checked again without the source."""
+    if (field := stored.field).role == "latent":
+        facts = {"frames": row.length, "time_stride": row.time_stride, "partner": None}
+        LATENTS.check(name, values, dtype=field.dtype, vocabulary=field.vocabulary, **facts)
+    elif field.role in ("actions", "rewards"):
+        STORED_CONTROLS.check(name, values, first_row=stored.first_row)
 
 
 def check_table(rows: Sequence[Row], fields: Mapping[str, Field]) -> None:

@@ -8,9 +8,10 @@ from typing import TypeVar
 
 from pydantic import ValidationError
 
+from latentmill.core.disk import PARTIAL_PREFIX, Disk
 from latentmill.core.errors import DamageError, Error, JobError, MachineError, describe
 from latentmill.core.hashing import hash_bytes
-from latentmill.core.storage import FileInfo, absolute, storage_of
+from latentmill.core.storage import FileInfo, absolute, is_remote, storage_of
 from latentmill.store.records import FORMAT, FileRef, Record
 
 R = TypeVar("R", bound=Record)
@@ -77,6 +78,12 @@ class Folder:
 
     def delete(self, paths: set[str]) -> None:
         storage_of(self._root).delete([self.locate(path) for path in sorted(paths)])
+
+    def delete_partial_files(self, before: float) -> None:
+        """What killed writers left on a disk. A writer who is still alive writes its file again."""
+        if not is_remote(self._root):
+            files = (file for file in Disk().walk(self._root) if file.uri.rpartition("/")[2].startswith(PARTIAL_PREFIX))
+            Disk().delete([file.uri for file in files if file.modified < before])
 
     def damage(self, path: str, problem: str) -> DamageError:
         return DamageError(

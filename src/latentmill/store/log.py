@@ -1,12 +1,18 @@
 """The numbered log that orders every change to a dataset."""
 
 import re
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from latentmill.core.errors import DamageError, Error, MachineError
+from latentmill.core.storage import CONCURRENT_REQUESTS
 from latentmill.store.folder import Folder, encode_record, unique_name
 from latentmill.store.records import Entry
+
+T = TypeVar("T")
 
 
 class LostRaceError(Error):
@@ -27,6 +33,26 @@ def head(folder: Folder) -> Entry:
     return read(folder, max(numbers(folder), default=0))
 
 
+def read_all(folder: Folder) -> list[Entry]:
+    return _read_many(folder, numbers(folder))
+
+
+def at_head(folder: Folder, attempt: Callable[[Entry], T]) -> T:
+    """Decide from the newest entry, and decide again for as long as another writer gets in between."""
+    while True:
+        base = head(folder)
+        try:
+            return attempt(base)
+        except (LostRaceError, DamageError):
+            if not has_moved(folder, base):
+                raise
+
+
+def has_moved(folder: Folder, base: Entry) -> bool:
+    """If so, a file that was missing may only have been collected."""
+    return max(numbers(folder), default=0) > base.number
+
+
 def append(folder: Folder, base: Entry, **changes: Any) -> Entry:
     """Write the entry after `base`. It follows from `base` alone, so the loser of a race must think again."""
     fresh = {"number": base.number + 1, "commit": unique_name(), "time": datetime.now(UTC), "note": "", "condemned": []}
@@ -45,7 +71,12 @@ def append(folder: Folder, base: Entry, **changes: Any) -> Entry:
 
 def condemned(folder: Folder, entry: Entry) -> set[str]:
     """Every file that a gc up to `entry` named. None of them may ever be used again."""
-    return {path for number in entry.collections for path in read(folder, number).condemned}
+    return {path for collection in _read_many(folder, entry.collections) for path in collection.condemned}
+
+
+def _read_many(folder: Folder, wanted: list[int]) -> list[Entry]:
+    with ThreadPoolExecutor(CONCURRENT_REQUESTS) as pool:
+        return list(pool.map(partial(read, folder), wanted))
 
 
 def _path(number: int) -> str:

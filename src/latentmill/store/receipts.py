@@ -5,11 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from latentmill.core.errors import DamageError
+from latentmill.core.storage import CONCURRENT_REQUESTS
 from latentmill.store import log
 from latentmill.store.folder import Folder, unique_name
 from latentmill.store.records import Entry, Receipt, Row
-
-CONCURRENT_READS = 8
 
 
 def new_name(run: str, attempt: int, recipe_hash: str) -> str:
@@ -46,7 +45,7 @@ def read_all(folder: Folder, paths: Iterable[str]) -> dict[str, Receipt]:
         return None
 
     paths = sorted(paths)
-    with ThreadPoolExecutor(CONCURRENT_READS) as pool:
+    with ThreadPoolExecutor(CONCURRENT_REQUESTS) as pool:
         return {path: receipt for path, receipt in zip(paths, pool.map(read, paths), strict=True) if receipt}
 
 

@@ -67,10 +67,6 @@ class Row:
     split: str | None
     slices: dict[str, Slice]
 
-    @property
-    def files(self) -> set[str]:
-        return {stored.file for stored in self.slices.values()}
-
     def latents(self) -> Iterator[tuple[str, Slice]]:
         return ((name, piece) for name, piece in self.slices.items() if piece.field.role == "latent")
 
@@ -153,7 +149,9 @@ class Manifest(Record):
     stamps: FileRef
     failures: list[Failure]
     receipts: list[str]  # those that a publish has used up
+    listing: str | None  # the hash of the source's listing, if this version leaves nothing of it to do
     source: str
+    source_format: str
     weights: str | None
 
 
@@ -171,5 +169,5 @@ class Entry(Record):
     tags: dict[str, int] = {}
     collections: list[int] = []  # the numbers of all gc entries
     condemned: list[str] = []  # in a gc entry: the files that it deletes
-    damaged: list[str] = []  # the place of every slice that was ever found damaged
+    damaged: list[str] = []  # every slice (by its place) and manifest that was ever found damaged
     needs_healing: bool = False  # whether the current version uses one of them

@@ -55,6 +55,11 @@ def _row(cells: dict[str, Any], fields: Mapping[str, Field]) -> Row:
     return Row(**{name: cells[name] for name in EPISODE_COLUMNS}, slices=slices)
 
 
+def shard_files(table: pa.Table) -> set[str]:
+    columns = (table[name] for name in table.column_names if name.startswith(_FIELD_PREFIX))
+    return {file for column in columns for file in column.flatten()[0].unique().drop_null().to_pylist()}
+
+
 def write_stamps(folder: Folder, stamps: Mapping[str, str]) -> FileRef:
     return _write(folder, "stamps", {"episode": list(stamps), "stamp": list(stamps.values())})
 

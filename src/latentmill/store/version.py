@@ -28,14 +28,22 @@ class Version:
 
     @classmethod
     def current(cls, folder: Folder, entry: Entry) -> "Version | None":
-        return None if entry.current is None else cls.at(folder, entry, entry.current)
+        """The version to build on: none if `verify` found the current one's own files damaged."""
+        if entry.current is None or entry.versions[entry.current] in entry.damaged:
+            return None
+        return cls.at(folder, entry, entry.current)
 
     @classmethod
     def named(cls, uri: str | os.PathLike[str]) -> "Version":
         """Open `<dataset>`, `<dataset>@v7` or `<dataset>@<tag>`."""
         folder, selector = split_uri(uri)
-        entry = log.head(folder)
-        return cls.at(folder, entry, select(folder, entry, selector))
+
+        def attempt(head: Entry) -> "Version":
+            version = cls.at(folder, head, select(folder, head, selector))
+            version.table  # noqa: B018  (read now, while a race with gc can still be tried again)
+            return version
+
+        return log.at_head(folder, attempt)
 
     @property
     def uri(self) -> str:

@@ -1,0 +1,127 @@
+"""The commands that look after a dataset's history and health."""
+
+import json
+import sys
+from dataclasses import asdict
+
+import click
+
+from latentmill.cli.output import json_option, say, table
+from latentmill.core.text import count, some
+
+
+@click.command("log")
+@click.argument("uri")
+@json_option
+def show_log(uri: str, as_json: bool) -> None:
+    """List every publish, tag, gc and finding of damage, newest first."""
+    from latentmill.store import log
+    from latentmill.store.version import select, split_uri
+
+    folder, _ = split_uri(uri)
+    entries = log.read_all(folder)[::-1]
+    head = entries[0] if entries else log.head(folder)
+    select(folder, head, None)
+    if as_json:
+        shown = {"number", "kind", "commit", "time", "note", "current"}
+        listed = [entry.model_dump(mode="json", include=shown) for entry in entries]
+        click.echo(json.dumps({"versions": sorted(head.versions), "tags": head.tags, "entries": listed}))
+        return
+    rows = [("entry", "time (UTC)", "kind", "version", "")]
+    for entry in entries:
+        version = ""
+        if entry.kind == "publish":
+            tags = [tag for tag, number in head.tags.items() if number == entry.current]
+            marks = tags if entry.current in head.versions else ["removed"]
+            version = f"v{entry.current}" + (f" ({', '.join(marks)})" if marks else "")
+        rows.append((str(entry.number), f"{entry.time:%Y-%m-%d %H:%M:%S}", entry.kind, version, entry.note))
+    say(table(rows))
+
+
+@click.command()
+@click.argument("before", metavar="URI")
+@click.argument("after", metavar="URI")
+@json_option
+def diff(before: str, after: str, as_json: bool) -> None:
+    """Show what changed from the first version to the second."""
+    from latentmill.reading.diff import differences
+    from latentmill.store.version import Version
+
+    old, new = Version.named(before), Version.named(after)
+    changes = differences(old, new)
+    if as_json:
+        click.echo(json.dumps({"from": old.uri, "to": new.uri} | changes))
+        return
+    rows = [(kind.replace("_", " "), f"{len(names):,}", some(names)) for kind, names in changes.items() if names]
+    say([f"{old.uri} to {new.uri}" + ("" if rows else ": no difference"), *table(rows)])
+
+
+@click.command()
+@click.argument("uri")
+@click.argument("name")
+@click.option("--delete", is_flag=True, help="Delete the tag.")
+@json_option
+def tag(uri: str, name: str, delete: bool, as_json: bool) -> None:
+    """Name a version, so that it opens as URI@NAME and gc spares it."""
+    from latentmill.store.tags import delete_tag, set_tag
+    from latentmill.store.version import split_uri
+
+    folder, selector = split_uri(uri)
+    version = None
+    if delete:
+        delete_tag(folder, name)
+    else:
+        version = set_tag(folder, selector, name)
+    say([f"{folder.uri}@{name} is " + (f"v{version}." if version else "deleted.")], err=True)
+    if as_json:
+        click.echo(json.dumps({"tag": name, "version": version}))
+
+
+@click.command()
+@click.argument("uri")
+@click.option("--keep", type=click.IntRange(1), required=True, metavar="N", help="Spare the newest N versions.")
+@click.option(
+    "--keep-days",
+    type=click.FloatRange(0),
+    default=7,
+    show_default=True,
+    metavar="DAYS",
+    help="Also spare what was current, or was written, in the last DAYS.",
+)
+@click.option("--dry-run", is_flag=True, help="Say what would be removed. Write nothing.")
+@json_option
+def gc(uri: str, keep: int, keep_days: float, dry_run: bool, as_json: bool) -> None:
+    """Remove old untagged versions, and what crashed runs left."""
+    from latentmill.core.errors import JobError
+    from latentmill.store.gc import collect
+    from latentmill.store.version import split_uri
+
+    folder, selector = split_uri(uri)
+    if selector is not None:
+        raise JobError(f"gc works on a whole dataset. Name {folder.uri}, and `tag` a version to keep it.")
+    result = collect(folder, keep, keep_days, dry_run)
+    removed, kept = (some(f"v{number}" for number in numbers[::-1]) for numbers in (result.removed, result.kept))
+    files = f"{count(result.files, 'file')} ({result.bytes / 1e6:,.1f} MB)"
+    say([f"{'Would remove' if dry_run else 'Removed'} {files}. Versions removed: {removed}. Kept: {kept}."], err=True)
+    if as_json:
+        click.echo(json.dumps(asdict(result)))
+
+
+@click.command()
+@click.argument("uri")
+@json_option
+def verify(uri: str, as_json: bool) -> None:
+    """Check every checksum and schema. The next run heals what is found."""
+    from latentmill.pipeline import verify as verification
+
+    verdict = verification.verify(uri)
+    if as_json:
+        click.echo(json.dumps(asdict(verdict)))
+    if not (verdict.damaged or verdict.problem):
+        say([f"{verdict.uri} is whole: {count(verdict.episodes, 'episode')} checked."], err=True)
+        return
+    say((f"Episode {episode}: {problem}." for episode, problem in verdict.damaged.items()), err=True)
+    finding = verdict.problem or f"{len(verdict.damaged):,} of {count(verdict.episodes, 'episode')} are affected."
+    remedy = "Run its job to publish a whole version." if verdict.logged else "Verify it where you may write, then run."
+    say([f"{verdict.uri} is damaged. {finding} {remedy}"], err=True)
+    sys.exit(1)
