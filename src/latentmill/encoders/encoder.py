@@ -16,7 +16,9 @@ from latentmill.encoders.weights import Weights
 class Context:
     """A second stage, in which each step's latent depends on those of the steps before and on their columns."""
 
-    model: nn.Module  # from float32 [T, latents and columns side by side] to [T, D]
+    model: (
+        nn.Module
+    )  # from float32 [T, latents and columns side by side], the first h only history, and h to [T - h, D]
     steps: int  # how many steps one output sees
     widths: dict[str, int]  # how many leading values of each column it reads
 
@@ -32,7 +34,7 @@ class Encoder:
     model: nn.Module
     resize: Resize
     grids: bool = False  # whether the outputs are [B, height, width, ...], to be flattened row by row
-    batch_pixels: int = 400_000  # how many input pixels one CPU core should take at a time
+    batch_pixels: int = 32 * 64 * 64  # how many input pixels one CPU core should take at a time
     reentrant: bool = True  # whether several threads may call the model at once
     time_stride: int | None = None
     chunk_frames: int | None = None

@@ -34,4 +34,4 @@ def load(model: Model) -> Encoder:
     config = content.get("cfg") if isinstance(content, Mapping) else None
     clamp = config.get("logvar_clamp") if isinstance(config, Mapping) else getattr(config, "logvar_clamp", None)
     posterior = Posterior(Checkpoint.of(content, model.weights, "gaussian"), clamp or DEFAULT_CLAMP)
-    return Encoder(posterior, Resize((64, 64)).fixed(model.recipe))
+    return Encoder(posterior, Resize((64, 64)).fixed(model.recipe), batch_pixels=64 * 64 * 64)

@@ -83,7 +83,7 @@ def load(model: Model) -> Encoder:
     if getattr(vision.config, "mask_ratio", None) is not None:
         raise JobError(f"{weights.origin} masks and shuffles patches at random. Wrap it as a `python` encoder.")
     output_is_grid = recipe.options["output"] == "patches"
-    return Encoder(backbone, resize.overridden(recipe), output_is_grid, batch_pixels=2 * 224 * 224, reentrant=False)
+    return Encoder(backbone, resize.overridden(recipe), output_is_grid, batch_pixels=2 * 224 * 224)
 
 
 def _preprocessing(processor: Any, is_resized: bool) -> tuple[Resize, nn.Module]:

@@ -21,25 +21,34 @@ class Features(nn.Module):
 
 
 class Block(nn.Module):
+    """Narrow layers spend their time moving memory, so norms and biases are folded away wherever that is exact."""
+
     def __init__(self, checkpoint: Checkpoint, name: str, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
-        self.ln1, self.ln2 = (checkpoint.layer_norm(f"{name}.{part}", width) for part in ("ln1", "ln2"))
-        self.query, self.key, self.value, self.proj = (
+        ln1, ln2 = (checkpoint.layer_norm(f"{name}.{part}", width) for part in ("ln1", "ln2"))
+        query, key, value, proj = (
             checkpoint.linear(f"{name}.attn.{part}", width, width) for part in ("query", "key", "value", "proj")
         )
-        self.up = checkpoint.linear(f"{name}.mlp.0", width, 4 * width)
-        self.down = checkpoint.linear(f"{name}.mlp.2", 4 * width, width)
+        up = checkpoint.linear(f"{name}.mlp.0", width, 4 * width)
+        down = checkpoint.linear(f"{name}.mlp.2", 4 * width, width)
+        # The keys' bias shifts all of a query's scores alike, and the values' passes through the average unchanged.
+        self.qkv = nn.Buffer((torch.cat([query.weight, key.weight, value.weight]) * ln1.weight).T.contiguous())
+        self.query_bias = nn.Buffer(query(ln1.bias))
+        self.proj, self.proj_bias = nn.Buffer(proj.weight.T.contiguous()), nn.Buffer(proj(value(ln1.bias)))
+        self.up, self.up_bias = nn.Buffer((up.weight * ln2.weight).T.contiguous()), nn.Buffer(up(ln2.bias))
+        self.down, self.down_bias = nn.Buffer(down.weight.T.contiguous()), nn.Buffer(down.bias)
 
     def forward(self, slots: Tensor, only_last: bool) -> Tensor:
         """Map [B, K, D] to the same, or to the last slot alone, in place."""
-        kept = slice(-1, None) if only_last else slice(None)
-        normed = self.ln1(slots)
-        parts = self.query(normed[:, kept]), self.key(normed), self.value(normed)
-        heads = (part.unflatten(2, (self.heads, -1)).transpose(1, 2) for part in parts)
-        attended = F.scaled_dot_product_attention(*heads, is_causal=not only_last)  # type: ignore[misc]
-        slots = slots[:, kept].add_(self.proj(attended.transpose(1, 2).flatten(2)))
-        return slots.add_(self.down(torch.ops.aten.gelu_(self.up(self.ln2(slots)))))
+        kept, width = slice(-1, None) if only_last else slice(None), slots.shape[2]
+        query, key, value = (F.layer_norm(slots, (width,)) @ self.qkv).chunk(3, dim=2)
+        parts = (query[:, kept].add_(self.query_bias), key, value)
+        query, key, value = (part.unflatten(2, (self.heads, -1)).transpose(1, 2) for part in parts)
+        attended = F.scaled_dot_product_attention(query, key, value, is_causal=not only_last).transpose(1, 2)
+        rows = slots[:, kept].reshape(-1, width).addmm_(attended.reshape(-1, width), self.proj).add_(self.proj_bias)
+        hidden = torch.ops.aten.gelu_(torch.addmm(self.up_bias, F.layer_norm(rows, (width,)), self.up))
+        return rows.addmm_(hidden, self.down).add_(self.down_bias).view(len(slots), -1, width)
 
 
 class SlidingTransformer(nn.Module):
@@ -57,15 +66,15 @@ class SlidingTransformer(nn.Module):
         self.norm = checkpoint.layer_norm("ln_f", width)
         checkpoint.check_all_used("blocks.", but=("attn.mask",))
 
-    def forward(self, rows: Tensor) -> Tensor:
-        """Map [T, mu, action and state] to [T, D]."""
+    def forward(self, rows: Tensor, history: int) -> Tensor:
+        """Map [T, mu, action and state] to [T - history, D]."""
         mu, action, state = rows.split([self.positions.shape[2], self.action.in_features, self.state.in_features], 1)
         tokens = mu + self.action(action) + self.state(state)
         window = self.positions.shape[1]
         # One causal pass serves the first window's rows. Later rows each need their own, as the positions shift.
-        outputs = [self._attend(tokens[None, :window], only_last=False)[0]]
-        if len(tokens) > window:
-            outputs.append(self._attend(tokens[1:].unfold(0, window, 1).mT, only_last=True)[:, 0])
+        outputs = [self._attend(tokens[None, :window], only_last=False)[0, history:]] if history < window - 1 else []
+        if len(later := tokens[len(outputs) :]) >= window:
+            outputs.append(self._attend(later.unfold(0, window, 1).mT, only_last=True)[:, 0])
         return torch.cat(outputs)
 
     def _attend(self, windows: Tensor, only_last: bool) -> Tensor:

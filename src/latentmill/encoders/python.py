@@ -19,9 +19,17 @@ class FrameModel(nn.Module):
         super().__init__()
         self.module = module
         self.options = options
+        # Convolutions are faster with the channels last in memory, but GroupNorm on the CPU is less accurate there.
+        kinds = {type(layer) for layer in module.modules()}
+        self.channels_last = False
+        if nn.Conv2d in kinds and nn.GroupNorm not in kinds and options.input == "float" and not options.time_stride:
+            self._lay_out(channels_last=True)
 
     def forward(self, frames: Tensor) -> dict[str, Tensor]:
-        outputs = self.call(frames.permute(0, 2, 3, 1) if self.options.input == "uint8" else frames.contiguous() / 255)
+        if self.options.input == "uint8":
+            outputs = self.call(frames.permute(0, 2, 3, 1).contiguous())
+        else:
+            outputs = self._call_on_floats(frames)
         for name, output in outputs.items():
             if output.shape[:1] != frames.shape[:1]:
                 raise JobError(
@@ -30,8 +38,24 @@ class FrameModel(nn.Module):
                 )
         return outputs
 
+    def _call_on_floats(self, frames: Tensor) -> dict[str, Tensor]:
+        if self.channels_last:
+            try:
+                return self.call(frames.contiguous(memory_format=torch.channels_last) / 255)
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError:  # as `view` raises there
+                self._lay_out(channels_last=False)
+        return self.call(frames.contiguous() / 255)
+
+    def _lay_out(self, channels_last: bool) -> None:
+        self.channels_last = channels_last
+        for layer in self.module.modules():
+            if type(layer) is nn.Conv2d:
+                layer.to(memory_format=torch.channels_last if channels_last else torch.contiguous_format)  # type: ignore[call-overload]
+
     def call(self, inputs: Tensor) -> dict[str, Tensor]:
-        result = self.module(inputs.contiguous())
+        result = self.module(inputs)
         outputs = dict(result) if isinstance(result, Mapping) else {"latents": result}
         if not outputs or not all(isinstance(name, str) and isinstance(x, Tensor) for name, x in outputs.items()):
             raise JobError(
@@ -57,7 +81,7 @@ class VideoModel(FrameModel):
 
     def _call_on_video(self, frames: Tensor) -> dict[str, Tensor]:
         is_raw = self.options.input == "uint8"
-        return self.call((frames.permute(0, 2, 3, 1) if is_raw else frames.transpose(0, 1) / 255)[None])
+        return self.call((frames.permute(0, 2, 3, 1) if is_raw else frames.transpose(0, 1) / 255)[None].contiguous())
 
     def _find_time_axes(self, frames: Tensor, outputs: dict[str, Tensor]) -> dict[str, int]:
         """The axis that has T_lat steps. Where that does not settle it, the one that grows with the video."""
@@ -92,4 +116,6 @@ def load(model: Model) -> Encoder:
         raise JobError(f"The factory {options.factory} returned a {type(module).__name__}. Return a torch.nn.Module.")
     stride = options.time_stride
     wrapper = VideoModel(module, options, stride) if stride else FrameModel(module, options)
-    return Encoder(wrapper, Resize().overridden(model.recipe), reentrant=False, time_stride=stride)
+    # One call at a time, since a module may keep state in attributes or hooks.
+    resize = Resize().overridden(model.recipe)
+    return Encoder(wrapper, resize, batch_pixels=4 * 224 * 224, reentrant=False, time_stride=stride)

@@ -1,6 +1,7 @@
 """An encoder on a device: frames of many episodes in, each episode's arrays out."""
 
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -36,6 +37,7 @@ class Runner:
         for module in (encoder.model, *([encoder.context.model] if encoder.context else [])):
             module.eval().to(device)
         self._lanes = Lanes(device, encoder.reentrant, in_order=encoder.time_stride is not None)
+        self._batch_factor = _CUDA_BATCH_FACTOR if device.type == "cuda" else self._lanes.threads
         self._cleanup = ExitStack()
         if device.type == "cuda":
             self._cleanup.enter_context(precisions.without_tf32())
@@ -57,8 +59,8 @@ class Runner:
         track = FrameTrack(partial(self._pack, camera))
         if not (context := encoder.context):
             return track
-        step = partial(self._context_step, context)
-        return ContextTrack(track, columns, context.widths, context.steps, lambda rows: self._lanes.start(step, [rows]))
+        rows = self._batch_size or context.steps * self._batch_factor
+        return ContextTrack(track, columns, context.widths, context.steps, rows, partial(self._start_context, context))
 
     def flush(self) -> None:
         """Launch the batches that are not full."""
@@ -91,8 +93,8 @@ class Runner:
 
     def _capacity(self, frame: np.ndarray) -> int:
         height, width = self.encoder.resize.size or frame.shape[:2]
-        factor = _CUDA_BATCH_FACTOR if self.device.type == "cuda" else self._lanes.threads
-        return max(1, min(self.encoder.batch_pixels * factor // (height * width), _MOST_BATCH_BYTES // frame.nbytes))
+        pixels = self.encoder.batch_pixels * self._batch_factor
+        return max(1, min(pixels // (height * width), _MOST_BATCH_BYTES // frame.nbytes))
 
     def _launch(self, camera: str) -> None:
         batch = self._filling.pop(camera)
@@ -120,8 +122,9 @@ class Runner:
             advice = "Lower `chunk_frames`, or set `clip`" if self.encoder.chunk_frames else "Set `clip`"
             raise self._out_of_memory(f"{len(frames)} frames of video. {advice}") from None
 
-    def _context_step(self, context: Context, rows: Tensor) -> dict[str, Tensor]:
-        return {"latents": context.model(rows).to(getattr(torch, self._recipe.dtype))}
+    def _start_context(self, context: Context, rows: np.ndarray, history: int) -> Future[Arrays]:
+        dtype = getattr(torch, self._recipe.dtype)
+        return self._lanes.start(lambda inputs: {"latents": context.model(inputs, history).to(dtype)}, [rows])
 
     def _forward(self, precision: Precision, dtype: str, frames: Tensor, *state: Any) -> dict[str, Tensor]:
         try:

@@ -10,8 +10,6 @@ import numpy as np
 from latentmill.core.errors import EpisodeError
 from latentmill.encoders.device import Arrays
 
-CONTEXT_ROWS = 64  # that one lane takes at a time; their windows then stay in a core's cache
-
 
 class Track(Protocol):
     def feed(self, frames: np.ndarray) -> None:
@@ -62,7 +60,8 @@ class ContextTrack:
     columns: Mapping[str, np.ndarray]  # a row for each frame
     widths: Mapping[str, int]
     steps: int
-    submit: Callable[[np.ndarray], Future[Arrays]]
+    batch_rows: int
+    submit: Callable[[np.ndarray, int], Future[Arrays]]
 
     def feed(self, frames: np.ndarray) -> None:
         self.frames.feed(frames)
@@ -73,11 +72,11 @@ class ContextTrack:
     def result(self) -> Arrays:
         latents = self.frames.result()["latents"]
         rows = np.concatenate([latents, *(self._column(name, len(latents)) for name in self.widths)], 1, dtype="f4")
-        starts = range(0, len(rows), CONTEXT_ROWS)
-        history = [min(start, self.steps - 1) for start in starts]
-        parts = [self.submit(rows[at - back : at + CONTEXT_ROWS]) for at, back in zip(starts, history, strict=True)]
-        outputs = [part.result()["latents"][back:] for part, back in zip(parts, history, strict=True)]
-        return {"latents": np.concatenate(outputs)}
+        parts = []
+        for start in range(0, len(rows), self.batch_rows):
+            history = min(start, self.steps - 1)
+            parts.append(self.submit(rows[start - history : start + self.batch_rows], history))
+        return {"latents": np.concatenate([part.result()["latents"] for part in parts])}
 
     def _column(self, name: str, frames: int) -> np.ndarray:
         values, width = self.columns.get(name), self.widths[name]

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from latentmill.encoders.tracks import Track
 
 READ_AHEAD = 4  # chunks
+MOST_IN_MODEL = 256  # episodes
 WRITE_BACKLOG = 4  # episodes
 
 
@@ -71,20 +72,20 @@ class _Output:
         self._writing = worker.cleanup.enter_context(ThreadPoolExecutor(1, "latentmill-writer"))
         self._backlog: deque[Future[None]] = deque()
         self._clips: list[dict[str, Track]] = []  # of the episode that is being read, by camera
-        self._in_model: list[tuple[Reading, list[dict[str, Track]]]] = []
+        self._in_model: deque[tuple[Reading, list[dict[str, Track]]]] = deque()
 
     def take(self, item: Chunk | Reading) -> None:
         if isinstance(item, Reading):
-            self._in_model.append((item, self._clips))
+            self._in_model.append((item, [] if item.error else self._clips))
             self._clips = []
+            if len(self._in_model) >= MOST_IN_MODEL:  # behind a batch that reused episodes do not fill
+                self._drain()
         elif self._name not in item.reading.reused:
             self._feed(item)
         self._hand_over()
 
     def finish(self) -> None:
-        if self._in_model and "_runner" in vars(self):
-            self._runner.flush()
-        self._hand_over(everything=True)
+        self._drain()
         self.save()
 
     def save(self) -> None:
@@ -125,14 +126,18 @@ class _Output:
                     )
                 tracks[chunk.camera].feed(frames)
 
+    def _drain(self) -> None:
+        if any(clips for _, clips in self._in_model):
+            self._runner.flush()
+        self._hand_over(everything=True)
+
     def _hand_over(self, everything: bool = False) -> None:
         """Pass the episodes that the model is done with to the writer."""
-        waiting, self._in_model = self._in_model, []
-        for reading, clips in waiting:
-            if everything or reading.error or all(track.is_done() for tracks in clips for track in tracks.values()):
-                self._backlog.append(self._writing.submit(self._write, reading, clips))
-            else:
-                self._in_model.append((reading, clips))
+        while self._in_model:
+            _, clips = self._in_model[0]
+            if not (everything or all(track.is_done() for tracks in clips for track in tracks.values())):
+                break
+            self._backlog.append(self._writing.submit(self._write, *self._in_model.popleft()))
         self._wait(WRITE_BACKLOG)
 
     def _wait(self, backlog: int) -> None:

@@ -1,0 +1,208 @@
+"""Each encoder family through a whole run, against a plain loop over the same model; and Cosmos's memory.
+
+python benchmarks/families.py
+"""
+
+import argparse
+import statistics
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import latentmill
+import plain_models
+from measure import Targets, in_turn, isolated, print_table, spread, stopwatch, timed_run
+
+BATCH = 64  # of the plain loops
+Loop = Callable[[Path], Tensor]  # from an episode's folder to its latents
+
+
+@dataclass
+class Case:
+    dataset: dict[str, Any]
+    loops: dict[str, Loop]
+    episodes: int
+    frames: int
+    side: int = 64
+
+
+def draw(source: Path, episodes: int, frames: int, side: int) -> None:
+    random = np.random.default_rng(0)
+    for index in range(episodes):
+        (folder := source / f"ep_{index:03d}").mkdir(parents=True)
+        np.save(folder / "frames.npy", random.integers(0, 256, (frames, side, side, 3), np.uint8))
+        np.save(folder / "actions.npy", random.normal(size=(frames, 3)).astype(np.float32))
+        np.save(folder / "robotstates.npy", random.normal(size=(frames, 5)).astype(np.float32))
+
+
+def load(folder: Path, name: str = "frames") -> Tensor:
+    values = torch.from_numpy(np.load(folder / f"{name}.npy"))
+    return values.permute(0, 3, 1, 2) if name == "frames" else values
+
+
+def batched(model: Callable[[Tensor], Tensor]) -> dict[str, Loop]:
+    return {"plain loop": lambda folder: torch.cat([model(frames) for frames in load(folder).split(BATCH)])}
+
+
+def as_tokens(grid: Tensor) -> Tensor:
+    return grid.flatten(2).mT
+
+
+def gaussian(scratch: Path) -> Case:
+    model = plain_models.GaussianVae()
+    torch.save(model.state_dict(), scratch / "vae.pt")
+    return Case({"encoder": "gaussian", "weights": scratch / "vae.pt"}, batched(lambda x: model(x / 255)), 200, 201)
+
+
+def vq(scratch: Path) -> Case:
+    from latentmill.encoders.checkpoint import Checkpoint
+    from latentmill.encoders.vq import Tokenizer
+
+    torch.save(tensors := plain_models.iris_tensors(), scratch / "iris.pt")
+    model = Tokenizer(Checkpoint(tensors, "iris.pt", "vq"))
+    loops = batched(lambda frames: model(frames)["tokens"].flatten(1))
+    return Case({"encoder": "vq", "weights": scratch / "iris.pt"}, loops, 4, 100)
+
+
+def navdreams(scratch: Path, output: str = "vae") -> Case:
+    model = plain_models.WorldModel()
+    torch.save(model.state_dict(), scratch / "world")
+    dataset = {"encoder": "navdreams", "weights": scratch / "world", "output": output}
+    if output == "vae":
+        return Case(dataset, batched(lambda frames: model(frames / 255)), 60, 250)
+
+    def by_frame(folder: Path, keeps_mu: bool) -> Tensor:
+        frames, actions, states = load(folder) / 255, load(folder, "actions"), load(folder, "robotstates")
+        kept, outputs = [], []
+        for row in range(len(frames)):
+            window = slice(max(0, row - 31), row + 1)
+            kept.append(model(frames[row : row + 1]) if keeps_mu else None)
+            mu = torch.cat(kept[window]) if keeps_mu else model(frames[window])
+            outputs.append(model.last_slot(mu, actions[window], states[window]))
+        return torch.stack(outputs)
+
+    loops = {
+        "frame by frame, encoding each window anew": lambda folder: by_frame(folder, False),
+        "frame by frame, keeping the VAE's outputs": lambda folder: by_frame(folder, True),
+    }
+    return Case(dataset, loops, 40, 250)
+
+
+def cosmos(scratch: Path) -> Case:
+    from diffusers import AutoencoderKLCosmos
+
+    vae = AutoencoderKLCosmos().eval()
+    vae.decoder = torch.nn.Identity()
+    vae.save_pretrained(scratch / "cosmos")
+
+    def loop(folder: Path) -> Tensor:
+        video = load(folder).transpose(0, 1)[None] / 127.5 - 1
+        return as_tokens(vae.encode(video).latent_dist.mode()[0].transpose(0, 1))
+
+    return Case({"encoder": "cosmos", "weights": scratch / "cosmos"}, {"diffusers, whole episodes": loop}, 2, 201)
+
+
+def transformers(scratch: Path) -> Case:
+    from transformers import AutoImageProcessor, AutoModel
+
+    name = "microsoft/resnet-50"
+    processor, model = AutoImageProcessor.from_pretrained(name, backend="pil"), AutoModel.from_pretrained(name)
+    loops = batched(lambda frames: model(**processor(list(frames), return_tensors="pt")).pooler_output.flatten(1))
+    return Case({"encoder": "transformers", "weights": name}, loops, 2, 96, side=224)
+
+
+def diffusers(scratch: Path) -> Case:
+    from diffusers import AutoencoderKL
+
+    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
+    vae = AutoencoderKL(block_out_channels=(128, 256, 512, 512), layers_per_block=2, **blocks).eval()
+    vae.save_pretrained(scratch / "sd")
+    loops = batched(lambda frames: as_tokens(vae.encode(frames / 127.5 - 1).latent_dist.mean))
+    return Case({"encoder": "diffusers", "weights": scratch / "sd"}, loops, 1, 64)
+
+
+def python(scratch: Path) -> Case:
+    model = plain_models.own_model(None)
+    dataset = {"encoder": "python", "factory": "plain_models:own_model"}
+    return Case(dataset, batched(lambda frames: model(frames / 255)), 24, 200)
+
+
+def navdreams_sequence(scratch: Path) -> Case:
+    return navdreams(scratch, "sequence")
+
+
+def job_of(dataset: dict[str, Any], scratch: Path) -> dict[str, Any]:
+    datasets = {"latents": {"dtype": "float32", "precision": "float32", **dataset}}
+    return {"source": {"path": scratch / "source"}, "store": tempfile.mkdtemp(dir=scratch), "datasets": datasets}
+
+
+def race(make: Callable[[Path], Case], rounds: int) -> dict[str, list[float]]:
+    """Frames/s of each contender. Only latentmill's time includes loading the model."""
+    rates, outputs = defaultdict(list), {}
+    with tempfile.TemporaryDirectory() as name, torch.no_grad():
+        scratch = Path(name)
+        case = make(scratch)
+        draw(scratch / "source", case.episodes, case.frames, case.side)
+        for contender in in_turn([*case.loops, "latentmill"], rounds):
+            if contender == "latentmill":
+                seconds, report = timed_run(job_of(case.dataset, scratch), device="cpu")
+                outputs[contender] = next(iter(latentmill.open(report.uri)[0].values()))
+                rates[contender].append(report.frames / seconds)
+                continue
+            folders = sorted((scratch / "source").iterdir())[: 2 if "frame by frame" in contender else None]
+            with stopwatch() as watch:
+                for folder in folders:
+                    np.save(scratch / folder.name, case.loops[contender](folder).numpy())
+            outputs[contender] = np.load(scratch / "ep_000.npy")
+            rates[contender].append(len(folders) * case.frames / watch[0])
+    for output in outputs.values():
+        assert np.isclose(output, outputs["latentmill"], atol=2e-2 * output.std()).mean() > 0.995, "outputs differ"
+    return dict(rates)
+
+
+def cosmos_memory(targets: Targets) -> None:
+    peaks = {}
+    with tempfile.TemporaryDirectory() as name:
+        dataset = cosmos(Path(name)).dataset
+        for frames in (400, 4000):
+            draw(Path(name, str(frames), "source"), 1, frames, 64)
+            _, peak = isolated(timed_run, job_of(dataset, Path(name, str(frames))))
+            peaks[frames] = peak, (1 + -(-(frames - 1) // 8)) * 2 * 64 * 512 * 4 / 1e6
+    rows = [(f"{frames:,}", f"{peak:,.0f}", f"{cache:,.0f}") for frames, (peak, cache) in peaks.items()]
+    print_table(("Frames in a Cosmos episode", "Peak MB", "Attention cache, MB"), *rows)
+    short, long = (peak - cache for peak, cache in peaks.values())
+    targets.at_most("Cosmos's memory without that cache, 4,000 frames over 400", long / short, 1.3)
+
+
+def main() -> None:
+    cases = {
+        f.__name__: f for f in (navdreams_sequence, navdreams, gaussian, vq, cosmos, transformers, diffusers, python)
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=[*cases, "memory"], default=[*cases, "memory"])
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+
+    targets, rows = Targets(), []
+    for name in (name for name in arguments.only if name in cases):
+        rates, _ = isolated(race, cases[name], arguments.rounds)
+        ours = rates.pop("latentmill")
+        for loop, theirs in rates.items():
+            ratio = statistics.median(ours) / statistics.median(theirs)
+            rows.append((name, loop, spread(theirs), spread(ours), f"{ratio:.2f}"))
+            targets.at_least(f"{name} over {loop}", ratio, 20 if "anew" in loop else 1)
+    print_table(("Family", "Loop", "Its frames/s", "latentmill's", "Ratio"), *rows)
+    if "memory" in arguments.only:
+        cosmos_memory(targets)
+    targets.finish()
+
+
+if __name__ == "__main__":
+    main()

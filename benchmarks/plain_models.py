@@ -1,0 +1,82 @@
+"""The families' networks as a lab would write them, at their real sizes and with random weights."""
+
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+
+class Corner(nn.Module):
+    def forward(self, frames: Tensor) -> Tensor:
+        return frames[:, 0, :4].flatten(1).float()
+
+
+def trivial(weights: None) -> nn.Module:
+    return Corner()
+
+
+def convs(widths: tuple[int, ...], padding: int) -> nn.Sequential:
+    layers = [layer for a, b in pairwise(widths) for layer in (nn.Conv2d(a, b, 4, 2, padding), nn.ReLU())]
+    return nn.Sequential(*layers, nn.Flatten())
+
+
+def own_model(weights: None) -> nn.Module:
+    torch.manual_seed(0)
+    return nn.Sequential(convs((3, 64, 128, 256, 512), 1), nn.Linear(512 * 16, 128))
+
+
+class GaussianVae(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.enc, self.to_latent = convs((3, 16, 32, 64, 128), 1), nn.Linear(128 * 16, 32)
+
+    def forward(self, frames: Tensor) -> Tensor:
+        return self.to_latent(self.enc(frames))[:, :16]
+
+
+class WorldModel(nn.Module):
+    """NavDreams' VAE and transformer, under the names of its checkpoints."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.convVAE = nn.ModuleDict({"encoder": convs((3, 32, 64, 128, 256), 0), "fc1": nn.Linear(1024, 64)})
+        self.pos_emb = nn.Parameter(torch.randn(1, 32, 64) / 10)
+        self.action_emb, self.state_emb, self.ln_f = nn.Linear(3, 64), nn.Linear(2, 64), nn.LayerNorm(64)
+        self.blocks = nn.ModuleList(
+            nn.ModuleDict(
+                {
+                    "ln1": nn.LayerNorm(64),
+                    "ln2": nn.LayerNorm(64),
+                    "attn": nn.ModuleDict({name: nn.Linear(64, 64) for name in ("query", "key", "value", "proj")}),
+                    "mlp": nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 64)),
+                }
+            )
+            for _ in range(8)
+        )
+
+    def forward(self, frames: Tensor) -> Tensor:
+        return self.convVAE.fc1(self.convVAE.encoder(frames))
+
+    def last_slot(self, mu: Tensor, actions: Tensor, states: Tensor) -> Tensor:
+        x = mu + self.action_emb(actions) + self.state_emb(states[:, :2]) + self.pos_emb[0, : len(mu)]
+        for block in self.blocks:
+            normed = block.ln1(x)
+            heads = (block.attn[name](normed).view(1, -1, 8, 8).transpose(1, 2) for name in ("query", "key", "value"))
+            attended = nn.functional.scaled_dot_product_attention(*heads, is_causal=True)
+            x = x + block.attn.proj(attended.transpose(1, 2).reshape(-1, 64))
+            x = x + block.mlp(block.ln2(x))
+        return self.ln_f(x[-1])
+
+
+def iris_tensors() -> dict[str, Tensor]:
+    layers: dict[str, nn.Module] = {"encoder.conv_in": nn.Conv2d(3, 64, 3), "encoder.norm_out": nn.GroupNorm(32, 64)}
+    layers |= {"encoder.conv_out": nn.Conv2d(64, 512, 3), "pre_quant_conv": nn.Conv2d(512, 512, 1)}
+    layers |= {f"encoder.down.{level}.downsample.conv": nn.Conv2d(64, 64, 3) for level in range(4)}
+    layers["embedding"] = nn.Embedding(512, 512)
+    for name in ("mid.block_1", "mid.block_2", *(f"down.{i}.block.{j}" for i in range(5) for j in range(2))):
+        layers |= {f"encoder.{name}.norm{n}": nn.GroupNorm(32, 64) for n in (1, 2)}
+        layers |= {f"encoder.{name}.conv{n}": nn.Conv2d(64, 64, 3) for n in (1, 2)}
+    for name in ("mid.attn_1", *(f"down.{i}.attn.{j}" for i in (2, 3) for j in range(2))):
+        layers |= {f"encoder.{name}.{part}": nn.Conv2d(64, 64, 1) for part in ("q", "k", "v", "proj_out")}
+        layers[f"encoder.{name}.norm"] = nn.GroupNorm(32, 64)
+    return {f"{name}.{key}": tensor for name, layer in layers.items() for key, tensor in layer.state_dict().items()}
