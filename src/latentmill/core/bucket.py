@@ -1,5 +1,6 @@
 """Storage on S3. Credentials and the endpoint come from the standard AWS variables and profiles."""
 
+import errno
 import functools
 import io
 import os
@@ -11,6 +12,8 @@ from typing import Any, BinaryIO, TypeVar
 import s3fs
 from aiohttp import ClientError as HttpError
 from botocore import exceptions as boto
+from botocore.config import Config
+from botocore.session import Session
 
 from latentmill.core.errors import JobError, MachineError, describe
 from latentmill.core.storage import CONCURRENT_REQUESTS, FileInfo
@@ -31,13 +34,18 @@ def connect() -> "Bucket":
 @functools.cache
 def _connection(process: int, settings: object) -> "Bucket":
     """One for each process, since s3fs does not survive a fork, and for each set of AWS variables."""
-    return Bucket()
+    try:
+        return Bucket()
+    except (boto.BotoCoreError, ValueError) as error:
+        raise JobError(f"Cannot set up S3: {describe(error)}. Check the AWS variables and profile.") from None
 
 
 class Bucket:
     def __init__(self) -> None:
         # With the listings cache, s3fs would miss what other writers add.
         self._fs = s3fs.S3FileSystem(use_listings_cache=False, skip_instance_cache=True)
+        # Reads stay on the caller's thread. h5py reads under a lock, which s3fs's thread may need to collect garbage.
+        self._reader = Session().create_client("s3", config=Config(max_pool_connections=4 * CONCURRENT_REQUESTS))
         self._has_answered = False
 
     def stat(self, uri: str) -> FileInfo | None:
@@ -65,8 +73,11 @@ class Bucket:
     def read(self, uri: str, start: int = 0, size: int | None = None) -> bytes:
         if size == 0:
             return b""
-        span = {"start": start, "end": None if size is None else start + size} if start or size else {}
-        return self._call("read", uri, lambda: self._fs.cat_file(uri, **span), refusals={"InvalidRange": b""})
+        bucket, key = _split(uri)
+        request = {"Bucket": bucket, "Key": key}
+        if start or size:
+            request["Range"] = f"bytes={start}-{'' if size is None else start + size - 1}"
+        return self._call("read", uri, lambda: self._reader.get_object(**request)["Body"].read(), {"InvalidRange": b""})
 
     def open(self, uri: str) -> BinaryIO:
         if (info := self.stat(uri)) is None:
@@ -101,8 +112,8 @@ class Bucket:
                     return refusals[code]
                 if code == "NoSuchBucket":
                     raise JobError(f"{uri}: the bucket does not exist. Create it, or correct its name.") from error
-                if isinstance(error, FileNotFoundError):
-                    raise
+                if isinstance(error, FileNotFoundError) or code == "NoSuchKey":
+                    raise FileNotFoundError(errno.ENOENT, "No such object", uri) from None
                 passing = isinstance(error, _CONNECTION_ERRORS) or status in (409, 429) or status >= 500
                 if not (passing and self._has_answered and time.monotonic() < deadline):
                     raise MachineError(

@@ -34,8 +34,10 @@ class Draft:
         path = resolve(job)
         if storage_of(path).stat(path) is None:
             raise JobError(f"There is no job file {path}. Name a YAML file, or a source with --encoder and --to.")
-        text = yamltext.decode(storage_of(path).read(path, 0, yamltext.MAX_BYTES + 1), path)
-        values, lines = yamltext.parse(text, path)
+        data = storage_of(path).read(path, 0, yamltext.MAX_BYTES + 1)
+        if b"\0\0\0" in data:  # as in data of any format, and in no text
+            raise JobError(f"{path} is not a job file. Name a YAML file, or a source with --encoder and --to.")
+        values, lines = yamltext.parse(yamltext.decode(data, path), path)
         if not isinstance(values, dict):
             raise JobError(f"{path} is not a job file. It needs the keys `source`, `store` and `datasets`.")
         return cls(_plain(values), path, os.path.dirname(path), lines)
@@ -73,12 +75,13 @@ class Draft:
         except ValidationError as error:
             # A misspelt key also leaves the right one missing, and the misspelling is the better news.
             problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-            key = tuple(part for part in problem["loc"] if "[" not in str(part))
+            key = problem["loc"]
             if problem["type"] == "extra_forbidden":
                 known = [*_keys(model, key[:-1]), *also_known]
                 raise self._error((*at, *key), f"is not a known key. {suggest(str(key[-1]), known)}") from None
             if problem["type"] == "missing":
                 raise self._error((*at, *key), f"is missing.{_misspelling(key, problem['input'])}") from None
+            key = tuple(part for part in key if not _is_type_name(part))
             raise self._error((*at, *key), f"cannot be {problem['input']!r:.80}: {_advice(error)}.") from None
 
     def _dataset(self, name: str, spec: DatasetSpec, encoders: Mapping[str, type[Section]]) -> DatasetSpec:
@@ -136,12 +139,20 @@ def _misspelling(key: Key, section: Any) -> str:
     return " Add it."
 
 
+def _is_type_name(part: str | int) -> bool:
+    """pydantic names the alternatives of a union as if they were keys."""
+    return str(part).startswith(("literal[", "tuple[", "function-", "[key]"))
+
+
 def _advice(error: ValidationError) -> str:
     first, *others = error.errors()
     if first["type"] in ("model_type", "dict_type"):
         return "it takes keys, each on an indented line of its own"
     # A key that takes one of several types has a problem for each.
-    alike = [first, *(other for other in others if other["loc"][:-1] == first["loc"][:-1] and "[" in str(other["loc"]))]
+    alike = [
+        first,
+        *(other for other in others if other["loc"][:-1] == first["loc"][:-1] and _is_type_name(other["loc"][-1])),
+    ]
     return " or ".join(
         problem["msg"].removeprefix("Value error, ").replace("Input should be", "write") for problem in alike
     )

@@ -123,17 +123,13 @@ def _download(files: Mapping[str, FileInfo]) -> tuple[str, dict[str, FileInfo]]:
 def _from_hub(model: str, family: Family, subfolder: str | None) -> tuple[str, str]:
     """The downloaded folder, and the id pinned to the commit that was downloaded."""
     from huggingface_hub import snapshot_download
-    from tqdm import tqdm
-
-    # Files that are already here take no time, and so get no bar.
-    bar: Any = type("DelayedBar", (tqdm,), {"__init__": functools.partialmethod(tqdm.__init__, delay=2)})
 
     repository, _, revision = model.partition("@")
     try:
         # One pattern at a time, since many models offer the same tensors in several forms.
         for pattern in (posixpath.join(subfolder or "", pattern) for pattern in family.tensors or ["*"]):
             wanted = [pattern, *(posixpath.join(posixpath.dirname(pattern), name) for name in family.beside)]
-            folder = snapshot_download(repository, revision=revision or None, allow_patterns=wanted, tqdm_class=bar)
+            folder = snapshot_download(repository, revision=revision or None, allow_patterns=wanted)
             if _matching(_listing(folder, deep=True), pattern):
                 break
     except Exception as error:

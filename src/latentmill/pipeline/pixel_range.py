@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from latentmill.core.errors import EpisodeError, JobError
+from latentmill.core.errors import EpisodeError
 from latentmill.core.job import PixelSpec, SourceSpec
 from latentmill.core.text import natural_key
 from latentmill.pipeline.blame import blaming
@@ -45,12 +45,7 @@ class Pixels:
                 evidence += weight
                 if seen >= SAMPLED_EPISODES and evidence >= 2:
                     break
-        if evidence < 2:
-            raise JobError(
-                f"The frames of {self._spec.path} are floats, and too few or too dark to tell whether they run from "
-                "0 to 1 or from 0 to 255. Set `source.pixels.range` to 1 or 255."
-            )
-        return self._spec.pixels.model_copy(update={"range": 1})
+        return self._spec.pixels.model_copy(update={"range": 1 if evidence >= 2 else None})
 
     def _spread_episodes(self, source: Source) -> Iterator[Iterator[np.ndarray]]:
         """Each episode's float chunks, with the first few episodes taken from all over the source."""

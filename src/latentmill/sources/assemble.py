@@ -15,6 +15,7 @@ from latentmill.sources.columns import Defaults, Selection, is_image
 from latentmill.sources.source import stem
 
 _FRAMES = ("frames", "frame", "images", "image", "pixels", "obs", "observation", "observations")
+_SYNONYMS = ("frame", "image", "obs", "observation", "observations")  # one camera, however an episode calls it
 _ACTIONS = ("actions", "action")
 _REWARDS = ("rewards", "reward")
 _OUTPUTS = re.compile(r"(mu|logvar|latents|tokens)(_.*)?")  # an export beside the inputs is no input
@@ -58,15 +59,13 @@ def assemble(
 ) -> Episode:
     """`pictures` are cameras whose frames are files. Other images are carried only if named in `also_carried`."""
     pictures = pictures or {}
-    actions = _below(content, _ACTIONS)
+    actions, rewards = _below(content, _ACTIONS), _below(content, _REWARDS)
     defaults = Defaults(
-        cameras=list(pictures) or _cameras(content),
+        cameras={"frames" if key in _SYNONYMS else key: key for key in pictures or _cameras(content)},
         actions={"actions" + "".join(key.partition(".")[1:]): key for key in actions},
-        rewards=next((key for key in _REWARDS if key in content), None),
+        rewards=rewards[0] if len(rewards) == 1 else None,
         columns=[key for key, array in content.items() if key in also_carried or _is_column(array)],
     )
-    if not defaults.rewards and (rewards := _below(content, _REWARDS)) and len(rewards) == 1:
-        defaults = Defaults(defaults.cameras, defaults.actions, rewards[0], defaults.columns)
     selection = Selection.of(spec, defaults, [*content, *pictures], where, EpisodeError)
 
     def checked(key: str) -> Array:

@@ -16,7 +16,7 @@ _RESERVED = {"latents", "mu", "logvar", "tokens", "steps", "actions", "rewards"}
 class Defaults:
     """A format's own choice among the arrays of one file or episode."""
 
-    cameras: Sequence[str]
+    cameras: Mapping[str, str]  # name: array
     actions: Mapping[str, str]  # stored name (`actions` or `actions.<key>`): array
     rewards: str | None
     columns: Sequence[str]
@@ -32,7 +32,7 @@ class Selection:
         cls, spec: SourceSpec, defaults: Defaults, arrays: Collection[str], where: str, error: type[Error]
     ) -> "Selection":
         """Let the job's keys override the defaults, and raise `error` for an array that `where` lacks."""
-        cameras = spec.cameras or {key: key for key in defaults.cameras}
+        cameras = spec.cameras or defaults.cameras
         columns: dict[str, Sequence[str]] = {name: [key] for name, key in defaults.actions.items()}
         if spec.actions is not None:
             columns = {"actions": spec.actions} if spec.actions else {}

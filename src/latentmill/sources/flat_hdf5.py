@@ -61,7 +61,7 @@ class FlatHdf5:
         cameras = list(self._spec.cameras.values()) if self._spec.cameras else pixels or ["pixels"]
         rows = arrays[cameras[0]].shape[:1] if cameras[0] in arrays else None
         defaults = Defaults(
-            cameras=cameras,
+            cameras={key: key for key in cameras},
             actions={"actions": "actions" if "actions" in arrays and "action" not in arrays else "action"},
             rewards=next((key for key in ("reward", "rewards") if key in arrays), None),
             columns=[key for key in arrays if key not in (*_INDEX, *images) and arrays[key].shape[:1] == rows],

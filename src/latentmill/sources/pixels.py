@@ -54,7 +54,10 @@ def _as_bytes(frames: np.ndarray, spec: PixelSpec) -> np.ndarray:
         raise EpisodeError(f"Frames of type {frames.dtype} are not pictures. Check `source.cameras`.")
     is_float = frames.dtype.kind == "f"
     if is_float and spec.range is None:
-        raise EpisodeError("The frames are floats, from 0 to 1 or from 0 to 255. Set `source.pixels.range`.")
+        raise EpisodeError(
+            "The frames are floats, too few or too dark to tell whether they run to 1 or to 255. "
+            "Set `source.pixels.range`."
+        )
     top = (spec.range or 255) if is_float else 255
     low, high = float(frames.min()), float(frames.max())
     slack = top * (OVERSHOOT - 1) if is_float else 0

@@ -26,7 +26,10 @@ def numbers(folder: Folder) -> list[int]:
 
 def read(folder: Folder, number: int) -> Entry:
     """Entry 0 is the empty state before the first one."""
-    return folder.read_record(_path(number), Entry) if number else Entry()
+    entry = folder.read_record(_path(number), Entry) if number else Entry()
+    if entry.number != number:
+        raise folder.damage(_path(number), f"holds entry {entry.number}")
+    return entry
 
 
 def head(folder: Folder) -> Entry:
