@@ -3,8 +3,9 @@ BIN := .venv/bin
 # A strict editable install is what lets mypy see flows/ and tasks/. It links each file, so a new one needs another.
 MODULES := $(shell find src flows tasks -name '*.py' | sort | cksum | cut -d' ' -f1)
 INSTALLED := .venv/installed-$(MODULES)
+WEED := .venv/seaweedfs/bin/weed
 
-.PHONY: setup demo test lint benchmark constraints
+.PHONY: setup demo test lint seaweedfs constraints
 
 setup: $(INSTALLED)
 
@@ -25,6 +26,12 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The real S3 server of the tests.
+seaweedfs: $(WEED)
+
+$(WEED): | $(INSTALLED)
+	micromamba create --yes --quiet --prefix $(CURDIR)/.venv/seaweedfs --channel conda-forge seaweedfs=4.18
 
 # Pins what is installed now. torch's build label and its CUDA libraries depend on the machine, so they are left out.
 constraints:

@@ -1,0 +1,1 @@
+"""What the tests share: drawn data, tiny models, servers and ways to call the product."""

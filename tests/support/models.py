@@ -1,0 +1,68 @@
+"""Factories for the `python` encoder, whose outputs NumPy can predict."""
+
+import time
+from pathlib import Path
+
+import torch
+
+
+class Lambda(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, frames):
+        return self.function(frames)
+
+
+def channel_sums(frames):
+    return frames.sum((-3, -2)).float()
+
+
+def sums(weights, seconds_per_frame=0):
+    """Each channel's sum, plus the number in the weights file. Exact in float32 for small frames."""
+    offset = float(Path(weights).read_text()) if weights else 0
+
+    def encode(frames):
+        time.sleep(seconds_per_frame * len(frames))
+        return channel_sums(frames) + offset
+
+    return Lambda(encode)
+
+
+def identity(weights):
+    return Lambda(lambda frames: frames.clone())
+
+
+def video_sums(weights, stride, layout="BTC"):
+    """The channel sums of the last frame that each step has seen."""
+    arrange = {"BTC": lambda x: x, "BCT": lambda x: x.mT, "TC": lambda x: x[0]}[layout]
+    return Lambda(lambda video: arrange(channel_sums(video)[:, ::stride]))
+
+
+def faulty(weights, fault):
+    """A video model that misbehaves on episodes whose first pixel is 255."""
+
+    def encode(video):
+        good = channel_sums(video) / 1000
+        if video[0, 0, 0, 0, 0] != 255:
+            return {"mu": good, "logvar": good}
+        bad = {
+            "nan": good * torch.nan,
+            "infinity": good * torch.inf,
+            "overflow": good + 70_000,
+            "steps": good[:, 1:],
+            "empty": good[..., :0],
+            "dtype": good > 0,
+            "width": good[..., :2],
+        }
+        unpaired = {"unpaired": {"mu": good, "logvar": good[..., :2]}, "alone": {"mu": good}}
+        return unpaired.get(fault) or {"mu": bad[fault], "logvar": bad[fault]}
+
+    return Lambda(encode)
+
+
+def convolutional(weights, flatten_with_view=False):
+    torch.manual_seed(0)
+    flatten = Lambda(lambda x: x.view(len(x), -1)) if flatten_with_view else torch.nn.Flatten()
+    return torch.nn.Sequential(torch.nn.Conv2d(3, 4, 4, 4), torch.nn.BatchNorm2d(4), torch.nn.Dropout(), flatten)

@@ -1,0 +1,21 @@
+import os
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+def lacking(what):
+    """Skip on a developer's machine. In CI, where everything must be there, fail."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+def hub_model(name):
+    from huggingface_hub import snapshot_download
+
+    try:
+        snapshot_download(name, allow_patterns=["*.json", "model.safetensors"])
+    except OSError:
+        lacking(f"{name} from the Hugging Face Hub")
+    return name

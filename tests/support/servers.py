@@ -1,0 +1,123 @@
+"""S3 servers on loopback, and a small disk that can really fill up."""
+
+import logging
+import os
+import shutil
+import socket
+import subprocess
+import threading
+import time
+import uuid
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import boto3
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
+
+from support.needs import ROOT, lacking
+
+
+class S3Server:
+    endpoint: str
+
+    @property
+    def client(self):
+        config = Config(retries={"total_max_attempts": 1}, read_timeout=5)
+        return boto3.client("s3", endpoint_url=self.endpoint, config=config)
+
+    def new_prefix(self, monkeypatch):
+        monkeypatch.setenv("AWS_ENDPOINT_URL", self.endpoint)
+        return f"s3://lab/{uuid.uuid4().hex}"
+
+    def upload(self, path, uri):
+        client = self.client
+        for file in [path] if path.is_file() else filter(Path.is_file, path.rglob("*")):
+            key = uri.removeprefix("s3://lab/") + ("" if file == path else f"/{file.relative_to(path)}")
+            client.put_object(Bucket="lab", Key=key, Body=file.read_bytes())
+        return uri
+
+
+class Moto(S3Server):
+    """Keeps a list of its requests. `meddle` may change a request before it is served."""
+
+    def __init__(self):
+        from moto.server import DomainDispatcherApplication, create_backend_app
+        from werkzeug.serving import make_server
+
+        logging.getLogger("werkzeug").setLevel(logging.ERROR)
+        self.requests, self.meddle = [], None
+        application = DomainDispatcherApplication(create_backend_app)
+
+        def serve(request, respond):
+            self.requests.append((request["REQUEST_METHOD"], request["PATH_INFO"]))
+            return self.meddle(application, request, respond) if self.meddle else application(request, respond)
+
+        self._server = make_server("127.0.0.1", 0, serve, threaded=True)
+        self.endpoint = f"http://127.0.0.1:{self._server.port}"
+        threading.Thread(target=self._server.serve_forever, daemon=True).start()
+        self.client.create_bucket(Bucket="lab")
+
+    def stop(self):
+        self._server.shutdown()
+
+
+class SeaweedFS(S3Server):
+    def __init__(self, folder, volumes=None):
+        weed = shutil.which("weed", path=f"{ROOT}/.venv/seaweedfs/bin:{os.environ['PATH']}")
+        if weed is None:
+            lacking("SeaweedFS: run `make seaweedfs`")
+        options = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
+        ports = dict(zip(options, _free_ports(len(options)), strict=True))
+        self.endpoint = f"http://127.0.0.1:{ports['s3.port']}"
+        self._log = folder / "weed.log"
+        self._command = [
+            *(weed, "server", "-s3", f"-dir={volumes or folder}", f"-master.dir={folder}"),
+            *("-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false", "-master.peers=none"),
+            *("-master.volumeSizeLimitMB=256", "-volume.max=64", "-volume.minFreeSpace=0", "-s3.port.iceberg=0"),
+            *(f"-{option}={port}" for option, port in ports.items()),
+        ]
+        self.start()
+
+    def start(self):
+        with self._log.open("ab") as log:
+            self._process = subprocess.Popen(self._command, stdout=log, stderr=log, cwd=self._log.parent)
+        client, deadline = self.client, time.monotonic() + 90
+        while time.monotonic() < deadline and self._process.poll() is None:
+            with suppress(BotoCoreError, ClientError):
+                client.create_bucket(Bucket="lab")
+            with suppress(BotoCoreError, ClientError):
+                client.put_object(Bucket="lab", Key="ready", Body=b"yes")
+                return
+            time.sleep(0.2)
+        self.stop()
+        raise RuntimeError(f"SeaweedFS did not start:\n{self._log.read_text()[-3000:]}")
+
+    def stop(self):
+        self._process.kill()  # SIGTERM would take half a minute
+        self._process.wait()
+
+
+def _free_ports(count):
+    with ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
+@contextmanager
+def small_disk(folder, megabytes):
+    """A tmpfs in a mount namespace of its own, which ends with its process."""
+    if not shutil.which("unshare"):
+        lacking("Linux's unshare")
+    folder.mkdir()
+    script = f'mount -t tmpfs -o size={megabytes}m tmpfs "$0" && echo mounted && exec cat'
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(["unshare", "--map-root-user", "--mount", "sh", "-c", script, folder], **pipes) as holder:
+        if holder.stdout.readline() != b"mounted\n":
+            lacking("the right to make a mount namespace")
+        yield Path(f"/proc/{holder.pid}/root{folder}")
+
+
+def fill(disk, leave):
+    """Use all but `leave` bytes, and return the file whose removal frees them again."""
+    (ballast := disk / "ballast").write_bytes(bytes(shutil.disk_usage(disk).free - leave))
+    return ballast

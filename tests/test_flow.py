@@ -1,0 +1,66 @@
+"""The flow, on a real Prefect server."""
+
+import subprocess
+import sys
+import time
+
+import pytest
+from prefect import get_client
+from prefect.client.schemas.filters import FlowRunFilter
+from prefect.testing.utilities import prefect_test_harness
+
+import latentmill
+from latentmill.flows import encode, encoding
+from support.calls import assert_holds, counts, job, save_job
+from support.data import draw_many, write_hdf5
+from support.needs import hub_model
+
+
+@pytest.fixture(scope="module")
+def server():
+    with prefect_test_harness(server_startup_timeout=120), get_client(sync_client=True) as client:
+        yield client
+
+
+def completed_tasks(client, state, expected):
+    """Prefect records task runs in the background."""
+    deadline, of_the_run = time.monotonic() + 60, FlowRunFilter(id={"any_": [state.state_details.flow_run_id]})
+    while True:
+        names = sorted(
+            task.name for task in client.read_task_runs(flow_run_filter=of_the_run) if task.state.is_completed()
+        )
+        if len(names) >= expected or time.monotonic() > deadline:
+            return names
+        time.sleep(0.2)
+
+
+def test_the_flow_publishes_what_run_does_with_a_task_for_each_shard(server, tmp_path, out, monkeypatch):
+    monkeypatch.setattr(encoding, "SHARD_FRAMES", 6)
+    source = write_hdf5(tmp_path / "a.h5", episodes := draw_many(3, 4, 5, 2, 1))
+    path = str(save_job(tmp_path / "job.yaml", job(source, out)))
+    state = encode(path, return_state=True)
+    assert counts(state.result().datasets["set"]) == (5, 0, 0, 0)
+    assert_holds(latentmill.open(out / "set"), episodes)
+    shards = [f"encode episodes {span}" for span in ("0 to 1", "2 to 3", "4 to 4")]
+    assert completed_tasks(server, state, 5) == [*shards, "plan", "publish set"]
+    assert not latentmill.run(path).datasets["set"].published
+    assert counts(encode(path, force=True, episodes=["3"]).datasets["set"]) == (1, 4, 0, 0)
+
+
+def test_a_blocked_publish_is_a_failed_run(server, tmp_path, out):
+    episodes = draw_many(3, 4)
+    episodes[0]["actions"][0] = float("nan")
+    state = encode(
+        job(str(write_hdf5(tmp_path / "a.h5", episodes)), str(out), checks={"max_failed": 0}), return_state=True
+    )
+    assert state.is_failed()
+    assert "actions: NaN in row 0 of 3" in state.message
+
+
+def test_the_demo_runs_on_the_embedded_server(tmp_path):
+    hub_model("facebook/dinov2-small")
+    result = subprocess.run([sys.executable, "-m", "latentmill", "demo"], cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert "Starting temporary server on http://127.0.0.1" in result.stderr
+    assert "(24, 384)" in result.stdout
+    assert latentmill.open(tmp_path / "out/demo/dinov2").episodes["length"].tolist() == [24, 17, 30, 21]
