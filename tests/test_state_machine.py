@@ -4,7 +4,7 @@ import itertools
 import shutil
 import tempfile
 import threading
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from unittest import mock
 
@@ -25,15 +25,18 @@ import latentmill
 from latentmill.core.disk import Disk
 from latentmill.core.errors import BlockedError, NotFoundError
 from latentmill.pipeline import writer
+from latentmill.pipeline.reuse import Reusable
 from latentmill.store import log
 from latentmill.store.folder import Folder
 from latentmill.store.gc import collect
 from latentmill.store.tags import set_tag
+from latentmill.store.version import Version
 from support.calls import LENIENT, assert_holds, job, run
 from support.data import draw, write_folder
 
 # The moment before or after some write or deletion, or before some read or listing.
-MOMENTS = st.tuples(st.just("write"), st.integers(0, 17)) | st.tuples(st.just("read"), st.integers(0, 12))
+ALL_MOMENTS = [*(("write", index) for index in range(18)), *(("read", index) for index in range(14))]
+MOMENTS = st.sampled_from(ALL_MOMENTS)
 
 
 class Crash(BaseException):
@@ -54,6 +57,10 @@ class Store(RuleBasedStateMachine):
         self.on_moment = lambda kind: None
         self.cleanup.enter_context(mock.patch.object(writer, "SHARD_EPISODES", 2))
         self.cleanup.enter_context(mock.patch("os.fsync"))
+        # A rival runs inside the other's call, so it would wait for Python 3.11's lock on each cached property.
+        for member in (member for kind in (Version, Reusable) for member in vars(kind).values()):
+            if hasattr(member, "lock"):
+                self.cleanup.enter_context(mock.patch.object(member, "lock", nullcontext()))
         for name in ("create", "delete", "read", "walk"):
             self.cleanup.enter_context(mock.patch.object(Disk, name, self.watched(name, getattr(Disk, name))))
 
@@ -163,7 +170,11 @@ class Store(RuleBasedStateMachine):
         with self.at(moment, None):
             getattr(self, victim)()
 
-    @rule(moment=MOMENTS, rival=st.sampled_from(["gc", "run", "add_and_run", "tag"]))
+    @rule(moment=MOMENTS)
+    def publish_against_gc(self, moment):
+        self.publish_against(moment, "gc")
+
+    @rule(moment=MOMENTS, rival=st.sampled_from(["run", "add_and_run", "tag"]))
     def publish_against(self, moment, rival):
         with self.at(moment, getattr(self, rival)):
             self.add_and_run()
@@ -190,11 +201,33 @@ class Store(RuleBasedStateMachine):
                 assert (again.encoded, again.published) == (0, False)
 
 
-SEARCH = settings(max_examples=60, stateful_step_count=20)
+SEARCH = settings(max_examples=50, stateful_step_count=20)
 
 
 def test_the_store_holds_through_anything():
     run_state_machine_as_test(Store, settings=SEARCH)
+
+
+@pytest.mark.parametrize(
+    ("step", "other"),
+    [
+        ("crash", "add_and_run"),
+        ("crash", "gc"),
+        ("publish_against", "gc"),
+        ("publish_against", "add_and_run"),
+        ("gc_against", "add_and_run"),
+    ],
+)
+def test_every_moment_of_each_crash_and_race(step, other):
+    for moment in ALL_MOMENTS:
+        with ExitStack() as stack:
+            stack.callback((store := Store()).teardown)
+            store.start()
+            store.run()
+            store.edit(0, "frames")
+            store.run()
+            getattr(store, step)(moment, other)
+            store.every_offered_version_is_whole_and_right()
 
 
 def test_the_machine_catches_a_store_that_ignores_what_gc_condemned(monkeypatch):
