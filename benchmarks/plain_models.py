@@ -68,6 +68,13 @@ class WorldModel(nn.Module):
         return self.ln_f(x[-1])
 
 
+def image_decoder() -> nn.Module:
+    """The VAE's other half, from 64 values back to 64 x 64 pixels."""
+    sizes = ((1024, 128, 5), (128, 64, 5), (64, 32, 6), (32, 3, 6))
+    layers = [layer for size in sizes for layer in (nn.ConvTranspose2d(*size, stride=2), nn.ReLU())]
+    return nn.Sequential(nn.Linear(64, 1024), nn.Unflatten(1, (1024, 1, 1)), *layers[:-1], nn.Sigmoid())
+
+
 def iris_tensors() -> dict[str, Tensor]:
     layers: dict[str, nn.Module] = {"encoder.conv_in": nn.Conv2d(3, 64, 3), "encoder.norm_out": nn.GroupNorm(32, 64)}
     layers |= {"encoder.conv_out": nn.Conv2d(64, 512, 3), "pre_quant_conv": nn.Conv2d(512, 512, 1)}

@@ -71,8 +71,8 @@ def test_the_batch_shrinks_for_good_after_memory_runs_out(device):
         encode(lambda frames: model(frames, fits=0), episodes, device, 16)
 
 
-def family_latents(reference, family, episodes, **flags):
-    dataset = FAMILIES[family] | {"encoder": family, "dtype": "float32", "precision": "float32"}
+def family_latents(reference, family, episodes, precision="float32", **flags):
+    dataset = FAMILIES[family] | {"encoder": family, "dtype": "float32", "precision": precision}
     dataset["weights"] = reference / dataset["weights"]
     with tempfile.TemporaryDirectory() as scratch:
         uri = run(job(write_folders(Path(scratch, "source"), episodes), scratch, dataset), **flags).uri
@@ -98,6 +98,21 @@ def test_latents_depend_on_no_batch_shard_or_neighbour(reference, family, device
     np.testing.assert_allclose(
         together, alone, rtol=1e-3 if family == "lewm" else 0, atol=2e-3 if family == "lewm" else 1e-4
     )
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_keeps_within_the_tolerance_where_there_is_a_choice(reference, family, monkeypatch):
+    episodes = [with_states(9, seed) for seed in range(2)]
+    exact = np.concatenate(family_latents(reference, family, episodes)).astype(float)
+    monkeypatch.setattr(precision, "native_precisions", lambda device: ["float16"])
+    monkeypatch.setattr(precision, "time", each_try_is_faster())
+    chosen = np.concatenate(family_latents(reference, family, episodes, precision="auto"))
+    assert np.sqrt(np.mean((chosen - exact) ** 2)) <= 0.012 * np.sqrt(exact.var(0).mean())
+
+
+def each_try_is_faster():
+    ticks = itertools.count(1)
+    return mock.Mock(perf_counter=lambda: -1 / next(ticks))
 
 
 def test_a_run_leaves_torch_s_settings_as_they_were(tmp_path, out):
@@ -140,8 +155,7 @@ def test_tokens_and_frames_that_do_not_vary_stay_in_float32():
 
 def test_the_chosen_precision_is_used_and_recorded(tmp_path, out, monkeypatch):
     monkeypatch.setattr(precision, "native_precisions", lambda device: ["float16"])
-    ticks = itertools.count(1)
-    monkeypatch.setattr(precision, "time", mock.Mock(perf_counter=lambda: -1 / next(ticks)))  # each try is faster
+    monkeypatch.setattr(precision, "time", each_try_is_faster())
     source = write_folders(tmp_path / "source", draw_many(9, 9))
     dataset = SUMS | {"factory": "support.models:convolutional", "input": "float"}
     exact, fast = publish(source, out / "a", dataset | {"precision": "float32"}), publish(source, out / "b", dataset)

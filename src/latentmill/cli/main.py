@@ -28,7 +28,8 @@ class Commands(click.Group):
         except Error as error:
             message, status, report = f"Error: {error}", error.exit_status, getattr(error, "report", None)
         except KeyboardInterrupt as stop:
-            message = "Stopped. Finished episodes are saved: run the same command again to go on."
+            saved = "Finished episodes are saved" if context.invoked_subcommand == "run" else "Nothing is lost"
+            message = f"Stopped. {saved}: run the same command again to go on."
             status = 128 + (signal.SIGTERM if isinstance(stop, Terminated) else signal.SIGINT)
         click.echo(printable(message), err=True)
         if context.meta.get("json"):

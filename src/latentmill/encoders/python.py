@@ -118,4 +118,4 @@ def load(model: Model) -> Encoder:
     wrapper = VideoModel(module, options, stride) if stride else FrameModel(module, options)
     # One call at a time, since a module may keep state in attributes or hooks.
     resize = Resize().overridden(model.recipe)
-    return Encoder(wrapper, resize, batch_pixels=4 * 224 * 224, reentrant=False, time_stride=stride)
+    return Encoder(wrapper, resize, reentrant=False, time_stride=stride)

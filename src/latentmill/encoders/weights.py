@@ -5,7 +5,9 @@ import hashlib
 import json
 import os
 import posixpath
+import sys
 from collections.abc import Collection, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -123,13 +125,15 @@ def _download(files: Mapping[str, FileInfo]) -> tuple[str, dict[str, FileInfo]]:
 def _from_hub(model: str, family: Family, subfolder: str | None) -> tuple[str, str]:
     """The downloaded folder, and the id pinned to the commit that was downloaded."""
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     repository, _, revision = model.partition("@")
     try:
         # One pattern at a time, since many models offer the same tensors in several forms.
         for pattern in (posixpath.join(subfolder or "", pattern) for pattern in family.tensors or ["*"]):
             wanted = [pattern, *(posixpath.join(posixpath.dirname(pattern), name) for name in family.beside)]
-            folder = snapshot_download(repository, revision=revision or None, allow_patterns=wanted)
+            with nullcontext() if sys.stderr.isatty() else disable_progress_bars():
+                folder = snapshot_download(repository, revision=revision or None, allow_patterns=wanted)
             if _matching(_listing(folder, deep=True), pattern):
                 break
     except Exception as error:

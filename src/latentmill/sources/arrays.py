@@ -17,7 +17,7 @@ from latentmill.core.episode import Frames
 from latentmill.core.errors import EpisodeError
 from latentmill.core.storage import FileInfo, is_remote, storage_of
 from latentmill.sources.damage import explained
-from latentmill.sources.limits import CHUNK_BYTES, check_size
+from latentmill.sources.limits import CHUNK_BYTES, check_frame_shape, check_size
 
 SUFFIXES = (".npy", ".npz", ".pt")
 
@@ -69,9 +69,10 @@ def load(array: Array) -> np.ndarray:
     return array.load() if isinstance(array, Stored) else array
 
 
-def frames_of(array: Array) -> Frames:
+def frames_of(array: Array, where: str) -> Frames:
     if not array.shape:
-        raise EpisodeError("Its frames are a single value. Check `source.cameras`.")
+        raise EpisodeError(f"{where} has a single value for its frames. Check `source.cameras`.")
+    check_frame_shape(array.shape[1:], where)
     if isinstance(array, Stored):
         return Frames(len(array), array.chunks)
     rows = max(1, CHUNK_BYTES // max(1, array[:1].nbytes))

@@ -74,7 +74,7 @@ def assemble(
         return array
 
     cameras = {
-        name: images.frames_of(pictures[key]) if key in pictures else arrays.frames_of(checked(key))
+        name: images.frames_of(pictures[key]) if key in pictures else arrays.frames_of(checked(key), where)
         for name, key in selection.cameras.items()
     }
     task = content.get("task")

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import closing
-from functools import partial
 from typing import ClassVar
 
 import h5py
 
-from latentmill.core.episode import Episode, EpisodeRef, Frames
+from latentmill.core.episode import Episode, EpisodeRef
 from latentmill.core.errors import SourceError
 from latentmill.core.job import Direction, SourceSpec
 from latentmill.core.storage import FileInfo
@@ -40,7 +39,7 @@ class FlatHdf5:
         file, selection = self._file(ref.files[0])
         offset, length = ref.at
         rows = range(offset, offset + length)
-        cameras = {name: Frames(length, partial(file.chunks, key, rows)) for name, key in selection.cameras.items()}
+        cameras = {name: file.frames(key, rows) for name, key in selection.cameras.items()}
         return Episode(cameras, selection.load(lambda key: file.array(key, rows)) if length else {})
 
     def close(self) -> None:

@@ -1,15 +1,18 @@
 """Reading HDF5 files from a disk or a bucket, whatever their layout."""
 
+import math
 from collections.abc import Iterator
 
 import h5py
 import hdf5plugin  # noqa: F401  (registers Blosc, Zstandard and the other filters)
 import numpy as np
 
+from latentmill.core.episode import Frames
 from latentmill.core.errors import EpisodeError, SourceError, describe, raise_if_machine_fault
 from latentmill.core.storage import FileInfo, storage_of
+from latentmill.sources.columns import is_image
 from latentmill.sources.damage import explained
-from latentmill.sources.limits import CHUNK_BYTES, check_size
+from latentmill.sources.limits import CHUNK_BYTES, check_frame_shape, check_size
 
 SUFFIXES = (".h5", ".hdf5", ".hdf")
 
@@ -42,9 +45,11 @@ class Hdf5File:
                 found[name] = self.root[name]
         return found
 
-    def chunks(self, key: str, rows: range) -> Iterator[np.ndarray]:
-        """The rows of an array, in runs that follow its storage chunks."""
-        return self._reader(key).read(rows)
+    def frames(self, key: str, rows: range) -> Frames:
+        """Read in runs that follow the array's storage chunks."""
+        reader = self._reader(key)
+        check_frame_shape(reader.row_shape, reader.name)
+        return Frames(len(rows), lambda: reader.read(rows))
 
     def array(self, key: str, rows: range) -> np.ndarray:
         reader = self._reader(key)
@@ -70,9 +75,12 @@ class _RowReader:
     def __init__(self, dataset: h5py.Dataset, name: str) -> None:
         self._dataset = dataset
         self.name = name
-        self.row_bytes = max(1, int(np.prod(dataset.shape[1:], dtype=object)) * dataset.dtype.itemsize)
+        self.row_shape: tuple[int, ...] = dataset.shape[1:]
+        self.row_bytes = max(1, math.prod(self.row_shape) * dataset.dtype.itemsize)
         self._chunk_rows = dataset.chunks[0] if dataset.chunks else 1
         check_size(self._chunk_rows * self.row_bytes, f"{name}: one chunk")
+        if dataset.size and not dataset.chunks and not dataset.id.get_storage_size():
+            raise EpisodeError(f"{name} was never written. Record it again.")
         self._kept: tuple[int, np.ndarray] | None = None
 
     def read(self, rows: range) -> Iterator[np.ndarray]:
@@ -99,7 +107,7 @@ class _RowReader:
                 f"{self.name} has a corrupt chunk in rows {start} to {stop - 1}: {describe(error)}. "
                 "Copy the file again, or list the episode under `source.exclude`."
             ) from None
-        if self._dataset.chunks and values.dtype == np.uint8 and values.ndim > 2:
+        if self._dataset.chunks and values.dtype.kind in "iuf" and is_image(values.shape):
             self._check_written(values, start)
         return values
 

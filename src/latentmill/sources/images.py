@@ -13,8 +13,7 @@ from latentmill.core.errors import EpisodeError
 from latentmill.core.storage import FileInfo, storage_of
 from latentmill.core.text import natural_key
 from latentmill.sources.damage import explained
-from latentmill.sources.limits import CHUNK_BYTES
-from latentmill.sources.pixels import check_frame_size
+from latentmill.sources.limits import CHUNK_BYTES, check_frame_shape
 from latentmill.sources.source import stem
 
 SUFFIXES = (".png", ".jpg", ".jpeg")
@@ -41,12 +40,13 @@ def frames_of(files: Sequence[FileInfo]) -> Frames:
     return Frames(len(files), lambda: _chunks(files))
 
 
-def decode(data: bytes) -> np.ndarray:
+def _decode(file: FileInfo) -> np.ndarray:
     """RGB uint8 [H, W, 3], from a grey, palette, RGBA or 16-bit picture too."""
     from PIL import Image
 
-    with Image.open(io.BytesIO(data), formats=("PNG", "JPEG")) as image:
-        check_frame_size(image.height, image.width)
+    data = io.BytesIO(storage_of(file.uri).read(file.uri))
+    with Image.open(data, formats=("PNG", "JPEG")) as image:
+        check_frame_shape((image.height, image.width), file.uri)
         if image.mode.startswith("I"):  # Pillow's own conversion clips at 255
             return np.rint(np.asarray(image) / 257).astype(np.uint8)[..., None].repeat(3, axis=2)
         # Through RGBA, since a palette may have transparency.
@@ -58,7 +58,7 @@ def _chunks(files: Sequence[FileInfo]) -> Iterator[np.ndarray]:
     shape = None
     for file in files:
         with explained(file):
-            frames.append(decode(storage_of(file.uri).read(file.uri)))
+            frames.append(_decode(file))
         if (shape := shape or frames[-1].shape) != frames[-1].shape:
             raise EpisodeError(f"{file.uri} is {frames[-1].shape[:2]}, but earlier frames are {shape[:2]}. Remove it.")
         if len(frames) * frames[0].nbytes >= CHUNK_BYTES or file is files[-1]:

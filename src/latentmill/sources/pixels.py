@@ -3,7 +3,7 @@
 import numpy as np
 
 from latentmill.core.errors import EpisodeError
-from latentmill.core.job import MAX_FRAME_SIDE, PixelSpec
+from latentmill.core.job import PixelSpec
 
 _CHANNEL_COUNTS = (1, 3, 4)
 OVERSHOOT = 1.25  # resampling leaves float frames a little outside their range
@@ -12,21 +12,11 @@ OVERSHOOT = 1.25  # resampling leaves float frames a little outside their range
 def to_rgb(frames: np.ndarray, spec: PixelSpec) -> np.ndarray:
     """Map [n, H, W], [n, H, W, C] or [n, C, H, W] to RGB uint8 [n, H, W, 3]. Floats need `spec.range`."""
     frames = _channels_last(frames, spec)
-    check_frame_size(*frames.shape[1:3])
     frames = _as_bytes(frames[..., :3], spec)
     if frames.shape[3] == 1:
         frames = frames.repeat(3, axis=3)
-    return np.ascontiguousarray(orient(frames, spec))
-
-
-def orient(frames: np.ndarray, spec: PixelSpec) -> np.ndarray:
     flipped = {"none": (), "vertical": (1,), "horizontal": (2,), "both": (1, 2)}[spec.flip]
-    return np.flip(frames, flipped + ((3,) if spec.order == "bgr" else ()))
-
-
-def check_frame_size(height: int, width: int) -> None:
-    if not (0 < height <= MAX_FRAME_SIDE and 0 < width <= MAX_FRAME_SIDE):
-        raise EpisodeError(f"Frames of {height} x {width} pixels: each side must be from 1 to {MAX_FRAME_SIDE:,}.")
+    return np.ascontiguousarray(np.flip(frames, flipped + ((3,) if spec.order == "bgr" else ())))
 
 
 def _channels_last(frames: np.ndarray, spec: PixelSpec) -> np.ndarray:
