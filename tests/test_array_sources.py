@@ -165,6 +165,22 @@ def test_jpegs_in_a_folder_for_each_camera(source, out):
     cache = publish(source, out, IDENTITY)
     assert (cache.episode_ids, cache.cameras) == (["a"], ["left", "right"])
     np.testing.assert_array_equal(cache[0]["latents.right"][10], Image.open(source / "a/right/10.JPG"))
+    (source / "a/right").rename(source / "a/wrist")
+    assert publish(source, out, IDENTITY).cameras == ["left", "wrist"]
+
+
+def test_a_stray_plot_beside_the_episodes_is_no_episode(source, out):
+    torch.save(EPISODE, source / "a.pt")
+    write_folder(source / "runs/b", EPISODE)
+    for folder in (source, source / "runs", source / "runs/b", source / "runs/b/debug"):
+        save_pictures(folder, FRAMES[:2], "plot_{}.png")
+    assert_holds(cache := publish(source, out), {"a": EPISODE, "runs/b": EPISODE})
+    assert not cache.failures
+
+
+def test_a_source_that_is_one_episode_s_folder_is_named_after_it(source, out):
+    save_pictures(source / "frames", FRAMES)
+    np.testing.assert_array_equal(publish(source, out, IDENTITY)["source"]["latents"], FRAMES)
 
 
 def test_two_series_in_one_folder_are_not_mixed(source, out):

@@ -159,6 +159,11 @@ class TestFolders:
         assert (trial.uri[-8:], trial.encoded, latentmill.open(self.uri).version) == ("trial@v1", 2, 1)
         assert counts(run(self.job, overrides=change)) == (10, 0, 0, 0)
 
+    def test_an_option_that_changes_only_its_type_is_another_recipe(self):
+        for value in (0, 0.0, False):
+            overrides = {"datasets.set.options.seconds_per_frame": value, "source.pixels.range": "255"}
+            assert [run(self.job, overrides=overrides).encoded for _ in range(2)] == [10, 0]
+
     def test_missing_keep_outlives_the_raw_data_but_not_a_rename_or_an_exclusion(self):
         self.job["source"] |= {"missing": "keep"}
         self.episodes |= self.drop(*(f"ep_{index}" for index in range(6)))

@@ -76,6 +76,7 @@ def test_a_file_as_people_save_it_works_like_a_clean_one(load, text, encoding):
         ("[224, 224]", "224x224", "line 10: `datasets.pusht.resize` cannot be '224x224': write [height, width]"),
         ("[224, 224]", "[224, 99999]", "each from 1 to 16384"),
         (": 2\n", ": 0\n", "line 3: `source.frame_stride` cannot be '0'"),
+        ("frame_stride: 2", "pixels: {range: [0, 1]}", "line 3: `source.pixels.range` cannot be"),
         ("frame_stride: 2", "min_age: soon", "write a duration such as 90s"),
         ("store:", "checks: {max_failed: 0.05}\nstore:", "write a share such as 5%"),
         ("store:", "store: a\nstore:", "line 6: `store` is already set on line 5"),

@@ -1,5 +1,6 @@
 """`latentmill demo`: draw a few episodes, encode them through the Prefect flow, and read them back."""
 
+import os
 from pathlib import Path
 
 import click
@@ -24,6 +25,9 @@ datasets:
 @click.argument("folder", default="out/demo", type=click.Path(file_okay=False, path_type=Path))
 def demo(folder: Path) -> None:
     """Draw a few episodes into FOLDER (out/demo), encode them with DINOv2, and read them back."""
+    # Before Prefect loads. A demo should not report its usage to anyone.
+    os.environ.setdefault("DO_NOT_TRACK", "1")
+    os.environ.setdefault("PREFECT_SERVER_ANALYTICS_ENABLED", "false")
     from latentmill import api
     from latentmill.cli.drawing import draw_episodes
     from latentmill.core.disk import Disk

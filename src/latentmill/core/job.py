@@ -69,7 +69,7 @@ Precision = Literal["float32", "float16", "bfloat16"]
 class PixelSpec(Section):
     """What the stored frames cannot tell about themselves."""
 
-    range: Annotated[Literal[1, 255], BeforeValidator(float)] | None = None
+    range: Annotated[Literal[1, 255], BeforeValidator(lambda value: float(str(value)))] | None = None
     channels: Literal["first", "last"] | None = None
     order: Literal["rgb", "bgr"] = "rgb"
     flip: Literal["none", "vertical", "horizontal", "both"] = "none"

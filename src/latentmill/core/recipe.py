@@ -29,9 +29,13 @@ class Recipe(BaseModel):
 
     @property
     def hash(self) -> str:
-        values = self.model_dump(mode="json", exclude_none=True)
-        values["options"] = {name: value for name, value in self.options.items() if value is not None}
-        return hash_json(values)
+        return hash_json(self._hashed())
 
     def differences(self, other: "Recipe") -> list[str]:
-        return [name for name in Recipe.model_fields if getattr(self, name) != getattr(other, name)]
+        """Compared as they are hashed, where an option of 1 is neither 1.0 nor true."""
+        mine, theirs = self._hashed(), other._hashed()
+        return [name for name in Recipe.model_fields if hash_json(mine.get(name)) != hash_json(theirs.get(name))]
+
+    def _hashed(self) -> dict[str, Any]:
+        options = {name: value for name, value in self.options.items() if value is not None}
+        return self.model_dump(mode="json", exclude_none=True) | {"options": options}

@@ -99,8 +99,8 @@ def selection_of(spec: SourceSpec) -> dict[str, Any]:
 
 
 def _stamp(ref: EpisodeRef, settings: str) -> str:
-    # The names count too, since they tell which file is which frame or column.
-    files = [(file.uri.rpartition("/")[2], file.stamp, file.inode) for file in ref.files]
+    # The names count too, since they tell which file is which camera, frame or column.
+    files = [(file.uri.rsplit("/", 2)[-2:], file.stamp, file.inode) for file in ref.files]
     return hash_bytes(f"{settings} {ref.at} {files}".encode())
 
 

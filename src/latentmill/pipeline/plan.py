@@ -18,6 +18,7 @@ from latentmill.store.records import Entry, Manifest
 from latentmill.store.version import Version, by_episode
 
 MISFIT = "misfit"  # the stamp of an episode that failed only by differing from the others
+_FAILED = " failed in "
 
 
 @dataclass
@@ -101,7 +102,7 @@ def _plan_from(heads: dict[str, Entry], job: Job, request: Request, run: str, at
 
 def failure_stamp(stamp: str) -> str:
     """A newer release may be able to read what this one could not."""
-    return f"{stamp} failed in {RELEASE}"
+    return stamp + _FAILED + RELEASE
 
 
 def _compare(plan: DatasetPlan, current: Version | None, listing: Listing, request: Request, run: str) -> None:
@@ -162,7 +163,7 @@ def _find_absent(plan: DatasetPlan, known: dict[str, str], listing: Listing, dam
         # A file that is still being written is listed under its own name, in place of the episodes inside.
         if episode in listing.episodes or (plan.carries_over and episode.rpartition("/")[0] in listing.too_young):
             continue
-        is_whole = episode not in damaged and stamp != MISFIT and " " not in stamp
+        is_whole = episode not in damaged and stamp != MISFIT and _FAILED not in stamp
         (plan.expired if may_keep and is_whole and is_included(episode) else plan.removed).append(episode)
 
 

@@ -29,21 +29,24 @@ class Episodes:
 
     @staticmethod
     def recognises(tree: Tree) -> bool:
-        return bool(tree.ending(".pt")) or any(map(_holds_frames, tree.files))
+        return bool(tree.ending(".pt")) or any(
+            _is_array_of_an_episode(name) or images.is_frame(name) for name in tree.files
+        )
 
     def episodes(self, tree: Tree) -> Iterator[EpisodeRef]:
-        controlled = {posixpath.dirname(name) for name in tree.files if _is_controls(name)}
-        owners = {posixpath.dirname(name): _owner(name, controlled) for name in tree.files if _holds_frames(name)}
-        owners |= {folder: folder for folder in owners.values()}
+        with_arrays = {posixpath.dirname(name) for name in tree.files if _is_array_of_an_episode(name)}
+        owners = {posixpath.dirname(name): _owner(name, with_arrays) for name in tree.files if images.is_frame(name)}
+        whole_files = [name for name in tree.ending(".pt") if posixpath.dirname(name) not in with_arrays]
+        yield from (EpisodeRef(stem(name), (tree.files[name],), at=(_WHOLE_FILE,)) for name in whole_files)
+
+        # Pictures in a folder that holds other episodes, such as plot_1.png, are not frames.
+        above = {parent for name in (*whole_files, *with_arrays, *owners.values()) for parent in _parents(name)}
+        owners = {folder: owner for folder, owner in owners.items() if owner in with_arrays or owner not in above}
+        owners |= {folder: folder for folder in (*with_arrays, *owners.values())}
         folders: dict[str, dict[str, FileInfo]] = defaultdict(dict)
         for name, info in tree.files.items():
-            folder = posixpath.dirname(name)
-            if folder in owners:
-                folders[owners[folder]][name.removeprefix(owners[folder]).lstrip("/")] = info
-            elif folder in controlled:
-                folders[folder][posixpath.basename(name)] = info  # its frames are missing, which must not pass unseen
-            elif name.lower().endswith(".pt"):
-                yield EpisodeRef(stem(name), (info,), at=(_WHOLE_FILE,))
+            if (owner := owners.get(posixpath.dirname(name))) is not None:
+                folders[owner][name.removeprefix(owner).lstrip("/")] = info
         for folder, files in folders.items():
             pictures = [] if any(name.lower() in _FRAME_FILES for name in files) else filter(images.is_frame, files)
             used = [*sorted(wanted_files(files, self._spec)), *sorted(pictures)] or sorted(files)
@@ -67,21 +70,23 @@ class Episodes:
         pass
 
 
-def _holds_frames(name: str) -> bool:
-    return posixpath.basename(name).lower() in _FRAME_FILES or images.is_frame(name)
+def _is_array_of_an_episode(name: str) -> bool:
+    """Actions alone make an episode too, whose missing frames must not pass unseen."""
+    pattern = r"frames\.(npy|pt)|(action|reward)s?\.(npy|npz|pt)"
+    return re.fullmatch(pattern, posixpath.basename(name).lower()) is not None
 
 
-def _is_controls(name: str) -> bool:
-    return re.fullmatch(r"(action|reward)s?\.(npy|npz|pt)", posixpath.basename(name).lower()) is not None
+def _parents(path: str) -> Iterator[str]:
+    while path:
+        path = posixpath.dirname(path)
+        yield path
 
 
-def _owner(name: str, controlled: set[str]) -> str:
-    """The episode's folder. Pictures may lie one level below it, in a folder for each camera."""
+def _owner(name: str, with_arrays: set[str]) -> str:
+    """The episode's folder for a picture, which may lie one level below it, in a folder for each camera."""
     folder = posixpath.dirname(name)
     parent, own_name = posixpath.split(folder)
-    is_camera = (
-        images.is_frame(name) and folder not in controlled and (parent in controlled or own_name in _FRAME_FOLDERS)
-    )
+    is_camera = folder not in with_arrays and (parent in with_arrays or own_name in _FRAME_FOLDERS)
     return parent if is_camera else folder
 
 

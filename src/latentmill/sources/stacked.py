@@ -36,7 +36,7 @@ class Stacked:
         if tree.is_one_file:
             raise SourceError(f"{self._spec.path} leaves out the actions beside it. Name its folder as the source.")
         folders: dict[str, dict[str, FileInfo]] = defaultdict(dict)
-        for name, info in sorted(tree.files.items()):
+        for name, info in sorted(tree.ending(".npy", ".npz").items()):
             folders[posixpath.dirname(name)][posixpath.basename(name)] = info
         for folder, files in folders.items():
             if "frames.npy" not in map(str.lower, files):
