@@ -31,7 +31,7 @@ class Listing:
     def hash(self) -> str:
         """Where this is as it was, so is every episode."""
         files = sorted(f"{name}\0{file.stamp}\0{file.inode}" for name, file in self._tree.files.items())
-        text = "\0".join([RELEASE, self.spec.model_dump_json(), *files])
+        text = "\0".join([RELEASE, self.spec.model_dump_json(exclude={"path"}), *files])
         return hash_bytes(text.encode(errors="surrogateescape"))
 
     @cached_property
@@ -61,7 +61,7 @@ class Listing:
     @cached_property
     def stamps(self) -> dict[str, str]:
         settings = hash_json([self.format, self.spec.reading_settings()])
-        return {ref.id: _stamp(ref, settings) for ref in self.episodes.values()}
+        return {ref.id: _stamp(ref, self.spec.path, settings) for ref in self.episodes.values()}
 
     @cached_property
     def too_young(self) -> set[str]:
@@ -98,9 +98,9 @@ def selection_of(spec: SourceSpec) -> dict[str, Any]:
     return spec.model_dump(mode="json", include={"cameras", "actions"}, exclude_none=True)
 
 
-def _stamp(ref: EpisodeRef, settings: str) -> str:
+def _stamp(ref: EpisodeRef, root: str, settings: str) -> str:
     # The names count too, since they tell which file is which camera, frame or column.
-    files = [(file.uri.rsplit("/", 2)[-2:], file.stamp, file.inode) for file in ref.files]
+    files = [(file.uri.removeprefix(root), file.stamp, file.inode) for file in ref.files]
     return hash_bytes(f"{settings} {ref.at} {files}".encode())
 
 
