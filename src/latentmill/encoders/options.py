@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, JsonValue, PositiveInt
 
+from latentmill.core.errors import JobError
 from latentmill.core.hashing import hash_bytes
 from latentmill.core.job import Section
 from latentmill.encoders.factory import check_name, find_source
@@ -83,6 +84,11 @@ def members(weights: "Weights") -> list[str]:
     """The names in the checkpoint, if it is a zip archive."""
     try:
         with zipfile.ZipFile(weights.path) as archive:
-            return archive.namelist()
+            listed = archive.infolist()
     except zipfile.BadZipFile:
         return []
+    if (claimed := sum(item.file_size for item in listed)) > max(2**30, 100 * weights.path.stat().st_size):
+        raise JobError(
+            f"{weights.path} claims to unpack to {claimed / 2**30:,.0f} GiB, as no weights do. Copy it again."
+        )
+    return [item.filename for item in listed]
