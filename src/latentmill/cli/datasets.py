@@ -48,7 +48,8 @@ def describe_version(version: "Version") -> Iterator[str]:
     from latentmill.reading.cache import Cache
 
     manifest, recipe = version.manifest, version.manifest.recipe
-    settings = recipe.options | recipe.model_dump(exclude_defaults=True, exclude={"options", "weights", "revision"})
+    settings = recipe.model_dump(exclude_defaults=True, exclude={"options", "weights", "revision"})
+    settings |= {key: value for key, value in recipe.options.items() if value is not None}
     yield f"{version.uri}: {count(manifest.episodes, 'episode')}, {count(manifest.frames, 'frame')}"
     yield from table(
         [
