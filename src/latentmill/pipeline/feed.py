@@ -56,7 +56,7 @@ class Feed:
 
     def read(self, refs: Iterable[EpisodeRef]) -> Iterator[Chunk | Reading]:
         for ref in refs:
-            reading = Reading(ref, [name for name, dataset in self._plan.datasets.items() if ref.id in dataset.todo])
+            reading = Reading(ref, [name for name, dataset in self._plan.datasets.items() if ref.id in dataset.to_read])
             try:
                 yield from self._read(reading)
             except EpisodeError as error:

@@ -29,7 +29,7 @@ class DatasetPlan:
     base: Entry  # the log's head when the source was listed
     base_recipe: str | None = None
     carries_over: bool = False  # whether the current version's episodes can stand beside new ones, unread
-    todo: dict[str, str] = field(default_factory=dict)  # episodes to read, and why
+    to_read: dict[str, str] = field(default_factory=dict)  # episodes to read, and why
     adopted: dict[str, str] = field(default_factory=dict)  # episodes that an unpublished receipt has, and which
     receipts: list[str] = field(default_factory=list)  # the unpublished receipts that workers may build on
     deferred: dict[str, str] = field(default_factory=dict)
@@ -93,7 +93,7 @@ def _plan_from(heads: dict[str, Entry], job: Job, request: Request, run: str, at
     begin = partial(Plan, run, attempt, job, request, listing.hash, datasets=datasets)
     if len(settled) == len(datasets):
         return begin(settled[0].source_format, settled[0].alignment, episodes=[], stamps={})
-    needed = [ref for name, ref in listing.episodes.items() if any(name in plan.todo for plan in datasets.values())]
+    needed = [ref for name, ref in listing.episodes.items() if any(name in plan.to_read for plan in datasets.values())]
     file_order = {uri: index for index, uri in enumerate(dict.fromkeys(ref.files[0].uri for ref in needed))}
     needed.sort(key=lambda ref: (file_order[ref.files[0].uri], ref.at))
     stamps = {ref.id: listing.stamps[ref.id] for ref in needed}
@@ -134,8 +134,8 @@ def _compare(plan: DatasetPlan, current: Version | None, listing: Listing, reque
     if reasons or plan.removed:
         reasons |= {episode: "failed before" for episode in ids if known.get(episode) == MISFIT}
     plan.deferred = {episode: "younger than `source.min_age`" for episode in reasons if episode in listing.too_young}
-    plan.todo = {episode: why for episode, why in reasons.items() if episode not in plan.deferred}
-    if plan.todo:
+    plan.to_read = {episode: why for episode, why in reasons.items() if episode not in plan.deferred}
+    if plan.to_read:
         _adopt(plan, current, listing, request.force, run)
 
 
@@ -179,7 +179,7 @@ def _adopt(plan: DatasetPlan, current: Version | None, listing: Listing, force: 
             continue
         plan.receipts.append(path)
         for outcome in receipt.outcomes:
-            is_current = outcome.episode in plan.todo and outcome.stamp == listing.stamps[outcome.episode]
+            is_current = outcome.episode in plan.to_read and outcome.stamp == listing.stamps[outcome.episode]
             if is_current and outcome.rows and is_sound(outcome.rows):
                 plan.adopted[outcome.episode] = path
-                del plan.todo[outcome.episode]
+                del plan.to_read[outcome.episode]

@@ -32,7 +32,7 @@ def publish(plan: Plan, name: str) -> DatasetReport:
     folder = Folder(dataset.uri)
     current = Version.current(folder, dataset.base)
     report = standing_report(dataset, current)
-    is_idle = current and dataset.carries_over and not (dataset.todo or dataset.adopted or dataset.removed)
+    is_idle = current and dataset.carries_over and not (dataset.to_read or dataset.adopted or dataset.removed)
     if is_idle and not plan.attempt:
         return report
 
@@ -72,7 +72,7 @@ def _outcomes(plan: Plan, dataset: DatasetPlan, found: dict[str, Receipt]) -> li
         if receipts.is_from(path, plan.run, plan.attempt) or dataset.adopted.get(outcome.episode) == path
     }
     is_sound = receipts.soundness_check(Folder(dataset.uri), dataset.base)
-    wanted = [*dataset.todo, *dataset.adopted]
+    wanted = [*dataset.to_read, *dataset.adopted]
     if lost := [episode for episode in wanted if episode not in outcomes or not is_sound(outcomes[episode].rows)]:
         raise DamageError(f"{dataset.uri} has no usable receipt for the episodes {some(lost)}. Run again.")
     return [outcomes[episode] for episode in wanted]

@@ -68,6 +68,6 @@ def _carry_out(first: Plan, steps: Steps) -> dict[str, DatasetReport]:
 def _preview(plan: Plan, name: str) -> DatasetReport:
     dataset = plan.datasets[name]
     report = standing_report(dataset, Version.current(Folder(dataset.uri), dataset.base))
-    report.planned = dataset.todo | dict.fromkeys(dataset.adopted, "adopted from an unfinished run")
+    report.planned = dataset.to_read | dict.fromkeys(dataset.adopted, "adopted from an unfinished run")
     report.planned |= dict.fromkeys(dataset.removed, "removed")
     return report
