@@ -39,6 +39,7 @@ def test_sigkill_at_random_moments_never_shows_a_wrong_version(tmp_path, store):
     chance, source, episodes, snapshots = random.Random(0), tmp_path / "source", {}, {}
     described, kills, survived, window = job(source, store), 0, 0, 0.2
     while kills < KILLS:
+        earlier = dict(episodes)
         for index in chance.sample(range(12), 4):
             episodes[f"ep_{index}"] = draw(chance.randint(2, 9), chance.randrange(10**6))
             write_folder(source / f"ep_{index}", episodes[f"ep_{index}"])
@@ -52,7 +53,11 @@ def test_sigkill_at_random_moments_never_shows_a_wrong_version(tmp_path, store):
         window *= 1.1 if is_killed else 0.7  # so that the moments cover a whole run, on any machine
         with suppress(FileNotFoundError):
             cache = latentmill.open(f"{store}/set")
-            assert_holds(cache, snapshots.setdefault(cache.version, dict(episodes)))
+            # The server may finish a killed run's last request only after we have looked.
+            is_late = {name: cache[name]["actions"].tobytes() for name in cache.episode_ids} != {
+                name: episode["actions"].tobytes() for name, episode in episodes.items()
+            }
+            assert_holds(cache, snapshots.setdefault(cache.version, earlier if is_late else dict(episodes)))
             assert not cache.failures
     assert survived
     assert_settles(described, episodes)
@@ -74,7 +79,7 @@ def test_a_killed_run_s_finished_shards_are_adopted(tmp_path, store):
     process.kill()
     process.join()
     saved = 2 * len(Folder(f"{store}/set").list("receipts"))
-    assert counts(run(described)) == (20 - saved, saved, 0, 0)
+    assert counts(run(described)) in [(20 - n, n, 0, 0) for n in (saved, saved + 2)]  # one may have been in flight
     assert_settles(described, episodes)
 
 

@@ -26,9 +26,8 @@ def completed_tasks(client, state, expected):
     """Prefect records task runs in the background."""
     deadline, of_the_run = time.monotonic() + 60, FlowRunFilter(id={"any_": [state.state_details.flow_run_id]})
     while True:
-        names = sorted(
-            task.name for task in client.read_task_runs(flow_run_filter=of_the_run) if task.state.is_completed()
-        )
+        tasks = client.read_task_runs(flow_run_filter=of_the_run)
+        names = sorted(task.name for task in tasks if task.state and task.state.is_completed())
         if len(names) >= expected or time.monotonic() > deadline:
             return names
         time.sleep(0.2)
