@@ -1,25 +1,27 @@
-"""The flow that brings a job's datasets up to date."""
+"""The parent flow, which brings a job's datasets up to date, and the child flow, which encodes its shards."""
 
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
+from uuid import UUID
 
-from prefect import flow, get_run_logger
-from prefect.utilities.annotations import quote
+from prefect import flow, get_client, get_run_logger
 
-from latentmill.core.job import Request
+from latentmill.core.errors import BlockedError, Error
+from latentmill.core.job import Job, Request
 from latentmill.core.report import RunReport
-from latentmill.core.text import printable
-from latentmill.pipeline.jobs import load_job
+from latentmill.flows import display, handover
+from latentmill.flows.children import Children
+from latentmill.flows.overlap import Overlap
+from latentmill.pipeline.fleet.board import Ticket
+from latentmill.pipeline.fleet.dispatch import dispatch
+from latentmill.pipeline.fleet.shards import cut
+from latentmill.pipeline.jobs import check_same_settings, load_job
 from latentmill.pipeline.plan import Plan
 from latentmill.pipeline.run import Steps, run_job
-from latentmill.pipeline.worker import Worker
 from latentmill.tasks import steps
 
-SHARD_FRAMES = 50_000
-SHARD_EPISODES = 500
 
-
-@flow(name="encode", persist_result=False)
+@flow(name="encode", flow_run_name=display.run_name, persist_result=False)
 def encode(
     job: str | dict[str, Any],
     force: bool = False,
@@ -31,22 +33,68 @@ def encode(
 ) -> RunReport:
     """Encode what is new or changed, and publish it. The parameters are those of `latentmill.run`."""
     request = Request.checked(force=force, episodes=episodes, limit_episodes=limit_episodes)
-    tasks = Steps(_encode_shards, steps.plan, lambda plan, name: steps.publish(_quoted(plan), name))
-    report = run_job(load_job(job, overrides, as_name), request, tasks, dry_run)
-    logger = get_run_logger()
-    for dataset in report.datasets.values():
-        logger.info("%s: %d encoded, %d reused", printable(dataset.uri), dataset.encoded, dataset.reused)
-        for failure in dataset.failed:
-            logger.warning("Episode %s failed: %s", printable(failure["episode"]), printable(failure["reason"]))
+    loaded = load_job(job, overrides, as_name)
+    if not display.is_deployed():
+        return _run(loaded, request, dry_run, Steps(_encode_here, steps.plan, steps.publish))
+    if overrides:
+        check_same_settings(load_job(job), loaded)
+    with get_client(sync_client=True) as client, closing(Overlap(client)) as overlap:
+
+        def fan_out(plan: Plan) -> list[str]:
+            progress = display.Progress(plan)
+            return dispatch(plan, Children(client, loaded.deploy.pools, overlap.trim), progress.show_finished)
+
+        fleet = Steps(fan_out, steps.plan, steps.publish)
+        return (
+            _run(loaded, request, dry_run, fleet) if dry_run or as_name else _run_and_announce(loaded, request, fleet)
+        )
+
+
+@flow(name="encode-shards", persist_result=False)
+def encode_shards(ticket: Ticket, parent: UUID) -> int:
+    """Started by the parent flow, on one GPU."""
+    from latentmill.pipeline.fleet.child import take_shards
+
+    with get_client(sync_client=True) as client:
+
+        def is_wanted() -> bool:
+            with suppress(Exception):  # the work needs no server
+                return not client.read_flow_run(parent).state.is_final()  # type: ignore[union-attr]
+            return True
+
+        return take_shards(ticket, is_wanted, steps.encode_shard)
+
+
+def _run_and_announce(job: Job, request: Request, fleet: Steps) -> RunReport:
+    try:
+        handover.announce(job)  # what a parent that died had published, before this run supersedes it
+    except Error as error:
+        get_run_logger().warning("%s", error)
+    try:
+        report = _run(job, request, False, fleet)
+    except Error:
+        with suppress(Error):
+            handover.announce(job)  # the job's other datasets
+        raise
+    handover.announce(job)
     return report
 
 
-def _encode_shards(plan: Plan) -> None:
+def _run(job: Job, request: Request, dry_run: bool, tasks: Steps) -> RunReport:
+    try:
+        report = run_job(job, request, tasks, dry_run)
+    except BlockedError as error:
+        if error.report:
+            display.show_report(error.report)
+        raise
+    display.show_report(report, dry_run)
+    return report
+
+
+def _encode_here(plan: Plan) -> list[str]:
+    from latentmill.pipeline.worker import Worker
+
     with closing(Worker(plan)) as worker:
-        for shard in plan.shards(SHARD_FRAMES, SHARD_EPISODES):
-            steps.encode_shard(worker, _quoted(shard), f"episodes {shard[0].id} to {shard[-1].id}")
-
-
-def _quoted(value: Any) -> Any:
-    """Or Prefect would walk through every episode in search of futures."""
-    return quote(value)
+        for shard in cut(plan, slots=1):
+            steps.encode_shard(worker, shard)
+    return []

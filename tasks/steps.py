@@ -1,30 +1,46 @@
-"""The three steps of a run, as tasks."""
+"""The steps of a run, as tasks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
-from prefect import task
+from prefect import get_run_logger, task
 from prefect.cache_policies import NO_CACHE
+from prefect.client.schemas import State
+from prefect.states import Failed
 
-from latentmill.core.episode import EpisodeRef
 from latentmill.core.job import Job, Request
 from latentmill.core.report import DatasetReport
+from latentmill.core.text import printable
 from latentmill.pipeline import publish as publishing
+from latentmill.pipeline.fleet.shards import Shard, label
 from latentmill.pipeline.plan import Plan, make_plan
-from latentmill.pipeline.worker import Worker
 
-# The store is the only record of what is done, so Prefect keeps no results of its own.
+if TYPE_CHECKING:
+    from latentmill.pipeline.worker import Worker
+
+# The store is the only record of what is done, so Prefect keeps no results of its own. Arguments are bound before
+# Prefect sees them, or it would walk through every episode in search of futures.
 
 
-@task(task_run_name="plan", cache_policy=NO_CACHE, persist_result=False)
+@task(name="step", task_run_name="{name}", cache_policy=NO_CACHE, persist_result=False)
+def _step(name: str, work: Callable[[], Any]) -> Any:
+    return work()
+
+
 def plan(job: Job, request: Request, run: str, attempt: int) -> Plan:
-    return make_plan(job, request, run, attempt)
+    return _step("plan", lambda: make_plan(job, request, run, attempt))
 
 
-@task(task_run_name="encode {label}", cache_policy=NO_CACHE, persist_result=False)
-def encode_shard(worker: Worker, episodes: Sequence[EpisodeRef], label: str) -> None:
-    worker.encode(episodes)
+def encode_shard(worker: "Worker", shard: Shard) -> None:
+    _step(f"encode {printable(label(shard))}", lambda: worker.encode(shard))
 
 
-@task(task_run_name="publish {name}", cache_policy=NO_CACHE, persist_result=False)
 def publish(plan: Plan, name: str) -> DatasetReport:
-    return publishing.publish(plan, name)
+    return _step(f"publish {name}", lambda: publishing.publish(plan, name))
+
+
+@task(name="failed episode", task_run_name="episode {episode}", cache_policy=NO_CACHE, persist_result=False)
+def failed_episode(episode: str, reason: str) -> State[None]:
+    """Leaves a failed task run under the episode's own name, which is where people look in the UI."""
+    get_run_logger().error("Episode %s %s", episode, reason)
+    return Failed(message=reason)

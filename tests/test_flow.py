@@ -10,7 +10,8 @@ from prefect.client.schemas.filters import FlowRunFilter
 from prefect.testing.utilities import prefect_test_harness
 
 import latentmill
-from latentmill.flows import encode, encoding
+from latentmill.flows import encode
+from latentmill.pipeline.fleet import shards
 from support.calls import assert_holds, counts, job, save_job
 from support.data import draw_many, write_hdf5
 from support.needs import hub_model
@@ -34,14 +35,14 @@ def completed_tasks(client, state, expected):
 
 
 def test_the_flow_publishes_what_run_does_with_a_task_for_each_shard(server, tmp_path, out, monkeypatch):
-    monkeypatch.setattr(encoding, "SHARD_FRAMES", 6)
+    monkeypatch.setattr(shards, "MOST_FRAMES", 6)
     source = write_hdf5(tmp_path / "a.h5", episodes := draw_many(3, 4, 5, 2, 1))
     path = str(save_job(tmp_path / "job.yaml", job(source, out)))
     state = encode(path, return_state=True)
     assert counts(state.result().datasets["set"]) == (5, 0, 0, 0)
     assert_holds(latentmill.open(out / "set"), episodes)
-    shards = [f"encode episodes {span}" for span in ("0 to 1", "2 to 3", "4 to 4")]
-    assert completed_tasks(server, state, 5) == [*shards, "plan", "publish set"]
+    names = ["encode episode 4", "encode episodes 0 to 1", "encode episodes 2 to 3", "plan", "publish set"]
+    assert completed_tasks(server, state, 5) == names
     assert not latentmill.run(path).datasets["set"].published
     assert counts(encode(path, force=True, episodes=["3"]).datasets["set"]) == (1, 4, 0, 0)
 

@@ -53,9 +53,25 @@ def open(uri: str | os.PathLike[str]) -> Cache:
     return Cache(Version.named(uri))
 
 
-def _encode_here(plan: Plan, device: str | None, batch_size: int | None, progress: bool | None) -> None:
+def _devices(names: str | None) -> list[str]:
+    if names is None:
+        return []
+    from latentmill.encoders.device import devices_named
+
+    return devices_named(names)
+
+
+def _encode_here(plan: Plan, device: str | None, batch_size: int | None, progress: bool | None) -> list[str]:
+    from latentmill.pipeline.fleet.dispatch import dispatch
+    from latentmill.pipeline.fleet.processes import Processes
     from latentmill.pipeline.progress import Progress
     from latentmill.pipeline.worker import Worker
 
-    with closing(Worker(plan, device, batch_size)) as worker, closing(Progress(plan, progress)) as bar:
-        worker.encode(plan.episodes, bar)
+    devices = _devices(device)
+    with closing(Progress(plan, progress)) as bar:
+        if len(devices) > 1:
+            with closing(Processes(devices, batch_size)) as crew:
+                return dispatch(plan, crew, bar.show_finished)
+        with closing(Worker(plan, devices[0] if devices else None, batch_size)) as worker:
+            worker.encode(plan.episodes, bar)
+    return []

@@ -1,5 +1,7 @@
 """Factories for the `python` encoder, whose outputs NumPy can predict."""
 
+import os
+import signal
 import time
 from pathlib import Path
 
@@ -28,6 +30,18 @@ def sums(weights, seconds_per_frame=0):
         return channel_sums(frames) + offset
 
     return Lambda(encode)
+
+
+def deadly(weights, seconds_per_frame=0):
+    """Like `sums`, but a frame whose first pixel is 255 kills the process."""
+    encode = sums(weights, seconds_per_frame)
+
+    def encode_or_die(frames):
+        if (frames[:, 0, 0, 0] == 255).any():
+            os.kill(os.getpid(), signal.SIGKILL)
+        return encode(frames)
+
+    return Lambda(encode_or_die)
 
 
 def identity(weights):

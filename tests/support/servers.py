@@ -1,21 +1,18 @@
 """S3 servers on loopback, and a small disk that can really fill up."""
 
 import logging
-import os
 import shutil
-import socket
 import subprocess
 import threading
-import time
 import uuid
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import boto3
 from botocore.config import Config
-from botocore.exceptions import BotoCoreError, ClientError
 
-from support.needs import ROOT, lacking
+import services
+from support.needs import lacking
 
 
 class S3Server:
@@ -62,45 +59,11 @@ class Moto(S3Server):
         self._server.shutdown()
 
 
-class SeaweedFS(S3Server):
+class SeaweedFS(services.SeaweedFS, S3Server):
     def __init__(self, folder, volumes=None):
-        weed = shutil.which("weed", path=f"{ROOT}/.venv/seaweedfs/bin:{os.environ['PATH']}")
-        if weed is None:
+        if services.find_weed() is None:
             lacking("SeaweedFS: run `make seaweedfs`")
-        options = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
-        ports = dict(zip(options, _free_ports(len(options)), strict=True))
-        self.endpoint = f"http://127.0.0.1:{ports['s3.port']}"
-        self._log = folder / "weed.log"
-        self._command = [
-            *(weed, "server", "-s3", f"-dir={volumes or folder}", f"-master.dir={folder}"),
-            *("-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false", "-master.peers=none"),
-            *("-master.volumeSizeLimitMB=256", "-volume.max=64", "-volume.minFreeSpace=0", "-s3.port.iceberg=0"),
-            *(f"-{option}={port}" for option, port in ports.items()),
-        ]
-        self.start()
-
-    def start(self):
-        with self._log.open("ab") as log:
-            self._process = subprocess.Popen(self._command, stdout=log, stderr=log, cwd=self._log.parent)
-        client, deadline = self.client, time.monotonic() + 90
-        while time.monotonic() < deadline and self._process.poll() is None:
-            with suppress(BotoCoreError, ClientError):
-                client.create_bucket(Bucket="lab")
-            with suppress(BotoCoreError, ClientError):
-                client.put_object(Bucket="lab", Key="ready", Body=b"yes")
-                return
-            time.sleep(0.2)
-        self.stop()
-        raise RuntimeError(f"SeaweedFS did not start:\n{self._log.read_text()[-3000:]}")
-
-    def stop(self):
-        self._process.kill()  # SIGTERM would take half a minute
-        self._process.wait()
-
-
-def _free_ports(count):
-    with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+        super().__init__(folder, volumes)
 
 
 @contextmanager

@@ -7,7 +7,7 @@ import click
 
 from latentmill.cli.datasets import describe_version
 from latentmill.cli.output import say
-from latentmill.cli.run import summary
+from latentmill.core.summary import summary
 
 JOB = """\
 source:

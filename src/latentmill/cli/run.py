@@ -1,20 +1,13 @@
 """`latentmill run`."""
 
 import json
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from latentmill.cli.output import json_option, say
 from latentmill.core.errors import BlockedError, JobError
-from latentmill.core.text import count, some
-
-if TYPE_CHECKING:
-    from latentmill.core.report import DatasetReport, RunReport
-
-MOST_FAILURES_SHOWN = 10
+from latentmill.core.summary import dataset_summary, details, summary
 
 
 @click.command()
@@ -28,7 +21,7 @@ MOST_FAILURES_SHOWN = 10
 @click.option("--dry-run", is_flag=True, help="Say what would be encoded and why. Write nothing.")
 @click.option("--set", "settings", multiple=True, metavar="KEY=VALUE", help="Override a dotted job key.")
 @click.option("--as", "as_name", metavar="NAME", help="Publish under another name.")
-@click.option("--device", metavar="DEVICE", help="cpu or cuda:N. Default: the first GPU, if there is one.")
+@click.option("--device", metavar="D,D", help="cpu, cuda:N, a list, or cuda for all. Default: the first GPU, if any.")
 @click.option("--batch-size", type=click.IntRange(1), metavar="N", help="Default: sized for the hardware.")
 @json_option
 def run(job: str, episodes: str | None, settings: tuple[str, ...], as_json: bool, **flags: Any) -> None:
@@ -40,46 +33,11 @@ def run(job: str, episodes: str | None, settings: tuple[str, ...], as_json: bool
         report = api.run(job, episodes=names, overrides=dict(map(_override, settings)), **flags)
     except BlockedError as error:
         for dataset in error.report.datasets.values() if error.report else ():
-            say(_details(dataset) if dataset.blocked else _dataset_summary(dataset, dry_run=False), err=True)
+            say(details(dataset) if dataset.blocked else dataset_summary(dataset, dry_run=False), err=True)
         raise
     say(summary(report, flags["dry_run"]), err=True)
     if as_json:
         click.echo(json.dumps(report.to_dict()))
-
-
-def summary(report: "RunReport", dry_run: bool = False) -> Iterator[str]:
-    for dataset in report.datasets.values():
-        yield from _dataset_summary(dataset, dry_run)
-    frames = sum(dataset.frames for dataset in report.datasets.values())
-    work = f": {count(frames, 'frame')} encoded, {frames / report.seconds:,.0f} frames/s in all" if frames else ""
-    yield f"Took {report.seconds:,.1f} s{work}."
-
-
-def _dataset_summary(dataset: "DatasetReport", dry_run: bool) -> Iterator[str]:
-    counts = {"encoded": dataset.encoded, "reused": dataset.reused, "removed": dataset.removed}
-    totals = ", ".join(f"{number:,} {name}" for name, number in (counts | {"failed": len(dataset.failed)}).items())
-    if dry_run:
-        yield f"Dry run for {dataset.uri}: " + ("a run would take up" if dataset.planned else "nothing to do")
-        yield from _grouped(dataset.planned, "")
-    else:
-        yield f"Published {dataset.uri}: {totals}." if dataset.published else f"{dataset.uri} is up to date: {totals}."
-    yield from _details(dataset)
-
-
-def _details(dataset: "DatasetReport") -> Iterator[str]:
-    for failure in dataset.failed[:MOST_FAILURES_SHOWN]:
-        yield f"  Episode {failure['episode']} failed to {failure['stage']}: {failure['reason']}"
-    if (rest := len(dataset.failed) - MOST_FAILURES_SHOWN) > 0:
-        yield f"  And {rest:,} more failed. --json lists all."
-    yield from _grouped(dataset.deferred, "left for the next run, ")
-    yield from (f"  Warning: {warning}" for warning in dataset.warnings)
-
-
-def _grouped(reasons: Mapping[str, str], verdict: str) -> Iterator[str]:
-    episodes = defaultdict(list)
-    for episode, reason in reasons.items():
-        episodes[reason].append(episode)
-    return (f"  {count(len(ids), 'episode')} ({verdict}{reason}): {some(ids)}" for reason, ids in episodes.items())
 
 
 def _override(setting: str) -> tuple[str, Any]:

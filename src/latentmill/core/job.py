@@ -121,11 +121,36 @@ class Checks(Section):
     max_removed: Limit = "20%"
 
 
+def _check_prefect_name(name: str) -> str:
+    if not name.strip() or set(name) & set("/%&><"):
+        raise ValueError("Prefect takes no name with / % & > or <")
+    return name
+
+
+def _check_deployment(name: str) -> str:
+    if not re.fullmatch(r"[^/]+/[^/]+", name):
+        raise ValueError("write flow/deployment, as `prefect deployment ls` shows it")
+    return name
+
+
+PrefectName = Annotated[str, AfterValidator(_check_prefect_name)]
+
+
+class Deploy(Section):
+    name: PrefectName | None = None
+    schedule: Text | None = None
+    timezone: Text = "UTC"
+    pools: Annotated[dict[PrefectName, PositiveInt], Field(min_length=1)] = {"gpu": 1}
+    coordinator: PrefectName = "latentmill"
+    then: dict[Text, Annotated[str, AfterValidator(_check_deployment)]] = Field(default_factory=dict)
+
+
 class JobFile(Section):
     source: SourceSpec
     store: Text
     datasets: Annotated[dict[Annotated[str, AfterValidator(check_name)], DatasetSpec], Field(min_length=1)]
     checks: Checks = Checks()
+    deploy: Deploy = Deploy()
 
 
 class Job(JobFile):

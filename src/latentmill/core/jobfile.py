@@ -30,7 +30,8 @@ class Draft:
     @classmethod
     def of(cls, job: JobLike) -> "Draft":
         if isinstance(job, Mapping):
-            return cls(_plain(job))
+            values = _plain(job)
+            return cls(values, folder=str(values.pop("folder", "")))  # as `latentmill deploy` records it
         path = resolve(job)
         if storage_of(path).stat(path) is None:
             raise JobError(f"There is no job file {path}. Name a YAML file, or a source with --encoder and --to.")
@@ -65,9 +66,14 @@ class Draft:
         job = self._validate(JobFile, self.values)
         datasets = {name: self._dataset(name, spec, encoders) for name, spec in job.datasets.items()}
         source = job.source.model_copy(update={"path": self._resolve(job.source.path)})
-        return Job(
-            source=source, store=self._resolve(job.store), datasets=datasets, checks=job.checks, folder=self.folder
-        )
+        for name in job.deploy.then.keys() - datasets.keys():
+            raise self._error(("deploy", "then", name), f"is not one of the datasets. {suggest(name, datasets)}")
+        if job.deploy.coordinator in job.deploy.pools:
+            raise self._error(
+                ("deploy", "pools"), "holds the coordinator's pool, which would wait for itself. Rename one."
+            )
+        resolved = {"source": source, "store": self._resolve(job.store), "datasets": datasets, "folder": self.folder}
+        return Job.model_validate(dict(job) | resolved)
 
     def _validate(self, model: type[S], values: Any, at: Key = (), also_known: tuple[str, ...] = ()) -> S:
         try:

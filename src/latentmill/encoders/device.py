@@ -18,6 +18,13 @@ _MOST_CPU_LANES = 16  # beyond that they queue for the interpreter
 _CUDA_LANES = 2  # one copies while the other computes
 
 
+def devices_named(names: str) -> list[str]:
+    """The devices in a list such as `cuda:0,cuda:1`. `cuda` is every visible GPU."""
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    listed = (name.strip() for name in names.split(","))
+    return [str(choose_device(each)) for name in listed for each in (gpus if name == "cuda" and gpus else [name])]
+
+
 def choose_device(name: str | None) -> torch.device:
     if name is None:
         return torch.device("cuda:0" if torch.cuda.is_available() else "cpu")

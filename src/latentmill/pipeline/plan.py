@@ -1,6 +1,5 @@
 """Deciding what a run has to read, from listings and stamps alone. Writes nothing and loads no model."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -50,16 +49,11 @@ class Plan:
     episodes: list[EpisodeRef]  # all that some dataset has to read, in the order in which they are stored
     stamps: dict[str, str]  # of those episodes
 
-    def shards(self, frames: int, episodes: int) -> Iterator[list[EpisodeRef]]:
-        """The episodes in runs that end once they have so many frames or episodes."""
-        shard: list[EpisodeRef] = []
-        total = 0
-        for ref in self.episodes:
-            shard.append(ref)
-            total += ref.frames or 0
-            if total >= frames or len(shard) >= episodes or ref is self.episodes[-1]:
-                yield shard
-                shard, total = [], 0
+    def costs(self) -> dict[str, int]:
+        """Each episode's share of the work: frames where the listing knows them all, or else bytes of its files."""
+        if all(ref.frames is not None or ref.problem for ref in self.episodes):
+            return {ref.id: ref.frames or 1 for ref in self.episodes}
+        return {ref.id: sum(file.size for file in ref.files) or 1 for ref in self.episodes}
 
 
 def make_plan(job: Job, request: Request, run: str, attempt: int = 0) -> Plan:

@@ -20,7 +20,7 @@ MOST_ATTEMPTS = 50
 class Steps:
     """The Prefect flow passes tasks that wrap these same functions."""
 
-    encode: Callable[[Plan], None]
+    encode: Callable[[Plan], list[str]]  # returns its warnings
     plan: Callable[[Job, Request, str, int], Plan] = make_plan
     publish: Callable[[Plan, str], DatasetReport] = publish
 
@@ -43,10 +43,10 @@ def _carry_out(first: Plan, steps: Steps) -> dict[str, DatasetReport]:
     plan = first
     while True:
         try:
-            if plan.episodes:
-                steps.encode(plan)
+            warnings = steps.encode(plan) if plan.episodes else []
             for name in plan.datasets:
                 reports[name] = steps.publish(plan, name)
+                reports[name].warnings += warnings
             return reports
         except (log.LostRaceError, DamageError):
             # A file that vanished under the run is another way to learn of a writer, namely gc.

@@ -1,5 +1,6 @@
 """Encoding a plan's episodes on one device. One thread reads, the lanes compute, and one validates and writes."""
 
+import socket
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING
 from latentmill.core.episode import EpisodeRef
 from latentmill.core.errors import EpisodeError, Error, JobError
 from latentmill.core.report import Failure
+from latentmill.encoders.weights import Weights
 from latentmill.pipeline.background import in_background
 from latentmill.pipeline.feed import Chunk, Feed, Reading, sample_frames
 from latentmill.pipeline.jobs import find_weights, options_of, recipe_of
@@ -34,11 +36,13 @@ class Worker:
         self.device = device
         self.batch_size = batch_size
         self.cleanup = ExitStack()
+        self.refs: Sequence[EpisodeRef] = ()  # those in hand
         self._feed = self.cleanup.enter_context(closing(Feed(plan)))
         self._outputs = {name: _Output(self, name) for name in plan.datasets}
 
     def encode(self, refs: Sequence[EpisodeRef], observe: Callable[[Chunk | Reading], None] | None = None) -> None:
         """Leave a receipt for every episode. If interrupted, leave one for those that are finished."""
+        self.refs = refs
         try:
             with closing(in_background(self._feed.read(refs), READ_AHEAD)) as items:
                 for item in items:
@@ -53,6 +57,16 @@ class Worker:
                 with suppress(Error):
                     output.save()
             raise
+
+    def check(self) -> None:
+        """Refuse the plan if this machine has other weights or code."""
+        for output in self._outputs.values():
+            output.weights  # noqa: B018
+
+    def load(self) -> None:
+        """Load the models now, so that a machine which dies of that has no episode in hand to blame."""
+        for output in self._outputs.values():
+            output.loaded  # noqa: B018
 
     def close(self) -> None:
         self.cleanup.close()
@@ -96,22 +110,36 @@ class _Output:
             self._wait(0)
 
     @cached_property
-    def _runner(self) -> "Runner":
+    def weights(self) -> Weights | None:
+        job = self._worker.plan.job
+        spec = job.datasets[self._name].model_copy(update={"weights": self._plan.weights})
+        weights = find_weights(spec)
+        if recipe_of(spec, job, weights).hash != self._plan.recipe.hash:
+            raise JobError(
+                f"The weights or code of `{self._name}` on {socket.gethostname()} are not those that the run planned "
+                "with. Give every machine the same files, and run again."
+            )
+        return weights
+
+    @cached_property
+    def loaded(self) -> "Runner":
         from latentmill.encoders.device import choose_device
         from latentmill.encoders.encoder import Model
         from latentmill.encoders.runner import Runner
 
-        plan, recipe = self._worker.plan, self._plan.recipe
-        spec = plan.job.datasets[self._name].model_copy(update={"weights": self._plan.weights})
-        weights = find_weights(spec)
-        if recipe_of(spec, plan.job, weights).hash != recipe.hash:
-            raise JobError(f"The weights or code of `{self._name}` are not those that the run planned with. Run again.")
+        job, recipe = self._worker.plan.job, self._plan.recipe
         device = choose_device(self._worker.device)
-        batch_size = self._worker.batch_size or getattr(spec, "chunk_frames", None)
-        runner = Runner(Model(recipe, weights, plan.job.folder).load(), recipe, device, batch_size)
+        batch_size = self._worker.batch_size or getattr(job.datasets[self._name], "chunk_frames", None)
+        runner = Runner(Model(recipe, self.weights, job.folder).load(), recipe, device, batch_size)
         self._worker.cleanup.callback(runner.close)
-        runner.calibrate(lambda: sample_frames(plan, plan.episodes))
-        self._writer.device, self._writer.precision = str(device), runner.precision
+        return runner
+
+    @cached_property
+    def _runner(self) -> "Runner":
+        runner = self.loaded
+        # Only on the episodes in hand: another one might kill this process, and these would be blamed.
+        runner.calibrate(lambda: sample_frames(self._worker.plan, self._worker.refs))
+        self._writer.device, self._writer.precision = str(runner.device), runner.precision
         return runner
 
     def _feed(self, chunk: Chunk) -> None:

@@ -14,6 +14,7 @@ from latentmill.store.table import shard_files
 from latentmill.store.version import Version
 
 _PARTS = ("versions", "tables", "shards", "receipts")
+_PLAN_SECONDS = 7 * 86400  # no version needs a plan, but a run that is still going does
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,8 @@ def collect(folder: Folder, keep: int, keep_days: float, dry_run: bool = False) 
                 )
             folder.delete(doomed | unfinished)
             folder.delete_partial_files(cutoff)
+            abandoned = min(cutoff, time.time() - _PLAN_SECONDS)
+            folder.delete({path for path, info in folder.list("plans").items() if info.modified < abandoned})
         return Collected(kept, removed, len(doomed | unfinished), size)
 
     return log.at_head(folder, attempt)

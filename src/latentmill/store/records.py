@@ -160,7 +160,7 @@ class Entry(Record):
 
     format: int = FORMAT
     number: int = 0
-    kind: Literal["publish", "refresh", "tag", "gc", "verify"] = "publish"
+    kind: Literal["publish", "refresh", "tag", "gc", "verify", "announce"] = "publish"
     commit: str = ""
     time: datetime | None = None
     note: str = ""
@@ -171,3 +171,4 @@ class Entry(Record):
     condemned: list[str] = []  # in a gc entry: the files that it deletes
     damaged: list[str] = []  # every slice (by its place) and manifest that was ever found damaged
     needs_healing: bool = False  # whether the current version uses one of them
+    announced: int = 0  # the newest version that training was told of

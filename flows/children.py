@@ -1,0 +1,101 @@
+"""A crew of child flow runs, on the workers of Prefect's pools."""
+
+import time
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from typing import cast
+from uuid import UUID
+
+from httpx import HTTPError
+from prefect import get_run_logger, runtime
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId, WorkerFilter
+from prefect.client.schemas.objects import FlowRun, StateType
+from prefect.deployments import run_deployment
+from prefect.exceptions import ObjectNotFound
+from prefect.states import Cancelled, Cancelling
+
+from latentmill.core.errors import JobError
+from latentmill.pipeline.fleet.board import Ticket
+from latentmill.pipeline.fleet.crew import Status
+
+PAGE = 200  # rows in one of the server's answers
+LOOK_AROUND_SECONDS = 10
+LONGEST_START = timedelta(minutes=30)  # a run that its worker took, and died with, would stay pending for ever
+_ONLINE = WorkerFilter.model_validate({"status": {"any_": ["ONLINE"]}})
+_RAISED = "Flow run encountered an exception: "
+
+
+def child_deployment(name: str, pool: str) -> str:
+    return f"{name} on {pool}"
+
+
+class Children:
+    poll_seconds = 1.0
+
+    def __init__(self, client: SyncPrefectClient, slots: Mapping[str, int], meanwhile: Callable[[], None]) -> None:
+        self.slots = slots
+        self._client, self._meanwhile = client, meanwhile
+        self._name = str(runtime.deployment.name)
+        self._runs: dict[str, FlowRun] = {}
+        self._unserved: list[str] = []
+        self._next_look = 0.0
+
+    def start(self, pool: str, ticket: Ticket) -> None:
+        try:
+            run = run_deployment(
+                f"encode-shards/{child_deployment(self._name, pool)}",
+                parameters={"ticket": ticket.model_dump(mode="json"), "parent": runtime.flow_run.id},
+                flow_run_name=child_deployment(self._name, ticket.child),
+                timeout=0,
+            )
+        except ObjectNotFound:
+            raise JobError(f"{self._name} is not deployed on the pool `{pool}`. Run `latentmill deploy`.") from None
+        self._runs[ticket.child] = cast(FlowRun, run)
+
+    def poll(self, children: Collection[str]) -> dict[str, Status]:
+        ids = [self._runs[child].id for child in children]
+        found: dict[UUID, FlowRun] = {}
+        try:
+            for start in range(0, len(ids), PAGE):
+                page = FlowRunFilter(id=FlowRunFilterId(any_=ids[start : start + PAGE]))
+                found |= {run.id: run for run in self._client.read_flow_runs(flow_run_filter=page)}
+        except HTTPError:  # the children work on while the server is away
+            found = {run.id: run for run in self._runs.values()}
+        self._runs |= {child: found[run.id] for child, run in self._runs.items() if run.id in found}
+        return {child: self._status(child, found.get(self._runs[child].id)) for child in children}
+
+    def stop(self, child: str) -> None:
+        run = self._runs[child]
+        ending = Cancelled if run.state_type in (StateType.SCHEDULED, StateType.PENDING) else Cancelling
+        with suppress(HTTPError, ObjectNotFound):
+            self._client.set_flow_run_state(run.id, ending(message="Its parent has no more work for it."))
+
+    def unserved(self) -> Collection[str]:
+        if time.monotonic() >= self._next_look:
+            self._next_look = time.monotonic() + LOOK_AROUND_SECONDS
+            with suppress(HTTPError):
+                before, self._unserved = self._unserved, [pool for pool in self.slots if not self._is_served(pool)]
+                for pool in set(self._unserved) - set(before):
+                    get_run_logger().warning("The work pool `%s` has no worker, or is paused.", pool)
+                self._meanwhile()
+        return self._unserved
+
+    def _is_served(self, name: str) -> bool:
+        pool = self._client.read_work_pool(name)
+        workers = self._client.read_workers_for_work_pool(name, worker_filter=_ONLINE)
+        return not pool.is_paused and bool(workers or pool.is_push_pool or pool.is_managed_pool)
+
+    def _status(self, child: str, run: FlowRun | None) -> Status:
+        if run is None or run.state is None:
+            return Status("failed", "its flow run was deleted")
+        state, message = run.state, (run.state.message or run.state.name or "").removeprefix(_RAISED)
+        if state.is_pending() and datetime.now(UTC) - state.timestamp > LONGEST_START:
+            self.stop(child)
+            return Status("failed", f"it did not start within {LONGEST_START}")
+        if not state.is_final():
+            return Status("waiting" if state.is_scheduled() or state.is_pending() else "running")
+        if message.startswith(refusal := f"{JobError.__name__}: "):
+            return Status("refused", message.removeprefix(refusal))
+        return Status("finished" if state.is_completed() else "killed" if state.is_crashed() else "failed", message)

@@ -1,0 +1,101 @@
+"""What a run shows in Prefect's UI."""
+
+import json
+import re
+import shlex
+import time
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import cast
+from uuid import UUID
+
+from httpx import HTTPError
+from prefect import get_run_logger, runtime
+from prefect.artifacts import (
+    create_markdown_artifact,
+    create_progress_artifact,
+    create_table_artifact,
+    update_progress_artifact,
+)
+
+from latentmill.core.report import DatasetReport, RunReport
+from latentmill.core.summary import summary
+from latentmill.core.text import count, printable
+from latentmill.pipeline.plan import Plan
+from latentmill.tasks.steps import failed_episode
+
+TAG = "latentmill"
+MOST_FAILED_TASKS = 50
+MOST_IN_COMMAND = 1000
+PROGRESS_SECONDS = 5
+
+
+def is_deployed() -> bool:
+    """Whether this run is of a deployment that `latentmill deploy` made, and so has pools to fan out to."""
+    return bool(runtime.deployment.id) and TAG in runtime.flow_run.tags
+
+
+def run_name() -> str:
+    given = runtime.flow_run.parameters
+    notes = [name.replace("_", " ") for name in ("dry_run", "force", "episodes", "limit_episodes") if given.get(name)]
+    name = given.get("as_name") or runtime.deployment.name or "encode"
+    return f"{name} {datetime.now(UTC):%Y-%m-%d %H:%M}" + (f" ({', '.join(notes)})" if notes else "")
+
+
+class Progress:
+    def __init__(self, plan: Plan) -> None:
+        self._costs = plan.costs()
+        self._artifact = cast(UUID, create_progress_artifact(0, description=count(len(self._costs), "episode")))
+        self._shown, self._shown_at = 0, 0.0
+
+    def show_finished(self, episodes: Collection[str]) -> None:
+        is_due = len(episodes) == len(self._costs) or time.monotonic() - self._shown_at > PROGRESS_SECONDS
+        if is_due and len(episodes) != self._shown:
+            self._shown, self._shown_at = len(episodes), time.monotonic()
+            share = sum(self._costs[episode] for episode in episodes) / sum(self._costs.values())
+            with suppress(HTTPError):
+                update_progress_artifact(
+                    self._artifact, 100 * share, f"{len(episodes):,} of {len(self._costs):,} episodes"
+                )
+
+
+def show_report(report: RunReport, dry_run: bool = False) -> None:
+    lines = [printable(line) for line in summary(report, dry_run)]
+    get_run_logger().info("%s", "\n".join(lines))
+    commands = [command for dataset in report.datasets.values() for command in _retry_command(dataset)]
+    retry = ["To encode the failed episodes again:", _verbatim(list(dict.fromkeys(commands)))] if commands else []
+    create_markdown_artifact("\n\n".join([_verbatim(lines), *retry]), key="summary", description="Summary")
+    for name, dataset in report.datasets.items():
+        if dataset.failed and not dry_run:
+            _show_failures(name, dataset)
+
+
+def _show_failures(name: str, dataset: DatasetReport) -> None:
+    rows = [{key: _escaped(str(value)) for key, value in failure.items()} for failure in dataset.failed]
+    create_table_artifact(rows, key="failed-episodes", description=f"Every failed episode of {_escaped(name)}")
+    for failure in dataset.failed[:MOST_FAILED_TASKS]:
+        reason = f"failed to {failure['stage']} for {name}: {failure['reason']}"
+        failed_episode(printable(failure["episode"]), printable(reason), return_state=True)
+
+
+def _retry_command(dataset: DatasetReport) -> Iterator[str]:
+    if not (dataset.failed and is_deployed()):
+        return
+    given = {name: runtime.flow_run.parameters.get(name) for name in ("overrides", "as_name")}
+    # A blocked run may have left more to do than its failures, so it is run whole.
+    named = [] if dataset.blocked else [failure["episode"] for failure in dataset.failed[:MOST_IN_COMMAND]]
+    options = (("-p", f"{name}={json.dumps(value)}") for name, value in (given | {"episodes": named}).items() if value)
+    words = ["prefect", "deployment", "run", f"encode/{runtime.deployment.name}"]
+    yield shlex.join([*words, *(word for option in options for word in option)])
+
+
+def _verbatim(lines: list[str]) -> str:
+    """A code block, whose fence is longer than any in the text."""
+    text = "\n".join(lines)
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}\n{text}\n{fence}"
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"([!-/:-@\[-`{-~])", r"\\\1", printable(text))

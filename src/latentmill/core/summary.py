@@ -1,0 +1,46 @@
+"""A run's report as lines for people."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+from latentmill.core.report import DatasetReport, RunReport
+from latentmill.core.text import count, some
+
+MOST_FAILURES_SHOWN = 10
+
+
+def summary(report: RunReport, dry_run: bool = False) -> Iterator[str]:
+    for dataset in report.datasets.values():
+        yield from dataset_summary(dataset, dry_run)
+    frames = sum(dataset.frames for dataset in report.datasets.values())
+    work = f": {count(frames, 'frame')} encoded, {frames / report.seconds:,.0f} frames/s in all" if frames else ""
+    yield f"Took {report.seconds:,.1f} s{work}."
+
+
+def dataset_summary(dataset: DatasetReport, dry_run: bool) -> Iterator[str]:
+    counts = {"encoded": dataset.encoded, "reused": dataset.reused, "removed": dataset.removed}
+    totals = ", ".join(f"{number:,} {name}" for name, number in (counts | {"failed": len(dataset.failed)}).items())
+    if dry_run:
+        yield f"Dry run for {dataset.uri}: " + ("a run would take up" if dataset.planned else "nothing to do")
+        yield from _grouped(dataset.planned, "")
+    elif dataset.blocked:
+        yield dataset.blocked
+    else:
+        yield f"Published {dataset.uri}: {totals}." if dataset.published else f"{dataset.uri} is up to date: {totals}."
+    yield from details(dataset)
+
+
+def details(dataset: DatasetReport) -> Iterator[str]:
+    for failure in dataset.failed[:MOST_FAILURES_SHOWN]:
+        yield f"  Episode {failure['episode']} failed to {failure['stage']}: {failure['reason']}"
+    if (rest := len(dataset.failed) - MOST_FAILURES_SHOWN) > 0:
+        yield f"  And {rest:,} more failed. `latentmill show` or --json lists all."
+    yield from _grouped(dataset.deferred, "left for the next run, ")
+    yield from (f"  Warning: {warning}" for warning in dataset.warnings)
+
+
+def _grouped(reasons: Mapping[str, str], verdict: str) -> Iterator[str]:
+    episodes = defaultdict(list)
+    for episode, reason in reasons.items():
+        episodes[reason].append(episode)
+    return (f"  {count(len(ids), 'episode')} ({verdict}{reason}): {some(ids)}" for reason, ids in episodes.items())
