@@ -5,7 +5,7 @@ MODULES := $(shell find src flows tasks -name '*.py' | sort | cksum | cut -d' ' 
 INSTALLED := .venv/installed-$(MODULES)
 WEED := .venv/seaweedfs/bin/weed
 
-.PHONY: setup demo test lint seaweedfs constraints
+.PHONY: setup demo fleet test lint seaweedfs constraints
 
 setup: $(INSTALLED)
 
@@ -17,6 +17,9 @@ $(INSTALLED): pyproject.toml constraints.txt
 
 demo: setup
 	$(BIN)/latentmill demo
+
+fleet: setup seaweedfs
+	$(BIN)/python deployments/local_fleet.py
 
 test: setup
 	$(BIN)/pytest

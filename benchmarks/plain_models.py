@@ -1,5 +1,7 @@
 """The families' networks as a lab would write them, at their real sizes and with random weights."""
 
+import os
+import time
 from itertools import pairwise
 
 import torch
@@ -13,6 +15,22 @@ class Corner(nn.Module):
 
 def trivial(weights: None) -> nn.Module:
     return Corner()
+
+
+class Sleeping(Corner):
+    """A stand-in for a model on a GPU: it takes its time, and no processor."""
+
+    def __init__(self, seconds_per_frame: float) -> None:
+        super().__init__()
+        self.seconds_per_frame = seconds_per_frame
+
+    def forward(self, frames: Tensor) -> Tensor:
+        time.sleep(self.seconds_per_frame * len(frames))
+        return super().forward(frames)
+
+
+def sleeping(weights: None, seconds_per_frame: float) -> nn.Module:
+    return Sleeping(seconds_per_frame * float(os.environ.get("SLOWDOWN", "1")))
 
 
 def convs(widths: tuple[int, ...], padding: int) -> nn.Sequential:

@@ -101,7 +101,7 @@ def _ensure_deployment(
 ) -> dict[str, str]:
     """Applying a deployment resets its scheduled runs, so its version is a hash that tells when that is needed."""
     settings |= {"job_variables": {"env": {"PREFECT_FLOWS_HEARTBEAT_FREQUENCY": str(HEARTBEAT_SECONDS)}}}
-    version = f"{RELEASE}+{hash_json([pool, repr(settings)])[:12]}"
+    version = f"{RELEASE}+{hash_json([pool, settings.get('parameters')])[:12]}"
     try:
         change = "unchanged" if client.read_deployment_by_name(f"{flow.name}/{name}").version == version else "updated"
     except ObjectNotFound:

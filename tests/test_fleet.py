@@ -1,4 +1,4 @@
-"""A deployed job, on a real Prefect server with two pools of real workers and SeaweedFS. The tests build on each other."""
+"""A deployed job, on a real Prefect server with two pools of real workers and SeaweedFS. Tests run in order."""
 
 import json
 import re
