@@ -84,7 +84,7 @@ def model_alone(source: Path, weights: Path) -> tuple[float, np.ndarray]:
         frames = file["pixels"][:]
     runner.calibrate(lambda: frames[:: len(frames) // 32])
     with stopwatch() as seconds:
-        track = runner.track("pixels", len(frames), {})
+        track = runner.track(len(frames), {})
         track.feed(frames)
         runner.flush()
         latents = track.result()["latents"]

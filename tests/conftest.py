@@ -18,6 +18,7 @@ os.environ |= {
     "AWS_CONFIG_FILE": os.devnull,
     "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
     "DO_NOT_TRACK": "1",
+    "SVT_LOG": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "PREFECT_HOME": _HOME.name,
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",

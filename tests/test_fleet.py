@@ -3,14 +3,14 @@
 import json
 import re
 import shlex
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from itertools import pairwise
 from types import SimpleNamespace
 
 import numpy as np
 import psutil
 import pytest
-from prefect.client.schemas.actions import DeploymentScheduleCreate
+from prefect.client.schemas.schedules import IntervalSchedule
 from prefect.states import Cancelling
 
 import latentmill
@@ -21,7 +21,6 @@ from support.data import draw, write_folder
 from support.fleet import Fleet, browser_page, eventually
 
 ODD_NAME = "<img src=x onerror=alert(1)> **b** [a](b) `c` | _d_ &amp;"
-TRAINING = "from support.training import train; train.to_deployment('model', work_pool_name='latentmill', entrypoint_type='module_path').apply()"  # noqa: E501
 
 
 @pytest.fixture(scope="module")
@@ -94,14 +93,15 @@ def test_deploying_twice_changes_nothing(lab):
 
 def test_a_scheduled_run_publishes_from_both_pools_and_starts_training(lab, out):
     fleet = lab.fleet
-    (lab.folder / "deploy_training.py").write_text(TRAINING)
-    assert fleet.call("runpy", "deploy_training", cwd=lab.folder).returncode == 0
+    training = fleet.client.create_flow_from_name("train")
+    fleet.client.create_deployment(training, "model", entrypoint="support.training.train", work_pool_name="latentmill")
     assert deploy(lab, schedule="* * * * *")["changes"]["deployment encode/pusht"] == "updated"
     fleet.serve("gpu-a", "gpu-b")
     deployment = fleet.client.read_deployment_by_name("encode/pusht")
     # Often enough that several are due before the coordinator starts, and more while it runs.
-    often = DeploymentScheduleCreate(schedule={"interval": 4})
-    [extra] = fleet.client.create_deployment_schedules(deployment.id, [(often.schedule, True)])
+    [extra] = fleet.client.create_deployment_schedules(
+        deployment.id, [(IntervalSchedule(interval=timedelta(seconds=4)), True)]
+    )
     eventually(lambda: sum(run.expected_start_time < datetime.now(UTC) for run in fleet.runs("pusht")) >= 2)
     fleet.serve("latentmill")
     parent = eventually(lambda: next((run for run in fleet.runs("pusht") if run.state.is_running()), None))
@@ -176,10 +176,11 @@ def test_the_run_after_a_killed_parent_adopts_its_shards(lab):
 
 def test_cancelling_the_parent_stops_its_children(lab):
     parent = lab.fleet.start("pusht", as_name="slow", overrides={"datasets.pusht.options.seconds_per_frame": 30})
-    eventually(lambda: busy_pools(lab, parent))
+    busy = eventually(lambda: busy_pools(lab, parent))
     lab.fleet.client.set_flow_run_state(parent.id, Cancelling())
-    for each in (parent, *lab.fleet.children(parent)):
-        assert lab.fleet.ended(each).state.is_cancelled()
+    assert lab.fleet.ended(parent).state.is_cancelled()
+    for child in map(lab.fleet.ended, lab.fleet.children(parent)):
+        assert child.state.is_cancelled() or child.work_pool_name not in busy  # one that was starting finds no work
     workers = [psutil.Process(lab.fleet.workers[pool].process.pid) for pool in ("gpu-a", "gpu-b")]
     eventually(lambda: not any(worker.children() for worker in workers), 90)
 

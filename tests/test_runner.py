@@ -38,7 +38,7 @@ FAMILIES = {
 def encode(function, episodes, device, batch_size):
     encoder = Encoder(Lambda(lambda frames: {"latents": function(frames)}), Resize(), reentrant=False)
     with closing(Runner(encoder, RECIPE, torch.device(device), batch_size)) as runner:
-        tracks = [runner.track("camera", len(episode["frames"]), {}) for episode in episodes]
+        tracks = [runner.track(len(episode["frames"]), {}) for episode in episodes]
         for track, episode in zip(tracks, episodes, strict=True):
             track.feed(episode["frames"])
         runner.flush()

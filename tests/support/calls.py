@@ -11,6 +11,7 @@ from support.data import sums_of
 
 SUMS = {"encoder": "python", "factory": "support.models:sums", "input": "uint8", "dtype": "float32"}
 IDENTITY = SUMS | {"factory": "support.models:identity"}
+NUMBERS = SUMS | {"factory": "support.models:shown_number"}
 LENIENT = {"max_failed": "100%", "max_removed": "100%"}
 
 

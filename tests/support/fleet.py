@@ -14,7 +14,7 @@ from services import PrefectServer
 from support.needs import lacking
 
 
-def eventually(find, seconds=240):
+def eventually(find, seconds=200):
     deadline = time.monotonic() + seconds
     while not (found := find()):
         assert time.monotonic() < deadline, "it did not happen"
@@ -31,9 +31,9 @@ class Fleet:
         }
         self.client = SyncPrefectClient(self.environment["PREFECT_API_URL"])
 
-    def call(self, *arguments, cwd=None):
+    def call(self, *arguments):
         command = [sys.executable, "-m", *map(str, arguments)]
-        return subprocess.run(command, env=os.environ | self.environment, cwd=cwd, capture_output=True, text=True)
+        return subprocess.run(command, env=os.environ | self.environment, capture_output=True, text=True)
 
     def serve(self, *pools):
         for pool in pools:

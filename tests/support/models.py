@@ -80,3 +80,13 @@ def convolutional(weights, flatten_with_view=False):
     torch.manual_seed(0)
     flatten = Lambda(lambda x: x.view(len(x), -1)) if flatten_with_view else torch.nn.Flatten()
     return torch.nn.Sequential(torch.nn.Conv2d(3, 4, 4, 4), torch.nn.BatchNorm2d(4), torch.nn.Dropout(), flatten)
+
+
+def shown_number(weights, bits=12):
+    """Reads the bars of `formats.numbered`."""
+
+    def read(frames):
+        columns = (2 * torch.arange(bits) + 1) * frames.shape[2] // (2 * bits)
+        return ((frames[:, frames.shape[1] // 2, columns, 0] > 127) * 2.0 ** torch.arange(bits)).sum(1, keepdim=True)
+
+    return Lambda(read)

@@ -20,7 +20,9 @@ class S3Server:
 
     @property
     def client(self):
-        config = Config(retries={"total_max_attempts": 1}, read_timeout=5)
+        config = Config(
+            retries={"total_max_attempts": 1}, read_timeout=60
+        )  # SeaweedFS stalls once, soon after its start
         return boto3.client("s3", endpoint_url=self.endpoint, config=config)
 
     def new_prefix(self, monkeypatch):

@@ -10,6 +10,7 @@ import click
 from latentmill.cli.datasets import export, show
 from latentmill.cli.demo import demo
 from latentmill.cli.deploy import deploy
+from latentmill.cli.inspect import inspect
 from latentmill.cli.run import run
 from latentmill.cli.upkeep import diff, gc, show_log, tag, verify
 from latentmill.core import RELEASE
@@ -40,7 +41,7 @@ class Commands(click.Group):
 
 @click.group(
     cls=Commands,
-    commands=[run, show, export, show_log, diff, tag, gc, verify, deploy, demo],
+    commands=[run, inspect, show, export, show_log, diff, tag, gc, verify, deploy, demo],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(RELEASE, prog_name="latentmill")

@@ -1,9 +1,11 @@
-"""Printing. Results go to stdout and messages to stderr, and names from the data stay plain text in both."""
+"""Shared options, and printing. Results go to stdout and messages to stderr, with names as plain text."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import click
 
+from latentmill.core.errors import JobError
 from latentmill.core.text import printable
 
 
@@ -12,7 +14,30 @@ def _remember(context: click.Context, _: click.Parameter, value: bool) -> bool:
     return value
 
 
-json_option = click.option("--json", "as_json", is_flag=True, callback=_remember, help="Print one JSON object.")
+json_option = click.option(
+    "--json", "as_json", is_flag=True, is_eager=True, callback=_remember, help="Print one JSON object."
+)
+
+
+def _override(setting: str) -> tuple[str, Any]:
+    from latentmill.core import yamltext
+
+    key, equals, text = (part.strip() for part in setting.partition("="))
+    if not (key and equals):
+        raise JobError(f"--set {setting} needs a key and a value, as in --set source.frame_stride=2.")
+    if text.startswith("*"):  # a pattern, which YAML would take for an alias
+        return key, text
+    return key, yamltext.parse(text, f"--set {key}", tuple(key.split(".")))[0]
+
+
+set_option = click.option(
+    "--set",
+    "overrides",
+    multiple=True,
+    metavar="KEY=VALUE",
+    callback=lambda context, parameter, settings: dict(map(_override, settings)),
+    help="Override a dotted job key.",
+)
 
 
 def say(lines: Iterable[str], err: bool = False) -> None:

@@ -5,8 +5,8 @@ from typing import Any
 
 import click
 
-from latentmill.cli.output import json_option, say
-from latentmill.core.errors import BlockedError, JobError
+from latentmill.cli.output import json_option, say, set_option
+from latentmill.core.errors import BlockedError
 from latentmill.core.summary import dataset_summary, details, summary
 
 
@@ -19,18 +19,18 @@ from latentmill.core.summary import dataset_summary, details, summary
 @click.option("--episodes", metavar="ID,ID", help="Look only at these episodes.")
 @click.option("--force", is_flag=True, help="Encode again even what has not changed.")
 @click.option("--dry-run", is_flag=True, help="Say what would be encoded and why. Write nothing.")
-@click.option("--set", "settings", multiple=True, metavar="KEY=VALUE", help="Override a dotted job key.")
+@set_option
 @click.option("--as", "as_name", metavar="NAME", help="Publish under another name.")
 @click.option("--device", metavar="D,D", help="cpu, cuda:N, a list, or cuda for all. Default: the first GPU, if any.")
 @click.option("--batch-size", type=click.IntRange(1), metavar="N", help="Default: sized for the hardware.")
 @json_option
-def run(job: str, episodes: str | None, settings: tuple[str, ...], as_json: bool, **flags: Any) -> None:
+def run(job: str, episodes: str | None, as_json: bool, **flags: Any) -> None:
     """Encode what is new or changed, and publish it."""
     from latentmill import api
 
     names = None if episodes is None else [name.strip() for name in episodes.split(",") if name.strip()]
     try:
-        report = api.run(job, episodes=names, overrides=dict(map(_override, settings)), **flags)
+        report = api.run(job, episodes=names, **flags)
     except BlockedError as error:
         for dataset in error.report.datasets.values() if error.report else ():
             say(details(dataset) if dataset.blocked else dataset_summary(dataset, dry_run=False), err=True)
@@ -38,14 +38,3 @@ def run(job: str, episodes: str | None, settings: tuple[str, ...], as_json: bool
     say(summary(report, flags["dry_run"]), err=True)
     if as_json:
         click.echo(json.dumps(report.to_dict()))
-
-
-def _override(setting: str) -> tuple[str, Any]:
-    from latentmill.core import yamltext
-
-    key, equals, text = (part.strip() for part in setting.partition("="))
-    if not (key and equals):
-        raise JobError(f"--set {setting} needs a key and a value, as in --set source.frame_stride=2.")
-    if text.startswith("*"):  # a pattern, which YAML would take for an alias
-        return key, text
-    return key, yamltext.parse(text, f"--set {key}", tuple(key.split(".")))[0]

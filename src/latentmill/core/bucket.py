@@ -2,7 +2,6 @@
 
 import errno
 import functools
-import io
 import os
 import time
 from collections.abc import Callable
@@ -16,12 +15,12 @@ from botocore.config import Config
 from botocore.session import Session
 
 from latentmill.core.errors import JobError, MachineError, describe
+from latentmill.core.ranges import open_ranged
 from latentmill.core.storage import CONCURRENT_REQUESTS, FileInfo
 
 T = TypeVar("T")
 
 PATIENCE_SECONDS = 120.0  # how long a server that has answered before may stay away
-BLOCK_BYTES = 2**20
 
 _CONNECTION_ERRORS = (boto.ConnectionError, boto.HTTPClientError, boto.IncompleteReadError, HttpError, TimeoutError)
 
@@ -82,7 +81,7 @@ class Bucket:
     def open(self, uri: str) -> BinaryIO:
         if (info := self.stat(uri)) is None:
             raise FileNotFoundError(uri)
-        return io.BufferedReader(_RangeReader(self, info))
+        return open_ranged(self, info)
 
     def create(self, uri: str, data: bytes) -> bool:
         def put() -> bool:
@@ -124,39 +123,6 @@ class Bucket:
             else:
                 self._has_answered = True
                 return result
-
-
-class _RangeReader(io.RawIOBase):
-    """An object as a seekable file. Small reads share cached blocks, and a large one is a single request."""
-
-    def __init__(self, bucket: Bucket, info: FileInfo) -> None:
-        self._fetch = fetch = functools.partial(bucket.read, info.uri)
-        self._block = functools.lru_cache(32)(lambda index: fetch(index * BLOCK_BYTES, BLOCK_BYTES))
-        self._size = info.size
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        size = min(len(buffer), self._size - self._position)
-        if size <= 0:
-            return 0
-        if size >= BLOCK_BYTES:
-            data = self._fetch(self._position, size)
-        else:
-            index, start = divmod(self._position, BLOCK_BYTES)
-            data = self._block(index)[start : start + size]
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
 
 
 def _split(uri: str) -> tuple[str, str]:

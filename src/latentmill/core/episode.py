@@ -20,6 +20,7 @@ class EpisodeRef:
     at: tuple[int, ...] = ()  # its place in a file that holds several, in the format's own terms
     frames: int | None = None  # where the listing tells
     problem: str | None = None  # why it cannot be read, where the listing tells
+    notes: str = ""  # what the listing learnt elsewhere, and `read` needs. A change moves the episode's stamp
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Frames:
 
     count: int
     chunks: Callable[[], Iterator[np.ndarray]]  # [n, ...] as stored; `sources.pixels` makes RGB of them
+    digest: str | None = None  # a hash of what they are decoded from, where that spares decoding them
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,12 @@ def _check_limit(value: str) -> str:
     return value
 
 
+def _check_side_file(pattern: str) -> str:
+    if not re.search(r"\{(id|name)\}", pattern):
+        raise ValueError("put {id} or {name} where the episodes differ, as in '../notes/{id}.json'")
+    return pattern
+
+
 def check_name(name: str) -> str:
     if not re.fullmatch(r"[^./\\@][^/\\@]*", name) or not name.isprintable():
         raise ValueError("a dataset's name is one folder name, with no `@` and no leading dot")
@@ -83,6 +89,7 @@ class SourceSpec(Section):
     cameras: Annotated[dict[Text, Text], BeforeValidator(_as_cameras), Field(min_length=1)] | None = None
     actions: Annotated[tuple[str, ...], BeforeValidator(_as_actions)] | None = None
     columns: Names | None = None
+    side_file: Annotated[str, AfterValidator(_check_side_file)] | None = None
     pixels: PixelSpec = PixelSpec()
     alignment: Direction | None = None
     rows_per_frame: PositiveInt = 1

@@ -65,14 +65,19 @@ class Draft:
         """Return the job, with its paths resolved. `encoders` has the model of each encoder's options."""
         job = self._validate(JobFile, self.values)
         datasets = {name: self._dataset(name, spec, encoders) for name, spec in job.datasets.items()}
-        source = job.source.model_copy(update={"path": self._resolve(job.source.path)})
+        source = job.source.model_copy(update={"path": resolve(job.source.path, self.folder)})
         for name in job.deploy.then.keys() - datasets.keys():
             raise self._error(("deploy", "then", name), f"is not one of the datasets. {suggest(name, datasets)}")
         if job.deploy.coordinator in job.deploy.pools:
             raise self._error(
                 ("deploy", "pools"), "holds the coordinator's pool, which would wait for itself. Rename one."
             )
-        resolved = {"source": source, "store": self._resolve(job.store), "datasets": datasets, "folder": self.folder}
+        resolved = {
+            "source": source,
+            "store": resolve(job.store, self.folder),
+            "datasets": datasets,
+            "folder": self.folder,
+        }
         return Job.model_validate(dict(job) | resolved)
 
     def _validate(self, model: type[S], values: Any, at: Key = (), also_known: tuple[str, ...] = ()) -> S:
@@ -97,15 +102,10 @@ class Draft:
         options = self._validate(encoders[spec.encoder], spec.model_extra, at, tuple(DatasetSpec.model_fields))
         update = options.model_dump(mode="json")
         if spec.weights:
-            path = self._resolve(spec.weights)
+            path = resolve(spec.weights, self.folder)
             if os.path.exists(path) or not is_hub_id(spec.weights):
                 update["weights"] = path if "://" in path else os.path.abspath(path)
         return spec.model_copy(update=update)
-
-    def _resolve(self, path: str) -> str:
-        if "://" in self.folder and "://" not in path and not os.path.isabs(path):
-            return f"{self.folder}/{os.path.normpath(path)}"
-        return resolve(path, self.folder)
 
     def _error(self, key: Key, message: str) -> JobError:
         known = next((key[:size] for size in range(len(key), 0, -1) if key[:size] in self.lines), None)

@@ -1,4 +1,4 @@
-"""Files by URI, whether they lie on a disk or in a bucket."""
+"""Files by URI, whether they lie on a disk, in a bucket or on the Hugging Face Hub."""
 
 import os
 from typing import BinaryIO, NamedTuple, Protocol
@@ -37,6 +37,10 @@ class Storage(Protocol):
 
 
 def storage_of(uri: str) -> Storage:
+    if uri.startswith("hf://"):
+        from latentmill.core.hub import Hub
+
+        return Hub()
     if is_remote(uri):
         from latentmill.core.bucket import connect
 
@@ -47,7 +51,7 @@ def storage_of(uri: str) -> Storage:
 
 
 def is_remote(uri: str) -> bool:
-    return uri.startswith("s3://")
+    return uri.startswith(("s3://", "hf://"))
 
 
 def resolve(uri: str | os.PathLike[str], base: str = "") -> str:
@@ -56,7 +60,10 @@ def resolve(uri: str | os.PathLike[str], base: str = "") -> str:
     if is_remote(uri):
         return uri.rstrip("/")
     if "://" in uri:
-        raise JobError(f"{uri}: only local paths and s3:// URIs are supported. Copy or mount it, and name that path.")
+        raise JobError(f"{uri}: this is no local path, s3:// or hf:// URI. Copy or mount it, and name that path.")
+    if is_remote(base) and not os.path.isabs(uri):
+        scheme, _, folder = base.partition("://")
+        return f"{scheme}://{os.path.normpath(os.path.join(folder, uri))}"
     return os.path.normpath(os.path.join(base, os.path.expanduser(uri)))
 
 

@@ -20,6 +20,7 @@ from latentmill.encoders.tracks import Batch, ContextTrack, FrameTrack, Track, V
 
 _CUDA_BATCH_FACTOR = 128  # a GPU's batch, in CPU cores' batches
 _MOST_BATCH_BYTES = 128 * 2**20
+_MOST_SIZES = 8  # of frames, each with a batch that is filling
 
 
 class Runner:
@@ -33,7 +34,7 @@ class Runner:
         self._recipe = recipe
         self._batch_size = batch_size
         self._fits_memory: int | None = None
-        self._filling: dict[str, Batch] = {}
+        self._filling: dict[tuple[int, ...], Batch] = {}  # by the shape of their frames
         for module in (encoder.model, *([encoder.context.model] if encoder.context else [])):
             module.eval().to(device)
         self._lanes = Lanes(device, encoder.reentrant, in_order=encoder.time_stride is not None)
@@ -49,14 +50,14 @@ class Runner:
         if candidates and (frames := sample()) is not None:
             self.precision = precisions.choose(partial(self._try, frames), candidates)
 
-    def track(self, camera: str, frames: int, columns: Mapping[str, np.ndarray]) -> Track:
+    def track(self, frames: int, columns: Mapping[str, np.ndarray]) -> Track:
         """Start on `frames` frames. `columns` has a row for each, of the columns that the encoder reads."""
         encoder = self.encoder
         if encoder.time_stride:
             step = partial(self._video_step, self.precision, self._recipe.dtype, {})
             chunk = encoder.chunk_frames and (self._batch_size or encoder.chunk_frames)
             return VideoTrack(lambda part: self._lanes.submit(step, [part]), frames, encoder.time_stride, chunk)
-        track = FrameTrack(partial(self._pack, camera))
+        track = FrameTrack(self._pack)
         if not (context := encoder.context):
             return track
         rows = self._batch_size or context.steps * self._batch_factor
@@ -64,8 +65,8 @@ class Runner:
 
     def flush(self) -> None:
         """Launch the batches that are not full."""
-        for camera in list(self._filling):
-            self._launch(camera)
+        for shape in list(self._filling):
+            self._launch(shape)
 
     def close(self) -> None:
         self._cleanup.close()
@@ -77,18 +78,18 @@ class Runner:
             frames = frames[: (len(frames) - 1) // stride * stride + 1]
         return self._lanes.submit(step, [frames]).result()
 
-    def _pack(self, camera: str, frames: np.ndarray) -> tuple[Batch, slice]:
-        """Put as many of the frames as fit into the camera's batch, and return where they lie."""
-        if camera in self._filling and self._filling[camera].parts[0].shape[1:] != frames.shape[1:]:
-            self._launch(camera)
-        if camera not in self._filling:
-            self._filling[camera] = Batch(self._batch_size or self._capacity(frames[0]))
-        batch = self._filling[camera]
+    def _pack(self, frames: np.ndarray) -> tuple[Batch, slice]:
+        """Put as many of the frames as fit into the batch for their size, and return where they lie."""
+        if (shape := frames.shape[1:]) not in self._filling:
+            if len(self._filling) == _MOST_SIZES:
+                self._launch(next(iter(self._filling)))
+            self._filling[shape] = Batch(self._batch_size or self._capacity(frames[0]))
+        batch = self._filling[shape]
         batch.parts.append(frames[: batch.capacity - batch.size])
         rows = slice(batch.size, batch.size + len(batch.parts[-1]))
         batch.size = rows.stop
         if batch.size == batch.capacity:
-            self._launch(camera)
+            self._launch(shape)
         return batch, rows
 
     def _capacity(self, frame: np.ndarray) -> int:
@@ -96,8 +97,8 @@ class Runner:
         pixels = self.encoder.batch_pixels * self._batch_factor
         return max(1, min(pixels // (height * width), _MOST_BATCH_BYTES // frame.nbytes))
 
-    def _launch(self, camera: str) -> None:
-        batch = self._filling.pop(camera)
+    def _launch(self, shape: tuple[int, ...]) -> None:
+        batch = self._filling.pop(shape)
         dtype = "float32" if self.encoder.context else self._recipe.dtype
         batch.outputs = self._lanes.submit(partial(self._batch_step, self.precision, dtype), batch.parts)
         batch.parts = []

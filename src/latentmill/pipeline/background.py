@@ -1,37 +1,55 @@
-"""Running an iterator on a thread of its own."""
+"""Running iterators on threads of their own."""
 
 import queue
 import threading
-from collections.abc import Generator, Iterator
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import suppress
 from typing import TypeVar
 
+S = TypeVar("S")
 T = TypeVar("T")
 
 
-def in_background(items: Iterator[T], ahead: int) -> Generator[T]:
-    """Produce the items on another thread, a few ahead of the consumer."""
+def in_background(produce: Callable[[S], Iterator[T]], inputs: Iterable[S], threads: int, ahead: int) -> Generator[T]:
+    """The items of each input, a few ahead of the consumer. Those of different inputs may be interleaved."""
     ready: queue.Queue[tuple[T] | BaseException | None] = queue.Queue(ahead)
+    waiting = deque(inputs)
     is_wanted = True
 
-    def produce() -> None:
-        try:
-            for item in items:
-                ready.put((item,))
-                if not is_wanted:
-                    return
-            ready.put(None)
-        except BaseException as error:
-            ready.put(error)
+    def put(item: tuple[T] | BaseException | None) -> bool:
+        while is_wanted:
+            with suppress(queue.Full):
+                ready.put(item, timeout=0.1)
+                return True
+        return False
 
-    thread = threading.Thread(target=produce, name="latentmill-reader", daemon=True)
-    thread.start()
+    def work() -> None:
+        try:
+            while (taken := _next(waiting)) and all(put((item,)) for item in produce(taken[0])):
+                pass
+            put(None)
+        except BaseException as error:
+            put(error)
+
+    running = [threading.Thread(target=work, name="latentmill-reader", daemon=True) for _ in range(threads)]
+    for thread in running:
+        thread.start()
     try:
-        while (item := ready.get()) is not None:
-            if isinstance(item, BaseException):
-                raise item
-            yield item[0]
+        for _ in running:
+            while (item := ready.get()) is not None:
+                if isinstance(item, BaseException):
+                    raise item
+                yield item[0]
     finally:
         is_wanted = False
-        while not ready.empty():
-            ready.get()
-        thread.join(timeout=3)  # it may be waiting out a server, and Ctrl-C should not
+        deadline = time.monotonic() + 3  # one may be waiting out a server, and Ctrl-C should not
+        for thread in running:
+            thread.join(max(0, deadline - time.monotonic()))
+
+
+def _next(waiting: deque[S]) -> tuple[S] | None:
+    with suppress(IndexError):
+        return (waiting.popleft(),)
+    return None

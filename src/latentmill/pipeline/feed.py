@@ -1,7 +1,8 @@
 """Reading episodes ahead of the model: decoded once for all datasets, hashed, and their columns checked."""
 
+import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -53,15 +54,16 @@ class Feed:
         self._reusable = {name: Reusable(dataset, plan.request.force) for name, dataset in plan.datasets.items()}
         self._encoder_columns = {name: options_of(spec).columns for name, spec in plan.job.datasets.items()}
         self._pixels = Pixels(plan.job.source, plan.format)
+        self._opening = nullcontext() if self._source.reads_in_parallel else threading.Lock()
 
-    def read(self, refs: Iterable[EpisodeRef]) -> Iterator[Chunk | Reading]:
-        for ref in refs:
-            reading = Reading(ref, [name for name, dataset in self._plan.datasets.items() if ref.id in dataset.to_read])
-            try:
-                yield from self._read(reading)
-            except EpisodeError as error:
-                reading.error = error
-            yield reading
+    def read(self, ref: EpisodeRef) -> Iterator[Chunk | Reading]:
+        """Several threads may each read an episode."""
+        reading = Reading(ref, [name for name, dataset in self._plan.datasets.items() if ref.id in dataset.to_read])
+        try:
+            yield from self._read(reading)
+        except EpisodeError as error:
+            reading.error = error
+        yield reading
 
     def close(self) -> None:
         self._source.close()
@@ -71,7 +73,7 @@ class Feed:
             episode = self._open(reading)
         chunks = self._chunks(reading, episode)
         if any(self._reusable[name] for name in reading.datasets):
-            held = _hold(chunks)
+            held = None if reading.contents else _hold(chunks)
             for name in reading.datasets:
                 if rows := self._reusable[name].find(reading.ref.id, reading.contents[name]):
                     reading.reused[name] = rows
@@ -83,7 +85,8 @@ class Feed:
     def _open(self, reading: Reading) -> Episode:
         if reading.ref.problem:
             raise EpisodeError(reading.ref.problem)
-        episode = self._source.read(reading.ref)
+        with self._opening:
+            episode = self._source.read(reading.ref)
         counts = {camera: frames.count for camera, frames in episode.cameras.items()}
         if len(set(counts.values())) > 1:
             lengths = ", ".join(f"{camera} has {count}" for camera, count in counts.items())
@@ -94,12 +97,15 @@ class Feed:
         reading.frames = self._plan.alignment.encoded_frames(reading.source_frames)
         reading.columns = checked_columns(episode.columns, reading.source_frames, self._plan.alignment)
         reading.task, reading.split = episode.task, episode.split
+        digests = {camera: frames.digest for camera, frames in episode.cameras.items()}
+        if all(digests.values()):
+            self._set_contents(reading, digests)
         return episode
 
     def _chunks(self, reading: Reading, episode: Episode) -> Iterator[Chunk]:
         """The frames to encode. Once they are through, `reading.contents` has their hash."""
         stride = self._plan.alignment.frame_stride
-        hashes = {}
+        hashes, has_digests = {}, all(frames.digest for frames in episode.cameras.values())
         with blaming(reading.ref):
             for camera, frames in episode.cameras.items():
                 hasher, size, seen = Hasher(), None, 0
@@ -110,11 +116,15 @@ class Feed:
                         rgb = self._pixels.to_rgb(kept)
                         if (size := size or rgb.shape[1:3]) != rgb.shape[1:3]:
                             raise EpisodeError(f"{camera}: its frames change size, from {size} to {rgb.shape[1:3]}.")
-                        hasher.update(raw_bytes(rgb))
+                        hasher.update(b"" if has_digests else raw_bytes(rgb))
                         yield Chunk(reading, camera, start, rgb)
                 if seen != frames.count:
                     raise EpisodeError(f"{camera}: {seen} frames were read, not {frames.count}. Copy it again.")
                 hashes[camera] = [size, hasher.hexdigest()]
+        if not has_digests:
+            self._set_contents(reading, hashes)
+
+    def _set_contents(self, reading: Reading, hashes: Mapping[str, object]) -> None:
         for name in reading.datasets:
             if name not in reading.reused:
                 reading.contents[name] = hash_json(

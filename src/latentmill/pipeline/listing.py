@@ -16,7 +16,7 @@ from latentmill.core.hashing import hash_bytes, hash_json
 from latentmill.core.job import Request, SourceSpec
 from latentmill.core.text import natural_key, some
 from latentmill.sources import detect, source_class
-from latentmill.sources.source import Tree
+from latentmill.sources.tree import Tree
 
 
 class Listing:
@@ -24,19 +24,22 @@ class Listing:
 
     def __init__(self, spec: SourceSpec) -> None:
         self.spec = spec
-        self._tree = Tree.scan(spec.path)
+        self.tree = Tree.scan(spec)
         self._listed_at = time.time()
+        self.warnings: list[str] = []  # known once the episodes are
 
     @cached_property
     def hash(self) -> str:
         """Where this is as it was, so is every episode."""
-        files = sorted(f"{name}\0{file.stamp}\0{file.inode}" for name, file in self._tree.files.items())
+        files = sorted(
+            f"{name}\0{file.stamp}\0{file.inode}" for name, file in (self.tree.files | self.tree.beside).items()
+        )
         text = "\0".join([RELEASE, self.spec.model_dump_json(exclude={"path"}), *files])
         return hash_bytes(text.encode(errors="surrogateescape"))
 
     @cached_property
     def format(self) -> str:
-        return detect(self.spec, self._tree)
+        return detect(self.spec, self.tree)
 
     @cached_property
     def alignment(self) -> Alignment:
@@ -47,7 +50,8 @@ class Listing:
     def episodes(self) -> dict[str, EpisodeRef]:
         """Those that the job includes, in natural order."""
         with closing(source_class(self.format)(self.spec)) as source:
-            refs = sorted(source.episodes(self._tree), key=lambda ref: natural_key(ref.id))
+            refs = sorted(source.episodes(self.tree), key=lambda ref: natural_key(ref.id))
+            self.warnings = source.warnings
         _check_ids(refs, self.spec.path)
         is_included = Choice(self.spec)
         episodes = {ref.id: ref for ref in refs if is_included(ref.id)}
@@ -101,7 +105,7 @@ def selection_of(spec: SourceSpec) -> dict[str, Any]:
 def _stamp(ref: EpisodeRef, root: str, settings: str) -> str:
     # The names count too, since they tell which file is which camera, frame or column.
     files = [(file.uri.removeprefix(root), file.stamp, file.inode) for file in ref.files]
-    return hash_bytes(f"{settings} {ref.at} {files}".encode())
+    return hash_bytes(f"{settings} {ref.at} {files}{ref.notes}".encode())
 
 
 def _check_ids(refs: list[EpisodeRef], path: str) -> None:

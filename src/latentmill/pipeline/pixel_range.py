@@ -12,7 +12,8 @@ from latentmill.core.text import natural_key
 from latentmill.pipeline.blame import blaming
 from latentmill.sources import source_class
 from latentmill.sources.pixels import OVERSHOOT, to_rgb
-from latentmill.sources.source import Source, Tree
+from latentmill.sources.source import Source
+from latentmill.sources.tree import Tree
 
 SAMPLED_EPISODES = 16
 
@@ -55,7 +56,7 @@ class Pixels:
                 for frames in source.read(refs[index]).cameras.values():
                     yield from (chunk for chunk in frames.chunks() if chunk.dtype.kind == "f")
 
-        listed = (ref for ref in source.episodes(Tree.scan(self._spec.path)) if not ref.problem)
+        listed = (ref for ref in source.episodes(Tree.scan(self._spec)) if not ref.problem)
         refs = sorted(listed, key=lambda ref: natural_key(ref.id))
         step = -(-len(refs) // SAMPLED_EPISODES)
         return (chunks(index) for start in range(step) for index in range(start, len(refs), step))

@@ -48,6 +48,7 @@ class Plan:
     datasets: dict[str, DatasetPlan]
     episodes: list[EpisodeRef]  # all that some dataset has to read, in the order in which they are stored
     stamps: dict[str, str]  # of those episodes
+    warnings: list[str] = field(default_factory=list)  # about the source
 
     def costs(self) -> dict[str, int]:
         """Each episode's share of the work: frames where the listing knows them all, or else bytes of its files."""
@@ -91,7 +92,7 @@ def _plan_from(heads: dict[str, Entry], job: Job, request: Request, run: str, at
     file_order = {uri: index for index, uri in enumerate(dict.fromkeys(ref.files[0].uri for ref in needed))}
     needed.sort(key=lambda ref: (file_order[ref.files[0].uri], ref.at))
     stamps = {ref.id: listing.stamps[ref.id] for ref in needed}
-    return begin(listing.format, listing.alignment, episodes=needed, stamps=stamps)
+    return begin(listing.format, listing.alignment, episodes=needed, stamps=stamps, warnings=listing.warnings)
 
 
 def failure_stamp(stamp: str) -> str:

@@ -46,7 +46,7 @@ def _carry_out(first: Plan, steps: Steps) -> dict[str, DatasetReport]:
             warnings = steps.encode(plan) if plan.episodes else []
             for name in plan.datasets:
                 reports[name] = steps.publish(plan, name)
-                reports[name].warnings += warnings
+                reports[name].warnings += [*plan.warnings, *warnings]
             return reports
         except (log.LostRaceError, DamageError):
             # A file that vanished under the run is another way to learn of a writer, namely gc.

@@ -68,12 +68,18 @@ def column_type(values: np.ndarray, **_: Any) -> str | None:
     return f"is {values.dtype} {values.shape}, not rows of numbers or text. Leave it out with `source.columns`"
 
 
+def fitting_rate(rows: int, frames: int, alignment: Alignment) -> int | None:
+    """The `rows_per_frame` under which the rows would fit, if they do not as it is."""
+    rate = -(-rows // frames)
+    fits = rate and rows in Alignment(rows_per_frame=rate).fitting_rows(frames)
+    return rate if fits and rows not in alignment.fitting_rows(frames) else None
+
+
 def rows_fit_frames(values: np.ndarray, frames: int, alignment: Alignment, **_: Any) -> str | None:
     if len(values) in (fitting := alignment.fitting_rows(frames)):
         return None
-    rate = -(-len(values) // frames)
     advice = "Export the episode again, or list it under `source.exclude`"
-    if rate and len(values) in Alignment(rows_per_frame=rate).fitting_rows(frames):
+    if rate := fitting_rate(len(values), frames, alignment):
         advice = f"If each frame has {rate} rows, set `source.rows_per_frame: {rate}`"
     return f"has {len(values)} rows for {frames} frames, which need {fitting[0]} to {fitting[-1]}. {advice}"
 

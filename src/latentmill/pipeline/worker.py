@@ -1,4 +1,4 @@
-"""Encoding a plan's episodes on one device. One thread reads, the lanes compute, and one validates and writes."""
+"""Encoding a plan's episodes on one device. Some threads read, the lanes compute, and one validates and writes."""
 
 import socket
 from collections import deque
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from latentmill.core.episode import EpisodeRef
 from latentmill.core.errors import EpisodeError, Error, JobError
+from latentmill.core.machine import spare_threads
 from latentmill.core.report import Failure
 from latentmill.encoders.weights import Weights
 from latentmill.pipeline.background import in_background
@@ -44,7 +45,7 @@ class Worker:
         """Leave a receipt for every episode. If interrupted, leave one for those that are finished."""
         self.refs = refs
         try:
-            with closing(in_background(self._feed.read(refs), READ_AHEAD)) as items:
+            with closing(in_background(self._feed.read, refs, spare_threads(), READ_AHEAD)) as items:
                 for item in items:
                     for name in (item.reading if isinstance(item, Chunk) else item).datasets:
                         self._outputs[name].take(item)
@@ -85,13 +86,13 @@ class _Output:
         self._writer = ShardWriter(worker.plan, self._plan)
         self._writing = worker.cleanup.enter_context(ThreadPoolExecutor(1, "latentmill-writer"))
         self._backlog: deque[Future[None]] = deque()
-        self._clips: list[dict[str, Track]] = []  # of the episode that is being read, by camera
+        self._clips: dict[str, list[dict[str, Track]]] = {}  # of the episodes that are being read, by camera
         self._in_model: deque[tuple[Reading, list[dict[str, Track]]]] = deque()
 
     def take(self, item: Chunk | Reading) -> None:
         if isinstance(item, Reading):
-            self._in_model.append((item, [] if item.error else self._clips))
-            self._clips = []
+            clips = self._clips.pop(item.ref.id, [])
+            self._in_model.append((item, [] if item.error else clips))
             if len(self._in_model) >= MOST_IN_MODEL:  # behind a batch that reused episodes do not fill
                 self._drain()
         elif self._name not in item.reading.reused:
@@ -144,14 +145,12 @@ class _Output:
 
     def _feed(self, chunk: Chunk) -> None:
         spans = self._rows.spans(chunk.reading)
-        self._clips = self._clips or [{} for _ in spans]
-        for span, tracks in zip(spans, self._clips, strict=True):
+        clips = self._clips.setdefault(chunk.reading.ref.id, [{} for _ in spans])
+        for span, tracks in zip(spans, clips, strict=True):
             frames = chunk.frames[max(span.start - chunk.start, 0) : max(span.stop - chunk.start, 0)]
             if len(frames):
                 if chunk.camera not in tracks:
-                    tracks[chunk.camera] = self._runner.track(
-                        chunk.camera, len(span), self._rows.beside_frames(chunk.reading, span)
-                    )
+                    tracks[chunk.camera] = self._runner.track(len(span), self._rows.beside_frames(chunk.reading, span))
                 tracks[chunk.camera].feed(frames)
 
     def _drain(self) -> None:

@@ -6,7 +6,7 @@ import pickle
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import IO, Any
@@ -124,12 +124,19 @@ def flatten(value: Any, name: str = "") -> dict[str, Array]:
         parts = (flatten(item, f"{name}.{key}" if name else str(key)) for key, item in value.items())
         return {key: array for part in parts for key, array in part.items()}
     if isinstance(value, list | tuple) and value:
+        with suppress(ValueError):  # plain numbers, as in JSON, need no walking through
+            if _is_number(value) and (numbers := np.array(value)).dtype.kind in "biuf":
+                return {name: numbers}
         steps = [flatten(step, name) for step in value]
         return {key: _stack(key, steps) for key in dict.fromkeys(key for step in steps for key in step)}
     if hasattr(value, "detach"):
         value = (value.float() if "bfloat16" in str(value.dtype) else value).detach().numpy()
     is_data = isinstance(value, np.ndarray | np.generic | bool | int | float | str)
     return {name: np.asarray(value)} if is_data else {}
+
+
+def _is_number(value: Any) -> bool:
+    return _is_number(value[0]) if isinstance(value, list) and value else isinstance(value, int | float)
 
 
 def _stack(key: str, steps: list[dict[str, Array]]) -> np.ndarray:

@@ -1,23 +1,21 @@
 """Making an episode of arrays that go by their usual names."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from latentmill.core.episode import Episode
+from latentmill.core.episode import Episode, Frames
 from latentmill.core.errors import EpisodeError
 from latentmill.core.job import SourceSpec
 from latentmill.core.storage import FileInfo
-from latentmill.sources import arrays, images
+from latentmill.sources import arrays
 from latentmill.sources.arrays import Array
-from latentmill.sources.columns import Defaults, Selection, is_image
-from latentmill.sources.source import stem
+from latentmill.sources.columns import ACTIONS, REWARDS, Defaults, Selection, below, is_image, usual_actions
+from latentmill.sources.tree import stem
 
 _FRAMES = ("frames", "frame", "images", "image", "pixels", "obs", "observation", "observations")
 _SYNONYMS = ("frame", "image", "obs", "observation", "observations")  # one camera, however an episode calls it
-_ACTIONS = ("actions", "action")
-_REWARDS = ("rewards", "reward")
 _OUTPUTS = re.compile(r"(mu|logvar|latents|tokens)(_.*)?")  # an export beside the inputs is no input
 
 
@@ -28,9 +26,9 @@ def wanted_files(files: Mapping[str, FileInfo], spec: SourceSpec) -> dict[str, F
     }
 
     def is_wanted(key: str) -> bool:
-        if key in named or key.lower() in ("frames", *_REWARDS) or (key.lower() in _ACTIONS and spec.actions is None):
+        if key in named or key.lower() in ("frames", *REWARDS) or (key.lower() in ACTIONS and spec.actions is None):
             return True
-        return spec.columns is None and key.lower() not in _ACTIONS and not _OUTPUTS.fullmatch(key)
+        return spec.columns is None and key.lower() not in ACTIONS and not _OUTPUTS.fullmatch(key)
 
     return {
         name: file
@@ -43,7 +41,7 @@ def read_folder(files: Mapping[str, FileInfo], spec: SourceSpec) -> dict[str, Ar
     content: dict[str, Array] = {}
     first: dict[str, FileInfo] = {}
     for name, file in files.items():
-        key = stem(name).lower() if stem(name).lower() in ("frames", *_ACTIONS, *_REWARDS) else stem(name)
+        key = stem(name).lower() if stem(name).lower() in ("frames", *ACTIONS, *REWARDS) else stem(name)
         if first.setdefault(key, file) is not file:
             raise EpisodeError(f"{first[key].uri} and {file.uri} both hold `{key}`. Remove one.")
         content |= arrays.read_arrays(file, key, spec.trust_pickle)
@@ -54,15 +52,15 @@ def assemble(
     spec: SourceSpec,
     content: Mapping[str, Array],
     where: str,
-    pictures: Mapping[str, Sequence[FileInfo]] | None = None,
+    pictures: Mapping[str, Callable[[], Frames]] | None = None,
     also_carried: Sequence[str] = (),
 ) -> Episode:
-    """`pictures` are cameras whose frames are files. Other images are carried only if named in `also_carried`."""
+    """`pictures` are cameras that lie in other files. Other images are carried only if named in `also_carried`."""
     pictures = pictures or {}
-    actions, rewards = _below(content, _ACTIONS), _below(content, _REWARDS)
+    rewards = below(content, REWARDS)
     defaults = Defaults(
         cameras={"frames" if key in _SYNONYMS else key: key for key in pictures or _cameras(content)},
-        actions={"actions" + "".join(key.partition(".")[1:]): key for key in actions},
+        actions=usual_actions(content),
         rewards=rewards[0] if len(rewards) == 1 else None,
         columns=[key for key, array in content.items() if key in also_carried or _is_column(array)],
     )
@@ -74,7 +72,7 @@ def assemble(
         return array
 
     cameras = {
-        name: images.frames_of(pictures[key]) if key in pictures else arrays.frames_of(checked(key), where)
+        name: pictures[key]() if key in pictures else arrays.frames_of(checked(key), where)
         for name, key in selection.cameras.items()
     }
     task = content.get("task")
@@ -82,15 +80,9 @@ def assemble(
     return Episode(cameras, selection.load(lambda key: arrays.load(checked(key))), text)
 
 
-def _below(content: Mapping[str, Array], names: Sequence[str]) -> list[str]:
-    """The array of the first of `names` that exists, or the arrays of that dict."""
-    found = ([key for key in content if key.split(".")[0] == name] for name in names)
-    return next(filter(None, found), [])
-
-
 def _cameras(content: Mapping[str, Array]) -> list[str]:
     for name in _FRAMES:
-        keys = _below(content, [name])
+        keys = below(content, [name])
         if found := [key for key in keys if is_image(content[key].shape) or (key == name and name in _FRAMES[:2])]:
             return found
         if keys == [name] and len(content[name].shape) > 2:

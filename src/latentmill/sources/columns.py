@@ -1,6 +1,7 @@
 """Which of a source's arrays are the cameras, the actions, the rewards and the carried columns."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +10,8 @@ from latentmill.core.errors import EpisodeError, Error
 from latentmill.core.job import SourceSpec
 from latentmill.core.text import some
 
+ACTIONS = ("actions", "action")
+REWARDS = ("rewards", "reward")
 _RESERVED = {"latents", "mu", "logvar", "tokens", "steps", "actions", "rewards"}
 
 
@@ -32,7 +35,7 @@ class Selection:
         cls, spec: SourceSpec, defaults: Defaults, arrays: Collection[str], where: str, error: type[Error]
     ) -> "Selection":
         """Let the job's keys override the defaults, and raise `error` for an array that `where` lacks."""
-        cameras = spec.cameras or defaults.cameras
+        cameras = {name: _full_name(key, arrays) for name, key in (spec.cameras or defaults.cameras).items()}
         columns: dict[str, Sequence[str]] = {name: [key] for name, key in defaults.actions.items()}
         if spec.actions is not None:
             columns = {"actions": spec.actions} if spec.actions else {}
@@ -61,10 +64,31 @@ class Selection:
         return {name: _join({key: read(key) for key in keys}) for name, keys in self.columns.items()}
 
 
+def below(keys: Iterable[str], names: Sequence[str]) -> list[str]:
+    """The array of the first of `names` that exists, or the arrays of that dict."""
+    found = ([key for key in keys if re.split("[./]", key)[0] == name] for name in names)
+    return next(filter(None, found), [])
+
+
+def usual_actions(keys: Iterable[str]) -> dict[str, str]:
+    """`action` is stored as `actions`, and `action.grip` or `action/grip` as `actions.grip`."""
+    return {"actions" + re.sub("^[^./]*", "", key).replace("/", "."): key for key in below(keys, ACTIONS)}
+
+
+def last_part(key: str) -> str:
+    return key.rpartition("/")[2]
+
+
 def is_image(shape: Sequence[int]) -> bool:
     """Whether an array of this shape holds a picture in each row."""
     sides = sorted(shape[1:])
     return len(sides) in (2, 3) and sides[-2] >= 16 and (len(sides) == 2 or sides[0] <= 4)
+
+
+def _full_name(key: str, arrays: Collection[str]) -> str:
+    """`wrist` is enough for `observation.images.wrist`, where nothing else ends so."""
+    matches = [name for name in arrays if name.endswith((f".{key}", f"/{key}")) and not name.startswith("next_")]
+    return matches[0] if key not in arrays and len(matches) == 1 else key
 
 
 def _join(arrays: Mapping[str, np.ndarray]) -> np.ndarray:

@@ -15,9 +15,11 @@ def explained(info: FileInfo) -> Iterator[None]:
         raise
     except Exception as error:
         raise_if_machine_fault(error, f"Reading {info.uri}")
-        with suppress(FileNotFoundError):
-            if storage_of(info.uri).read(info.uri, 0, 64).startswith(b"version https://git-lfs"):
-                raise EpisodeError(f"{info.uri} is a Git LFS pointer, not the file. Run `git lfs pull`.") from None
-        raise EpisodeError(
-            f"{info.uri} is truncated or damaged: {describe(error)}. Copy it again, or wait until it is complete."
-        ) from None
+        raise damaged(info, describe(error)) from None
+
+
+def damaged(info: FileInfo, cause: str) -> EpisodeError:
+    with suppress(FileNotFoundError):
+        if storage_of(info.uri).read(info.uri, 0, 64).startswith(b"version https://git-lfs"):
+            return EpisodeError(f"{info.uri} is a Git LFS pointer, not the file. Run `git lfs pull`.")
+    return EpisodeError(f"{info.uri} is truncated or damaged: {cause}. Copy it again, or wait until it is complete.")

@@ -1,35 +1,31 @@
-"""A file or a folder for each episode: `.pt` files, or folders with `frames.npy`, `frames.pt` or pictures."""
+"""A file or a folder for each episode: `.pt` or `.npz` files, or folders with frames in arrays or pictures."""
 
 import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import ClassVar
+from functools import partial
 
 from latentmill.core.episode import Episode, EpisodeRef
 from latentmill.core.errors import EpisodeError
-from latentmill.core.job import Direction, SourceSpec
 from latentmill.core.storage import FileInfo, absolute
 from latentmill.core.text import some
-from latentmill.sources import arrays, images
+from latentmill.sources import arrays, images, minerl
 from latentmill.sources.assemble import assemble, read_folder, wanted_files
-from latentmill.sources.source import Tree, stem
+from latentmill.sources.source import Source
+from latentmill.sources.tree import Tree, stem
 
 _FRAME_FILES = ("frames.npy", "frames.pt")
 _FRAME_FOLDERS = ("frames", "images", "rgb")
 _WHOLE_FILE = -1  # as `at`, which otherwise says how many folders below the episode's its first file lies
 
 
-class Episodes:
-    looks_for: ClassVar[str] = "a .pt file for each episode, or a folder with frames.npy, frames.pt or pictures"
-    alignment: ClassVar[Direction] = "leaving"
-
-    def __init__(self, spec: SourceSpec) -> None:
-        self._spec = spec
+class Episodes(Source):
+    looks_for = "a .pt or .npz file for each episode, or a folder with frames.npy, frames.pt or pictures"
 
     @staticmethod
     def recognises(tree: Tree) -> bool:
-        return bool(tree.ending(".pt")) or any(
+        return bool(tree.ending(".pt", ".npz")) or any(
             _is_array_of_an_episode(name) or images.is_frame(name) for name in tree.files
         )
 
@@ -37,6 +33,8 @@ class Episodes:
         with_arrays = {posixpath.dirname(name) for name in tree.files if _is_array_of_an_episode(name)}
         owners = {posixpath.dirname(name): _owner(name, with_arrays) for name in tree.files if images.is_frame(name)}
         whole_files = [name for name in tree.ending(".pt") if posixpath.dirname(name) not in with_arrays]
+        if not (whole_files or with_arrays or owners):  # beside other episodes, an archive is just a stray file
+            whole_files = list(tree.ending(".npz"))
         yield from (EpisodeRef(stem(name), (tree.files[name],), at=(_WHOLE_FILE,)) for name in whole_files)
 
         # Pictures in a folder that holds other episodes, such as plot_1.png, are not frames.
@@ -49,25 +47,25 @@ class Episodes:
                 folders[owner][name.removeprefix(owner).lstrip("/")] = info
         for folder, files in folders.items():
             pictures = [] if any(name.lower() in _FRAME_FILES for name in files) else filter(images.is_frame, files)
-            used = [*sorted(wanted_files(files, self._spec)), *sorted(pictures)] or sorted(files)
-            episode = folder or stem(posixpath.basename(absolute(self._spec.path)))
+            used = [*sorted(wanted_files(files, self.spec)), *sorted(pictures)] or sorted(files)
+            episode = folder or stem(posixpath.basename(absolute(self.spec.path)))
             yield EpisodeRef(episode, tuple(files[name] for name in used), at=(used[0].count("/"),))
 
     def read(self, ref: EpisodeRef) -> Episode:
         first = ref.files[0]
         if ref.at == (_WHOLE_FILE,):
-            content = arrays.flatten(arrays.read_torch(first, self._spec.trust_pickle))
-            return assemble(self._spec, {name or "frames": array for name, array in content.items()}, first.uri)
+            content = arrays.read_arrays(first, "", self.spec.trust_pickle)
+            return assemble(self.spec, {name or "frames": array for name, array in content.items()}, first.uri)
         folder = first.uri.rsplit("/", ref.at[0] + 1)[0]
         files = {file.uri.removeprefix(folder + "/"): file for file in ref.files}
         cameras = _picture_cameras({name: file for name, file in files.items() if images.is_frame(name)})
-        if not self._spec.cameras and len({posixpath.dirname(file[0].uri) for file in cameras.values()}) < len(cameras):
+        if not self.spec.cameras and len({posixpath.dirname(file[0].uri) for file in cameras.values()}) < len(cameras):
             raise EpisodeError(f"{folder} holds several series of pictures: {some(cameras)}. Set `source.cameras`.")
-        content = _as_minerl(read_folder(wanted_files(files, self._spec), self._spec))
-        return assemble(self._spec, content, folder, cameras)
-
-    def close(self) -> None:
-        pass
+        content = read_folder(wanted_files(files, self.spec), self.spec)
+        if (steps := minerl.steps(content)) is not None and "frames" in content:
+            content["frames"] = content["frames"][-steps - 1 :]
+        pictures = {name: partial(images.frames_of, series) for name, series in cameras.items()}
+        return assemble(self.spec, minerl.renamed(content), folder, pictures)
 
 
 def _is_array_of_an_episode(name: str) -> bool:
@@ -100,12 +98,3 @@ def _picture_cameras(files: Mapping[str, FileInfo]) -> dict[str, list[FileInfo]]
         for key, series in found.items():
             cameras[folder or "frames" if len(found) == 1 else posixpath.join(folder, key or "frames")] = series
     return cameras
-
-
-def _as_minerl(content: dict[str, arrays.Array]) -> dict[str, arrays.Array]:
-    """MineRL names its controls `action$<name>`, and starts its videos early: only the last S + 1 frames count."""
-    controls = [array for name, array in content.items() if name.startswith("actions.action$")]
-    steps = {array.shape[:1] for array in (*controls, *([content["rewards"]] if "rewards" in content else []))}
-    if controls and "rewards" in content and len(steps) == 1 and "frames" in content:
-        content["frames"] = content["frames"][-len(content["rewards"]) - 1 :]
-    return {re.sub(r"\.(action|observation)\$", ".", name).replace("$", "."): array for name, array in content.items()}

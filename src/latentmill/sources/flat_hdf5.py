@@ -2,38 +2,40 @@
 
 from collections.abc import Iterator
 from contextlib import closing
-from typing import ClassVar
 
 import h5py
 
 from latentmill.core.episode import Episode, EpisodeRef
 from latentmill.core.errors import SourceError
-from latentmill.core.job import Direction, SourceSpec
+from latentmill.core.job import SourceSpec
 from latentmill.core.storage import FileInfo
 from latentmill.core.text import some
 from latentmill.sources.columns import Defaults, Selection, is_image
 from latentmill.sources.damage import explained
-from latentmill.sources.hdf5 import SUFFIXES, Hdf5File
+from latentmill.sources.hdf5 import SUFFIXES, Hdf5File, layout_of
 from latentmill.sources.limits import MAX_EPISODES
-from latentmill.sources.source import Tree
+from latentmill.sources.source import Source
+from latentmill.sources.tree import Tree, numbered
+from latentmill.sources.video import VIDEO_SUFFIXES
 
 _INDEX = ("ep_offset", "ep_len")
 
 
-class FlatHdf5:
-    looks_for: ClassVar[str] = "HDF5 files with `ep_len` and `ep_offset`"
-    alignment: ClassVar[Direction] = "leaving"
+class FlatHdf5(Source):
+    looks_for = "HDF5 files with `ep_len` and `ep_offset`"
 
     def __init__(self, spec: SourceSpec) -> None:
-        self._spec = spec
+        super().__init__(spec)
         self._open: tuple[Hdf5File, Selection] | None = None
 
     @staticmethod
     def recognises(tree: Tree) -> bool:
-        return bool(tree.ending(*SUFFIXES))
+        # A file of no known layout is taken for ours, to be told what it lacks, unless it only goes with videos.
+        layout = layout_of(tree)
+        return layout == "flat" or (layout == "unknown" and not tree.ending(*VIDEO_SUFFIXES))
 
     def episodes(self, tree: Tree) -> Iterator[EpisodeRef]:
-        return tree.parts(tree.files if tree.is_one_file else tree.ending(*SUFFIXES), self._spans)
+        return tree.parts(tree.named(*SUFFIXES), self._refs)
 
     def read(self, ref: EpisodeRef) -> Episode:
         file, selection = self._file(ref.files[0])
@@ -43,13 +45,10 @@ class FlatHdf5:
         return Episode(cameras, selection.load(lambda key: file.array(key, rows)) if length else {})
 
     def close(self) -> None:
-        if self._open:
-            self._open[0].close()
         self._open = None
 
     def _file(self, info: FileInfo) -> tuple[Hdf5File, Selection]:
         if self._open is None or self._open[0].info != info:
-            self.close()
             file = Hdf5File(info)
             self._open = file, self._select(file.datasets(), info.uri)
         return self._open
@@ -57,7 +56,7 @@ class FlatHdf5:
     def _select(self, arrays: dict[str, h5py.Dataset], uri: str) -> Selection:
         images = [key for key, array in arrays.items() if is_image(array.shape)]
         pixels = [key for key in arrays if key == "pixels" or (key.startswith("pixels") and key in images)]
-        cameras = list(self._spec.cameras.values()) if self._spec.cameras else pixels or ["pixels"]
+        cameras = list(self.spec.cameras.values()) if self.spec.cameras else pixels or ["pixels"]
         rows = arrays[cameras[0]].shape[:1] if cameras[0] in arrays else None
         defaults = Defaults(
             cameras={key: key for key in cameras},
@@ -65,11 +64,11 @@ class FlatHdf5:
             rewards=next((key for key in ("reward", "rewards") if key in arrays), None),
             columns=[key for key in arrays if key not in (*_INDEX, *images) and arrays[key].shape[:1] == rows],
         )
-        return Selection.of(self._spec, defaults, arrays, uri, SourceError)
+        return Selection.of(self.spec, defaults, arrays, uri, SourceError)
 
-    def _spans(self, info: FileInfo) -> list[tuple[int, int]]:
+    def _refs(self, info: FileInfo) -> list[EpisodeRef]:
         with explained(info), closing(Hdf5File(info)) as file:
-            return self._checked_spans(file)
+            return numbered(info, self._checked_spans(file))
 
     def _checked_spans(self, file: Hdf5File) -> list[tuple[int, int]]:
         """Each episode's first row and length, checked against every array that will be read."""
@@ -78,7 +77,8 @@ class FlatHdf5:
             if key not in arrays:
                 raise SourceError(
                     f"{uri} has no `{key}`, so its episodes cannot be told apart. It has: {some(file.root, 20)}. "
-                    "Add `ep_offset` and `ep_len`, with each episode's first row and length."
+                    "Add `ep_offset` and `ep_len`, with each episode's first row and length. Also looked for: "
+                    "robomimic's `data/demo_N`, and ALOHA's `observations/images`."
                 )
             if arrays[key].ndim != 1 or arrays[key].dtype.kind not in "iu" or len(arrays[key]) > MAX_EPISODES:
                 raise SourceError(

@@ -1,7 +1,12 @@
 """Reading HDF5 files from a disk or a bucket, whatever their layout."""
 
-import math
+import weakref
 from collections.abc import Iterator
+from contextlib import closing, suppress
+from dataclasses import replace
+from functools import lru_cache, partial
+from itertools import islice
+from typing import BinaryIO, Literal
 
 import h5py
 import hdf5plugin  # noqa: F401  (registers Blosc, Zstandard and the other filters)
@@ -10,114 +15,144 @@ import numpy as np
 from latentmill.core.episode import Frames
 from latentmill.core.errors import EpisodeError, SourceError, describe, raise_if_machine_fault
 from latentmill.core.storage import FileInfo, storage_of
+from latentmill.sources import images
+from latentmill.sources.chunked import ChunkedRows
 from latentmill.sources.columns import is_image
 from latentmill.sources.damage import explained
-from latentmill.sources.limits import CHUNK_BYTES, check_frame_shape, check_size
+from latentmill.sources.hdf5_chunks import Loader, direct_loader
+from latentmill.sources.tree import Tree
 
 SUFFIXES = (".h5", ".hdf5", ".hdf")
+Layout = Literal["flat", "robomimic", "libero", "aloha", "unknown"]
 
 
 class Hdf5File:
+    """Frames may be read after a source has moved on to another file, so it closes itself once nothing needs it."""
+
     def __init__(self, info: FileInfo) -> None:
         self.info = info
-        self._readers: dict[str, _RowReader] = {}
+        self._rows: dict[str, ChunkedRows] = {}
         # Through a file object HDF5 takes no lock, which would stop a collector from appending.
-        self._stream = storage_of(info.uri).open(info.uri)
+        stream = storage_of(info.uri).open(info.uri)
         try:
             with explained(info):
-                self.root = h5py.File(self._stream, "r")
+                self.root = h5py.File(stream, "r")
         except BaseException:
-            self._stream.close()
+            stream.close()
             raise
+        self.close = weakref.finalize(self, _close, self.root, stream)
 
-    def datasets(self) -> dict[str, h5py.Dataset]:
-        """The top-level arrays."""
-        found = {}
-        for name in self.root:
-            if isinstance(self.root.get(name, getlink=True), h5py.ExternalLink) or (
-                getattr(self.root[name], "is_virtual", False)
+    def datasets(self, group: str = "/", depth: int = 0) -> dict[str, h5py.Dataset]:
+        """The arrays in a group, and in `depth` levels below it, by their path from there."""
+        found, members = {}, self.root[group]
+        for name in members:
+            if isinstance(members.get(name, getlink=True), h5py.ExternalLink) or (
+                getattr(member := members[name], "is_virtual", False)
             ):
                 raise SourceError(
                     f"{self.info.uri}: `{name}` lies in other files, where a change would go unnoticed. "
                     "Name the folder of those files as the source."
                 )
-            if isinstance(self.root[name], h5py.Dataset):
-                found[name] = self.root[name]
+            if isinstance(member, h5py.Dataset):
+                found[name] = member
+            elif depth and isinstance(member, h5py.Group):
+                found |= {f"{name}/{key}": array for key, array in self.datasets(member.name, depth - 1).items()}
         return found
 
-    def frames(self, key: str, rows: range) -> Frames:
-        """Read in runs that follow the array's storage chunks."""
-        reader = self._reader(key)
-        check_frame_shape(reader.row_shape, reader.name)
-        return Frames(len(rows), lambda: reader.read(rows))
+    def frames(self, key: str, rows: range | None = None) -> Frames:
+        """Of pixels, or of one encoded picture in each row."""
+        dataset, reader = self.root[key], self._reader(key)
+        rows = range(len(dataset)) if rows is None else rows
 
-    def array(self, key: str, rows: range) -> np.ndarray:
-        reader = self._reader(key)
-        check_size(len(rows) * reader.row_bytes, reader.name)
-        values = np.concatenate(list(reader.read(rows)))
+        def pictures() -> Iterator[tuple[FileInfo, bytes]]:
+            return ((self.info, bytes(row)) for chunk in reader.read(rows) for row in chunk)
+
+        if holds_pictures(dataset):
+            return images.decoded(len(rows), pictures)
+        frames = reader.frames(rows)
+        return replace(frames, chunks=lambda: self._while_open(frames.chunks()))
+
+    def array(self, key: str, rows: range | None = None) -> np.ndarray:
+        if rows is None and not self.root[key].shape:
+            return np.asarray(self.root[key])
+        values = self._reader(key).array(range(len(self.root[key])) if rows is None else rows)
         if values.dtype.kind == "O" and h5py.check_string_dtype(self.root[key].dtype):
             return np.char.decode(values.astype(bytes), "utf-8", "backslashreplace")
         return values
 
-    def close(self) -> None:
-        self.root.close()
-        self._stream.close()
+    def forget_rows(self) -> None:
+        """For a layout in which no two episodes share an array."""
+        self._rows = {}
 
-    def _reader(self, key: str) -> "_RowReader":
-        if key not in self._readers:
-            self._readers[key] = _RowReader(self.root[key], f"{self.info.uri}: `{key}`")
-        return self._readers[key]
+    def _while_open(self, chunks: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
+        """The generator holds on to `self`."""
+        yield from chunks
+
+    def _reader(self, key: str) -> ChunkedRows:
+        if key not in self._rows:
+            dataset, name = self.root[key], f"{self.info.uri}: `{key}`"
+            if dataset.size and not dataset.chunks and not dataset.id.get_storage_size():
+                raise EpisodeError(f"{name} was never written. Record it again.")
+            direct = direct_loader(dataset, self.info.uri) if is_image(dataset.shape) else None
+            load = partial(_load, dataset, name, direct)
+            chunk_rows = dataset.chunks[0] if dataset.chunks else 1
+            self._rows[key] = ChunkedRows(name, dataset.shape, dataset.dtype, chunk_rows, load)
+        return self._rows[key]
 
 
-class _RowReader:
-    """Keeps the last chunk, which the next episode often starts in, so that each is decompressed once."""
+def holds_pictures(dataset: h5py.Dataset) -> bool:
+    """JPEG or PNG in rows that are padded with zeros, or are of any length."""
+    is_bytes = (dataset.ndim, dataset.dtype) == (2, np.uint8) or (dataset.ndim == 1 and dataset.dtype.kind in "OSV")
+    return is_bytes and dataset.size > 0 and bytes(dataset[0]).startswith((b"\xff\xd8\xff", b"\x89PNG"))
 
-    def __init__(self, dataset: h5py.Dataset, name: str) -> None:
-        self._dataset = dataset
-        self.name = name
-        self.row_shape: tuple[int, ...] = dataset.shape[1:]
-        self.row_bytes = max(1, math.prod(self.row_shape) * dataset.dtype.itemsize)
-        self._chunk_rows = dataset.chunks[0] if dataset.chunks else 1
-        check_size(self._chunk_rows * self.row_bytes, f"{name}: one chunk")
-        if dataset.size and not dataset.chunks and not dataset.id.get_storage_size():
-            raise EpisodeError(f"{name} was never written. Record it again.")
-        self._kept: tuple[int, np.ndarray] | None = None
 
-    def read(self, rows: range) -> Iterator[np.ndarray]:
-        size = self._chunk_rows
-        start = rows.start
-        while start < rows.stop:
-            whole_chunks = min(rows.stop - start, max(size, CHUNK_BYTES // self.row_bytes)) // size
-            if start % size == 0 and whole_chunks:
-                run = self._load(start, start + whole_chunks * size)
-            else:
-                first = start - start % size
-                if self._kept is None or self._kept[0] != first:
-                    self._kept = first, self._load(first, min(first + size, len(self._dataset)))
-                run = self._kept[1][start - first : rows.stop - first]
-            start += len(run)
-            yield run
+def layout_of(tree: Tree) -> Layout | None:
+    """That of the first HDF5 file that tells; None if there is no such file."""
+    files = [tree.files[name] for name in sorted(tree.ending(*SUFFIXES))]
+    layouts = (layout for file in islice(files, 8) if (layout := _layout(file)) != "unknown")
+    return next(layouts, "unknown") if files else None
 
-    def _load(self, start: int, stop: int) -> np.ndarray:
-        try:
-            values = self._dataset[start:stop]
-        except OSError as error:
-            raise_if_machine_fault(error, f"Reading {self.name}")
-            raise EpisodeError(
-                f"{self.name} has a corrupt chunk in rows {start} to {stop - 1}: {describe(error)}. "
-                "Copy the file again, or list the episode under `source.exclude`."
-            ) from None
-        if self._dataset.chunks and values.dtype.kind in "iuf" and is_image(values.shape):
-            self._check_written(values, start)
+
+@lru_cache(16)
+def _layout(info: FileInfo) -> Layout:
+    with suppress(EpisodeError), explained(info), closing(Hdf5File(info)) as file:
+        if "ep_len" in file.root or "ep_offset" in file.root:
+            return "flat"
+        if "observations/images" in file.root or "observations/qpos" in file.root:
+            return "aloha"
+        if isinstance(data := file.root.get("data"), h5py.Group) and any(name.startswith("demo") for name in data):
+            return "libero" if "problem_info" in data.attrs else "robomimic"
+    return "unknown"
+
+
+def _close(root: h5py.File, stream: BinaryIO) -> None:
+    root.close()
+    stream.close()
+
+
+def _load(dataset: h5py.Dataset, name: str, direct: Loader | None, start: int, stop: int) -> np.ndarray:
+    if direct and (values := direct(start, stop)) is not None:
         return values
+    try:
+        values = dataset[start:stop]
+    except OSError as error:
+        raise_if_machine_fault(error, f"Reading {name}")
+        raise EpisodeError(
+            f"{name} has a corrupt chunk in rows {start} to {stop - 1}: {describe(error)}. "
+            "Copy the file again, or list the episode under `source.exclude`."
+        ) from None
+    if dataset.chunks and values.dtype.kind in "iuf" and is_image(values.shape):
+        _check_written(dataset, name, values, start)
+    return values
 
-    def _check_written(self, frames: np.ndarray, start: int) -> None:
-        """A chunk that was never written reads as blank frames, without an error."""
-        for row in range(0, len(frames), self._chunk_rows):
-            corner = (start + row,) + (0,) * (frames.ndim - 1)
-            is_blank = frames[row].flat[0] == self._dataset.fillvalue and (frames[row] == frames[row].flat[0]).all()
-            if is_blank and self._dataset.id.get_chunk_info_by_coord(corner).byte_offset is None:
-                raise EpisodeError(
-                    f"{self.name} was never written from row {start + row}. "
-                    "Record the episode again, or list it under `source.exclude`."
-                )
+
+def _check_written(dataset: h5py.Dataset, name: str, frames: np.ndarray, start: int) -> None:
+    """A chunk that was never written reads as blank frames, without an error."""
+    for row in range(0, len(frames), dataset.chunks[0]):
+        corner = (start + row,) + (0,) * (frames.ndim - 1)
+        is_blank = frames[row].flat[0] == dataset.fillvalue and (frames[row] == frames[row].flat[0]).all()
+        if is_blank and dataset.id.get_chunk_info_by_coord(corner).byte_offset is None:
+            raise EpisodeError(
+                f"{name} was never written from row {start + row}. "
+                "Record the episode again, or list it under `source.exclude`."
+            )

@@ -1,9 +1,9 @@
-"""A camera whose frames are numbered PNG or JPEG files."""
+"""A camera whose frames are PNG or JPEG pictures: numbered files, or rows of a table."""
 
 import io
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -14,7 +14,7 @@ from latentmill.core.storage import FileInfo, storage_of
 from latentmill.core.text import natural_key
 from latentmill.sources.damage import explained
 from latentmill.sources.limits import CHUNK_BYTES, check_frame_shape
-from latentmill.sources.source import stem
+from latentmill.sources.tree import stem
 
 SUFFIXES = (".png", ".jpg", ".jpeg")
 
@@ -37,33 +37,51 @@ def series(files: Mapping[str, FileInfo]) -> dict[str, list[FileInfo]]:
 
 def frames_of(files: Sequence[FileInfo]) -> Frames:
     _check_numbers(files)
-    return Frames(len(files), lambda: _chunks(files))
+    return decoded(len(files), lambda: ((file, storage_of(file.uri).read(file.uri)) for file in files))
 
 
-def _decode(file: FileInfo) -> np.ndarray:
+def decoded(count: int, pictures: Callable[[], Iterable[tuple[FileInfo, bytes]]]) -> Frames:
+    """`pictures` gives the bytes of each PNG or JPEG, and the file that holds them."""
+
+    def frames() -> Iterator[np.ndarray]:
+        shape = None
+        for index, (file, data) in enumerate(pictures()):
+            with explained(file):
+                frame = _decode(data, file.uri)
+            if (shape := shape or frame.shape) != frame.shape:
+                raise EpisodeError(
+                    f"{file.uri} is {frame.shape[:2]} at frame {index}, but earlier frames are {shape[:2]}. Remove it."
+                )
+            yield frame
+
+    return Frames(count, lambda: in_chunks(frames()))
+
+
+def in_chunks(frames: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    """Frames of one shape, stacked a few at a time."""
+    chunk, filled = np.empty(0), 0
+    for frame in frames:
+        if not filled:
+            chunk = np.empty((max(1, CHUNK_BYTES // frame.nbytes), *frame.shape), frame.dtype)
+        chunk[filled] = frame
+        if not (filled := (filled + 1) % len(chunk)):
+            yield chunk
+    if filled:
+        yield chunk[:filled]
+
+
+def _decode(data: bytes, uri: str) -> np.ndarray:
     """RGB uint8 [H, W, 3], from a grey, palette, RGBA or 16-bit picture too."""
     from PIL import Image
 
-    data = io.BytesIO(storage_of(file.uri).read(file.uri))
-    with Image.open(data, formats=("PNG", "JPEG")) as image:
-        check_frame_shape((image.height, image.width), file.uri)
+    with Image.open(io.BytesIO(data), formats=("PNG", "JPEG")) as image:
+        check_frame_shape((image.height, image.width), uri)
+        if image.mode == "RGB":
+            return np.asarray(image)
         if image.mode.startswith("I"):  # Pillow's own conversion clips at 255
             return np.rint(np.asarray(image) / 257).astype(np.uint8)[..., None].repeat(3, axis=2)
         # Through RGBA, since a palette may have transparency.
         return np.asarray((image.convert("RGBA") if image.mode == "P" else image).convert("RGB"))
-
-
-def _chunks(files: Sequence[FileInfo]) -> Iterator[np.ndarray]:
-    frames: list[np.ndarray] = []
-    shape = None
-    for file in files:
-        with explained(file):
-            frames.append(_decode(file))
-        if (shape := shape or frames[-1].shape) != frames[-1].shape:
-            raise EpisodeError(f"{file.uri} is {frames[-1].shape[:2]}, but earlier frames are {shape[:2]}. Remove it.")
-        if len(frames) * frames[0].nbytes >= CHUNK_BYTES or file is files[-1]:
-            yield np.stack(frames)
-            frames = []
 
 
 def _check_numbers(files: Sequence[FileInfo]) -> None:

@@ -3,7 +3,7 @@
 from latentmill.core.errors import EpisodeError
 from latentmill.core.job import MAX_FRAME_SIDE
 
-CHUNK_BYTES = 16 * 2**20
+CHUNK_BYTES = 8 * 2**20
 MAX_ARRAY_BYTES = 16 * 2**30  # of one array that has to be in memory whole
 MAX_EPISODES = 10_000_000  # in one file
 

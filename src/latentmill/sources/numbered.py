@@ -4,24 +4,20 @@ import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import ClassVar
 
 from latentmill.core.episode import Episode, EpisodeRef
 from latentmill.core.errors import SourceError
-from latentmill.core.job import Direction, SourceSpec
 from latentmill.core.storage import FileInfo
 from latentmill.sources.assemble import assemble, read_folder, wanted_files
-from latentmill.sources.source import Tree, stem
+from latentmill.sources.source import Source
+from latentmill.sources.tree import Tree, stem
 
 _NAME = re.compile(r"(?P<key>.+)_(?P<number>[0-9]+)\.npy", re.IGNORECASE)
 
 
-class Numbered:
-    looks_for: ClassVar[str] = "shards named frames_N.npy"
-    alignment: ClassVar[Direction] = "arriving"  # action t is the prompt for frame t
-
-    def __init__(self, spec: SourceSpec) -> None:
-        self._spec = spec
+class Numbered(Source):
+    looks_for = "shards named frames_N.npy"
+    alignment = "arriving"  # action t is the prompt for frame t
 
     @staticmethod
     def recognises(tree: Tree) -> bool:
@@ -34,11 +30,11 @@ class Numbered:
             if match := _NAME.fullmatch(posixpath.basename(name)):
                 shard = shards[posixpath.dirname(name), int(match["number"])]
                 if (other := shard.setdefault(_plain_name(name), name)) != name:
-                    raise SourceError(f"{self._spec.path}: {other} and {name} have the same number. Remove one.")
+                    raise SourceError(f"{self.spec.path}: {other} and {name} have the same number. Remove one.")
         with_actions = {folder for (folder, _), shard in shards.items() if "actions.npy" in shard}
         for (folder, number), shard in shards.items():
-            files = wanted_files({plain: tree.files[name] for plain, name in shard.items()}, self._spec)
-            needed = ["frames", *(["actions"] if folder in with_actions and self._spec.actions is None else [])]
+            files = wanted_files({plain: tree.files[name] for plain, name in shard.items()}, self.spec)
+            needed = ["frames", *(["actions"] if folder in with_actions and self.spec.actions is None else [])]
             absent = [f"{key}_{number}.npy" for key in needed if f"{key}.npy" not in files]
             if len(absent) < len(needed):
                 first = next(iter(files.values())).uri
@@ -48,10 +44,7 @@ class Numbered:
 
     def read(self, ref: EpisodeRef) -> Episode:
         files: dict[str, FileInfo] = {_plain_name(file.uri): file for file in ref.files}
-        return assemble(self._spec, read_folder(files, self._spec), files["frames.npy"].uri)
-
-    def close(self) -> None:
-        pass
+        return assemble(self.spec, read_folder(files, self.spec), files["frames.npy"].uri)
 
 
 def _plain_name(path: str) -> str:

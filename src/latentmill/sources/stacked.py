@@ -4,24 +4,23 @@ import posixpath
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import ClassVar
 
 from latentmill.core.episode import Episode, EpisodeRef
 from latentmill.core.errors import EpisodeError, SourceError
-from latentmill.core.job import Direction, SourceSpec
+from latentmill.core.job import SourceSpec
 from latentmill.core.storage import FileInfo
 from latentmill.sources.arrays import Array, read_arrays
 from latentmill.sources.assemble import assemble, read_folder, wanted_files
 from latentmill.sources.limits import MAX_EPISODES
-from latentmill.sources.source import Tree
+from latentmill.sources.source import Source
+from latentmill.sources.tree import Tree
 
 
-class Stacked:
-    looks_for: ClassVar[str] = "a frames.npy of (episodes, frames, height, width, channels)"
-    alignment: ClassVar[Direction] = "leaving"
+class Stacked(Source):
+    looks_for = "a frames.npy of (episodes, frames, height, width, channels)"
 
     def __init__(self, spec: SourceSpec) -> None:
-        self._spec = spec
+        super().__init__(spec)
         self._open: tuple[tuple[FileInfo, ...], dict[str, Array]] | None = None
 
     @staticmethod
@@ -34,14 +33,14 @@ class Stacked:
 
     def episodes(self, tree: Tree) -> Iterator[EpisodeRef]:
         if tree.is_one_file:
-            raise SourceError(f"{self._spec.path} leaves out the actions beside it. Name its folder as the source.")
+            raise SourceError(f"{self.spec.path} leaves out the actions beside it. Name its folder as the source.")
         folders: dict[str, dict[str, FileInfo]] = defaultdict(dict)
         for name, info in sorted(tree.ending(".npy", ".npz").items()):
             folders[posixpath.dirname(name)][posixpath.basename(name)] = info
         for folder, files in folders.items():
             if "frames.npy" not in map(str.lower, files):
                 continue
-            used = tuple(wanted_files(files, self._spec).values())
+            used = tuple(wanted_files(files, self.spec).values())
             try:
                 episodes, frames = self._content(used)["frames"].shape[:2]
             except EpisodeError as error:
@@ -56,14 +55,14 @@ class Stacked:
         content = self._content(ref.files)
         episodes = len(content["frames"])
         own = {key: array[ref.at[0]] for key, array in content.items() if array.shape[:1] == (episodes,)}
-        return assemble(self._spec, own, posixpath.dirname(ref.files[0].uri))
+        return assemble(self.spec, own, posixpath.dirname(ref.files[0].uri))
 
     def close(self) -> None:
         self._open = None
 
     def _content(self, files: tuple[FileInfo, ...]) -> dict[str, Array]:
         if self._open is None or self._open[0] != files:
-            content = read_folder({posixpath.basename(file.uri): file for file in files}, self._spec)
+            content = read_folder({posixpath.basename(file.uri): file for file in files}, self.spec)
             folder, shape = posixpath.dirname(files[0].uri), content["frames"].shape
             if len(shape) < 4 or shape[0] > MAX_EPISODES:
                 raise EpisodeError(f"{folder}/frames.npy is {shape}, not a stack of episodes. Check `source.format`.")

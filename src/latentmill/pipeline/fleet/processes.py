@@ -10,6 +10,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from latentmill.core.errors import Error, JobError, describe
+from latentmill.core.machine import cores
 from latentmill.pipeline.fleet.board import Ticket
 from latentmill.pipeline.fleet.crew import Status
 
@@ -24,8 +25,8 @@ class Processes:
         self._batch_size = batch_size
         self._scratch = tempfile.TemporaryDirectory(prefix="latentmill-")
         self._children: dict[str, tuple[subprocess.Popen[bytes], Path]] = {}
-        cores = str(max(1, (os.cpu_count() or 1) // len(devices)))
-        self._environment = {"OMP_NUM_THREADS": cores, **os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+        share = str(max(1, cores() // len(devices)))
+        self._environment = os.environ | {"OMP_NUM_THREADS": share, "PYTHONPATH": os.pathsep.join(sys.path)}
 
     def start(self, pool: str, ticket: Ticket) -> None:
         # Not multiprocessing, which would run the caller's script again.

@@ -1,0 +1,111 @@
+"""What a run would read from a source, from its listing and a few of its episodes."""
+
+import re
+import statistics
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import yaml
+
+from latentmill.core.episode import Episode, EpisodeRef, role_of
+from latentmill.core.errors import EpisodeError
+from latentmill.core.job import SourceSpec
+from latentmill.core.text import count, some
+from latentmill.pipeline.blame import blaming
+from latentmill.pipeline.listing import Listing
+from latentmill.pipeline.pixel_range import Pixels
+from latentmill.pipeline.schemas import checked_columns, fitting_rate
+from latentmill.sources import source_class
+
+SAMPLED_EPISODES = 8
+
+
+@dataclass
+class Inspection:
+    format: str
+    episodes: int
+    first_ids: list[str]
+    alignment: str
+    sampled: int = 0
+    lengths: dict[str, float] = field(default_factory=dict)  # min, median and max: of all if listed, else the sample
+    cameras: dict[str, list[int]] = field(default_factory=dict)  # height and width
+    columns: dict[str, str] = field(default_factory=dict)
+    task: str | None = None
+    unreadable: dict[str, str] = field(default_factory=dict)  # episodes, and why
+    doubts: list[str] = field(default_factory=list)
+    job: str = ""
+
+
+def inspect(spec: SourceSpec) -> Inspection:
+    listing = Listing(spec)
+    refs = list(listing.episodes.values())
+    found = Inspection(listing.format, len(refs), [ref.id for ref in refs[:8]], listing.alignment.direction)
+    found.unreadable = {ref.id: ref.problem for ref in refs if ref.problem}
+    readable = [ref for ref in refs if not ref.problem]
+    sample = _Sample(listing, found)
+    with closing(source_class(listing.format)(spec)) as source:
+        for ref in readable[:: -(-len(readable) // SAMPLED_EPISODES) or 1]:
+            try:
+                with blaming(ref):
+                    sample.add(source.read(ref))
+            except EpisodeError as error:
+                found.unreadable[ref.id] = str(error)
+    found.lengths = _spread(readable, sample.lengths)
+    found.doubts = [*listing.warnings, *source.doubts, *sample.doubts()]
+    found.job = _job_text(spec, sample.rate)
+    return found
+
+
+class _Sample:
+    def __init__(self, listing: Listing, found: Inspection) -> None:
+        self._listing, self._found = listing, found
+        self._pixels = Pixels(listing.spec, listing.format)
+        self._moving: set[str] = set()
+        self.lengths: list[int] = []
+        self.rate: int | None = None
+
+    def add(self, episode: Episode) -> None:
+        found, frames = self._found, max(camera.count for camera in episode.cameras.values())
+        found.sampled, found.task = found.sampled + 1, found.task or episode.task
+        self.lengths.append(frames)
+        for name, values in episode.columns.items():
+            found.columns[name] = f"{'text' if values.dtype.kind in 'US' else values.dtype} {values.shape[1:]}"
+            if role_of(name) == "actions" and values.ndim and frames:
+                self.rate = self.rate or fitting_rate(len(values), frames, self._listing.alignment)
+        if not frames:
+            raise EpisodeError("It has no frames. List it under `source.exclude`.")
+        for name, camera in episode.cameras.items():
+            rgb = self._pixels.to_rgb(next(camera.chunks()))
+            found.cameras[name] = list(rgb.shape[1:3])
+            self._moving |= {name} if np.ptp(rgb) else set()
+        checked_columns(episode.columns, frames, self._listing.alignment)
+
+    def doubts(self) -> list[str]:
+        found, doubts = self._found, []
+        if blank := found.cameras.keys() - self._moving:
+            doubts.append(f"{some(sorted(blank))}: blank in every sampled frame. Choose with `source.cameras`.")
+        if found.sampled and self._listing.spec.actions != () and "actions" not in map(role_of, found.columns):
+            doubts.append("No actions were found. Name them with `source.actions` or `source.side_file`.")
+        if self.rate:
+            doubts.append(f"Each frame has {count(self.rate, 'action row')}, so the job sets `source.rows_per_frame`.")
+        return doubts
+
+
+def _spread(refs: list[EpisodeRef], sampled: list[int]) -> dict[str, float]:
+    listed = [ref.frames for ref in refs if ref.frames is not None]
+    lengths = listed if len(listed) == len(refs) else sampled
+    return {"min": min(lengths), "median": statistics.median(lengths), "max": max(lengths)} if lengths else {}
+
+
+def _job_text(spec: SourceSpec, rate: int | None) -> str:
+    source: dict[str, Any] = spec.model_dump(mode="json", exclude_defaults=True)
+    name = re.sub(r"[^\w-]+", "_", PurePath(spec.path).stem).strip("_") or "latents"
+    job = {
+        "source": source | ({"rows_per_frame": rate} if rate else {}),
+        "store": "out",
+        "datasets": {name: {"encoder": "vit", "weights": "facebook/dinov2-small"}},
+    }
+    return yaml.safe_dump(job, sort_keys=False, allow_unicode=True, width=10_000)

@@ -1,0 +1,16 @@
+"""What another package needs to add a source format. These names are public; `docs/sources.md` explains them."""
+
+from typing import BinaryIO
+
+from latentmill.core.episode import Episode, EpisodeRef, Frames
+from latentmill.core.errors import EpisodeError
+from latentmill.core.storage import FileInfo, storage_of
+from latentmill.sources.source import Source
+from latentmill.sources.tree import Tree
+
+__all__ = ["Episode", "EpisodeError", "EpisodeRef", "Frames", "Source", "Tree", "open_file"]
+
+
+def open_file(file: FileInfo) -> BinaryIO:
+    """One of a tree's files, seekable, whether it lies on a disk, on S3 or on the Hub."""
+    return storage_of(file.uri).open(file.uri)

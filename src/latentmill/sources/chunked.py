@@ -1,0 +1,73 @@
+"""Reading the rows of an array that is stored in chunks, each chunk once, from any number of threads."""
+
+import math
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from latentmill.core.episode import Frames
+from latentmill.core.errors import EpisodeError
+from latentmill.core.machine import spare_threads
+from latentmill.sources.limits import CHUNK_BYTES, check_frame_shape, check_size
+
+
+@dataclass
+class _Shared:
+    """A block that several episodes lie in. The first of them to come loads it."""
+
+    rows_left: int
+    values: np.ndarray | None = None
+    loading: threading.Lock = field(default_factory=threading.Lock)
+
+
+class ChunkedRows:
+    def __init__(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        dtype: np.dtype,
+        chunk_rows: int,
+        load: Callable[[int, int], np.ndarray],
+    ) -> None:
+        """`load` gets a start and a stop on the edges of chunks."""
+        self._name, self._shape, self._chunk_rows, self._load = name, shape, chunk_rows, load
+        self._row_bytes = max(1, math.prod(shape[1:]) * dtype.itemsize)
+        check_size(chunk_rows * self._row_bytes, f"{name}: one chunk")
+        self._block_rows = max(1, CHUNK_BYTES // (chunk_rows * self._row_bytes)) * chunk_rows
+        self._shared: dict[int, _Shared] = {}  # by first row, oldest first
+        self._most_shared = 2 * spare_threads()  # each reading thread's episode has two ends
+        self._lock = threading.Lock()
+
+    def frames(self, rows: range) -> Frames:
+        check_frame_shape(self._shape[1:], self._name)
+        return Frames(len(rows), lambda: self.read(rows))
+
+    def array(self, rows: range) -> np.ndarray:
+        check_size(len(rows) * self._row_bytes, self._name)
+        return np.concatenate(list(self.read(rows)) or [self._load(0, 0)])
+
+    def read(self, rows: range) -> Iterator[np.ndarray]:
+        for first in range(rows.start - rows.start % self._block_rows, rows.stop, self._block_rows) if rows else ():
+            start, stop = max(first, rows.start), min(first + self._block_rows, rows.stop)
+            try:
+                values = self._block(first, stop - start)
+            except EpisodeError:  # the bad chunk may be a neighbour's
+                first = start - start % self._chunk_rows
+                values = self._load(first, min(stop + -stop % self._chunk_rows, self._shape[0]))
+            yield values[start - first : stop - first]
+
+    def _block(self, first: int, rows_taken: int) -> np.ndarray:
+        stop = min(first + self._block_rows, self._shape[0])
+        with self._lock:
+            block = self._shared.pop(first, None) or _Shared(stop - first)
+            block.rows_left -= rows_taken
+            if block.rows_left > 0:
+                self._shared[first] = block
+            if len(self._shared) > self._most_shared:
+                del self._shared[next(iter(self._shared))]
+        with block.loading:
+            if block.values is None:
+                block.values = self._load(first, stop)
+            return block.values

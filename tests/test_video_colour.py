@@ -1,0 +1,54 @@
+"""Decoded frames against the ffmpeg command's."""
+
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+
+from support.calls import IDENTITY, publish
+from support.needs import lacking
+
+
+def ffmpeg(*arguments):
+    if not shutil.which("ffmpeg"):
+        lacking("the ffmpeg command")
+    return subprocess.check_output(["ffmpeg", "-v", "error", "-y", *map(str, arguments)])
+
+
+def assert_decodes_like_ffmpeg(path, out, shape):
+    expected = np.frombuffer(ffmpeg("-i", path, "-f", "rawvideo", "-pix_fmt", "rgb24", "-"), np.uint8)
+    frames = publish(path, out, IDENTITY)[0]["latents"]
+    assert frames.shape == shape
+    assert np.abs(frames.astype(int) - expected.reshape(shape)).max() <= 2
+    return frames
+
+
+@pytest.mark.parametrize("levels", ["tv", "pc"])
+@pytest.mark.parametrize("matrix", ["bt470bg", "bt709"])
+@pytest.mark.parametrize(("codec", "suffix"), [("libx264", "mp4"), ("libvpx-vp9", "webm")])
+def test_matrix_and_range_follow_the_tags(tmp_path, out, codec, suffix, matrix, levels):
+    convert = f"scale=out_color_matrix={'bt709' if matrix == 'bt709' else 'bt601'}:out_range={levels},format=yuv420p"
+    tags = ("-colorspace", matrix, "-color_range", levels)
+    source = ("-f", "lavfi", "-i", "testsrc=96x64:duration=0.2")
+    ffmpeg(*source, "-vf", convert, *tags, "-c:v", codec, "-crf", 4, path := tmp_path / f"a.{suffix}")
+    frames = assert_decodes_like_ffmpeg(path, out, (5, 64, 96, 3))
+    drawn = np.frombuffer(ffmpeg(*source, "-f", "rawvideo", "-pix_fmt", "rgb24", "-"), np.uint8).reshape(frames.shape)
+    assert np.quantile(np.abs(frames.astype(int) - drawn), 0.8) <= 4  # the other matrix or range is off by 15 or more
+
+
+@pytest.mark.parametrize("degrees", [90, 180, 270])
+def test_a_rotated_video_is_upright(tmp_path, out, degrees):
+    ffmpeg("-f", "lavfi", "-i", "testsrc=96x64:duration=0.2", "-pix_fmt", "yuv444p", tmp_path / "level.mp4")
+    try:
+        ffmpeg("-display_rotation", degrees, "-i", tmp_path / "level.mp4", "-c", "copy", tmp_path / "a.mp4")
+    except subprocess.CalledProcessError:  # before ffmpeg 6
+        ffmpeg("-i", tmp_path / "level.mp4", "-c", "copy", "-metadata:s:v", f"rotate={degrees}", tmp_path / "a.mp4")
+    assert_decodes_like_ffmpeg(tmp_path / "a.mp4", out, (5, 64, 96, 3) if degrees == 180 else (5, 96, 64, 3))
+
+
+@pytest.mark.parametrize("suffix", ["mp4", "avi", "mov"])
+def test_a_clip_cut_without_encoding_shows_what_a_player_does(tmp_path, out, suffix):
+    ffmpeg("-f", "lavfi", "-i", "testsrc=96x64:duration=1", "-pix_fmt", "yuv420p", whole := tmp_path / f"w.{suffix}")
+    ffmpeg(*(("-ss", 0.4) if suffix != "avi" else ()), "-i", whole, "-c", "copy", path := tmp_path / f"a.{suffix}")
+    assert len(publish(path, out, IDENTITY)[0]["latents"]) == (25 if suffix == "avi" else 15)
