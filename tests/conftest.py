@@ -5,25 +5,14 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-# Before anything imports Prefect or botocore. No test may reach a real account or report usage.
-for name in [name for name in os.environ if name.startswith(("AWS_", "PREFECT_"))]:
-    del os.environ[name]
+import services
+
+# Before anything uses Prefect or botocore. No test may reach a real account or report usage.
 _HOME = tempfile.TemporaryDirectory(prefix="latentmill-tests-")
+services.isolate(Path(_HOME.name))
 os.environ |= {
-    "AWS_ACCESS_KEY_ID": "test",
-    "AWS_SECRET_ACCESS_KEY": "testsecret",
-    "AWS_DEFAULT_REGION": "us-east-1",
     "AWS_ENDPOINT_URL": "http://127.0.0.1:9",
-    "AWS_EC2_METADATA_DISABLED": "true",
-    "AWS_CONFIG_FILE": os.devnull,
-    "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-    "DO_NOT_TRACK": "1",
-    "SVT_LOG": "1",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "PREFECT_HOME": _HOME.name,
-    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
-    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
-    "PREFECT_TELEMETRY_ENABLE_RESOURCE_METRICS": "false",
+    "SVT_LOG": "1",  # the AV1 encoder's chatter
     # So that child processes find `support.models`.
     "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])),
 }

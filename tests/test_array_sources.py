@@ -213,7 +213,7 @@ def test_each_broken_episode_fails_with_its_file_and_cause(source, out):
     expected = {
         "gap": "Frame 5 is missing after",
         "torn": "torn/5.png is truncated or damaged",
-        "resized": "resized/5.png is (8, 8), but earlier frames are (16, 20)",
+        "resized": "resized/5.png is (8, 8) at frame 5, but earlier frames are (16, 20)",
         "short": "short/frames.npy is truncated",
         "pointer": "pointer/frames.npy is a Git LFS pointer",
         "twice": "both hold `actions`",

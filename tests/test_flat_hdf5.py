@@ -90,7 +90,7 @@ def test_a_corrupt_chunk_fails_only_the_episodes_that_it_touches(tmp_path, out, 
         file.write(b"\xff" * (chunk.size - 16))
     cache = publish(path, out, checks=LENIENT)
     assert [(failure["episode"], failure["stage"]) for failure in cache.failures] == [("1", "read"), ("2", "read")]
-    assert "a.h5: `pixels` has a corrupt chunk in rows 8 to 11" in cache.failures[0]["reason"]
+    assert "a.h5: `pixels` has a corrupt chunk in rows 4 to 11" in cache.failures[0]["reason"]
     assert_holds(cache, {"0": episodes[0], "3": episodes[3]})
 
 

@@ -122,7 +122,7 @@ def test_a_scheduled_run_publishes_from_both_pools_and_starts_training(lab, out)
     assert fleet.ended(by_hand).state.is_completed()
     ended = [fleet.ended(run) for run in fleet.runs("pusht") if run.expected_start_time < datetime.now(UTC)]
     ran = sorted((run for run in ended if run.state.is_completed()), key=lambda run: run.start_time)
-    assert len(ran) <= 3 < len(ended)
+    assert len(ran) < sum(run.state.name == "Skipped" for run in ended) == len(ended) - len(ran)
     assert all(before.end_time <= after.start_time for before, after in pairwise(ran))
     assert not Folder(lab.uri).list("plans")
 

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -103,36 +104,44 @@ def noisy(length):
     return np.random.default_rng(0).integers(0, 255, (length, 64, 96, 3), np.uint8)
 
 
+def refilmed(length, **options):
+    return lambda path: write_video(path, noisy(length), **options)
+
+
+def cut_after_its_index(path):
+    cut(write_video(path, noisy(13), movflags="faststart"))
+
+
 V2_VIDEO = "videos/chunk-000/cam0/episode_000001.mp4"
 FAULTS = [
-    ("lerobot v2.1, AV1", V2_VIDEO, lambda path: path.unlink(), "listed with 13 frames, but 1 of its 3 files are missing"),
+    ("lerobot v2.1, AV1", V2_VIDEO, Path.unlink, "listed with 13 frames, but 1 of its 3 files are missing"),
     ("lerobot v2.1, AV1", V2_VIDEO, to_pointer, "000001.mp4 is a Git LFS pointer"),
     ("lerobot v2.1, AV1", V2_VIDEO, cut, "000001.mp4 is truncated or damaged"),
-    ("lerobot v2.1, AV1", V2_VIDEO, lambda path: write_video(path, noisy(14)), "has 14 frames for 13 rows"),
-    ("lerobot v2.1, AV1", V2_VIDEO, lambda path: write_video(path, noisy(12)), "has 12 frames for 13 rows"),
-    ("lerobot v2.1, AV1", V2_VIDEO, lambda p: cut(write_video(p, noisy(13), movflags="faststart")), r"has \d+ frames for 13"),
-    ("lerobot v2.1, AV1", V2_VIDEO, lambda p: write_video(p, noisy(13), times=range(0, 26, 2)), "none of its own for row 1"),
+    ("lerobot v2.1, AV1", V2_VIDEO, refilmed(14), "has 14 frames for 13 rows"),
+    ("lerobot v2.1, AV1", V2_VIDEO, refilmed(12), "has 12 frames for 13 rows"),
+    ("lerobot v2.1, AV1", V2_VIDEO, cut_after_its_index, r"has \d+ frames for 13"),
+    ("lerobot v2.1, AV1", V2_VIDEO, refilmed(13, times=range(0, 26, 2)), "none of its own for row 1"),
     ("lerobot v2.1, AV1", "data/chunk-000/episode_000001.parquet", to_pointer, "parquet is a Git LFS pointer"),
-    ("lerobot v3, H.264", "videos/cam0/chunk-000/file-000.mp4", lambda p: write_video(p, noisy(28)), "has 5 frames from 2.3.* for 7 rows"),
-    ("videos mp4", "ep_1.mp4", lambda p: cut(write_video(p, noisy(13), movflags="faststart")), r"holds \d+ of its 13 frames"),
+    ("lerobot v3, H.264", "videos/cam0/chunk-000/file-000.mp4", refilmed(28), "has 5 frames from 2.3.* for 7 rows"),
+    ("videos mp4", "ep_1.mp4", cut_after_its_index, r"holds \d+ of its 13 frames"),
     ("videos mkv", "ep_1.mkv", lambda path: cut(write_video(path, noisy(13))), r"holds \d+ of its 13 frames"),
-    ("videos mp4", "ep_1.mp4", lambda path: write_video(path, noisy(12)), "has 13 rows for 12 frames"),
+    ("videos mp4", "ep_1.mp4", refilmed(12), "has 13 rows for 12 frames"),
     ("videos mp4", "ep_1.mp4", lambda path: path.write_text("ffconcat version 1.0\nfile ep_0.mp4\n"), "damaged"),
-    ("videos mp4", "ep_1.npy", lambda path: path.unlink(), "ep_1.mp4 has no side file"),
-    ("camera_folders DROID", "videos/val/1/cam1.mp4", lambda path: path.unlink(), "has no video `cam1`"),
-    ("camera_folders DROID", "videos/val/1/cam1.mp4", lambda p: write_video(p, noisy(9)), "cam0 has 13, cam1 has 9"),
+    ("videos mp4", "ep_1.npy", Path.unlink, "ep_1.mp4 has no side file"),
+    ("camera_folders DROID", "videos/val/1/cam1.mp4", Path.unlink, "has no video `cam1`"),
+    ("camera_folders DROID", "videos/val/1/cam1.mp4", refilmed(9), "cam0 has 13, cam1 has 9"),
     ("camera_folders DROID", "annotation/val/1.json", cut, "1.json is truncated or damaged"),
-    ("camera_folders MineRL", "run_1/recording.mp4", lambda p: write_video(p, noisy(12)), "has 12 frames, and its rows need 13"),
-    ("zarr 2", "replay_buffer.zarr/data/cam0/0.0.0.0", lambda path: path.unlink(), "lacks 1 of .* black frames"),
-    ("zarr 2", "replay_buffer.zarr/data/action/0.0", lambda path: path.unlink(), "data/action/0.0"),
+    ("camera_folders MineRL", "run_1/recording.mp4", refilmed(12), "has 12 frames, and its rows need 13"),
+    ("zarr 2", "replay_buffer.zarr/data/cam0/0.0.0.0", Path.unlink, "lacks 1 of .* black frames"),
+    ("zarr 2", "replay_buffer.zarr/data/action/0.0", Path.unlink, "data/action/0.0"),
     ("zarr 2", "replay_buffer.zarr/data/cam0/0.0.0.0", to_pointer, "0.0.0.0 is a Git LFS pointer"),
     ("aloha JPEG", "episode_0.hdf5", to_pointer, "episode_0.hdf5 is a Git LFS pointer"),
     ("dreamer", "20240101T000001-abc1-13.npz", cut, "truncated or damaged"),
     ("rlds", "set-train.tfrecord-00000-of-00002", cut, "holds 1 whole records of 2"),
     ("rlds", "set-train.tfrecord-00000-of-00002", lambda path: flip_bit(path, 999), "does not match its checksum"),
-    ("rlds", "set-train.tfrecord-00001-of-00002", lambda path: path.unlink(), "00001-of-00002 is missing"),
+    ("rlds", "set-train.tfrecord-00001-of-00002", Path.unlink, "00001-of-00002 is missing"),
     ("rlds", "set-train.tfrecord-00001-of-00002", to_pointer, "is a Git LFS pointer"),
-]  # fmt: skip
+]
 
 
 @pytest.mark.parametrize(("name", "file", "spoil", "reason"), FAULTS)

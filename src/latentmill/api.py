@@ -10,10 +10,12 @@ from latentmill.core.errors import JobError
 from latentmill.core.job import Request
 from latentmill.core.jobfile import JobLike
 from latentmill.core.report import RunReport
+from latentmill.core.storage import is_remote
 from latentmill.pipeline.jobs import load_job, short_job
 from latentmill.pipeline.plan import Plan
 from latentmill.pipeline.run import Steps, run_job
 from latentmill.reading.cache import Cache
+from latentmill.reading.mirror import Mirror
 from latentmill.store.version import Version
 
 
@@ -48,9 +50,16 @@ def run(
     return run_job(load_job(job, overrides, as_name), request, Steps(encode), dry_run)
 
 
-def open(uri: str | os.PathLike[str]) -> Cache:
-    """Open `<store>/<name>`, optionally with `@v7` or `@tag`. The result stays on that version."""
-    return Cache(Version.named(uri))
+def open(
+    uri: str | os.PathLike[str], cache_dir: str | os.PathLike[str] | None = None, cache_size: int | str | None = None
+) -> Cache:
+    """Open `<store>/<name>`, optionally with `@v7` or `@tag`. The result stays on that version.
+
+    Shards are copied into `cache_dir` as they are needed, up to `cache_size`: bytes, or text such as "200GB".
+    """
+    version = Version.named(uri)
+    is_wanted = cache_dir is not None or (cache_size is not None and is_remote(version.folder.uri))
+    return Cache(version, Mirror(cache_dir, cache_size) if is_wanted else None)
 
 
 def _devices(names: str | None) -> list[str]:

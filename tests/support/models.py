@@ -90,3 +90,19 @@ def shown_number(weights, bits=12):
         return ((frames[:, frames.shape[1] // 2, columns, 0] > 127) * 2.0 ** torch.arange(bits)).sum(1, keepdim=True)
 
     return Lambda(read)
+
+
+def corner(weights, stride):
+    return Lambda(lambda video: video[:, ::stride, 0, 0, :2].float())
+
+
+def posterior(weights):
+    return Lambda(lambda frames: {"mu": channel_sums(frames) / 1e4, "logvar": frames[:, 0, 0] / 255 - 1})
+
+
+def thumbnail(weights):
+    return Lambda(lambda frames: torch.nn.functional.adaptive_avg_pool2d(frames, 6).flatten(1))
+
+
+def constant(weights):
+    return Lambda(lambda frames: torch.arange(6.0).view(1, 2, 3).repeat(len(frames), 1, 1))

@@ -2,16 +2,18 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from latentmill.cli.output import json_option, say, table
+from latentmill.cli.output import job_option, json_option, say, table
+from latentmill.core.errors import JobError
 from latentmill.core.text import count, some
 from latentmill.reading.exports import LAYOUTS
 
 if TYPE_CHECKING:
-    from latentmill.store.records import Statistics
     from latentmill.store.version import Version
 
 
@@ -44,46 +46,34 @@ def export(uri: str, folder: str, layout: str, suffix: str, force: bool) -> None
     say([f"Wrote {count(len(paths), 'file')}: {some(map(str, paths), 5)}."], err=True)
 
 
+@click.command()
+@click.argument("uri")
+@click.option("--out", required=True, metavar="F.html", type=click.Path(dir_okay=False), help="The page to write.")
+@job_option
+@json_option
+def report(uri: str, out: str, job: str | None, as_json: bool) -> None:
+    """Write a page that shows whether a version is right: frames, neighbours, alignment and warnings."""
+    from latentmill.report.page import make_report
+    from latentmill.store.version import Version
+
+    made = make_report(Version.named(uri), job)
+    try:
+        Path(out).parent.mkdir(parents=True, exist_ok=True)
+        Path(out).write_text(made.html, "utf-8")
+    except OSError as error:
+        raise JobError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from None
+    verdict = [] if made.alignment.best else [made.alignment.verdict]  # or it is among the warnings
+    say([*(f"Warning: {warning}" for warning in made.warnings), *verdict, f"Wrote {out}."], err=True)
+    if as_json:
+        click.echo(json.dumps({"out": out, "warnings": made.warnings, "alignment": asdict(made.alignment)}))
+
+
 def describe_version(version: "Version") -> Iterator[str]:
-    from latentmill.reading.cache import Cache
+    from latentmill.reading.description import facts, field_table
 
-    manifest, recipe = version.manifest, version.manifest.recipe
-    settings = recipe.model_dump(exclude_defaults=True, exclude={"options", "weights", "revision"})
-    settings |= {key: value for key, value in recipe.options.items() if value is not None}
+    manifest = version.manifest
     yield f"{version.uri}: {count(manifest.episodes, 'episode')}, {count(manifest.frames, 'frame')}"
-    yield from table(
-        [
-            ("published", f"{manifest.created:%Y-%m-%d %H:%M} UTC by latentmill {manifest.release}"),
-            ("source", f"{manifest.source} (actions {manifest.alignment.direction})"),
-            ("weights", f"{manifest.weights} ({recipe.weights[:12]})" if recipe.weights else "none"),
-            ("recipe", f"{recipe.hash[:12]}: " + ", ".join(f"{key}={value}" for key, value in settings.items())),
-            ("computed in", some(manifest.precisions)),
-        ]
-    )
-    yield ""
-    rows = [("field", "dtype", "row shape", "min", "max", "mean", "std", "NaN")]
-    for name, (stored, field) in zip(Cache(version).fields, manifest.fields.items(), strict=True):
-        rows.append((name, field.dtype, str(field.shape), *_overall(manifest.statistics.get(stored))))
-    yield from table(rows)
+    yield from (*table(facts(manifest)), "", *table(field_table(version)))
     if manifest.failures:
-        yield ""
-        yield f"{count(len(manifest.failures), 'episode')} failed:"
-        yield from (
-            f"  {failure['episode']} ({failure['stage']}): {failure['reason']}" for failure in manifest.failures
-        )
-
-
-def _overall(statistics: "Statistics | None") -> tuple[str, str, str, str, str]:
-    """Min, max, mean, standard deviation and NaN count over all of a field's channels."""
-    import numpy as np
-
-    if statistics is None:
-        return "", "", "", "", ""
-    weights = statistics.count - np.array(statistics.nan)
-    if not weights.any():
-        return "", "", "", "", f"{sum(statistics.nan):,}"
-    parts = (statistics.min, statistics.max, statistics.mean, statistics.std)
-    low, high, means, stds = (np.array(part, float)[weights > 0] for part in parts)
-    mean = np.average(means, weights=weights[weights > 0])
-    std = np.sqrt(np.average(stds**2 + (means - mean) ** 2, weights=weights[weights > 0]))
-    return f"{low.min():.4g}", f"{high.max():.4g}", f"{mean:.4g}", f"{std:.4g}", f"{sum(statistics.nan):,}"
+        yield from ("", f"{count(len(manifest.failures), 'episode')} failed:")
+        yield from (f"  {failed['episode']} ({failed['stage']}): {failed['reason']}" for failed in manifest.failures)

@@ -18,7 +18,7 @@ def draw_episodes(lengths: Sequence[int], side: int = 96, seed: int = 0) -> byte
             frame = np.full((side, side, 3), 245, np.uint8)
             frame[np.maximum(abs(columns - goal[0]), abs(rows - goal[1])) < 0.1] = (120, 200, 130)
             frame[np.hypot(columns - position[0], rows - position[1]) < 0.07] = (60, 100, 220)
-            action = 0.1 * (goal - position) + random.normal(0, 0.02, 2)
+            action = 0.1 * (goal - position) + random.normal(0, 0.04, 2)
             pixels.append(frame)
             states.append([*position, *goal])
             actions.append(action if step < length - 1 else np.full(2, np.nan))

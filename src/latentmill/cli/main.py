@@ -7,12 +7,13 @@ from typing import Any
 
 import click
 
-from latentmill.cli.datasets import export, show
+from latentmill.cli.datasets import export, report, show
 from latentmill.cli.demo import demo
 from latentmill.cli.deploy import deploy
 from latentmill.cli.inspect import inspect
 from latentmill.cli.run import run
-from latentmill.cli.upkeep import diff, gc, show_log, tag, verify
+from latentmill.cli.upkeep import diff, gc, show_log, tag
+from latentmill.cli.verify import verify
 from latentmill.core import RELEASE
 from latentmill.core.errors import Error
 from latentmill.core.text import printable
@@ -24,24 +25,24 @@ class Terminated(KeyboardInterrupt):
 
 class Commands(click.Group):
     def invoke(self, context: click.Context) -> Any:
-        report = None
+        outcome = None
         try:
             return super().invoke(context)
         except Error as error:
-            message, status, report = f"Error: {error}", error.exit_status, getattr(error, "report", None)
+            message, status, outcome = f"Error: {error}", error.exit_status, getattr(error, "report", None)
         except KeyboardInterrupt as stop:
             saved = "Finished episodes are saved" if context.invoked_subcommand == "run" else "Nothing is lost"
             message = f"Stopped. {saved}: run the same command again to go on."
             status = 128 + (signal.SIGTERM if isinstance(stop, Terminated) else signal.SIGINT)
         click.echo(printable(message), err=True)
         if context.meta.get("json"):
-            click.echo(json.dumps((report.to_dict() if report else {}) | {"error": message.removeprefix("Error: ")}))
+            click.echo(json.dumps((outcome.to_dict() if outcome else {}) | {"error": message.removeprefix("Error: ")}))
         sys.exit(status)
 
 
 @click.group(
     cls=Commands,
-    commands=[run, inspect, show, export, show_log, diff, tag, gc, verify, deploy, demo],
+    commands=[run, inspect, show, report, export, show_log, diff, tag, gc, verify, deploy, demo],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(RELEASE, prog_name="latentmill")

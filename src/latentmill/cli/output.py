@@ -30,6 +30,7 @@ def _override(setting: str) -> tuple[str, Any]:
     return key, yamltext.parse(text, f"--set {key}", tuple(key.split(".")))[0]
 
 
+job_option = click.option("--job", metavar="JOB.yaml", help="Where the source and weights are now. Permits its code.")
 set_option = click.option(
     "--set",
     "overrides",

@@ -1,7 +1,6 @@
-"""The commands that look after a dataset's history and health."""
+"""The commands that look after a dataset's history."""
 
 import json
-import sys
 from dataclasses import asdict
 
 import click
@@ -105,23 +104,3 @@ def gc(uri: str, keep: int, keep_days: float, dry_run: bool, as_json: bool) -> N
     say([f"{'Would remove' if dry_run else 'Removed'} {files}. Versions removed: {removed}. Kept: {kept}."], err=True)
     if as_json:
         click.echo(json.dumps(asdict(result)))
-
-
-@click.command()
-@click.argument("uri")
-@json_option
-def verify(uri: str, as_json: bool) -> None:
-    """Check every checksum and schema. The next run heals what is found."""
-    from latentmill.pipeline import verify as verification
-
-    verdict = verification.verify(uri)
-    if as_json:
-        click.echo(json.dumps(asdict(verdict)))
-    if not (verdict.damaged or verdict.problem):
-        say([f"{verdict.uri} is whole: {count(verdict.episodes, 'episode')} checked."], err=True)
-        return
-    say((f"Episode {episode}: {problem}." for episode, problem in verdict.damaged.items()), err=True)
-    finding = verdict.problem or f"{len(verdict.damaged):,} of {count(verdict.episodes, 'episode')} are affected."
-    remedy = "Run its job to publish a whole version." if verdict.logged else "Verify it where you may write, then run."
-    say([f"{verdict.uri} is damaged. {finding} {remedy}"], err=True)
-    sys.exit(1)

@@ -1,10 +1,13 @@
 """Which source rows belong to which frames and latent steps. No other module does this arithmetic."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
 from latentmill.core.job import ClipSpec, Direction
+
+Follows = Literal["frames", "rows"]  # what a column has a row for: each source frame, or each action row
 
 
 def latent_steps(frames: int, time_stride: int) -> int:
@@ -27,6 +30,7 @@ class Column:
 
     values: np.ndarray
     first_row: int = 0
+    follows: Follows | None = None  # None if its rows are no moments of the episode
 
 
 @dataclass(frozen=True)
@@ -60,20 +64,32 @@ class Alignment:
         if self.direction == "leaving":
             while len(values) > needed and _holds_nan(values[-1]):
                 values = values[:-1]
-            return Column(values)
-        if len(values) == needed:  # nothing led to the first frame, so its row is the absent one
-            return Column(values, first_row=1)
-        return Column(values[1:], first_row=1) if _holds_nan(values[0]) else Column(values)
+        elif len(values) > needed and _holds_nan(values[0]):
+            return Column(values[1:], 1, "rows")
+        return self._as_rows(values, source_frames)
 
-    def cut(self, column: Column, source_frames: int, span: range, per_frame: bool) -> Column:
+    def place_carried(self, values: np.ndarray, source_frames: int) -> Column:
+        """Any other column, which is known only by its length."""
+        if len(values) == source_frames:
+            return Column(values, follows="frames")
+        return (
+            self._as_rows(values, source_frames) if len(values) in self.fitting_rows(source_frames) else Column(values)
+        )
+
+    def _as_rows(self, values: np.ndarray, source_frames: int) -> Column:
+        # When arriving, nothing led to the first frame, so its row is the one that may be absent.
+        lacks_first = self.direction == "arriving" and len(values) == self.fitting_rows(source_frames).start
+        return Column(values, int(lacks_first), "rows")
+
+    def cut(self, column: Column, span: range) -> Column:
         """The part of a column that belongs to the encoded frames `span`, with its rows numbered from there."""
-        rate = 1 if per_frame else self.rows_per_frame
-        if column.first_row + len(column.values) < (source_frames - 1) * rate:
-            return column  # not a row for each moment, so it describes the whole episode
+        if column.follows is None:
+            return column
+        rate = 1 if column.follows == "frames" else self.rows_per_frame
         start = span.start * self.frame_stride * rate
         stop = ((span.stop - 1) * self.frame_stride + 1) * rate
         first = max(start, column.first_row)
-        return Column(column.values[first - column.first_row : stop - column.first_row], first - start)
+        return Column(column.values[first - column.first_row : stop - column.first_row], first - start, column.follows)
 
 
 def _holds_nan(row: np.ndarray) -> bool:

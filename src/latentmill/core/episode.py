@@ -28,7 +28,7 @@ class Frames:
     """One camera of one episode. Each call of `chunks` reads it anew, in order, in bounded memory."""
 
     count: int
-    chunks: Callable[[], Iterator[np.ndarray]]  # [n, ...] as stored; `sources.pixels` makes RGB of them
+    chunks: Callable[[], Iterator[np.ndarray]]  # [n, ...] as stored; `core.pixels` makes RGB of them
     digest: str | None = None  # a hash of what they are decoded from, where that spares decoding them
 
 

@@ -28,6 +28,7 @@ class DatasetReport:
     planned: dict[str, str] = field(default_factory=dict)  # in a dry run: episodes that would be read, and why
     warnings: list[str] = field(default_factory=list)
     blocked: str | None = None  # why nothing was published
+    seconds: dict[str, float] = field(default_factory=dict)  # where the workers' time went, added up
 
 
 @dataclass

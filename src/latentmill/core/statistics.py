@@ -90,3 +90,8 @@ def _from_counts(counts: np.ndarray) -> np.ndarray:
     ranks = np.array(QUANTILES) * (counts.sum() - 1)
     below, above = np.searchsorted(counts.cumsum(), [np.floor(ranks), np.ceil(ranks)], side="right")
     return below + (above - below) * (ranks % 1)
+
+
+def is_constant(mean: np.ndarray, std: np.ndarray) -> np.ndarray:
+    """For each channel, whether it varies by no more than rounding or a sensor's last digit would."""
+    return std <= np.maximum(1e-6, 1e-4 * np.abs(mean))

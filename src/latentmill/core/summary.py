@@ -7,6 +7,20 @@ from latentmill.core.report import DatasetReport, RunReport
 from latentmill.core.text import count, some
 
 MOST_FAILURES_SHOWN = 10
+# The last two run beside the others, so they only hold a run up where they are the largest.
+_STAGES = {
+    "loading": ("loading the model", None),
+    "frames": (
+        "waiting for frames",
+        "Reading is the limit. More cores for each worker, or a nearer source, would help.",
+    ),
+    "model": (
+        "in the model",
+        "The model is the limit. More devices (--device), `resize` or `frame_stride` would help.",
+    ),
+    "validating": ("validating", "Validating is the limit. Fewer `source.columns`, or smaller latents, would help."),
+    "writing": ("writing", "Writing is the limit. A nearer store, `dtype: float16` or pooled latents would help."),
+}
 
 
 def summary(report: RunReport, dry_run: bool = False) -> Iterator[str]:
@@ -28,6 +42,8 @@ def dataset_summary(dataset: DatasetReport, dry_run: bool) -> Iterator[str]:
     else:
         yield f"Published {dataset.uri}: {totals}." if dataset.published else f"{dataset.uri} is up to date: {totals}."
     yield from details(dataset)
+    if dataset.frames:
+        yield from _time_spent(dataset.seconds)
 
 
 def details(dataset: DatasetReport) -> Iterator[str]:
@@ -37,6 +53,13 @@ def details(dataset: DatasetReport) -> Iterator[str]:
         yield f"  And {rest:,} more failed. `latentmill show` or --json lists all."
     yield from _grouped(dataset.deferred, "left for the next run, ")
     yield from (f"  Warning: {warning}" for warning in dataset.warnings)
+
+
+def _time_spent(seconds: Mapping[str, float]) -> Iterator[str]:
+    spent = {stage: seconds.get(stage, 0.0) for stage in _STAGES}
+    yield "  Time: " + ", ".join(f"{spent[stage]:,.1f} s {label}" for stage, (label, _) in _STAGES.items()) + "."
+    if advice := _STAGES[max(spent, key=spent.__getitem__)][1]:
+        yield f"  {advice}"
 
 
 def _grouped(reasons: Mapping[str, str], verdict: str) -> Iterator[str]:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from importlib import import_module
 
+import numpy as np
 from torch import nn
 
 from latentmill.core.errors import JobError
@@ -16,9 +17,8 @@ from latentmill.encoders.weights import Weights
 class Context:
     """A second stage, in which each step's latent depends on those of the steps before and on their columns."""
 
-    model: (
-        nn.Module
-    )  # from float32 [T, latents and columns side by side], the first h only history, and h to [T - h, D]
+    # From float32 [T, latents and columns side by side], the first h only history, and h, to [T - h, D].
+    model: nn.Module
     steps: int  # how many steps one output sees
     widths: dict[str, int]  # how many leading values of each column it reads
 
@@ -40,6 +40,14 @@ class Encoder:
     chunk_frames: int | None = None
     context: Context | None = None
     vocabulary: int | None = None  # for tokens
+
+    def as_stored(self, values: np.ndarray) -> np.ndarray:
+        if self.grids:
+            values = values.reshape(len(values), -1, *values.shape[3:])
+        if size := self.vocabulary:
+            # int16 before uint16, which torch can do little with.
+            values = values.astype(next(kind for kind in ("u1", "i2", "u2", "i4") if size - 1 <= np.iinfo(kind).max))
+        return values
 
 
 @dataclass(frozen=True)

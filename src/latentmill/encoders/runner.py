@@ -24,8 +24,15 @@ _MOST_SIZES = 8  # of frames, each with a batch that is filling
 
 
 class Runner:
-    def __init__(self, encoder: Encoder, recipe: Recipe, device: torch.device, batch_size: int | None = None) -> None:
-        """For a video model that streams, `batch_size` is the frames in a chunk."""
+    def __init__(
+        self,
+        encoder: Encoder,
+        recipe: Recipe,
+        device: torch.device,
+        batch_size: int | None = None,
+        one_lane: bool = False,
+    ) -> None:
+        """For a video model that streams, `batch_size` is the frames in a chunk. `one_lane` suits a few frames."""
         self.encoder = encoder
         self.device = device
         self._wanted = "float32" if encoder.vocabulary else recipe.precision  # rounding would change tokens
@@ -37,7 +44,7 @@ class Runner:
         self._filling: dict[tuple[int, ...], Batch] = {}  # by the shape of their frames
         for module in (encoder.model, *([encoder.context.model] if encoder.context else [])):
             module.eval().to(device)
-        self._lanes = Lanes(device, encoder.reentrant, in_order=encoder.time_stride is not None)
+        self._lanes = Lanes(device, encoder.reentrant, in_order=one_lane or encoder.time_stride is not None)
         self._batch_factor = _CUDA_BATCH_FACTOR if device.type == "cuda" else self._lanes.threads
         self._cleanup = ExitStack()
         if device.type == "cuda":

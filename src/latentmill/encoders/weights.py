@@ -17,6 +17,7 @@ from latentmill.core.disk import Disk
 from latentmill.core.errors import JobError, MachineError, describe, raise_if_machine_fault
 from latentmill.core.hashing import hash_json
 from latentmill.core.jobfile import is_hub_id
+from latentmill.core.machine import cache_folder
 from latentmill.core.storage import FileInfo, is_remote, storage_of
 from latentmill.core.text import natural_key, some
 from latentmill.encoders import Family
@@ -111,8 +112,7 @@ def _sha256(info: FileInfo) -> str:
 
 def _download(files: Mapping[str, FileInfo]) -> tuple[str, dict[str, FileInfo]]:
     """Copy objects into the user's cache, under a name that changes with them."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "latentmill" / "weights"
-    folder = cache / hash_json(sorted((info.uri, info.stamp) for info in files.values()))
+    folder = cache_folder("weights") / hash_json(sorted((info.uri, info.stamp) for info in files.values()))
     for name, info in files.items():
         if not (folder / name).exists():
             data = storage_of(info.uri).read(info.uri)

@@ -17,29 +17,38 @@ from latentmill.store.records import Manifest, Receipt
 from latentmill.store.table import write_stamps, write_table
 from latentmill.store.version import Version
 
+_NOT_RECORDED = {"path", "format", "trust_pickle"}  # trust is for a job to give, and never for a dataset
+
 
 @dataclass(frozen=True)
 class Commit:
     plan: Plan
-    dataset: DatasetPlan
+    name: str
     folder: Folder
     current: Version | None
     contents: Contents
     found: dict[str, Receipt]  # the receipts that the run made or could adopt
     listed: set[str]  # all receipts
 
+    @property
+    def dataset(self) -> DatasetPlan:
+        return self.plan.datasets[self.name]
+
     def write(self, is_new: bool, is_complete: bool) -> Version:
         """A new version, or else only a new manifest of the current one, with fresh stamps and failures."""
-        commit, base, contents = unique_name(), self.dataset.base, self.contents
+        commit, job, base, contents = unique_name(), self.plan.job, self.dataset.base, self.contents
         values = dict(self.current.manifest) if self.current and not is_new else self._version(commit)
         values |= {
             "stamps": write_stamps(self.folder, contents.stamps),
             "failures": list(contents.failures.values()),
             "receipts": self._used_up(),
             "listing": self.plan.listing if is_complete else None,
-            "source": absolute(self.plan.job.source.path),
+            "source": absolute(job.source.path),
             "source_format": self.plan.format,
+            "source_settings": job.source.model_dump(mode="json", exclude_defaults=True, exclude=_NOT_RECORDED),
             "weights": self.dataset.weights,
+            "subfolder": getattr(job.datasets[self.name], "subfolder", None),
+            "job_folder": absolute(job.folder or "."),
         }
         manifest = Manifest(**values)
         file = self.folder.write(f"versions/{commit}.json", encode_record(manifest))

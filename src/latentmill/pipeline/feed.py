@@ -17,6 +17,7 @@ from latentmill.pipeline.pixel_range import Pixels
 from latentmill.pipeline.plan import Plan
 from latentmill.pipeline.reuse import Reusable
 from latentmill.pipeline.schemas import checked_columns
+from latentmill.pipeline.stillness import Stillness
 from latentmill.sources import source_class
 from latentmill.store.records import Row
 
@@ -36,6 +37,7 @@ class Reading:
     split: str | None = None
     contents: dict[str, str] = field(default_factory=dict)  # for each dataset, the hash of what its encoder reads
     reused: dict[str, list[Row]] = field(default_factory=dict)
+    stillness: dict[str, Stillness] = field(default_factory=dict)  # of each camera
     error: EpisodeError | None = None
 
 
@@ -109,6 +111,7 @@ class Feed:
         with blaming(reading.ref):
             for camera, frames in episode.cameras.items():
                 hasher, size, seen = Hasher(), None, 0
+                reading.stillness[camera] = stillness = Stillness()
                 for stored in frames.chunks():
                     kept, start = stored[-seen % stride :: stride], -(-seen // stride)
                     seen += len(stored)
@@ -117,6 +120,7 @@ class Feed:
                         if (size := size or rgb.shape[1:3]) != rgb.shape[1:3]:
                             raise EpisodeError(f"{camera}: its frames change size, from {size} to {rgb.shape[1:3]}.")
                         hasher.update(b"" if has_digests else raw_bytes(rgb))
+                        stillness.add(rgb)
                         yield Chunk(reading, camera, start, rgb)
                 if seen != frames.count:
                     raise EpisodeError(f"{camera}: {seen} frames were read, not {frames.count}. Copy it again.")

@@ -8,10 +8,10 @@ import numpy as np
 
 from latentmill.core.errors import EpisodeError
 from latentmill.core.job import PixelSpec, SourceSpec
+from latentmill.core.pixels import OVERSHOOT, to_rgb
 from latentmill.core.text import natural_key
 from latentmill.pipeline.blame import blaming
 from latentmill.sources import source_class
-from latentmill.sources.pixels import OVERSHOOT, to_rgb
 from latentmill.sources.source import Source
 from latentmill.sources.tree import Tree
 

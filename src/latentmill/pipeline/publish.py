@@ -1,7 +1,5 @@
 """The last step: build a version from the current one and the receipts, check it whole, and log it."""
 
-from collections import Counter
-
 from latentmill.core.errors import BlockedError, DamageError
 from latentmill.core.job import Checks, allowance
 from latentmill.core.report import DatasetReport
@@ -9,10 +7,12 @@ from latentmill.core.text import count, some
 from latentmill.pipeline.commit import Commit
 from latentmill.pipeline.contents import Contents
 from latentmill.pipeline.plan import DatasetPlan, Plan
+from latentmill.pipeline.stillness import moves
 from latentmill.store import receipts
 from latentmill.store.folder import Folder
-from latentmill.store.records import Outcome, Receipt
+from latentmill.store.records import Outcome, Receipt, Row
 from latentmill.store.version import Version
+from latentmill.store.warnings import warnings_of
 
 
 def standing_report(dataset: DatasetPlan, current: Version | None) -> DatasetReport:
@@ -41,6 +41,9 @@ def publish(plan: Plan, name: str) -> DatasetReport:
     own = [outcome for receipt in found.values() if receipt.run == plan.run for outcome in receipt.outcomes]
     encoded = {outcome.episode for outcome in own if outcome.encoded_frames}
     report.encoded, report.frames = len(encoded), sum(outcome.encoded_frames for outcome in own)
+    for receipt in found.values():
+        for stage, seconds in receipt.seconds.items() if receipt.run == plan.run else ():
+            report.seconds[stage] = round(report.seconds.get(stage, 0) + seconds, 3)
     outcomes = _outcomes(plan, dataset, found)
     report.deferred |= {outcome.episode: "changed while it was read" for outcome in outcomes if outcome.stamp is None}
 
@@ -48,19 +51,21 @@ def publish(plan: Plan, name: str) -> DatasetReport:
     new = old.updated(dataset, outcomes)
     removed = [episode for episode in old.episodes if episode not in new.stamps]
     report.reused, report.removed = len(new.episodes.keys() - encoded), len(removed)
-    report.failed, report.warnings = list(new.failures.values()), _absent_columns(new)
+    report.failed = list(new.failures.values())
     try:
         _check_failures(plan.job.checks, old, new, tried=len(outcomes))
         _check_removals(plan.job.checks, old, new, removed)
         _check_table(new, report)
+        _check_encoder([rows for episode, rows in new.episodes.items() if rows != old.episodes.get(episode)])
     except BlockedError as error:
         report.blocked = f"{dataset.uri} was not published: {error}."
         return report
     if new != old or not dataset.carries_over:
         is_new = new.episodes != old.episodes or not dataset.carries_over
         is_complete = not (plan.request.narrowed or report.deferred)
-        version = Commit(plan, dataset, folder, current, new, found, set(listed)).write(is_new, is_complete)
+        version = Commit(plan, name, folder, current, new, found, set(listed)).write(is_new, is_complete)
         report.uri, report.version, report.published = version.uri, version.manifest.version, is_new
+        report.warnings = warnings_of(new.rows, version.manifest)
     return report
 
 
@@ -99,6 +104,16 @@ def _check_removals(checks: Checks, old: Contents, new: Contents, removed: list[
         )
 
 
+def _check_encoder(fresh: list[list[Row]]) -> None:
+    rows = [row for clips in fresh for row in clips]
+    outputs = {row.only_output for row in rows}
+    if len(outputs) == 1 and None not in outputs and any(map(moves, rows)):
+        raise BlockedError(
+            f"the encoder gave one and the same output for all {count(sum(row.length for row in rows), 'frame')} of "
+            "this run, though they differ. Check its weights, and that it expects pixels in the range that it gets"
+        )
+
+
 def _check_table(new: Contents, report: DatasetReport) -> None:
     from latentmill.pipeline.schemas import check_table  # pandera takes a second to import, which an idle run saves
 
@@ -109,13 +124,3 @@ def _check_table(new: Contents, report: DatasetReport) -> None:
         if new.episodes or not causes:
             raise
         raise BlockedError(f"{error}. Episode {causes[0][0]}: {causes[0][1].rstrip('.')}") from None
-
-
-def _absent_columns(new: Contents) -> list[str]:
-    having = Counter(name for rows in new.episodes.values() for name in rows[0].slices)
-    return [
-        f"`{name}` is absent from {count(len(new.episodes) - number, 'episode')}: "
-        + some(episode for episode, rows in new.episodes.items() if name not in rows[0].slices)
-        for name, number in having.items()
-        if number < len(new.episodes)
-    ]

@@ -2,16 +2,17 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from latentmill.core.alignment import Alignment, clip_spans
+from latentmill.core.alignment import Alignment, Column, clip_spans
 from latentmill.core.episode import role_of
 from latentmill.core.errors import EpisodeError
 from latentmill.core.recipe import Recipe
 from latentmill.pipeline.feed import Reading
 from latentmill.pipeline.schemas import check_latents
+from latentmill.pipeline.stillness import only_output
 from latentmill.pipeline.writer import DraftRow
 from latentmill.store.records import Row
 from latentmill.store.shards import Piece
@@ -48,6 +49,12 @@ class RowMaker:
                 draft.latents |= dict(_latent_pieces(camera, outputs, encoder))
             if clash := draft.latents.keys() & draft.columns.keys():
                 raise EpisodeError(f"`{min(clash)}` is a column and an output. Set `source.columns`.", "validate")
+            draft.row = replace(
+                draft.row,
+                frozen=[camera for camera, seen in reading.stillness.items() if seen.is_frozen],
+                black=[camera for camera, seen in reading.stillness.items() if seen.is_black],
+                only_output=only_output([piece.data for piece in draft.latents.values()]),
+            )
             drafts.append(draft)
         return drafts
 
@@ -60,17 +67,15 @@ class RowMaker:
             is_same = draft.columns.keys() == old.slices.keys() - latents.keys() and all(
                 piece.is_stored_as(old.slices[name]) for name, piece in draft.columns.items()
             )
-            row = replace(draft.row, slices=old.slices if is_same else latents)
+            seen: dict[str, Any] = {"frozen": old.frozen, "black": old.black, "only_output": old.only_output}
+            row = replace(draft.row, slices=old.slices if is_same else latents, **seen)
             drafts.append(DraftRow(row, columns={} if is_same else draft.columns))
         return drafts
 
     def _draft(self, reading: Reading, span: range, time_stride: int) -> DraftRow:
-        pieces = {"steps": Piece.of(self.alignment.steps(len(span), time_stride), "steps")}
+        pieces = {"steps": Piece.of(Column(self.alignment.steps(len(span), time_stride)), "steps")}
         for name, column in reading.columns.items():
-            if self.recipe.clip:
-                per_frame = role_of(name) == "column" and len(column.values) == reading.source_frames
-                column = self.alignment.cut(column, reading.source_frames, span, per_frame)
-            pieces[name] = Piece.of(column.values, role_of(name), column.first_row)
+            pieces[name] = Piece.of(self.alignment.cut(column, span) if self.recipe.clip else column, role_of(name))
         episode, first_frame = reading.ref.id, span.start * self.alignment.frame_stride
         row = Row(
             id=f"{episode}#{first_frame}" if self.recipe.clip else episode,
@@ -82,6 +87,9 @@ class RowMaker:
             task=reading.task,
             split=reading.split,
             slices={},
+            frozen=[],
+            black=[],
+            only_output=None,
         )
         return DraftRow(row, columns=pieces)
 
@@ -89,9 +97,5 @@ class RowMaker:
 def _latent_pieces(camera: str, outputs: Mapping[str, np.ndarray], encoder: "Encoder") -> Iterator[tuple[str, Piece]]:
     for name, values in outputs.items():
         grid = (values.shape[1], values.shape[2]) if encoder.grids else None
-        if grid:
-            values = values.reshape(len(values), -1, *values.shape[3:])
-        if size := encoder.vocabulary:
-            # int16 before uint16, which torch can do little with.
-            values = values.astype(next(kind for kind in ("u1", "i2", "u2", "i4") if size - 1 <= np.iinfo(kind).max))
-        yield f"{name}.{camera}", Piece.of(values, "latent", camera=camera, grid=grid, vocabulary=size)
+        stored = Column(encoder.as_stored(values))
+        yield f"{name}.{camera}", Piece.of(stored, "latent", camera=camera, grid=grid, vocabulary=encoder.vocabulary)

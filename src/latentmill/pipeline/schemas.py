@@ -134,7 +134,7 @@ def checked_columns(arrays: Mapping[str, np.ndarray], frames: int, alignment: Al
         if role_of(name) == "column":
             if column_type(values):  # any values may be carried, so pandera's fixed cost is only paid for a refusal
                 COLUMN.check(name, values)
-            columns[name] = Column(values)
+            columns[name] = alignment.place_carried(values, frames)
             continue
         fits = values.ndim and len(values) in alignment.fitting_rows(frames)
         columns[name] = column = alignment.place(values, frames) if fits else Column(values)

@@ -1,6 +1,7 @@
 """Encoding a plan's episodes on one device. Some threads read, the lanes compute, and one validates and writes."""
 
 import socket
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -46,11 +47,14 @@ class Worker:
         self.refs = refs
         try:
             with closing(in_background(self._feed.read, refs, spare_threads(), READ_AHEAD)) as items:
+                asked = time.perf_counter()
                 for item in items:
+                    waited = time.perf_counter() - asked
                     for name in (item.reading if isinstance(item, Chunk) else item).datasets:
-                        self._outputs[name].take(item)
+                        self._outputs[name].take(item, waited)
                     if observe:
                         observe(item)
+                    asked = time.perf_counter()
             for output in self._outputs.values():
                 output.finish()
         except BaseException:
@@ -89,7 +93,8 @@ class _Output:
         self._clips: dict[str, list[dict[str, Track]]] = {}  # of the episodes that are being read, by camera
         self._in_model: deque[tuple[Reading, list[dict[str, Track]]]] = deque()
 
-    def take(self, item: Chunk | Reading) -> None:
+    def take(self, item: Chunk | Reading, waited: float) -> None:
+        self._writer.clock.add("frames", waited)
         if isinstance(item, Reading):
             clips = self._clips.pop(item.ref.id, [])
             self._in_model.append((item, [] if item.error else clips))
@@ -137,9 +142,10 @@ class _Output:
 
     @cached_property
     def _runner(self) -> "Runner":
-        runner = self.loaded
-        # Only on the episodes in hand: another one might kill this process, and these would be blamed.
-        runner.calibrate(lambda: sample_frames(self._worker.plan, self._worker.refs))
+        with self._writer.clock("loading"):
+            runner = self.loaded
+            # Only on the episodes in hand: another one might kill this process, and these would be blamed.
+            runner.calibrate(lambda: sample_frames(self._worker.plan, self._worker.refs))
         self._writer.device, self._writer.precision = str(runner.device), runner.precision
         return runner
 
@@ -151,11 +157,13 @@ class _Output:
             if len(frames):
                 if chunk.camera not in tracks:
                     tracks[chunk.camera] = self._runner.track(len(span), self._rows.beside_frames(chunk.reading, span))
-                tracks[chunk.camera].feed(frames)
+                with self._writer.clock("model"):
+                    tracks[chunk.camera].feed(frames)
 
     def _drain(self) -> None:
         if any(clips for _, clips in self._in_model):
-            self._runner.flush()
+            with self._writer.clock("model"):
+                self._runner.flush()
         self._hand_over(everything=True)
 
     def _hand_over(self, everything: bool = False) -> None:
@@ -179,8 +187,10 @@ class _Output:
             if self._name in reading.reused:
                 finished.drafts = self._rows.reused(reading)
             else:
-                outputs = [{camera: track.result() for camera, track in tracks.items()} for tracks in clips]
-                finished.drafts = self._rows.encoded(reading, outputs, self._runner.encoder)
+                with self._writer.clock("model"):
+                    outputs = [{camera: track.result() for camera, track in tracks.items()} for tracks in clips]
+                with self._writer.clock("validating"):
+                    finished.drafts = self._rows.encoded(reading, outputs, self._runner.encoder)
                 finished.encoded_frames = sum(draft.row.length for draft in finished.drafts) * len(clips[0])
         except EpisodeError as error:
             finished.failure = Failure(episode=reading.ref.id, stage=error.stage, reason=str(error))

@@ -11,6 +11,7 @@ from latentmill.core.job import Precision
 from latentmill.core.report import Failure
 from latentmill.core.statistics import Moments
 from latentmill.pipeline.blame import changed_episodes
+from latentmill.pipeline.clock import Clock
 from latentmill.pipeline.plan import DatasetPlan, Plan
 from latentmill.store import receipts
 from latentmill.store.folder import Folder, encode_record
@@ -44,6 +45,7 @@ class ShardWriter:
     def __init__(self, plan: Plan, dataset: DatasetPlan) -> None:
         self.device: str | None = None
         self.precision: Precision | None = None
+        self.clock = Clock()
         self._plan = plan
         self._recipe = dataset.recipe.hash
         self._folder = Folder(dataset.uri)
@@ -65,6 +67,7 @@ class ShardWriter:
         self._start_shard()
         if not episodes:
             return
+        started = time.perf_counter()
         changed = changed_episodes(episode.ref for episode in episodes)
         name = receipts.new_name(self._plan.run, self._plan.attempt, self._recipe)
         drafts = [draft for episode in episodes for draft in episode.drafts]
@@ -82,6 +85,8 @@ class ShardWriter:
             )
             for episode in episodes
         ]
+        statistics = _statistics([draft.latents for draft in drafts])
+        self.clock.add("writing", time.perf_counter() - started)
         receipt = Receipt(
             run=self._plan.run,
             release=RELEASE,
@@ -89,7 +94,8 @@ class ShardWriter:
             device=self.device,
             precision=self.precision,
             outcomes=outcomes,
-            statistics=_statistics([draft.latents for draft in drafts]),
+            statistics=statistics,
+            seconds=self.clock.take(),
         )
         self._folder.write(receipts.receipt_path(name), encode_record(receipt))
 

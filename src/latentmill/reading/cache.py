@@ -1,21 +1,28 @@
 """A published version, as training code sees it."""
 
 import operator
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, SupportsIndex, TypeVar
 
 import numpy as np
 
+from latentmill.core.disk import Disk
+from latentmill.core.errors import DamageError
 from latentmill.core.report import Failure
 from latentmill.core.text import some
-from latentmill.store.records import Field, Row, Statistics
-from latentmill.store.shards import read_slice
+from latentmill.reading.mirror import Mirror
+from latentmill.store.records import Field, Row, Slice, Statistics
+from latentmill.store.shards import decode, read_slice
 from latentmill.store.table import to_rows
-from latentmill.store.version import Version
+from latentmill.store.version import Version, unless_removed
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from latentmill.reading.live import LiveEncoder
 
 T = TypeVar("T")
 
@@ -56,8 +63,9 @@ class ByField(Mapping[str, T]):
 class Cache:
     """One version of a dataset. `cache[0]` or `cache["17"]` maps an episode's field names to NumPy arrays."""
 
-    def __init__(self, version: Version) -> None:
+    def __init__(self, version: Version, mirror: Mirror | None = None) -> None:
         self._version = version
+        self._mirror = mirror
         self._manifest = version.manifest
         self._table = version.table
 
@@ -105,6 +113,17 @@ class Cache:
         """A row for each episode: its `id`, `length` in frames, `task` and `split`, and where a clip came from."""
         return self._table.select(["id", "length", "task", "split", "episode", "first_frame"]).to_pandas()
 
+    def encoder(
+        self, weights: str | os.PathLike[str] | None = None, device: str | None = None, trust: bool = False
+    ) -> "LiveEncoder":
+        """The model that made these latents, with their preprocessing: uint8 (T, H, W, 3) to a dict of fields.
+
+        `weights` says where they lie now. `trust` allows a `python` factory to be imported, and pickles to load.
+        """
+        from latentmill.reading.live import LiveEncoder
+
+        return LiveEncoder(self._manifest, weights, device, trust)
+
     def __len__(self) -> int:
         return self._manifest.episodes
 
@@ -116,7 +135,7 @@ class Cache:
 
     def __getitem__(self, episode: SupportsIndex | str) -> Mapping[str, np.ndarray]:
         slices = self._row(episode).slices
-        return self._by_field(slices, lambda name: read_slice(self._version.folder, slices[name]))
+        return self._by_field(slices, lambda name: self._read(slices[name]))
 
     def __repr__(self) -> str:
         return f"<Cache {self.uri}: {len(self):,} episodes, {self._manifest.frames:,} frames>"
@@ -124,6 +143,15 @@ class Cache:
     @cached_property
     def _positions(self) -> dict[str, int]:
         return {episode: position for position, episode in enumerate(self._table["id"].to_pylist())}
+
+    def _read(self, stored: Slice) -> np.ndarray:
+        folder = self._version.folder
+        with unless_removed(folder, self.version):
+            if self._mirror:
+                with suppress(DamageError), self._mirror.holding(folder, stored.file) as path:
+                    return decode(folder, stored, Disk().read(path, stored.offset, stored.size))
+                self._mirror.discard(folder, stored.file)
+            return read_slice(folder, stored)
 
     def _row(self, episode: SupportsIndex | str) -> Row:
         if isinstance(episode, str):

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
-from latentmill.core.alignment import Alignment
+from latentmill.core.alignment import Alignment, Follows
 from latentmill.core.episode import Role
 from latentmill.core.job import Precision
 from latentmill.core.recipe import Recipe
@@ -47,6 +47,7 @@ class Slice:
     rows: int
     first_row: int  # the source row that the first stored row is
     checksum: str
+    follows: Follows | None  # of a column
 
     @property
     def place(self) -> str:
@@ -66,6 +67,9 @@ class Row:
     task: str | None
     split: str | None
     slices: dict[str, Slice]
+    frozen: list[str]  # the cameras whose picture stands still, to the episode's end
+    black: list[str]
+    only_output: str | None  # the hash of the encoder's output, if it is the same at every step
 
     def latents(self) -> Iterator[tuple[str, Slice]]:
         return ((name, piece) for name, piece in self.slices.items() if piece.field.role == "latent")
@@ -122,6 +126,7 @@ class Receipt(Record):
     precision: Precision | None
     outcomes: list[Outcome]
     statistics: dict[str, Statistics]  # of this receipt's own latent shard
+    seconds: dict[str, float]  # where the worker's time went since its last receipt
 
 
 class FileRef(Record):
@@ -152,7 +157,10 @@ class Manifest(Record):
     listing: str | None  # the hash of the source's listing, if this version leaves nothing of it to do
     source: str
     source_format: str
+    source_settings: dict[str, Any]  # the job's other `source` keys
     weights: str | None
+    subfolder: str | None  # of the weights
+    job_folder: str  # where a `python` factory was looked for
 
 
 class Entry(Record):

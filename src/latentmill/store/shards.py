@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
+from latentmill.core.alignment import Column, Follows
 from latentmill.core.episode import Role
 from latentmill.core.hashing import hash_bytes
 from latentmill.store.folder import Folder
@@ -24,22 +25,24 @@ class Piece:
     rows: int
     first_row: int
     checksum: str
+    follows: Follows | None
 
     @classmethod
-    def of(cls, values: np.ndarray, role: Role, first_row: int = 0, **details: Any) -> "Piece":
+    def of(cls, column: Column, role: Role, **details: Any) -> "Piece":
         """`details` are the further keys of its Field."""
-        if values.dtype.kind in "US":
+        if (values := column.values).dtype.kind in "US":
             dtype = "str" if values.dtype.kind == "U" else "bytes"
             text = values if dtype == "str" else np.char.decode(values, "latin-1")
             data = np.frombuffer(json.dumps(text.tolist()).encode(), np.uint8)
         else:
             dtype = values.dtype.name
             data = np.ascontiguousarray(values, values.dtype.newbyteorder("<"))
-        return cls(Field(role, dtype, values.shape[1:], **details), data, len(values), first_row, hash_bytes(data))
+        field = Field(role, dtype, values.shape[1:], **details)
+        return cls(field, data, len(values), column.first_row, hash_bytes(data), column.follows)
 
     def is_stored_as(self, stored: Slice) -> bool:
-        mine = (self.field, self.rows, self.first_row, self.checksum)
-        return mine == (stored.field, stored.rows, stored.first_row, stored.checksum)
+        mine = (self.field, self.rows, self.first_row, self.checksum, self.follows)
+        return mine == (stored.field, stored.rows, stored.first_row, stored.checksum, stored.follows)
 
 
 def write_shard(folder: Folder, path: str, episodes: Sequence[Mapping[str, Piece]]) -> list[dict[str, Slice]]:
@@ -62,7 +65,7 @@ def write_shard(folder: Folder, path: str, episodes: Sequence[Mapping[str, Piece
         offset, start, size = offsets[name], starts[name], piece.data.nbytes
         offsets[name] += size
         starts[name] += len(piece.data)
-        return Slice(piece.field, path, offset, size, start, piece.rows, piece.first_row, piece.checksum)
+        return Slice(piece.field, path, offset, size, start, piece.rows, piece.first_row, piece.checksum, piece.follows)
 
     return [{name: place(name, piece) for name, piece in episode.items()} for episode in episodes]
 

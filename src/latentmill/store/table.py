@@ -19,6 +19,9 @@ EPISODE_COLUMNS = {
     "content": pa.string(),
     "task": pa.string(),
     "split": pa.string(),
+    "frozen": pa.list_(pa.string()),
+    "black": pa.list_(pa.string()),
+    "only_output": pa.string(),
 }
 _SLICE_MEMBERS = {
     "file": pa.string(),
@@ -28,6 +31,7 @@ _SLICE_MEMBERS = {
     "rows": pa.int64(),
     "first_row": pa.int64(),
     "checksum": pa.string(),
+    "follows": pa.string(),
 }
 _FIELD_PREFIX = "field:"
 
@@ -53,6 +57,11 @@ def _row(cells: dict[str, Any], fields: Mapping[str, Field]) -> Row:
     members = {name: cells[_FIELD_PREFIX + name] for name in fields}
     slices = {name: Slice(fields[name], **stored) for name, stored in members.items() if stored}
     return Row(**{name: cells[name] for name in EPISODE_COLUMNS}, slices=slices)
+
+
+def slices_of(table: pa.Table, field: str) -> dict[str, pa.ChunkedArray]:
+    """Each member of a field's slices, for all episodes."""
+    return dict(zip(_SLICE_MEMBERS, table[_FIELD_PREFIX + field].flatten(), strict=True))
 
 
 def shard_files(table: pa.Table) -> set[str]:

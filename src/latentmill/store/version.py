@@ -2,13 +2,14 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
 import pyarrow as pa
 
-from latentmill.core.errors import NotFoundError
+from latentmill.core.errors import DamageError, NotFoundError
 from latentmill.core.storage import resolve
 from latentmill.core.text import some
 from latentmill.store import log
@@ -67,6 +68,16 @@ def split_uri(uri: str | os.PathLike[str]) -> tuple[Folder, str | None]:
     if match := re.fullmatch(r"(.+)@([^/@]*)", uri):
         return Folder(match[1].rstrip("/")), match[2]
     return Folder(uri), None
+
+
+@contextmanager
+def unless_removed(folder: Folder, number: int) -> Iterator[None]:
+    """A file that is missing is no damage, if gc has removed its version since that was opened."""
+    try:
+        yield
+    except DamageError:
+        select(folder, log.head(folder), f"v{number}")
+        raise
 
 
 def select(folder: Folder, entry: Entry, selector: str | None) -> int:

@@ -1,0 +1,43 @@
+"""A version in a few lines, for `latentmill show` and the report."""
+
+import numpy as np
+
+from latentmill.core.text import some
+from latentmill.reading.cache import Cache
+from latentmill.store.records import Manifest, Statistics
+from latentmill.store.version import Version
+
+
+def facts(manifest: Manifest) -> list[tuple[str, str]]:
+    recipe = manifest.recipe
+    settings = recipe.model_dump(exclude_defaults=True, exclude={"options", "weights", "revision"})
+    settings |= {key: value for key, value in recipe.options.items() if value is not None}
+    return [
+        ("published", f"{manifest.created:%Y-%m-%d %H:%M} UTC by latentmill {manifest.release}"),
+        ("source", f"{manifest.source} (actions {manifest.alignment.direction})"),
+        ("weights", f"{manifest.weights} ({recipe.weights[:12]})" if recipe.weights else "none"),
+        ("recipe", f"{recipe.hash[:12]}: " + ", ".join(f"{key}={value}" for key, value in settings.items())),
+        ("computed in", some(manifest.precisions)),
+    ]
+
+
+def field_table(version: Version) -> list[tuple[str, ...]]:
+    """With its header."""
+    rows: list[tuple[str, ...]] = [("field", "dtype", "row shape", "min", "max", "mean", "std", "NaN")]
+    for name, (stored, field) in zip(Cache(version).fields, version.manifest.fields.items(), strict=True):
+        rows.append((name, field.dtype, str(field.shape), *_overall(version.manifest.statistics.get(stored))))
+    return rows
+
+
+def _overall(statistics: Statistics | None) -> tuple[str, str, str, str, str]:
+    """Min, max, mean, standard deviation and NaN count over all of a field's channels."""
+    if statistics is None:
+        return "", "", "", "", ""
+    weights = statistics.count - np.array(statistics.nan)
+    if not weights.any():
+        return "", "", "", "", f"{sum(statistics.nan):,}"
+    parts = (statistics.min, statistics.max, statistics.mean, statistics.std)
+    low, high, means, stds = (np.array(part, float)[weights > 0] for part in parts)
+    mean = np.average(means, weights=weights[weights > 0])
+    std = np.sqrt(np.average(stds**2 + (means - mean) ** 2, weights=weights[weights > 0]))
+    return f"{low.min():.4g}", f"{high.max():.4g}", f"{mean:.4g}", f"{std:.4g}", f"{sum(statistics.nan):,}"

@@ -1,0 +1,73 @@
+"""What the page's bar charts show."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from latentmill.core.statistics import by_channel, is_constant
+from latentmill.core.text import count, some
+from latentmill.report.sample import Sampled, spread
+from latentmill.store.records import Manifest
+
+MOST_BARS = 128
+MOST_ACTION_COLUMNS = 32
+DEAD = 0.01  # of the median dimension's spread
+IDLE_NATS = 0.01
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    values: list[float]
+    left: str
+    right: str
+    note: str = ""
+
+
+def histogram(title: str, values: np.ndarray) -> Chart:
+    low, high = float(values.min()), float(values.max())
+    is_whole = values.dtype.kind in "biu" and high - low < 32
+    bins = np.arange(low - 0.5, high + 1) if is_whole else np.linspace(low, high if high > low else low + 1, 25)
+    return Chart(title, np.histogram(values.astype(float), bins)[0].tolist(), f"{low:.4g}", f"{high:.4g}")
+
+
+def latent_charts(manifest: Manifest, sample: Sequence[Sampled]) -> Iterator[Chart]:
+    for name, _ in sample[0].row.latents():
+        values = by_channel(np.concatenate([episode.fields[name] for episode in sample]))
+        if vocabulary := manifest.fields[name].vocabulary:
+            uses = np.bincount(values.ravel().astype(np.int64), minlength=vocabulary)
+            shares = uses[uses > 0] / uses.sum()
+            note = (
+                f"{len(shares):,} of {vocabulary:,} codes are used. Perplexity: {np.exp(-shares @ np.log(shares)):.1f}."
+            )
+            yield _ranked(f"{name}: codebook use", uses, "code", note)
+        elif name.startswith("logvar."):
+            mu = by_channel(np.concatenate([episode.fields["mu" + name[6:]] for episode in sample]))
+            nats = (np.square(mu, dtype=float) + np.exp(values, dtype=float) - 1 - values).mean(0) / 2
+            note = (
+                f"{nats.sum():.3g} nats in all. {count(int((nats < IDLE_NATS).sum()), 'dimension')} under {IDLE_NATS}."
+            )
+            yield _ranked(f"{name[7:]}: KL per dimension", nats, "dimension", note)
+        else:
+            moments = manifest.statistics[name].moments()
+            std = np.sqrt(moments.variance)
+            dead = np.flatnonzero(is_constant(moments.mean, std) | (std < DEAD * np.median(std)))
+            note = f"{len(dead):,} of {len(std):,} dimensions are dead" + (
+                f": {some(map(str, dead))}." if len(dead) else "."
+            )
+            yield _ranked(f"{name}: spread per dimension", std, "dimension", note)
+
+
+def action_charts(manifest: Manifest, sample: Sequence[Sampled]) -> list[Chart]:
+    charts = []
+    for name, field in manifest.fields.items():
+        if field.role == "actions" and (parts := [e.fields[name] for e in sample if name in e.fields]):
+            columns = by_channel(np.concatenate(parts)).T
+            charts += [histogram(f"{name}[{n}]" if field.shape else name, column) for n, column in enumerate(columns)]
+    return charts[:MOST_ACTION_COLUMNS]
+
+
+def _ranked(title: str, values: np.ndarray, noun: str, note: str) -> Chart:
+    ranked = spread(np.sort(values)[::-1].tolist(), MOST_BARS)
+    return Chart(title, ranked, f"first {noun}: {ranked[0]:.4g}", f"last: {ranked[-1]:.4g}", note)

@@ -1,0 +1,66 @@
+"""The job that made a version: as the version records it, or as a job file says now."""
+
+import posixpath
+from collections.abc import Collection
+from contextlib import closing
+
+import numpy as np
+
+from latentmill.core.errors import Error, JobError
+from latentmill.core.job import Job
+from latentmill.core.text import some
+from latentmill.pipeline.blame import blaming
+from latentmill.pipeline.jobs import find_weights, load_job, recipe_of
+from latentmill.pipeline.listing import Listing
+from latentmill.pipeline.pixel_range import Pixels
+from latentmill.sources import source_class
+from latentmill.store.version import Version
+
+NAME = "dataset"
+
+
+def job_of(version: Version, path: str | None) -> Job:
+    """With one dataset, called NAME."""
+    manifest, name = version.manifest, posixpath.basename(version.folder.uri)
+    if path:
+        job = load_job(path)
+        if name not in job.datasets and len(job.datasets) > 1:
+            raise JobError(f"{path} has no dataset `{name}`. It has: {some(job.datasets)}.")
+        return job.model_copy(update={"datasets": {NAME: job.datasets.get(name) or next(iter(job.datasets.values()))}})
+    settings = manifest.recipe.model_dump(include={"encoder", "dtype", "precision", "resize", "fit", "clip"})
+    options = {key: value for key, value in manifest.recipe.options.items() if key != "trust_pickle"}
+    dataset = options | settings | {"weights": manifest.weights, "subfolder": manifest.subfolder}
+    source = manifest.source_settings | {
+        "path": manifest.source,
+        "format": manifest.source_format,
+        "trust_pickle": False,
+    }
+    return load_job({"source": source, "store": ".", "datasets": {NAME: dataset}, "folder": manifest.job_folder})
+
+
+def check_recipe(version: Version, job: Job) -> None:
+    spec = job.datasets[NAME]
+    if differences := recipe_of(spec, job, find_weights(spec)).differences(version.manifest.recipe):
+        cause = f"The weights {spec.weights} were replaced" if "weights" in differences else "The job has changed"
+        raise Error(
+            f"{cause} since {version.uri} was published: it differs in {', '.join(differences)}. "
+            "Restore what it was made with, or run the job again."
+        )
+
+
+class SourceFrames:
+    def __init__(self, job: Job) -> None:
+        self.listing = Listing(job.source)
+        self._pixels = Pixels(job.source, self.listing.format)
+
+    def read(self, episode: str, camera: str, wanted: Collection[int]) -> dict[int, np.ndarray]:
+        """These source frames, RGB uint8 [H, W, 3]. Nothing after the last is decoded."""
+        ref, seen = self.listing.episodes[episode], 0
+        found: dict[int, np.ndarray] = {}
+        with closing(source_class(self.listing.format)(self.listing.spec)) as source, blaming(ref):
+            for chunk in source.read(ref).cameras[camera].chunks():
+                inside = (index for index in wanted if seen <= index < seen + len(chunk))
+                found |= {index: self._pixels.to_rgb(chunk[index - seen][None])[0].copy() for index in inside}
+                if (seen := seen + len(chunk)) > max(wanted):
+                    break
+        return found

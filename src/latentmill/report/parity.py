@@ -1,0 +1,99 @@
+"""Encoding a few of a version's episodes again, in float32, and comparing."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from latentmill.core.errors import BlockedError, Error, JobError
+from latentmill.core.job import Checks, Request
+from latentmill.encoders.precision import MAX_ERROR
+from latentmill.pipeline.listing import Listing
+from latentmill.pipeline.plan import Plan
+from latentmill.pipeline.run import Steps, run_job
+from latentmill.pipeline.worker import Worker
+from latentmill.report.origin import NAME, check_recipe, job_of
+from latentmill.report.sample import spread
+from latentmill.store.records import Row
+from latentmill.store.shards import read_slice
+from latentmill.store.version import Version, by_episode
+
+TOLERANCE = 2 * MAX_ERROR  # `precision: auto` was chosen on other frames
+BFLOAT16_TOLERANCE = 0.1  # where the job asked for it
+
+
+@dataclass
+class Parity:
+    tolerance: float
+    errors: dict[str, float] = field(default_factory=dict)  # of each sampled episode
+    problems: list[str] = field(default_factory=list)
+
+
+def check_parity(version: Version, episodes: int, job_file: str | None) -> Parity:
+    recipe, job = version.manifest.recipe, job_of(version, job_file)
+    if recipe.encoder == "python" and not job_file:
+        raise JobError(
+            f"{version.uri} was encoded by the Python code {recipe.options['factory']}. To run it, give --job."
+        )
+    parity = Parity(BFLOAT16_TOLERANCE if recipe.precision == "bfloat16" else TOLERANCE)
+    try:
+        check_recipe(version, job)
+    except JobError:
+        raise
+    except Error as error:
+        parity.problems.append(str(error))
+        return parity
+    published, listed = by_episode(version.rows), Listing(job.source).episodes
+    if not (chosen := spread([name for name in published if name in listed], episodes)):
+        raise JobError(f"{job.source.path} has none of the episodes of {version.uri}. Name their source with --job.")
+    exact = job.datasets[NAME].model_copy(update={"dtype": "float32", "precision": "float32"})
+    with tempfile.TemporaryDirectory(prefix="latentmill-") as store:
+        trial = job.model_copy(update={"store": store, "datasets": {NAME: exact}, "checks": Checks(max_failed="0")})
+        try:
+            again = Version.named(run_job(trial, Request(episodes=tuple(chosen)), Steps(_encode)).datasets[NAME].uri)
+        except BlockedError as error:
+            parity.problems.append(f"Encoded again, {str(error).partition('was not published: ')[2]}")
+            return parity
+        for episode, rows in by_episode(again.rows).items():
+            _compare(parity, episode, (version, published[episode]), (again, rows))
+    return parity
+
+
+def _encode(plan: Plan) -> list[str]:
+    with closing(Worker(plan)) as worker:
+        worker.encode(plan.episodes)
+    return []
+
+
+def _compare(parity: Parity, episode: str, old: tuple[Version, list[Row]], new: tuple[Version, list[Row]]) -> None:
+    if [row.length for row in old[1]] != [row.length for row in new[1]] or old[1][0].slices.keys() != new[1][
+        0
+    ].slices.keys():
+        parity.problems.append(f"Episode {episode} has other frames or fields in the source now. Run the job again.")
+        return
+    errors = dict(_errors(old, new))
+    parity.errors[episode] = error = max(errors.values())
+    if not error <= parity.tolerance:
+        cause = "Its source has changed" if old[1][0].content != new[1][0].content else "Its frames are the same"
+        worst = max(errors, key=errors.__getitem__)
+        parity.problems.append(
+            f"Episode {episode}: `{worst}` is off by {error:.1%}. {cause}. Run the job with --force."
+        )
+
+
+def _errors(old: tuple[Version, list[Row]], new: tuple[Version, list[Row]]) -> Iterator[tuple[str, float]]:
+    """For latents, the RMS error beyond rounding over their spread. For all else, the share that differs."""
+    for name, first in old[1][0].slices.items():
+        stored, exact = (
+            np.concatenate([read_slice(v.folder, row.slices[name]) for row in rows]) for v, rows in (old, new)
+        )
+        if first.field.role != "latent" or stored.shape != exact.shape:
+            yield name, float(stored.tobytes() != exact.tobytes())
+        elif stored.dtype.kind != "f":
+            yield name, float(np.mean(stored != exact))
+        else:
+            beyond = np.maximum(np.abs(stored - exact) - np.abs(np.spacing(stored)), 0)
+            variance = old[0].manifest.statistics[name].moments().variance.mean()
+            yield name, float(np.sqrt(np.mean(np.square(beyond, dtype=float)) / max(variance, 1e-12)))

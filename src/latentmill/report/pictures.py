@@ -1,0 +1,74 @@
+"""Frames for the page: from the source, through the encoder's own resizing."""
+
+import base64
+import io
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+
+from latentmill.core.errors import Error
+from latentmill.core.job import Job
+from latentmill.encoders.encoder import Model
+from latentmill.encoders.resize import Resize
+from latentmill.pipeline.jobs import find_weights
+from latentmill.report.origin import NAME, SourceFrames, check_recipe
+from latentmill.store.version import Version
+
+MOST_LOSSLESS_PIXELS = 256 * 256
+
+
+class Shot(NamedTuple):
+    episode: str  # the source's
+    camera: str
+    frame: int
+
+
+class Pictures:
+    """Whatever is gone or has changed is left out, with a note that says so."""
+
+    def __init__(self, version: Version, job: Job, shots: Iterable[Shot]) -> None:
+        self.found: dict[Shot, str] = {}  # as data URIs
+        self.notes: list[str] = []
+        self.warnings: list[str] = []
+        resize, wanted = self._resize(version, job), defaultdict(set)
+        for shot in shots:
+            wanted[shot.episode, shot.camera].add(shot.frame)
+        try:
+            source = SourceFrames(job)
+            stamps = source.listing.stamps
+        except Error as error:
+            self.notes = [f"There are no frames, since the source cannot be read. {error}"]
+            return
+        for (episode, camera), frames in wanted.items():
+            with suppress(Error, KeyError):
+                for index, rgb in source.read(episode, camera, frames).items():
+                    self.found[Shot(episode, camera, index)] = _data_uri(
+                        resize(torch.from_numpy(rgb).permute(2, 0, 1)[None])
+                    )
+        if any(stamps.get(episode) != version.stamps[episode] for episode, _ in wanted):
+            self.notes.append("Some of these episodes' files are gone, or were moved or written since this version.")
+
+    def _resize(self, version: Version, job: Job) -> Resize:
+        recipe = version.manifest.recipe
+        try:
+            check_recipe(version, job)
+            if recipe.encoder != "python":  # whose code is never needed here, and so never run
+                return Model(recipe, find_weights(job.datasets[NAME]), job.folder).load().resize
+        except Error as error:
+            if type(error) is Error:
+                self.warnings.append(str(error))
+            if recipe.encoder != "python":
+                self.notes.append(f"The frames are shown without the model's own resizing. {error}")
+        return Resize().overridden(recipe)
+
+
+def _data_uri(frames: torch.Tensor) -> str:
+    pixels = frames[0].permute(1, 2, 0).float().round().numpy().astype(np.uint8)
+    kind = "PNG" if pixels[..., 0].size <= MOST_LOSSLESS_PIXELS else "JPEG"
+    Image.fromarray(pixels).save(buffer := io.BytesIO(), kind, quality=90)
+    return f"data:image/{kind.lower()};base64,{base64.b64encode(buffer.getvalue()).decode()}"

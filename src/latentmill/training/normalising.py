@@ -1,0 +1,48 @@
+"""Normalising with a mean and a deviation for each channel."""
+
+from collections.abc import Iterable, Mapping
+from functools import reduce
+from operator import add
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from latentmill.core.errors import JobError
+from latentmill.core.statistics import Moments, is_constant
+
+
+def merged(parts: Iterable[Moments]) -> dict[str, list[float]]:
+    """As plain lists, which JSON and `torch.save` both take."""
+    total = reduce(add, parts)
+    return {"mean": total.mean.tolist(), "std": np.sqrt(total.variance).tolist()}
+
+
+def published_moments(stats: Mapping[str, Any]) -> Moments:
+    mean, std, low, high = (np.nan_to_num(np.atleast_1d(stats[key])) for key in ("mean", "std", "min", "max"))
+    return Moments(stats["count"], stats["count"] - np.atleast_1d(stats["nan"]).astype(float), mean, std**2, low, high)
+
+
+class Normaliser:
+    """A channel that is all but constant is only centred: dividing would blow up its rounding errors."""
+
+    def __init__(self, name: str, stats: Mapping[str, Any], row_shape: tuple[int, ...]) -> None:
+        channels = row_shape[-1] if row_shape else 1
+        mean, std = (np.array(stats.get(key, ()), np.float64).reshape(-1) for key in ("mean", "std"))
+        if not len(mean) == len(std) == channels:
+            raise JobError(
+                f"`stats` needs a `mean` and a `std` of {channels} values for `{name}`. Pass `windows.stats`."
+            )
+        self.stats = {"mean": mean.tolist(), "std": std.tolist()}
+        scale = np.where(is_constant(mean, std), 1, std)
+        self._mean, self._scale = (torch.from_numpy(values.reshape(row_shape[-1:])) for values in (mean, scale))
+
+    def __call__(self, values: Tensor) -> Tensor:
+        exact = torch.float32 if values.element_size() <= 4 else torch.float64  # times since 1970 need all digits
+        return (values.to(exact) - self._mean.to(exact)).div_(self._scale.to(exact)).float()
+
+    def inverse(self, values: Any) -> Any:
+        if not isinstance(values, Tensor):
+            return np.asarray(values) * self._scale.numpy() + self._mean.numpy()
+        return values * self._scale.to(values) + self._mean.to(values)

@@ -1,0 +1,155 @@
+"""`latentmill.Windows`."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Sampler
+
+from latentmill.core.errors import JobError
+from latentmill.core.statistics import Moments
+from latentmill.core.text import count, some
+from latentmill.reading.cache import Cache
+from latentmill.training.batches import Gathering, Tensors, WindowIndex
+from latentmill.training.catalogue import Catalogue
+from latentmill.training.fields import Choice
+from latentmill.training.noise import Noise
+from latentmill.training.normalising import Normaliser, merged, published_moments
+from latentmill.training.sampler import ShardSampler
+
+
+class Windows(Gathering):
+    """Stretches of `length` transitions, each inside one episode, as a map-style PyTorch dataset.
+
+    A window has `length` + 1 rows of each latent field and per-frame column, `length` rows of actions and other
+    per-transition columns, and its `episode` (a position in `episode_ids`) and `start`. See `docs/training.md`.
+    """
+
+    def __init__(
+        self,
+        cache: Cache | Sequence[Cache],
+        length: int = 16,
+        hop: int = 1,
+        frameskip: int = 1,
+        fields: Sequence[str] | None = None,
+        episodes: Sequence[str | int] | None = None,
+        split: Literal["train", "val"] | None = None,
+        val_fraction: float = 0.1,
+        normalize: Sequence[str] = (),
+        stats: Mapping[str, Mapping[str, Any]] | None = None,
+        one_hot: int | Mapping[str, int] | None = None,
+        sample: bool = True,
+        seed: int | None = None,
+    ) -> None:
+        caches = list(cache) if isinstance(cache, Sequence) else [cache]
+        _check(caches, split, val_fraction, length=length, hop=hop, frameskip=frameskip)
+        catalogue = Catalogue(caches, [episodes] if isinstance(episodes, str) else episodes)
+        transitions = catalogue.transitions()
+        is_validation = catalogue.is_validation(val_fraction) if split else np.zeros(len(transitions), bool)
+        is_chosen = is_validation if split == "val" else ~is_validation
+        self._index = WindowIndex(np.where(is_chosen, transitions, -1), length * frameskip, hop)
+        self.episode_ids = catalogue.ids
+        self.too_short: list[str] = catalogue.column("id")[is_chosen & (self._index.counts == 0)].tolist()
+        self._report_short(transitions[is_chosen], length * frameskip)
+
+        self._choice = choice = Choice(catalogue, self._index.counts > 0, fields, normalize, one_hot, sample)
+        self._series = {name: catalogue.series(name, kind, length, frameskip) for name, kind in choice.kinds.items()}
+        self._positions, self._maps, self._noise = catalogue.positions, catalogue.maps, Noise(seed)
+        shards = (series.shard[self._index.counts > 0] for series in self._series.values())
+        self._maps.fetch_if_they_fit({number for numbers in shards for number in np.unique(numbers).tolist()})
+
+        self._normalisers = {}
+        for name, stored in choice.normalised.items():
+            if stats is not None:
+                own = stats.get(name) or stats.get(stored, {})
+            else:
+                own = self._training_stats(stored, ~is_validation) if split else _published(caches, stored)
+            self._normalisers[name] = Normaliser(name, own, self._series[stored].field.shape)
+
+    @property
+    def stats(self) -> dict[str, dict[str, list[float]]]:
+        """The `mean` and `std` of each normalised field. Save them with a model, since they move with each version."""
+        return {name: dict(normaliser.stats) for name, normaliser in self._normalisers.items()}
+
+    def denormalize(self, name: str, values: Any) -> Any:
+        if name not in self._normalisers:
+            raise JobError(f"`{name}` is not normalised. These are: {some(self._normalisers)}.")
+        return self._normalisers[name].inverse(values)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the draws, and the order of `sampler()`, those of this epoch, as a resumed training needs."""
+        self._noise.set_epoch(epoch)
+
+    def sampler(self) -> Sampler[int]:
+        """This rank's windows, shuffled a few shards at a time: for a dataset that is larger than the cache."""
+        first, sizes = next(iter(self._series.values())).shard, np.zeros(len(self._maps.shards) + 1, np.int64)
+        pairs = np.concatenate([np.stack([first, series.shard], 1) for series in self._series.values()])
+        owners, files = np.unique(pairs, axis=0).T
+        np.add.at(sizes, owners, np.array([*self._maps.sizes, 0])[files])
+        return ShardSampler(self._index, first, sizes, self._maps.limit, self._noise)
+
+    def __repr__(self) -> str:
+        episodes = count(int(np.count_nonzero(self._index.counts)), "episode")
+        return f"<{count(len(self), 'window')} in {episodes}, with {len(self.too_short):,} more too short>"
+
+    def _gather(self, episodes: np.ndarray, starts: np.ndarray) -> Tensors:
+        stored = {
+            name: _tensor(s.gather(self._maps, episodes, starts), s.field.role) for name, s in self._series.items()
+        }
+        for name, (mu, logvar) in self._choice.drawn.items():
+            stored[name] = self._draw(stored[mu], stored[logvar]) if logvar else stored[mu].clone()
+        batch = {name: stored[name] for name in self._choice.names}
+        for name, normaliser in self._normalisers.items():
+            batch[name] = normaliser(batch[name])
+        for name, classes in self._choice.one_hot.items():
+            indices = batch[name].squeeze(-1) if self._series[name].field.shape == (1,) else batch[name]
+            batch[name] = torch.nn.functional.one_hot(indices.long(), classes).float()
+        return batch | {"episode": torch.from_numpy(self._positions[episodes]), "start": torch.from_numpy(starts)}
+
+    def _draw(self, mu: Tensor, logvar: Tensor) -> Tensor:
+        generator = torch.Generator().manual_seed(int(self._noise.generator().integers(2**63)))
+        return torch.randn(mu.shape, generator=generator).mul_((logvar / 2).exp_()).add_(mu)
+
+    def _training_stats(self, name: str, is_training: np.ndarray) -> dict[str, list[float]]:
+        series = self._series[name]
+        if not len(episodes := np.flatnonzero(is_training & (series.shard >= 0))):
+            raise JobError("No episode is on the training side, so there is nothing to normalise by. Pass `stats`.")
+        return merged(map(Moments.of, series.whole(self._maps, episodes)))
+
+    def _report_short(self, transitions: np.ndarray, needed: int) -> None:
+        if not len(transitions):
+            raise JobError("No episode is chosen. Check `episodes`, or with so few episodes raise `val_fraction`.")
+        if not len(self):
+            raise JobError(
+                f"A window spans {needed} transitions, and the longest episode has {transitions.max()}. Lower `length`."
+            )
+        if self.too_short:
+            message = f"{len(self.too_short):,} of {count(len(transitions), 'episode')} are too short for a window"
+            warnings.warn(f"{message}: {some(self.too_short)}.", stacklevel=3)
+
+
+def _check(caches: Sequence[Any], split: str | None, val_fraction: float, **sizes: int) -> None:
+    if not (caches and all(isinstance(cache, Cache) for cache in caches)):
+        raise JobError("Windows takes what `latentmill.open` returns, or a list of those.")
+    for name, value in sizes.items():
+        if not (isinstance(value, int | np.integer) and value >= 1):
+            raise JobError(f"`{name}` cannot be {value!r}. Give a whole number from 1 up.")
+    if split not in (None, "train", "val") or not 0 <= val_fraction <= 1:
+        raise JobError(
+            f'`split` is "train", "val" or None, and `val_fraction` 0 to 1; not {split!r} and {val_fraction}.'
+        )
+
+
+def _published(caches: Sequence[Cache], name: str) -> dict[str, list[float]]:
+    return merged(published_moments(cache.stats[name]) for cache in caches)
+
+
+def _tensor(values: np.ndarray, role: str) -> Tensor:
+    """Latents are ready for a model: float32, or int64 for tokens. Columns keep a dtype that torch can work with."""
+    if values.dtype.kind == "u" and values.itemsize > 1:
+        values = values.astype(np.int64)
+    tensor = torch.from_numpy(values)
+    return tensor if role != "latent" else tensor.float() if tensor.is_floating_point() else tensor.long()
