@@ -72,8 +72,8 @@ def show_report(report: RunReport, dry_run: bool = False) -> None:
 
 
 def _show_failures(name: str, dataset: DatasetReport) -> None:
-    rows = [{key: _escaped(str(value)) for key, value in failure.items()} for failure in dataset.failed]
-    create_table_artifact(rows, key="failed-episodes", description=f"Every failed episode of {_escaped(name)}")
+    rows = [{key: _inline(str(value)) for key, value in failure.items()} for failure in dataset.failed]
+    create_table_artifact(rows, key="failed-episodes", description=f"Every failed episode of {_inline(name)}")
     for failure in dataset.failed[:MOST_FAILED_TASKS]:
         reason = f"failed to {failure['stage']} for {name}: {failure['reason']}"
         failed_episode(printable(failure["episode"]), printable(reason), return_state=True)
@@ -91,11 +91,16 @@ def _retry_command(dataset: DatasetReport) -> Iterator[str]:
 
 
 def _verbatim(lines: list[str]) -> str:
-    """A code block, whose fence is longer than any in the text."""
     text = "\n".join(lines)
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"{fence}\n{text}\n{fence}"
+    return f"{_fence(text, 3)}\n{text}\n{_fence(text, 3)}"
 
 
-def _escaped(text: str) -> str:
-    return re.sub(r"([!-/:-@\[-`{-~])", r"\\\1", printable(text))
+def _inline(text: str) -> str:
+    """Prefect's first UI takes a table's cells for Markdown, and its second for text. A code span suits both."""
+    text = printable(text)
+    is_plain = re.fullmatch(r"(?:[^\W_]|(?<=[^\W_])[-_/](?=[^\W_])| (?! ))+", text)
+    return text if is_plain else f"{_fence(text, 1)} {text} {_fence(text, 1)}"
+
+
+def _fence(text: str, least: int) -> str:
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from prefect import get_run_logger, task
+from prefect import task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas import State
 from prefect.states import Failed
@@ -42,5 +42,4 @@ def publish(plan: Plan, name: str) -> DatasetReport:
 @task(name="failed episode", task_run_name="episode {episode}", cache_policy=NO_CACHE, persist_result=False)
 def failed_episode(episode: str, reason: str) -> State[None]:
     """Leaves a failed task run under the episode's own name, which is where people look in the UI."""
-    get_run_logger().error("Episode %s %s", episode, reason)
     return Failed(message=reason)

@@ -4,7 +4,7 @@ import json
 import re
 import shlex
 from datetime import UTC, datetime, timedelta
-from itertools import pairwise
+from itertools import pairwise, product
 from types import SimpleNamespace
 
 import numpy as np
@@ -204,7 +204,7 @@ def test_a_run_outlives_a_killed_worker_and_shows_its_failures_in_the_browser(la
         page.get_by_text("Task Runs", exact=True).locator("visible=true").first.click()
         page.get_by_role("link", name=f"episode {ODD_NAME}", exact=True).click()
         page.get_by_text(f"{ODD_NAME}/frames.npy is truncated or damaged").first.wait_for()
-        for kind in ("table", "markdown"):
-            page.goto(f"{fleet.server.ui}/artifacts/artifact/{fleet.artifacts(parent)[kind].id}")
+        for ui, kind in product(("", "/v2"), ("table", "markdown")):
+            page.goto(f"{fleet.server.ui}{ui}/artifacts/artifact/{fleet.artifacts(parent)[kind].id}")
             page.get_by_text(f"{ODD_NAME}/frames.npy is truncated").locator("visible=true").first.wait_for()
             assert page.locator("img[src=x]").count() == 0

@@ -70,4 +70,4 @@ def action_charts(manifest: Manifest, sample: Sequence[Sampled]) -> list[Chart]:
 
 def _ranked(title: str, values: np.ndarray, noun: str, note: str) -> Chart:
     ranked = spread(np.sort(values)[::-1].tolist(), MOST_BARS)
-    return Chart(title, ranked, f"first {noun}: {ranked[0]:.4g}", f"last: {ranked[-1]:.4g}", note)
+    return Chart(title, ranked, f"highest {noun}: {ranked[0]:.4g}", f"lowest: {ranked[-1]:.4g}", note)
