@@ -21,6 +21,7 @@ import plain_models
 from measure import Targets, in_turn, isolated, print_table, spread, stopwatch, timed_run
 
 BATCH = 64  # of the plain loops
+CHUNKS = "diffusers, in chunks of 64 that overlap by 8"
 Loop = Callable[[Path], Tensor]  # from an episode's folder to its latents
 
 
@@ -107,18 +108,24 @@ def cosmos(scratch: Path) -> Case:
     vae.decoder = torch.nn.Identity()
     vae.save_pretrained(scratch / "cosmos")
 
-    def loop(folder: Path) -> Tensor:
-        video = load(folder).transpose(0, 1)[None] / 127.5 - 1
-        return as_tokens(vae.encode(video).latent_dist.mode()[0].transpose(0, 1))
+    def encode(frames: Tensor) -> Tensor:
+        video = torch.cat([frames, frames[-1:].expand(-(len(frames) - 1) % 8, -1, -1, -1)]).transpose(0, 1)[None]
+        return as_tokens(vae.encode(video / 127.5 - 1).latent_dist.mode()[0].transpose(0, 1))
 
-    return Case({"encoder": "cosmos", "weights": scratch / "cosmos"}, {"diffusers, whole episodes": loop}, 2, 201)
+    def in_chunks(folder: Path) -> Tensor:
+        frames = load(folder)
+        return torch.cat([encode(frames[start : start + 64])[bool(start) :] for start in range(0, len(frames) - 8, 56)])
+
+    loops = {CHUNKS: in_chunks, "diffusers, whole episodes": lambda folder: encode(load(folder))}
+    return Case({"encoder": "cosmos", "weights": scratch / "cosmos"}, loops, 2, 400)
 
 
 def transformers(scratch: Path) -> Case:
-    from transformers import AutoImageProcessor, AutoModel
+    from transformers import ConvNextImageProcessorPil, ResNetConfig, ResNetModel
 
-    name = "microsoft/resnet-50"
-    processor, model = AutoImageProcessor.from_pretrained(name, backend="pil"), AutoModel.from_pretrained(name)
+    processor, model = ConvNextImageProcessorPil(size={"shortest_edge": 224}), ResNetModel(ResNetConfig()).eval()
+    for part in (processor, model):
+        part.save_pretrained(name := scratch / "resnet-50")
     loops = batched(lambda frames: model(**processor(list(frames), return_tensors="pt")).pooler_output.flatten(1))
     return Case({"encoder": "transformers", "weights": name}, loops, 2, 96, side=224)
 
@@ -141,6 +148,9 @@ def python(scratch: Path) -> Case:
 
 def navdreams_sequence(scratch: Path) -> Case:
     return navdreams(scratch, "sequence")
+
+
+FAMILIES = (navdreams_sequence, navdreams, gaussian, vq, cosmos, transformers, diffusers, python)
 
 
 def job_of(dataset: dict[str, Any], scratch: Path) -> dict[str, Any]:
@@ -167,8 +177,10 @@ def race(make: Callable[[Path], Case], rounds: int) -> dict[str, list[float]]:
                     np.save(scratch / folder.name, case.loops[contender](folder).numpy())
             outputs[contender] = np.load(scratch / "ep_000.npy")
             rates[contender].append(len(folders) * case.frames / watch[0])
-    for output in outputs.values():
-        assert np.isclose(output, outputs["latentmill"], atol=2e-2 * output.std()).mean() > 0.995, "outputs differ"
+    for contender, output in outputs.items():
+        shared = 8 if contender == CHUNKS else None  # after the first chunk, its steps lack their history
+        output, ours = output[:shared], outputs["latentmill"][:shared]
+        assert np.isclose(output, ours, atol=2e-2 * output.std()).mean() > 0.995, "outputs differ"
     return dict(rates)
 
 
@@ -187,9 +199,7 @@ def cosmos_memory(targets: Targets) -> None:
 
 
 def main() -> None:
-    cases = {
-        f.__name__: f for f in (navdreams_sequence, navdreams, gaussian, vq, cosmos, transformers, diffusers, python)
-    }
+    cases = {make.__name__: make for make in FAMILIES}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=[*cases, "memory"], default=[*cases, "memory"])
     parser.add_argument("--rounds", type=int, default=3)
@@ -202,7 +212,7 @@ def main() -> None:
         for loop, theirs in rates.items():
             ratio = statistics.median(ours) / statistics.median(theirs)
             rows.append((name, loop, spread(theirs), spread(ours), f"{ratio:.2f}"))
-            targets.at_least(f"{name} over {loop}", ratio, 20 if "original" in loop else 1)
+            targets.at_least(f"{name} over {loop}", ratio, 20 if "original" in loop else 1.3 if loop == CHUNKS else 1)
     print_table(("Family", "Loop", "Its frames/s", "latentmill's", "Ratio"), *rows)
     if "memory" in arguments.only:
         cosmos_memory(targets)

@@ -63,6 +63,11 @@ def print_table(*rows: Sequence[object]) -> None:
         print("| " + " | ".join(map(str, row)) + " |", flush=True)
 
 
+def machine() -> str:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else platform.machine()}"
+
+
 class Targets:
     def __init__(self) -> None:
         self._rows: list[tuple[str, str, str, str]] = []
@@ -75,6 +80,5 @@ class Targets:
 
     def finish(self) -> None:
         print_table(("Target", "Measured", "Wanted", "Met"), *self._rows)
-        model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-        print(f"\n{len(os.sched_getaffinity(0))} cores of {model[1] if model else platform.machine()}")
+        print(f"\n{machine()}")
         sys.exit(any(row[3] == "NO" for row in self._rows))

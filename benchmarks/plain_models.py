@@ -8,16 +8,16 @@ import torch
 from torch import Tensor, nn
 
 
-class Corner(nn.Module):
+class FewPixels(nn.Module):
     def forward(self, frames: Tensor) -> Tensor:
-        return frames[:, 0, :4].flatten(1).float()
+        return frames[:, ::32, ::32].flatten(1).float()
 
 
 def trivial(weights: None) -> nn.Module:
-    return Corner()
+    return FewPixels()
 
 
-class Sleeping(Corner):
+class Sleeping(FewPixels):
     """A stand-in for a model on a GPU: it takes its time, and no processor."""
 
     def __init__(self, seconds_per_frame: float) -> None:
@@ -31,6 +31,31 @@ class Sleeping(Corner):
 
 def sleeping(weights: None, seconds_per_frame: float) -> nn.Module:
     return Sleeping(seconds_per_frame * float(os.environ.get("SLOWDOWN", "1")))
+
+
+class Posterior(nn.Module):
+    def forward(self, frames: Tensor) -> dict[str, Tensor]:
+        values = frames.flatten(1) / 255
+        return {"mu": values[:, :16], "logvar": values[:, 16:32]}
+
+
+def posterior(weights: None) -> nn.Module:
+    return Posterior()
+
+
+class Greedy(nn.Module):
+    """Asks a GPU for a sixteenth of its memory for each frame, and returns the batch size beside a pixel."""
+
+    def forward(self, frames: Tensor) -> Tensor:
+        if frames.is_cuda:
+            torch.empty(len(frames) * torch.cuda.mem_get_info()[1] // 16, dtype=torch.uint8, device=frames.device)
+        elif len(frames) >= 16:  # a CPU would swap, so there it pretends
+            raise torch.OutOfMemoryError
+        return torch.cat([torch.full_like(frames[:, 0, 0, :1], len(frames)), frames[:, 0, 0]], 1).float()
+
+
+def greedy(weights: None) -> nn.Module:
+    return Greedy()
 
 
 def convs(widths: tuple[int, ...], padding: int) -> nn.Sequential:

@@ -1,0 +1,107 @@
+"""latentmill without a model to wait for: the whole pipeline against only reading, and how quickly it starts.
+
+python benchmarks/feed.py pusht.h5
+"""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+
+import h5py
+import hdf5plugin
+import numpy as np
+
+sys.path.append(str(Path(__file__).parents[1] / "deployments"))
+
+import services
+from measure import TRIVIAL, Targets, in_turn, isolated, print_table, spread, stopwatch, timed_run
+
+TIMES, ROUNDS = 40, 5
+
+
+def repeat_file(source: Path, target: Path, times: int) -> None:
+    with h5py.File(source) as old, h5py.File(target, "w") as new:
+        rows = len(old["pixels"])
+        for name in old.keys() - {"ep_len", "ep_offset"}:
+            values = old[name][:]
+            shape = (times * rows, *values.shape[1:])
+            array = new.create_dataset(name, shape, values.dtype, chunks=old[name].chunks, **hdf5plugin.Blosc())
+            for index in range(times):
+                array[index * rows : (index + 1) * rows] = values
+        new["ep_len"] = np.tile(old["ep_len"], times)
+        new["ep_offset"] = np.concatenate([old["ep_offset"][:] + index * rows for index in range(times)])
+
+
+def slices(path: Path, size: int | None) -> float:
+    """Of an episode each, or of `size` frames."""
+    with stopwatch() as seconds, h5py.File(path) as file:
+        pixels = file["pixels"]
+        spans = zip(file["ep_offset"][:], file["ep_len"][:], strict=True)
+        frames = sum(
+            len(pixels[a : a + n]) for a, n in ([(a, size) for a in range(0, len(pixels), size)] if size else spans)
+        )
+    return frames / seconds[0]
+
+
+def pipeline(path: str, store: str) -> float:
+    import latentmill.core.bucket  # noqa: F401
+
+    seconds, report = timed_run({"source": {"path": path}, "store": store, "datasets": {"set": TRIVIAL}}, device="cpu")
+    return report.frames / seconds
+
+
+def start_up(*arguments: str) -> float:
+    with stopwatch() as seconds:
+        subprocess.run([sys.executable, *arguments], check=True, stdout=subprocess.DEVNULL)
+    return seconds[0]
+
+
+def main() -> None:
+    from latentmill.core.storage import storage_of
+
+    rates, peaks, source = defaultdict(list), defaultdict(list), Path(sys.argv[1])
+    with tempfile.TemporaryDirectory() as scratch:
+        services.isolate(folder := Path(scratch))
+        repeat_file(source, large := folder / "large.h5", TIMES)
+        repeat_file(source, small := folder / "small.h5", TIMES // 10)
+        server = services.SeaweedFS(folder)
+        try:
+            os.environ["AWS_ENDPOINT_URL"] = server.endpoint
+            storage_of("s3://").create("s3://lab/large.h5", large.read_bytes())
+            field = {
+                "h5py slices of one episode": lambda n: (slices, large, None),
+                "h5py slices of 512 frames": lambda n: (slices, large, 512),
+                "latentmill": lambda n: (pipeline, large, f"{folder}/{n}"),
+                "latentmill, from and to SeaweedFS": lambda n: (pipeline, "s3://lab/large.h5", f"s3://lab/{n}"),
+                "latentmill, on a tenth of the episodes": lambda n: (pipeline, small, f"{folder}/{n}"),
+            }
+            for number, name in enumerate(in_turn(list(field), ROUNDS)):
+                rate, peak = isolated(*field[name](number))
+                rates[name].append(rate)
+                peaks[name].append(peak)
+        finally:
+            server.stop()
+    print_table(
+        ("Contender", "Frames/s", "Peak MB"), *((n, spread(rates[n], 0), f"{max(peaks[n]):,.0f}") for n in field)
+    )
+    bare, shown = (
+        statistics.median(start_up(*a) for _ in range(9))
+        for a in (("-c", "import click"), ("-m", "latentmill", "--help"))
+    )
+    print_table(("Command", "Seconds"), ("import click", f"{bare:.3f}"), ("latentmill --help", f"{shown:.3f}"))
+
+    by_episode, by_512, local, remote, _ = (statistics.median(rates[name]) for name in field)
+    targets, names = Targets(), list(field)
+    targets.at_least("the pipeline over the faster h5py loop", local / max(by_episode, by_512), 1)
+    targets.at_least("from SeaweedFS over the faster h5py loop", remote / max(by_episode, by_512), 0.5)
+    targets.at_most("peak memory at ten times the episodes, ratio", max(peaks[names[2]]) / max(peaks[names[4]]), 1.1)
+    targets.at_most("seconds that --help takes beyond importing click", shown - bare, 0.2)
+    targets.finish()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,146 @@
+"""Reading each format, with hashing and the checks on columns, against a bare loop that only decodes its frames.
+
+python benchmarks/sources.py
+"""
+
+import io
+import os
+import statistics
+import sys
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import av
+import h5py
+import numpy as np
+import pyarrow.parquet as pq
+import zarr
+from PIL import Image
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+
+from latentmill.core.job import Request
+from latentmill.core.machine import spare_threads
+from latentmill.pipeline.background import in_background
+from latentmill.pipeline.feed import Chunk, Feed
+from latentmill.pipeline.jobs import load_job
+from latentmill.pipeline.plan import make_plan
+from measure import TRIVIAL, Targets, in_turn, isolated, print_table, spread, stopwatch
+from support import formats
+
+SIZE, EPISODES, FRAMES, ROUNDS = (192, 320), 6, 300, 5
+
+
+def episodes_of(count: int, frames: int, cameras: int) -> list[dict]:
+    """A textured scene that pans."""
+    scene = np.random.default_rng(0).integers(0, 255, (24, 120, 3), np.uint8)
+    scene = np.asarray(Image.fromarray(scene).resize((3 * SIZE[1], SIZE[0]), Image.BICUBIC))
+    views = np.moveaxis(np.lib.stride_tricks.sliding_window_view(scene, SIZE[1], 1), (1, 3), (0, 2))
+    return [
+        {
+            "cameras": {f"cam{c}": views[(np.arange(frames) + 50 * e + 7 * c) % len(views)] for c in range(cameras)},
+            "actions": np.random.default_rng(e).normal(size=(frames, 2)).astype(np.float32),
+        }
+        for e in range(count)
+    ]
+
+
+def decoded(data: bytes) -> np.ndarray:
+    return np.asarray(Image.open(io.BytesIO(data)))
+
+
+def bare_video(root: Path) -> Iterator[int]:
+    for path in root.rglob("*.mp4"):
+        with av.open(path) as container:
+            container.streams.video[0].thread_type = "AUTO"
+            yield sum(frame.to_ndarray(format="rgb24") is not None for frame in container.decode(video=0))
+
+
+def bare_parquet(root: Path) -> Iterator[int]:
+    for path in root.glob("data/*/*.parquet"):
+        yield sum(decoded(cell["bytes"]) is not None for cell in pq.read_table(path)["cam0"].to_pylist())
+
+
+def bare_hdf5(root: Path) -> Iterator[int]:
+    for path in root.glob("*.hdf5"):
+        with h5py.File(path) as file:
+            for key in [f"data/{demo}/obs/cam0" for demo in file.get("data", ())] or ["observations/images/cam0"]:
+                rows = file[key][:]
+                yield len(rows) if rows.ndim == 4 else sum(decoded(row.tobytes()) is not None for row in rows)
+
+
+def bare_zarr(root: Path) -> Iterator[int]:
+    group = zarr.open_group(root / "replay_buffer.zarr", mode="r")
+    ends = group["meta/episode_ends"][:]
+    return (len(group["data/cam0"][start:stop]) for start, stop in zip([0, *ends], ends, strict=False))
+
+
+def bare_npz(root: Path) -> Iterator[int]:
+    return (len(np.load(path)["image"]) for path in root.glob("*.npz"))
+
+
+def bare_rlds(root: Path) -> Iterator[int]:
+    """It parses nothing, and finds the pictures by their first bytes."""
+    for path in root.glob("*.tfrecord*"):
+        yield sum(
+            decoded(b"\xff\xd8\xff\xe0" + part) is not None for part in path.read_bytes().split(b"\xff\xd8\xff\xe0")[1:]
+        )
+
+
+CASES = {
+    "LeRobot v2.1, AV1": (formats.lerobot_v2, bare_video, 1),
+    "LeRobot v3.0, H.264": (formats.lerobot_v3, bare_video, 1),
+    "LeRobot v2.1, PNG in Parquet": (partial(formats.lerobot_v2, codec=None), bare_parquet, 1),
+    "Three cameras of H.264": (formats.droid, bare_video, 3),
+    "robomimic, gzip": (formats.robomimic, bare_hdf5, 1),
+    "ALOHA, JPEG": (formats.aloha, bare_hdf5, 1),
+    "Zarr": (partial(formats.replay_buffer, chunk=32), bare_zarr, 1),
+    "Dreamer": (formats.dreamer, bare_npz, 1),
+    "RLDS, JPEG": (formats.rlds, bare_rlds, 1),
+}
+
+
+def feed(root: Path) -> Iterator[int]:
+    plan = make_plan(
+        load_job({"source": {"path": root}, "store": root, "datasets": {"set": TRIVIAL}}), Request(), "run"
+    )
+    for item in in_background(Feed(plan).read, plan.episodes, spare_threads(), 4):
+        assert isinstance(item, Chunk) or not item.error, item.error
+        yield len(item.frames) if isinstance(item, Chunk) else 0
+
+
+def frames_in(root: Path) -> int:
+    return sum(feed(root))
+
+
+def main() -> None:
+    os.environ["SVT_LOG"] = "1"
+    rows, targets = [], Targets()
+    for name, (write, bare, cameras) in CASES.items():
+        with tempfile.TemporaryDirectory() as scratch:
+            rates, peaks = defaultdict(list), []
+            write(root := Path(scratch, "many"), episodes_of(EPISODES, FRAMES, cameras))
+            for reader in in_turn([bare, feed], ROUNDS):
+                with stopwatch() as seconds:
+                    assert sum(reader(root)) == EPISODES * FRAMES * cameras
+                rates[reader].append(EPISODES * FRAMES * cameras / seconds[0])
+            for frames in (FRAMES, 10 * FRAMES):
+                write(root := Path(scratch, str(frames)), episodes_of(1, frames, cameras))
+                peaks.append(isolated(frames_in, root)[1])
+        ratio = statistics.median(rates[feed]) / statistics.median(rates[bare])
+        rows.append(
+            (name, spread(rates[bare], 0), spread(rates[feed], 0), f"{ratio:.2f}", f"{peaks[0]:.0f}, {peaks[1]:.0f}")
+        )
+        targets.at_least(f"{name}: rate", ratio, 0.85)
+        targets.at_most(f"{name}: memory", peaks[1] / peaks[0], 1.15)
+    print_table(
+        ("Format", "Bare frames/s", "latentmill's", "Ratio", f"Peak MB at {FRAMES} and {10 * FRAMES:,} frames"), *rows
+    )
+    targets.finish()
+
+
+if __name__ == "__main__":
+    main()
