@@ -22,7 +22,7 @@ fleet: setup seaweedfs
 	$(BIN)/python deployments/local_fleet.py
 
 test: setup
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: setup
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""Windows against an item-by-item loader over arrays in RAM, at two sizes; and a training step with and without a cache.
+"""Windows against an item-by-item loader in RAM, at two sizes, and a training step with and without them.
 
 python benchmarks/windows.py
 """

@@ -1,9 +1,9 @@
 source:
-  path: data/episodes
-store: out
+  path: ../out/demo/episodes.h5   # from `latentmill demo`
+store: ../out
 datasets:
-  mine:
+  own-model:
     encoder: python
-    factory: my_encoder:load   # my_encoder.py, beside this file
-    weights: my_encoder.pt
+    factory: my_encoder:load      # my_encoder.py, beside this file
     options: {width: 32}
+    # weights: my_encoder.pt

@@ -27,6 +27,11 @@ from support.needs import ROOT, lacking  # noqa: E402
 from support.servers import Moto, SeaweedFS  # noqa: E402
 
 
+def pytest_collection_modifyitems(items):
+    """The fleet's tests take longest and mostly wait, so they start first, and the rest run beside them."""
+    items.sort(key=lambda item: item.path.name != "test_fleet.py")
+
+
 @pytest.fixture(scope="session")
 def reference():
     """Checkpoints, episodes and the outputs to reproduce, which lie outside the repository."""

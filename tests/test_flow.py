@@ -1,20 +1,21 @@
 """The flow, on a real Prefect server."""
 
-import subprocess
-import sys
+import runpy
 import time
 
 import pytest
+import torch
 from prefect import get_client
 from prefect.client.schemas.filters import FlowRunFilter
 from prefect.testing.utilities import prefect_test_harness
 
 import latentmill
+from latentmill.cli.drawing import draw_episodes
 from latentmill.flows import encode
 from latentmill.pipeline.fleet import shards
-from support.calls import assert_holds, counts, job, save_job
+from support.calls import assert_holds, counts, job, run, save_job
 from support.data import draw_many, write_hdf5
-from support.needs import hub_model
+from support.needs import ROOT
 
 
 @pytest.fixture(scope="module")
@@ -57,10 +58,9 @@ def test_a_blocked_publish_is_a_failed_run(server, tmp_path, out):
     assert "actions: NaN in row 0 of 3" in state.message
 
 
-def test_the_demo_runs_on_the_embedded_server(tmp_path):
-    hub_model("facebook/dinov2-small")
-    result = subprocess.run([sys.executable, "-m", "latentmill", "demo"], cwd=tmp_path, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    assert "Starting temporary server on http://127.0.0.1" in result.stderr
-    assert "(24, 384)" in result.stdout
-    assert latentmill.open(tmp_path / "out/demo/dinov2").episodes["length"].tolist() == [24, 17, 30, 21]
+def test_the_training_example_beats_no_change_and_shuffled_actions(server, tmp_path, out):
+    (tmp_path / "discs.h5").write_bytes(draw_episodes([24] * 60, side=48))
+    uri = run(job(tmp_path / "discs.h5", out, {"encoder": "python", "factory": "support.models:thumbnail"})).uri
+    losses = runpy.run_path(ROOT / "examples/train.py")["train"](str(out / "set"), str(tmp_path))
+    assert losses["model"] < 0.7 * min(losses["no change"], losses["shuffled actions"])
+    assert torch.load(tmp_path / "dynamics-v1.pt", weights_only=True)["dataset"] == uri

@@ -82,7 +82,8 @@ def test_the_example_plugs_in_a_model_in_under_20_lines(tmp_path, monkeypatch):
     assert len((tmp_path / "my_encoder.py").read_text().splitlines()) < 20
     monkeypatch.chdir(tmp_path)
     write_folders(tmp_path / "data/episodes", episodes := draw_many(3, size=(64, 64)))
-    torch.save((model := runpy.run_path(example)["network"]()).state_dict(), "my_encoder.pt")
+    torch.save((model := runpy.run_path(example)["load"](None, 32)).state_dict(), "my_encoder.pt")
     described = shutil.copy(ROOT / "examples/my_encoder.yaml", tmp_path)
+    own = {"source.path": "data/episodes", "store": "out", "datasets.own-model.weights": "my_encoder.pt"}
     expected = model(torch.from_numpy(episodes[0]["frames"]).permute(0, 3, 1, 2) / 255).detach()
-    np.testing.assert_allclose(latentmill.open(run(described).uri)[0]["latents"], expected, atol=2e-3)
+    np.testing.assert_allclose(latentmill.open(run(described, overrides=own).uri)[0]["latents"], expected, atol=2e-3)
