@@ -38,4 +38,4 @@ $(WEED): | $(INSTALLED)
 
 # Pins what is installed now. torch's build label and its CUDA libraries depend on the machine, so they are left out.
 constraints:
-	$(BIN)/pip freeze --exclude-editable | grep -viE '^(nvidia|triton|cuda)' | sed 's/+cpu$$//' > constraints.txt
+	$(BIN)/pip freeze --exclude-editable | grep -viE '^(nvidia|triton|cuda|ray=)' | sed 's/+cpu$$//' > constraints.txt

@@ -2,7 +2,7 @@
 
 The encoder is a stand-in that sleeps, so this measures the coordination and no model.
 
-python benchmarks/fleet.py
+python benchmarks/fleet.py [--default-command]
 """
 
 import json
@@ -44,6 +44,18 @@ def write_job(folder: Path) -> dict:
     }
     (folder / "job.yaml").write_text(json.dumps(job))
     return job
+
+
+def shorten_starts(pools: list[str]) -> None:
+    """As docs/fleet.md suggests. Here eight children start at once on the same few cores."""
+    from prefect import get_client
+    from prefect.client.schemas.actions import WorkPoolUpdate
+
+    with get_client(sync_client=True) as client:
+        for pool in pools:
+            template = client.read_work_pool(pool).base_job_template
+            template["variables"]["properties"]["command"]["default"] = f"{sys.executable} -m prefect.engine"
+            client.update_work_pool(pool, WorkPoolUpdate(base_job_template=template))
 
 
 def timed_deployment(**parameters: object) -> float:
@@ -94,6 +106,8 @@ def main() -> None:
         subprocess.run(
             [sys.executable, "-m", "latentmill", "deploy", folder / "job.yaml"], check=True, capture_output=True
         )
+        if "--default-command" not in sys.argv:
+            shorten_starts(["latentmill", *SLOWDOWNS])
         running.callback(server.start_worker("latentmill", "coordinator").stop)
         for pool, slowdowns in SLOWDOWNS.items():
             for index, slowdown in enumerate(slowdowns):

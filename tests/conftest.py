@@ -12,6 +12,8 @@ _HOME = tempfile.TemporaryDirectory(prefix="latentmill-tests-")
 services.isolate(Path(_HOME.name))
 os.environ |= {
     "AWS_ENDPOINT_URL": "http://127.0.0.1:9",
+    "XDG_CACHE_HOME": _HOME.name,
+    "HF_HOME": os.environ.get("HF_HOME") or os.path.expanduser("~/.cache/huggingface"),
     "SVT_LOG": "1",  # the AV1 encoder's chatter
     # So that child processes find `support.models`.
     "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])),

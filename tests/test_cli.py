@@ -8,7 +8,9 @@ import pytest
 import torch
 
 import latentmill
-from support.calls import assert_holds, command, job, save_job
+from latentmill.core.report import DatasetReport
+from latentmill.core.summary import dataset_summary
+from support.calls import SUMS, assert_holds, command, job, save_job
 from support.data import draw, draw_many, write_folder, write_hdf5
 
 
@@ -131,3 +133,14 @@ print(sorted({"torch", "prefect", "pandera"} & sys.modules.keys()))
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert result.stdout.endswith("\n[]\n")
+
+
+def test_the_summary_says_where_the_time_went(tmp_path, out):
+    slow = SUMS | {"options": {"seconds_per_frame": 0.2}}
+    path = save_job(tmp_path / "job.yaml", job(write_hdf5(tmp_path / "a.h5", draw_many(4, 6)), out, slow))
+    result = command("run", path, "--json")
+    seconds = json.loads(result.stdout)["datasets"]["set"]["seconds"]
+    assert seconds.keys() == {"loading", "frames", "model", "validating", "writing"}
+    assert f"{seconds['model']:.1f} s in the model" in result.stderr
+    report = DatasetReport("a", 1, frames=1, seconds={"frames": 9, "model": 1})
+    assert "Reading is the limit. More cores" in list(dataset_summary(report, dry_run=False))[-1]

@@ -41,7 +41,7 @@ class Lanes:
         self.device = device
         self._all_threads = torch.get_num_threads()
         count = _CUDA_LANES if device.type == "cuda" else min(self._all_threads, _MOST_CPU_LANES) if reentrant else 1
-        count = 1 if in_order else count
+        self.count = count = 1 if in_order else count
         self.threads = max(1, self._all_threads // count)  # of each lane
         self._pool = ThreadPoolExecutor(count, "latentmill-lane", initializer=self._start_lane)
         self._lane = threading.local()

@@ -36,6 +36,7 @@ class Encoder:
     grids: bool = False  # whether the outputs are [B, height, width, ...], to be flattened row by row
     batch_pixels: int = 32 * 64 * 64  # how many input pixels one CPU core should take at a time
     reentrant: bool = True  # whether several threads may call the model at once
+    suits_onnx: bool = False  # whether ONNX Runtime was measured to run it faster on a CPU
     time_stride: int | None = None
     chunk_frames: int | None = None
     context: Context | None = None

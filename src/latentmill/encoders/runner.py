@@ -1,5 +1,6 @@
 """An encoder on a device: frames of many episodes in, each episode's arrays out."""
 
+import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack
@@ -13,6 +14,7 @@ from torch import Tensor
 from latentmill.core.errors import Error, MachineError, describe
 from latentmill.core.job import Precision
 from latentmill.core.recipe import Recipe
+from latentmill.encoders import onnx
 from latentmill.encoders import precision as precisions
 from latentmill.encoders.device import Arrays, Lanes
 from latentmill.encoders.encoder import Context, Encoder
@@ -41,6 +43,9 @@ class Runner:
         self._recipe = recipe
         self._batch_size = batch_size
         self._fits_memory: int | None = None
+        self._faster: dict[
+            torch.Size, Callable[..., dict[str, Tensor]]
+        ] = {}  # stands in for the model, on such batches
         self._filling: dict[tuple[int, ...], Batch] = {}  # by the shape of their frames
         for module in (encoder.model, *([encoder.context.model] if encoder.context else [])):
             module.eval().to(device)
@@ -51,11 +56,16 @@ class Runner:
             self._cleanup.enter_context(precisions.without_tf32())
         self._cleanup.callback(self._lanes.close)
 
-    def calibrate(self, sample: Callable[[], np.ndarray | None]) -> None:
-        """Settle `precision: auto`. `sample` gives real frames, and is called only where there is a choice."""
+    def calibrate(self, sample: Callable[[], np.ndarray | None], frames_to_come: int = 0) -> None:
+        """Settle `precision: auto` and the runtime. `sample` gives real frames, if there is a choice."""
         candidates = precisions.native_precisions(self.device) if self._wanted == "auto" else []
-        if candidates and (frames := sample()) is not None:
+        may_export = self.device.type == "cpu" and self.encoder.suits_onnx and onnx.is_installed()
+        if not (candidates or may_export) or (frames := sample()) is None:
+            return
+        if candidates:
             self.precision = precisions.choose(partial(self._try, frames), candidates)
+        if may_export and self.precision == "float32":
+            self._try_onnx(frames, frames_to_come)
 
     def track(self, frames: int, columns: Mapping[str, np.ndarray]) -> Track:
         """Start on `frames` frames. `columns` has a row for each, of the columns that the encoder reads."""
@@ -84,6 +94,21 @@ class Runner:
             step = partial(self._video_step, precision, "float32", {})
             frames = frames[: (len(frames) - 1) // stride * stride + 1]
         return self._lanes.submit(step, [frames]).result()
+
+    def _try_onnx(self, frames: np.ndarray, frames_to_come: int) -> None:
+        size = self._batch_size or self._capacity(frames[0])
+        batch = frames[np.linspace(0, len(frames) - 1, size).astype(int)]
+        started, exact = time.perf_counter(), self._try(batch, "float32")
+
+        def is_long() -> bool:
+            return (
+                time.perf_counter() - started
+            ) * frames_to_come / size / self._lanes.count > onnx.SECONDS_THAT_REPAY_AN_EXPORT
+
+        example = self.encoder.resize(torch.from_numpy(batch).permute(0, 3, 1, 2))
+        forward = onnx.exported(self.encoder.model, example, self._recipe.hash, self._lanes.threads, is_long)
+        if forward and onnx.agrees(forward(example), exact):
+            self._faster[example.shape] = forward
 
     def _pack(self, frames: np.ndarray) -> tuple[Batch, slice]:
         """Put as many of the frames as fit into the batch for their size, and return where they lie."""
@@ -138,7 +163,7 @@ class Runner:
         try:
             resized = self.encoder.resize(frames.permute(0, 3, 1, 2))
             with precisions.computing_in(precision, self.device):
-                outputs: dict[str, Tensor] = self.encoder.model(resized, *state)
+                outputs: dict[str, Tensor] = self._faster.get(resized.shape, self.encoder.model)(resized, *state)
         except (Error, torch.OutOfMemoryError):
             raise
         except Exception as error:

@@ -54,36 +54,42 @@ class Architecture(BaseModel):
 class Block(nn.Module):
     def __init__(self, checkpoint: Checkpoint, layer: str, layer_zero: str, shape: Architecture) -> None:
         super().__init__()
-        width, eps = shape.hidden_size, shape.layer_norm_eps
+        width, self.eps = shape.hidden_size, shape.layer_norm_eps
         self.heads, self.is_gated = shape.num_attention_heads, shape.use_swiglu_ffn
 
         def name(part: str) -> str:
             known = (name for name in _NAMES[part] for at in (layer, layer_zero) if checkpoint.has(f"{at}.{name}"))
             return f"{layer}.{next(known, _NAMES[part][0])}"
 
-        self.norm1 = checkpoint.layer_norm(name("norm1"), width, eps)
-        self.query, self.key, self.value = (
-            checkpoint.linear(name(part), width, width, shape.qkv_bias) for part in ("query", "key", "value")
+        query, key, value = (
+            _after_norm(
+                checkpoint.layer_norm(name("norm1"), width), checkpoint.linear(name(part), width, width, shape.qkv_bias)
+            )
+            for part in ("query", "key", "value")
         )
         self.mix = checkpoint.linear(name("mix"), width, width)
-        self.norm2 = checkpoint.layer_norm(name("norm2"), width, eps)
-        self.up = checkpoint.linear(name("up"), width, shape.mlp_width * (2 if self.is_gated else 1))
+        up = checkpoint.linear(name("up"), width, shape.mlp_width * (2 if self.is_gated else 1))
+        self.up = _after_norm(checkpoint.layer_norm(name("norm2"), width), up)
         self.down = checkpoint.linear(name("down"), shape.mlp_width, width)
+        # Softmax ignores the keys' bias, and its weights add up to 1, so the values' bias passes through it unchanged.
+        self.qkv, self.query_bias = nn.Parameter(torch.cat([query.weight, key.weight, value.weight])), query.bias
+        self.mix.bias = nn.Parameter(self.mix(value.bias))
         if shape.model_type != "vit":
             _fold_scale(self.mix, checkpoint.take(f"{layer}.layer_scale1.lambda1", width))
             _fold_scale(self.down, checkpoint.take(f"{layer}.layer_scale2.lambda1", width))
 
     def forward(self, tokens: Tensor, kept: slice) -> Tensor:
         """Map [B, N, D] to the `kept` tokens, in place. Those attend to all, and the rest are not computed."""
-        normed = self.norm1(tokens)
-        parts = self.query(normed[:, kept]), self.key(normed), self.value(normed)
+        qkv = F.linear(F.layer_norm(tokens, tokens.shape[2:], eps=self.eps), self.qkv)
+        query, key, value = qkv.chunk(3, dim=2)
+        parts = query[:, kept].add_(self.query_bias), key, value
         attended = F.scaled_dot_product_attention(*(x.unflatten(2, (self.heads, -1)).transpose(1, 2) for x in parts))
-        tokens = tokens[:, kept].add_(self.mix(attended.transpose(1, 2).flatten(2)))
-        hidden = self.up(self.norm2(tokens))
+        tokens = _add_linear(tokens[:, kept].contiguous(), attended.transpose(1, 2), self.mix)
+        hidden = F.linear(F.layer_norm(tokens, tokens.shape[2:], eps=self.eps), self.up.weight, self.up.bias)
         if self.is_gated:
             gate, hidden = hidden.chunk(2, dim=2)
-            return tokens.add_(self.down(F.silu(gate) * hidden))
-        return tokens.add_(self.down(torch.ops.aten.gelu_(hidden)))
+            return _add_linear(tokens, F.silu(gate) * hidden, self.down)
+        return _add_linear(tokens, torch.ops.aten.gelu_(hidden), self.down)
 
 
 class VisionTransformer(nn.Module):
@@ -147,3 +153,18 @@ class VisionTransformer(nn.Module):
 def _fold_scale(layer: nn.Linear, scale: Tensor) -> None:
     layer.weight = nn.Parameter(layer.weight * scale[:, None])
     layer.bias = nn.Parameter(layer.bias * scale)
+
+
+def _after_norm(norm: nn.LayerNorm, layer: nn.Linear) -> nn.Linear:
+    """Take the norm's scale and shift into the layer that follows it."""
+    layer.bias = nn.Parameter(layer(norm.bias))
+    layer.weight = nn.Parameter(layer.weight * norm.weight)
+    return layer
+
+
+def _add_linear(tokens: Tensor, inputs: Tensor, layer: nn.Linear) -> Tensor:
+    """In float32 the product is accumulated straight into the residual stream."""
+    inputs = inputs.reshape(-1, layer.in_features)
+    if inputs.dtype != tokens.dtype:
+        return tokens.add_(layer(inputs).view(tokens.shape))
+    return tokens.add_(layer.bias).flatten(0, 1).addmm_(inputs, layer.weight.T).view(tokens.shape)

@@ -103,7 +103,9 @@ def load(model: Model) -> Encoder:
     tokenizer = Tokenizer(Checkpoint.of(content, model.weights, "vq"))
     side = _training_side(content)
     resize = Resize((side, side) if side else None).overridden(model.recipe)
-    return Encoder(tokenizer, resize, grids=True, batch_pixels=4 * 64 * 64, vocabulary=len(tokenizer.codes))
+    return Encoder(
+        tokenizer, resize, grids=True, batch_pixels=4 * 64 * 64, suits_onnx=True, vocabulary=len(tokenizer.codes)
+    )
 
 
 def _training_side(content: Any) -> int | None:

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from latentmill.encoders.runner import Runner
     from latentmill.encoders.tracks import Track
 
+USUAL_FRAMES = 100  # in an episode whose length the listing does not tell
 READ_AHEAD = 4  # chunks
 MOST_IN_MODEL = 256  # episodes
 WRITE_BACKLOG = 4  # episodes
@@ -142,10 +143,12 @@ class _Output:
 
     @cached_property
     def _runner(self) -> "Runner":
+        plan = self._worker.plan
+        frames_to_come = sum(ref.frames or USUAL_FRAMES for ref in plan.episodes if ref.id in self._plan.to_read)
         with self._writer.clock("loading"):
             runner = self.loaded
             # Only on the episodes in hand: another one might kill this process, and these would be blamed.
-            runner.calibrate(lambda: sample_frames(self._worker.plan, self._worker.refs))
+            runner.calibrate(lambda: sample_frames(plan, self._worker.refs), frames_to_come)
         self._writer.device, self._writer.precision = str(runner.device), runner.precision
         return runner
 
