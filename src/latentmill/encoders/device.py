@@ -49,16 +49,18 @@ class Lanes:
         self._in_flight: deque[Future[Arrays]] = deque()
         self._most_in_flight = 2 * count
 
-    def submit(self, step: Step, parts: Sequence[np.ndarray]) -> Future[Arrays]:
+    def submit(self, step: Step, parts: Sequence[np.ndarray], may_borrow: bool = False) -> Future[Arrays]:
         """Run `step` on the parts, uint8 [n, H, W, 3], as one batch. Waits while the lanes have enough to do."""
         if len(self._in_flight) >= self._most_in_flight:
             wait([self._in_flight.popleft()])
-        self._in_flight.append(self.start(step, parts))
+        self._in_flight.append(self.start(step, parts, may_borrow))
         return self._in_flight[-1]
 
-    def start(self, step: Step, parts: Sequence[np.ndarray]) -> Future[Arrays]:
+    def start(self, step: Step, parts: Sequence[np.ndarray], may_borrow: bool = False) -> Future[Arrays]:
         """Like `submit`, but never waits, and may be called from any thread."""
-        return self._pool.submit(self._on_cuda if self.device.type == "cuda" else self._on_cpu, step, parts)
+        if self.device.type == "cuda":
+            return self._pool.submit(self._on_cuda, step, parts)
+        return self._pool.submit(self._on_cpu, step, parts, may_borrow)
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
@@ -72,9 +74,10 @@ class Lanes:
             self._lane.stream = torch.cuda.Stream(self.device)
             self._lane.stream.wait_stream(torch.cuda.default_stream(self.device))  # for the weights
 
-    def _on_cpu(self, step: Step, parts: Sequence[np.ndarray]) -> Arrays:
+    def _on_cpu(self, step: Step, parts: Sequence[np.ndarray], may_borrow: bool) -> Arrays:
+        frames = parts[0] if may_borrow and len(parts) == 1 and parts[0].flags.writeable else np.concatenate(parts)
         with torch.inference_mode():
-            return {name: output.numpy() for name, output in step(torch.from_numpy(np.concatenate(parts))).items()}
+            return {name: output.numpy() for name, output in step(torch.from_numpy(frames)).items()}
 
     def _on_cuda(self, step: Step, parts: Sequence[np.ndarray]) -> Arrays:
         # torch keeps freed pinned buffers, so this allocates only at first.

@@ -1,7 +1,7 @@
 """An encoder on a device: frames of many episodes in, each episode's arrays out."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
 from functools import partial
@@ -18,11 +18,10 @@ from latentmill.encoders import onnx
 from latentmill.encoders import precision as precisions
 from latentmill.encoders.device import Arrays, Lanes
 from latentmill.encoders.encoder import Context, Encoder
-from latentmill.encoders.tracks import Batch, ContextTrack, FrameTrack, Track, VideoTrack
+from latentmill.encoders.packing import Packer
+from latentmill.encoders.tracks import ContextTrack, FrameTrack, Track, VideoTrack
 
 _CUDA_BATCH_FACTOR = 128  # a GPU's batch, in CPU cores' batches
-_MOST_BATCH_BYTES = 128 * 2**20
-_MOST_SIZES = 8  # of frames, each with a batch that is filling
 
 
 class Runner:
@@ -37,6 +36,7 @@ class Runner:
         """For a video model that streams, `batch_size` is the frames in a chunk. `one_lane` suits a few frames."""
         self.encoder = encoder
         self.device = device
+        self.owns_frames = False  # whether nothing else reads what it is fed, so that a model may write into that
         self._wanted = "float32" if encoder.vocabulary else recipe.precision  # rounding would change tokens
         self.precision: Precision = "float32" if self._wanted == "auto" else self._wanted
         precisions.check_native(self.precision, device)
@@ -46,11 +46,11 @@ class Runner:
         self._faster: dict[
             torch.Size, Callable[..., dict[str, Tensor]]
         ] = {}  # stands in for the model, on such batches
-        self._filling: dict[tuple[int, ...], Batch] = {}  # by the shape of their frames
         for module in (encoder.model, *([encoder.context.model] if encoder.context else [])):
             module.eval().to(device)
         self._lanes = Lanes(device, encoder.reentrant, in_order=one_lane or encoder.time_stride is not None)
         self._batch_factor = _CUDA_BATCH_FACTOR if device.type == "cuda" else self._lanes.threads
+        self._packer = Packer(self._launch, batch_size, encoder.batch_pixels * self._batch_factor, encoder.resize.size)
         self._cleanup = ExitStack()
         if device.type == "cuda":
             self._cleanup.enter_context(precisions.without_tf32())
@@ -74,7 +74,7 @@ class Runner:
             step = partial(self._video_step, self.precision, self._recipe.dtype, {})
             chunk = encoder.chunk_frames and (self._batch_size or encoder.chunk_frames)
             return VideoTrack(lambda part: self._lanes.submit(step, [part]), frames, encoder.time_stride, chunk)
-        track = FrameTrack(self._pack)
+        track = FrameTrack(self._packer.pack)
         if not (context := encoder.context):
             return track
         rows = self._batch_size or context.steps * self._batch_factor
@@ -82,8 +82,7 @@ class Runner:
 
     def flush(self) -> None:
         """Launch the batches that are not full."""
-        for shape in list(self._filling):
-            self._launch(shape)
+        self._packer.flush()
 
     def close(self) -> None:
         self._cleanup.close()
@@ -96,7 +95,7 @@ class Runner:
         return self._lanes.submit(step, [frames]).result()
 
     def _try_onnx(self, frames: np.ndarray, frames_to_come: int) -> None:
-        size = self._batch_size or self._capacity(frames[0])
+        size = self._packer.capacity(frames[0])
         batch = frames[np.linspace(0, len(frames) - 1, size).astype(int)]
         started, exact = time.perf_counter(), self._try(batch, "float32")
 
@@ -110,37 +109,19 @@ class Runner:
         if forward and onnx.agrees(forward(example), exact):
             self._faster[example.shape] = forward
 
-    def _pack(self, frames: np.ndarray) -> tuple[Batch, slice]:
-        """Put as many of the frames as fit into the batch for their size, and return where they lie."""
-        if (shape := frames.shape[1:]) not in self._filling:
-            if len(self._filling) == _MOST_SIZES:
-                self._launch(next(iter(self._filling)))
-            self._filling[shape] = Batch(self._batch_size or self._capacity(frames[0]))
-        batch = self._filling[shape]
-        batch.parts.append(frames[: batch.capacity - batch.size])
-        rows = slice(batch.size, batch.size + len(batch.parts[-1]))
-        batch.size = rows.stop
-        if batch.size == batch.capacity:
-            self._launch(shape)
-        return batch, rows
-
-    def _capacity(self, frame: np.ndarray) -> int:
-        height, width = self.encoder.resize.size or frame.shape[:2]
-        pixels = self.encoder.batch_pixels * self._batch_factor
-        return max(1, min(pixels // (height * width), _MOST_BATCH_BYTES // frame.nbytes))
-
-    def _launch(self, shape: tuple[int, ...]) -> None:
-        batch = self._filling.pop(shape)
+    def _launch(self, parts: Sequence[np.ndarray]) -> Future[Arrays]:
         dtype = "float32" if self.encoder.context else self._recipe.dtype
-        batch.outputs = self._lanes.submit(partial(self._batch_step, self.precision, dtype), batch.parts)
-        batch.parts = []
+        return self._lanes.submit(partial(self._batch_step, self.precision, dtype), parts, self.owns_frames)
 
     def _batch_step(self, precision: Precision, dtype: str, frames: Tensor) -> dict[str, Tensor]:
         """Encode uint8 [B, H, W, 3] on the device, in smaller parts for good once its memory has run out."""
         while True:
             size = min(len(frames), self._fits_memory or len(frames))
             try:
+                started = time.perf_counter()
                 parts = [self._forward(precision, dtype, part) for part in frames.split(size)]
+                if not (frames.is_cuda or self._faster):
+                    self._packer.took(len(frames), time.perf_counter() - started)
                 return parts[0] if len(parts) == 1 else {name: torch.cat([p[name] for p in parts]) for name in parts[0]}
             except torch.OutOfMemoryError:
                 if size == 1:

@@ -17,7 +17,8 @@ from latentmill.core.text import count, some
 from latentmill.pipeline.blame import blaming
 from latentmill.pipeline.listing import Listing
 from latentmill.pipeline.pixel_range import Pixels
-from latentmill.pipeline.schemas import checked_columns, fitting_rate
+from latentmill.pipeline.rules import fitting_rate
+from latentmill.pipeline.schemas import checked_columns
 from latentmill.sources import source_class
 
 SAMPLED_EPISODES = 8

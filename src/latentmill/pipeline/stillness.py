@@ -49,4 +49,4 @@ def moves(row: Row) -> bool:
 
 
 def _alike(a: np.ndarray, b: np.ndarray) -> bool:
-    return all((np.maximum(a[::n], b[::n]) - np.minimum(a[::n], b[::n])).max() <= NOISE for n in (8, 1))
+    return all((np.maximum(a[::n], b[::n]) - np.minimum(a[::n], b[::n])).max() <= NOISE for n in (16, 1))

@@ -138,6 +138,7 @@ class _Output:
         device = choose_device(self._worker.device)
         batch_size = self._worker.batch_size or getattr(job.datasets[self._name], "chunk_frames", None)
         runner = Runner(Model(recipe, self.weights, job.folder).load(), recipe, device, batch_size)
+        runner.owns_frames = len(self._worker.plan.datasets) == 1 and not recipe.clip
         self._worker.cleanup.callback(runner.close)
         return runner
 

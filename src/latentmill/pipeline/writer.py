@@ -13,6 +13,7 @@ from latentmill.core.statistics import Moments
 from latentmill.pipeline.blame import changed_episodes
 from latentmill.pipeline.clock import Clock
 from latentmill.pipeline.plan import DatasetPlan, Plan
+from latentmill.pipeline.schemas import check_shard
 from latentmill.store import receipts
 from latentmill.store.folder import Folder, encode_record
 from latentmill.store.records import Field, Outcome, Receipt, Row, Statistics
@@ -63,14 +64,16 @@ class ShardWriter:
             self.flush()
 
     def flush(self) -> None:
-        episodes = self._episodes
+        episodes, fields = self._episodes, self._fields
         self._start_shard()
         if not episodes:
             return
+        drafts = [draft for episode in episodes for draft in episode.drafts]
+        with self.clock("validating"):
+            statistics = _checked_statistics(drafts, fields)
         started = time.perf_counter()
         changed = changed_episodes(episode.ref for episode in episodes)
         name = receipts.new_name(self._plan.run, self._plan.attempt, self._recipe)
-        drafts = [draft for episode in episodes for draft in episode.drafts]
         latents = write_shard(self._folder, receipts.shard_path(name, "latents"), [draft.latents for draft in drafts])
         columns = write_shard(self._folder, receipts.shard_path(name, "columns"), [draft.columns for draft in drafts])
         for draft, latent_slices, column_slices in zip(drafts, latents, columns, strict=True):
@@ -85,7 +88,6 @@ class ShardWriter:
             )
             for episode in episodes
         ]
-        statistics = _statistics([draft.latents for draft in drafts])
         self.clock.add("writing", time.perf_counter() - started)
         receipt = Receipt(
             run=self._plan.run,
@@ -106,7 +108,11 @@ class ShardWriter:
         self._started = time.monotonic()
 
 
-def _statistics(episodes: list[dict[str, Piece]]) -> dict[str, Statistics]:
-    names = dict.fromkeys(name for pieces in episodes for name in pieces)
-    arrays = ((name, np.concatenate([pieces[name].data for pieces in episodes if name in pieces])) for name in names)
-    return {name: Statistics.of(Moments.of(values)) for name, values in arrays}
+def _checked_statistics(drafts: list[DraftRow], fields: dict[str, Field]) -> dict[str, Statistics]:
+    """Pass the shard's tensors through pandera, and return the statistics of its latents."""
+    statistics, episodes = {}, [draft.latents | draft.columns for draft in drafts]
+    for name, kind in fields.items():
+        if kind.role in ("latent", "actions", "rewards"):
+            check_shard(name, values := np.concatenate([own[name].data for own in episodes if name in own]), kind)
+            statistics |= {name: Statistics.of(Moments.of(values))} if kind.role == "latent" else {}
+    return statistics

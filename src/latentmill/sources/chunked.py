@@ -32,7 +32,7 @@ class ChunkedRows:
         load: Callable[[int, int], np.ndarray],
     ) -> None:
         """`load` gets a start and a stop on the edges of chunks."""
-        self._name, self._shape, self._chunk_rows, self._load = name, shape, chunk_rows, load
+        self._name, self.shape, self._chunk_rows, self._load = name, shape, chunk_rows, load
         self._row_bytes = max(1, math.prod(shape[1:]) * dtype.itemsize)
         check_size(chunk_rows * self._row_bytes, f"{name}: one chunk")
         self._block_rows = max(1, CHUNK_BYTES // (chunk_rows * self._row_bytes)) * chunk_rows
@@ -41,7 +41,7 @@ class ChunkedRows:
         self._lock = threading.Lock()
 
     def frames(self, rows: range) -> Frames:
-        check_frame_shape(self._shape[1:], self._name)
+        check_frame_shape(self.shape[1:], self._name)
         return Frames(len(rows), lambda: self.read(rows))
 
     def array(self, rows: range) -> np.ndarray:
@@ -55,11 +55,11 @@ class ChunkedRows:
                 values = self._block(first, stop - start)
             except EpisodeError:  # the bad chunk may be a neighbour's
                 first = start - start % self._chunk_rows
-                values = self._load(first, min(stop + -stop % self._chunk_rows, self._shape[0]))
+                values = self._load(first, min(stop + -stop % self._chunk_rows, self.shape[0]))
             yield values[start - first : stop - first]
 
     def _block(self, first: int, rows_taken: int) -> np.ndarray:
-        stop = min(first + self._block_rows, self._shape[0])
+        stop = min(first + self._block_rows, self.shape[0])
         with self._lock:
             block = self._shared.pop(first, None) or _Shared(stop - first)
             block.rows_left -= rows_taken

@@ -61,13 +61,13 @@ class Hdf5File:
 
     def frames(self, key: str, rows: range | None = None) -> Frames:
         """Of pixels, or of one encoded picture in each row."""
-        dataset, reader = self.root[key], self._reader(key)
-        rows = range(len(dataset)) if rows is None else rows
+        reader = self._reader(key)
+        rows = range(reader.shape[0]) if rows is None else rows
 
         def pictures() -> Iterator[tuple[FileInfo, bytes]]:
             return ((self.info, bytes(row)) for chunk in reader.read(rows) for row in chunk)
 
-        if holds_pictures(dataset):
+        if len(reader.shape) < 3 and _holds_pictures(self.root[key]):
             return images.decoded(len(rows), pictures)
         frames = reader.frames(rows)
         return replace(frames, chunks=lambda: self._while_open(frames.chunks()))
@@ -100,7 +100,7 @@ class Hdf5File:
         return self._rows[key]
 
 
-def holds_pictures(dataset: h5py.Dataset) -> bool:
+def _holds_pictures(dataset: h5py.Dataset) -> bool:
     """JPEG or PNG in rows that are padded with zeros, or are of any length."""
     is_bytes = (dataset.ndim, dataset.dtype) == (2, np.uint8) or (dataset.ndim == 1 and dataset.dtype.kind in "OSV")
     return is_bytes and dataset.size > 0 and bytes(dataset[0]).startswith((b"\xff\xd8\xff", b"\x89PNG"))

@@ -8,7 +8,6 @@ from latentmill.core.report import Failure
 from latentmill.pipeline.fleet.crew import Status
 from latentmill.pipeline.fleet.shards import Shard
 from latentmill.pipeline.plan import Plan
-from latentmill.pipeline.writer import Finished, ShardWriter
 from latentmill.store import receipts
 from latentmill.store.folder import Folder
 
@@ -52,6 +51,8 @@ class Suspects:
         return {outcome.episode for receipt in receipts.read_all(folder, own).values() for outcome in receipt.outcomes}
 
     def _quarantine(self, ref: EpisodeRef, datasets: list[str], how: str) -> None:
+        from latentmill.pipeline.writer import Finished, ShardWriter  # and pandera, which an idle parent is spared
+
         reason = (
             f"It killed its process twice when encoded alone ({how.rstrip('.')}). Check {ref.files[0].uri}, "
             "give the workers more memory, or list the episode under `source.exclude`."
