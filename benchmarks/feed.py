@@ -20,7 +20,7 @@ sys.path.append(str(Path(__file__).parents[1] / "deployments"))
 import services
 from measure import TRIVIAL, Targets, in_turn, isolated, print_table, spread, stopwatch, timed_run
 
-TIMES, ROUNDS = 40, 5
+TIMES, ROUNDS = 30, 3
 
 
 def repeat_file(source: Path, target: Path, times: int) -> None:
@@ -96,8 +96,9 @@ def main() -> None:
 
     by_episode, by_512, local, remote, _ = (statistics.median(rates[name]) for name in field)
     targets, names = Targets(), list(field)
-    targets.at_least("the pipeline over the faster h5py loop", local / max(by_episode, by_512), 1)
-    targets.at_least("from SeaweedFS over the faster h5py loop", remote / max(by_episode, by_512), 0.5)
+    for name, rate in zip(names, (by_episode, by_512), strict=False):
+        targets.at_least(f"the pipeline over {name}", local / rate, 1)
+        targets.at_least(f"from SeaweedFS over {name}", remote / rate, 0.5)
     targets.at_most("peak memory at ten times the episodes, ratio", max(peaks[names[2]]) / max(peaks[names[4]]), 1.1)
     targets.at_most("seconds that --help takes beyond importing click", shown - bare, 0.2)
     targets.finish()

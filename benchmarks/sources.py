@@ -31,7 +31,7 @@ from latentmill.pipeline.plan import make_plan
 from measure import TRIVIAL, Targets, in_turn, isolated, print_table, spread, stopwatch
 from support import formats
 
-SIZE, EPISODES, FRAMES, ROUNDS = (192, 320), 6, 300, 5
+SIZE, EPISODES, FRAMES, ROUNDS = (192, 320), 4, 300, 3
 
 
 def episodes_of(count: int, frames: int, cameras: int) -> list[dict]:

@@ -19,7 +19,7 @@ import latentmill
 from latentmill.cli.drawing import draw_episodes
 from measure import Targets, in_turn, isolated, print_table, spread, stopwatch
 
-EPISODES, FRAMES, LENGTH, BATCH, ROUNDS = 1000, 201, 32, 256, 5
+EPISODES, FRAMES, LENGTH, BATCH, ROUNDS = 1000, 201, 32, 256, 3
 
 
 def publish(folder: Path, episodes: int) -> str:

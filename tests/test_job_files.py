@@ -137,3 +137,10 @@ def test_the_job_files_in_deployments_run(reference, out, name):
         path, overrides=overrides | {"source.path": reference / source, "store": out}, limit_episodes=1
     )
     assert [dataset.encoded for dataset in report.datasets.values()] == [1] * len(weights)
+
+
+@pytest.mark.parametrize(("on_disk", "typed"), [("vid\u00e9os", "vide\u0301os"), ("vide\u0301os", "vid\u00e9os")])
+def test_an_accent_finds_its_folder_however_it_is_composed(tmp_path, on_disk, typed):
+    (tmp_path / on_disk).mkdir()
+    job = {"source": {"path": tmp_path / typed}, "store": "out", "datasets": {"a": {"encoder": "vit"}}}
+    assert load_job(job).source.path == str(tmp_path / on_disk)

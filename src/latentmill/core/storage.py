@@ -1,6 +1,7 @@
 """Files by URI, whether they lie on a disk, in a bucket or on the Hugging Face Hub."""
 
 import os
+import unicodedata
 from typing import BinaryIO, NamedTuple, Protocol
 
 from latentmill.core.errors import JobError
@@ -64,7 +65,18 @@ def resolve(uri: str | os.PathLike[str], base: str = "") -> str:
     if is_remote(base) and not os.path.isabs(uri):
         scheme, _, folder = base.partition("://")
         return f"{scheme}://{os.path.normpath(os.path.join(folder, uri))}"
-    return os.path.normpath(os.path.join(base, os.path.expanduser(uri)))
+    path = os.path.normpath(os.path.join(base, os.path.expanduser(uri)))
+    return path if path.isascii() else _as_on_disk(path)
+
+
+def _as_on_disk(path: str) -> str:
+    """An accent can be one character or two, which look the same. macOS writes the latter."""
+    try:
+        os.fsencode(path)
+    except UnicodeEncodeError:
+        raise JobError(f"{path!a} cannot be named in this locale. Set LC_ALL=C.UTF-8.") from None
+    spellings = (path, unicodedata.normalize("NFC", path), unicodedata.normalize("NFD", path))
+    return next(filter(os.path.exists, spellings), path)
 
 
 def absolute(uri: str) -> str:

@@ -10,7 +10,7 @@ from latentmill.pipeline.plan import DatasetPlan, Plan
 from latentmill.pipeline.stillness import moves
 from latentmill.store import receipts
 from latentmill.store.folder import Folder
-from latentmill.store.records import Outcome, Receipt, Row
+from latentmill.store.records import Outcome, Receipt
 from latentmill.store.version import Version
 from latentmill.store.warnings import warnings_of
 
@@ -56,7 +56,7 @@ def publish(plan: Plan, name: str) -> DatasetReport:
         _check_failures(plan.job.checks, old, new, tried=len(outcomes))
         _check_removals(plan.job.checks, old, new, removed)
         _check_table(new, report)
-        _check_encoder([rows for episode, rows in new.episodes.items() if rows != old.episodes.get(episode)])
+        _check_encoder(old, new)
     except BlockedError as error:
         report.blocked = f"{dataset.uri} was not published: {error}."
         return report
@@ -104,8 +104,9 @@ def _check_removals(checks: Checks, old: Contents, new: Contents, removed: list[
         )
 
 
-def _check_encoder(fresh: list[list[Row]]) -> None:
-    rows = [row for clips in fresh for row in clips]
+def _check_encoder(old: Contents, new: Contents) -> None:
+    published = {next(row.latents())[1].file for row in old.rows}
+    rows = [row for row in new.rows if next(row.latents())[1].file not in published]
     outputs = {row.only_output for row in rows}
     if len(outputs) == 1 and None not in outputs and any(map(moves, rows)):
         raise BlockedError(

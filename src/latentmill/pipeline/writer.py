@@ -110,7 +110,8 @@ class ShardWriter:
 
 def _checked_statistics(drafts: list[DraftRow], fields: dict[str, Field]) -> dict[str, Statistics]:
     """Pass the shard's tensors through pandera, and return the statistics of its latents."""
-    statistics, episodes = {}, [draft.latents | draft.columns for draft in drafts]
+    statistics: dict[str, Statistics] = {}
+    episodes = [draft.latents | draft.columns for draft in drafts]
     for name, kind in fields.items():
         if kind.role in ("latent", "actions", "rewards"):
             check_shard(name, values := np.concatenate([own[name].data for own in episodes if name in own]), kind)
