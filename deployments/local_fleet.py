@@ -1,7 +1,7 @@
 """A whole fleet on this machine, until Ctrl-C: `make fleet`.
 
-A Prefect server, SeaweedFS, a coordinator and two pools with a worker each. Drawn episodes are encoded with DINOv2, and
-each new version starts examples/train.py. All of it listens on loopback, and lives in a temporary folder.
+A Prefect server, SeaweedFS, a coordinator and two pools with a worker each. Drawn episodes are encoded with
+examples/my_encoder.py, and each new version starts examples/train.py. All of it listens on loopback.
 """
 
 import os
@@ -22,15 +22,15 @@ source:
 store: s3://lab/latents
 datasets:
   discs:
-    encoder: vit
-    weights: facebook/dinov2-small
-    resize: [84, 84]
+    encoder: python
+    factory: my_encoder:load
+    options: {width: 8}
 deploy:
   schedule: "0 2 * * *"
   pools: {gpu-a: 1, gpu-b: 1}
   then: {discs: train/world-model}
 """
-FILES, EPISODES, FRAMES = 4, 20, 24
+FILES, EPISODES, FRAMES = 4, 100, 24
 
 
 def upload_episodes() -> None:

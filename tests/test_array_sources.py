@@ -90,7 +90,7 @@ def test_minerl_keeps_the_last_frames_and_its_text_actions(source, out):
 def test_missing_actions_are_absent_and_said_to_be(source, out):
     report = run(job(write_folders(source, [{"frames": FRAMES, "actions": ACTIONS}, {"frames": FRAMES}]), out))
     assert list(latentmill.open(report.uri)["ep_1"]) == ["latents", "steps"]
-    assert report.warnings == ["`actions` is absent from 1 episode: ep_1"]
+    assert report.warnings[-1] == "`actions` is absent from 1 episode: ep_1."
 
 
 @pytest.mark.parametrize(

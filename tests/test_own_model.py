@@ -55,7 +55,7 @@ def test_a_video_model_s_time_axis_is_found_even_where_sizes_coincide(source, ou
 
 def test_editing_the_factory_s_file_encodes_again_with_the_new_code(source):
     for number in (1, 2):
-        path = own_job(source, f"{{'code': frames[:, 0, 0, :2] * 0 + {number}}}")
+        path = own_job(source, f"{{'code': frames[:, 0, 0, :2] * 0 + {number}, 'seen': frames[:, 0, 0]}}")
         os.utime(source.parent / "own_model.py", (0, 0))
         report = run(path)
         assert report.encoded == 3

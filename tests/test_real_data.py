@@ -59,7 +59,7 @@ def test_three_cameras_need_their_rows_per_frame(real, out):
 def test_rlds_without_tensorflow(real, out):
     report = run(job(real / "rlds_bridge_debug", out))
     cache = latentmill.open(report.uri)
-    assert "the split `val`, which has no shard here" in report.warnings[0]
+    assert "the split `val`, which has no shard here" in report.warnings[-1]
     assert (cache.episodes["length"].tolist(), len(cache.cameras)) == ([10] * 25, 4)
     assert not joined(cache, "latents.image_3").any()
     assert joined(cache, "is_first").tolist() == ([True] + [False] * 9) * 25

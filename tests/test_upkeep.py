@@ -46,7 +46,7 @@ def test_gc_spares_kept_tagged_and_recent_versions(tmp_path, store):
         assert_holds(latentmill.open(f"{uri}@{name}"), episodes)
     with pytest.raises(FileNotFoundError, match="gc has removed it"):
         latentmill.open(f"{uri}@v2")
-    with pytest.raises(latentmill.Error, match=r"is missing\. If gc has removed this version"):
+    with pytest.raises(latentmill.Error, match="gc has removed it"):
         reader[0]["latents"]
     assert "gc has removed it" in command("tag", f"{uri}@v2", "late").stderr
     assert command("tag", uri, "paper", "--delete").exit_code == 0

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import struct
 from fractions import Fraction
 
@@ -56,6 +57,7 @@ def write_video(path, frames, codec="h264", times=None, **container):
             frame.pts, frame.time_base = index if times is None else times[index], Fraction(1, FPS)
             file.mux(stream.encode(frame))
         file.mux(stream.encode())
+    os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))  # under root, the AV1 encoder leaves us real-time
     return path
 
 

@@ -74,8 +74,8 @@ class VideoModel(FrameModel):
 
     def forward(self, frames: Tensor, state: Any = None) -> dict[str, Tensor]:
         outputs = self._call_on_video(frames)
-        if not self.time_axes:
-            self.time_axes = self._find_time_axes(frames, outputs)
+        if outputs.keys() - self.time_axes.keys():
+            self.time_axes |= self._find_time_axes(frames, outputs)
         axes = self.time_axes
         return {name: x[0].movedim(axes[name] - 1, 0) if axes[name] else x for name, x in outputs.items()}
 
