@@ -179,6 +179,19 @@ def ours(source: Path, weights: Path, device: str) -> Result:
     return report.seconds - report.datasets["set"].seconds["loading"], latents
 
 
+def export_first(source: Path, weights: Path) -> float:
+    """Leave the ONNX export that any earlier long job would have, and return the seconds that loading then took."""
+    import latentmill
+    from latentmill.encoders import onnx
+
+    onnx.SECONDS_THAT_REPAY_AN_EXPORT = 0
+    with tempfile.TemporaryDirectory() as store:
+        report = latentmill.run(
+            source, encoder="lewm", weights=weights, to=f"{store}/set", device="cpu", limit_episodes=1
+        )
+    return report.datasets["set"].seconds["loading"]
+
+
 def matmul_rate(device: str) -> float:
     """FLOP/s: the best over sizes and, on a CPU, over both of PyTorch's libraries. In float16 on a GPU."""
     import torch

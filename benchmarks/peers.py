@@ -4,11 +4,15 @@ python benchmarks/peers.py pusht.h5 MODEL_FOLDER --plot docs/images/peers.svg
 """
 
 import argparse
+import os
 import statistics
+import tempfile
 from collections import defaultdict
 from importlib.util import find_spec
 from pathlib import Path
 
+import h5py
+import hdf5plugin
 import numpy as np
 
 import contenders
@@ -46,6 +50,14 @@ def race(source: Path, weights: Path, device: str, rounds: int, tuning_frames: i
     return rates
 
 
+def first_episodes(source: Path, target: Path, count: int) -> Path:
+    with h5py.File(source) as old, h5py.File(target, "w") as new:
+        new["ep_len"], new["ep_offset"] = old["ep_len"][:count], old["ep_offset"][:count]
+        new["action"] = old["action"][: (rows := new["ep_len"][:].sum())]
+        new.create_dataset("pixels", data=old["pixels"][:rows], chunks=old["pixels"].chunks, **hdf5plugin.Blosc())
+    return target
+
+
 def plot(rates: dict[str, list[float]], title: str, path: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
@@ -66,10 +78,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source", type=Path)
     parser.add_argument("weights", type=Path)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--episodes", type=int, default=12)
     parser.add_argument("--plot", type=Path)
     arguments = parser.parse_args()
-    rates = race(arguments.source.resolve(), arguments.weights.resolve(), "cpu", arguments.rounds, tuning_frames=100)
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["XDG_CACHE_HOME"] = scratch
+        inputs = (
+            first_episodes(arguments.source, Path(scratch, "a.h5"), arguments.episodes),
+            arguments.weights.resolve(),
+        )
+        print(f"Loading the model for the first time took {isolated(contenders.export_first, *inputs)[0]:.0f} s.")
+        rates = race(*inputs, "cpu", arguments.rounds, tuning_frames=64)
     if arguments.plot:
         plot(rates, f"LeWM on {machine()}", arguments.plot)
     targets = Targets()
