@@ -30,7 +30,7 @@ class LiveEncoder:
                 f"This version's `{recipe.encoder}` encoder is not this latentmill's, so their latents would differ. "
                 f"Install latentmill {manifest.release}, or run the job again."
             )
-        if recipe.code:
+        if recipe.encoder == "python":
             _check_factory(manifest, trust)
         self.device = choose_device(None if device is None else str(device))
         # Any arithmetic that `auto` chose is within its tolerance of float32.
