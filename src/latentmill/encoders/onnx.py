@@ -21,7 +21,7 @@ from latentmill.encoders.device import Arrays
 
 Forward = Callable[[Tensor], dict[str, Tensor]]
 
-SECONDS_THAT_REPAY_AN_EXPORT = 45  # of work in PyTorch. The export takes about ten, and is kept for later runs
+SECONDS_THAT_REPAY_AN_EXPORT = 45  # of work in PyTorch. The export takes 10 to 20, and is kept for later runs
 TOLERANCE = 2e-3
 _log = logging.getLogger(__name__)
 

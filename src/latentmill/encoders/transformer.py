@@ -82,7 +82,7 @@ class Block(nn.Module):
         """Map [B, N, D] to the `kept` tokens, in place. Those attend to all, and the rest are not computed."""
         qkv = F.linear(F.layer_norm(tokens, tokens.shape[2:], eps=self.eps), self.qkv)
         query, key, value = qkv.chunk(3, dim=2)
-        parts = query[:, kept].add_(self.query_bias), key, value
+        parts = query[:, kept] + self.query_bias.to(query.dtype), key, value
         attended = F.scaled_dot_product_attention(*(x.unflatten(2, (self.heads, -1)).transpose(1, 2) for x in parts))
         tokens = _add_linear(tokens[:, kept].contiguous(), attended.transpose(1, 2), self.mix)
         hidden = F.linear(F.layer_norm(tokens, tokens.shape[2:], eps=self.eps), self.up.weight, self.up.bias)
@@ -164,6 +164,8 @@ def _after_norm(norm: nn.LayerNorm, layer: nn.Linear) -> nn.Linear:
 
 def _add_linear(tokens: Tensor, inputs: Tensor, layer: nn.Linear) -> Tensor:
     """In float32 the product is accumulated straight into the residual stream."""
+    if torch.compiler.is_exporting():  # writing through a view makes a slow graph, which is also slow to make
+        return tokens + layer(inputs.flatten(2))
     inputs = inputs.reshape(-1, layer.in_features)
     if inputs.dtype != tokens.dtype:
         return tokens.add_(layer(inputs).view(tokens.shape))
