@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Most installed files are never imported, so compiling them all would only add minutes.
 # A strict editable install is what lets mypy see flows/ and tasks/. It links each file, so a new one needs another.
 MODULES := $(shell find src flows tasks -name '*.py' | sort | cksum | cut -d' ' -f1)
 INSTALLED := .venv/installed-$(MODULES)
@@ -11,7 +12,7 @@ setup: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]' --config-settings editable_mode=strict
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]' --config-settings editable_mode=strict
 	rm -f .venv/installed-*
 	touch $@
 

@@ -64,8 +64,8 @@ def show_report(report: RunReport, dry_run: bool = False) -> None:
     lines = [printable(line) for line in summary(report, dry_run)]
     get_run_logger().info("%s", "\n".join(lines))
     commands = [command for dataset in report.datasets.values() for command in _retry_command(dataset)]
-    retry = ["To encode the failed episodes again:", _verbatim(list(dict.fromkeys(commands)))] if commands else []
-    create_markdown_artifact("\n\n".join([_verbatim(lines), *retry]), key="summary", description="Summary")
+    retry = ["To encode the failed episodes again:", *map(_span, dict.fromkeys(commands))] if commands else []
+    create_markdown_artifact("\n\n".join([*map(_span, lines), *retry]), key="summary", description="Summary")
     for name, dataset in report.datasets.items():
         if dataset.failed and not dry_run:
             _show_failures(name, dataset)
@@ -90,17 +90,13 @@ def _retry_command(dataset: DatasetReport) -> Iterator[str]:
     yield shlex.join([*words, *(word for option in options for word in option)])
 
 
-def _verbatim(lines: list[str]) -> str:
-    text = "\n".join(lines)
-    return f"{_fence(text, 3)}\n{text}\n{_fence(text, 3)}"
-
-
 def _inline(text: str) -> str:
     """Prefect's first UI takes a table's cells for Markdown, and its second for text. A code span suits both."""
     text = printable(text)
-    is_plain = re.fullmatch(r"(?:[^\W_]|(?<=[^\W_])[-_/](?=[^\W_])| (?! ))+", text)
-    return text if is_plain else f"{_fence(text, 1)} {text} {_fence(text, 1)}"
+    return text if re.fullmatch(r"(?:[^\W_]|(?<=[^\W_])[-_/](?=[^\W_])| (?! ))+", text) else _span(text)
 
 
-def _fence(text: str, least: int) -> str:
-    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
+def _span(text: str) -> str:
+    """Not a code block, in which the first UI would show `&amp;` as `&`."""
+    fence = "`" * max([1, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence} {text.strip()} {fence}"

@@ -196,7 +196,7 @@ def test_a_run_outlives_a_killed_worker_and_shows_its_failures_in_the_browser(la
     assert fleet.ended(parent).state.is_completed()
     assert_holds(latentmill.open(lab.uri), lab.episodes)
     assert "A child in `gpu-a` died" in (summary := summary_of(lab, parent))
-    assert f"episodes={json.dumps([ODD_NAME])}" in shlex.split(re.search("prefect deployment run.*", summary)[0])
+    assert f"episodes={json.dumps([ODD_NAME])}" in shlex.split(re.search("(prefect deployment run.*) `+$", summary)[1])
     assert len(trained(lab, 5)) == 5
 
     with browser_page() as page:

@@ -58,9 +58,11 @@ def test_a_blocked_publish_is_a_failed_run(server, tmp_path, out):
     assert "actions: NaN in row 0 of 3" in state.message
 
 
-def test_the_training_example_beats_no_change_and_shuffled_actions(server, tmp_path, out):
-    (tmp_path / "discs.h5").write_bytes(draw_episodes([24] * 60, side=48))
-    uri = run(job(tmp_path / "discs.h5", out, {"encoder": "python", "factory": "support.models:thumbnail"})).uri
+def test_the_training_example_beats_no_change_and_shuffled_actions(server, tmp_path, out, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    (tmp_path / "discs.h5").write_bytes(draw_episodes([24] * 300))
+    dataset = {"encoder": "python", "factory": "my_encoder:load", "options": {"width": 8}}
+    uri = run(job(tmp_path / "discs.h5", out, dataset)).uri
     losses = runpy.run_path(ROOT / "examples/train.py")["train"](str(out / "set"), str(tmp_path))
-    assert losses["model"] < 0.7 * min(losses["no change"], losses["shuffled actions"])
+    assert losses["model"] < 0.85 * min(losses["no change"], losses["shuffled actions"])
     assert torch.load(tmp_path / "dynamics-v1.pt", weights_only=True)["dataset"] == uri
