@@ -1,6 +1,7 @@
 """Zarr arrays, read by the zarr library through our own storage."""
 
 import asyncio
+import io
 import itertools
 import posixpath
 from collections.abc import Iterator
@@ -72,6 +73,7 @@ class _Files(Store):
         return storage.read(uri, max(0, info.size - part.suffix) if info else 0)
 
     def _unused(self, *arguments: Any, **options: Any) -> Any:
-        raise NotImplementedError("reading an array's chunks needs only `get`")
+        """zarr requires these of every store, and calls none of them to read an array's chunks."""
+        raise io.UnsupportedOperation("this store only reads chunks")
 
     get_partial_values = exists = set = delete = list = list_prefix = list_dir = _unused

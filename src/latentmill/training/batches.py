@@ -1,6 +1,7 @@
 """Batches that are gathered at once, and that an ordinary DataLoader passes on without taking them apart."""
 
 import operator
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,7 +34,7 @@ class WindowIndex:
         return episodes, (wanted - self.firsts[episodes]) * self._hop
 
 
-class Gathering(Dataset[Tensors]):
+class Gathering(Dataset[Tensors], ABC):
     _index: WindowIndex
 
     def __len__(self) -> int:
@@ -45,8 +46,9 @@ class Gathering(Dataset[Tensors]):
     def __getitems__(self, indices: Sequence[int]) -> Sequence[Tensors]:
         return _Batch(self._gather(*self._index.locate(indices)), len(indices))
 
+    @abstractmethod
     def _gather(self, episodes: np.ndarray, starts: np.ndarray) -> Tensors:
-        raise NotImplementedError
+        """The windows that start at these steps of these episodes, stacked."""
 
 
 class _Item(Tensors):
