@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# Most installed files are never imported, so compiling them all would only add minutes.
+# Most installed files are never imported, so pip compiles none. Python then has to keep what it compiles itself.
+unexport PYTHONDONTWRITEBYTECODE
 # A strict editable install is what lets mypy see flows/ and tasks/. It links each file, so a new one needs another.
 MODULES := $(shell find src flows tasks -name '*.py' | sort | cksum | cut -d' ' -f1)
 INSTALLED := .venv/installed-$(MODULES)

@@ -46,18 +46,6 @@ def write_job(folder: Path) -> dict:
     return job
 
 
-def shorten_starts(pools: list[str]) -> None:
-    """As docs/fleet.md suggests. Here eight children start at once on the same few cores."""
-    from prefect import get_client
-    from prefect.client.schemas.actions import WorkPoolUpdate
-
-    with get_client(sync_client=True) as client:
-        for pool in pools:
-            template = client.read_work_pool(pool).base_job_template
-            template["variables"]["properties"]["command"]["default"] = f"{sys.executable} -m prefect.engine"
-            client.update_work_pool(pool, WorkPoolUpdate(base_job_template=template))
-
-
 def timed_deployment(**parameters: object) -> float:
     """Seconds from creating the run to its final state."""
     from prefect.deployments import run_deployment
@@ -107,7 +95,7 @@ def main() -> None:
             [sys.executable, "-m", "latentmill", "deploy", folder / "job.yaml"], check=True, capture_output=True
         )
         if "--default-command" not in sys.argv:
-            shorten_starts(["latentmill", *SLOWDOWNS])
+            server.shorten_starts("latentmill", *SLOWDOWNS)  # here eight children start at once on the same few cores
         running.callback(server.start_worker("latentmill", "coordinator").stop)
         for pool, slowdowns in SLOWDOWNS.items():
             for index, slowdown in enumerate(slowdowns):

@@ -116,6 +116,13 @@ class PrefectServer(Service):
         super().__init__(command, folder / "server.log", self.environment | own)
         self.wait_until(lambda: httpx.get(f"{self.ui}/api/health", trust_env=False).is_success)
 
+    def shorten_starts(self, *pools: str) -> None:
+        """Give the pools the command that docs/fleet.md suggests."""
+        for url in (f"{self.ui}/api/work_pools/{pool}" for pool in pools):
+            template = httpx.get(url, trust_env=False).json()["base_job_template"]
+            template["variables"]["properties"]["command"]["default"] = f"{sys.executable} -m prefect.engine"
+            httpx.patch(url, json={"base_job_template": template}, trust_env=False).raise_for_status()
+
     def start_worker(self, pool: str, name: str, limit: int | None = 1, **environment: str) -> Service:
         """The pool has to exist. Without it, the server would ask the internet for its list of worker types."""
         command = [*PREFECT, "worker", "start", "--pool", pool, "--name", name, "--install-policy", "never"]

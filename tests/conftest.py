@@ -15,6 +15,7 @@ os.environ |= {
     "XDG_CACHE_HOME": _HOME.name,
     "HF_HOME": os.environ.get("HF_HOME") or os.path.expanduser("~/.cache/huggingface"),
     "SVT_LOG": "1",  # the AV1 encoder's chatter
+    "OMP_WAIT_POLICY": "passive",  # threads that spin would starve the other test process
     # So that child processes find `support.models`.
     "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])),
 }

@@ -1,5 +1,6 @@
 """Real signals, racing processes, full disks and a server that goes away."""
 
+import os
 import random
 import signal
 import subprocess
@@ -89,7 +90,7 @@ def test_a_signal_saves_the_finished_episodes_and_says_how_to_go_on(tmp_path, ou
         "import os, time\nfrom support.models import Lambda, channel_sums\n"
         "def load(weights):\n"
         "    def encode(frames):\n"
-        "        if len(calls) >= 3 and 'STALL' in os.environ:\n"
+        "        if len(calls) >= 5 and 'STALL' in os.environ:\n"
         "            print('stalled', flush=True)\n"
         "            time.sleep(1)\n"
         "        return calls.append(1) or channel_sums(frames)\n"
@@ -99,10 +100,12 @@ def test_a_signal_saves_the_finished_episodes_and_says_how_to_go_on(tmp_path, ou
     source = write_folders(tmp_path / "source", episodes := draw_many(*[5] * 100))
     path = save_job(tmp_path / "job.yaml", job(source, out, SUMS | {"factory": "stalling:load"}))
     # A shell would leave SIGINT ignored in a job that it put in the background.
-    script = "import os, signal as s; s.signal(2, s.default_int_handler); os.environ['STALL'] = ''"
+    script = "import signal as s; s.signal(2, s.default_int_handler)"
     script += "; import latentmill.__main__"
     arguments = [sys.executable, "-c", script, "run", path, "--batch-size", "5"]
-    with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+    # With one reading thread, an episode is read to its end before the next one reaches the model.
+    options = {"env": os.environ | {"STALL": "", "OMP_NUM_THREADS": "1"}, "text": True}
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **options) as process:
         assert process.stdout.readline() == "stalled\n"
         process.send_signal(stop)
         _, said = process.communicate(timeout=60)
@@ -110,7 +113,7 @@ def test_a_signal_saves_the_finished_episodes_and_says_how_to_go_on(tmp_path, ou
         128 + stop,
         "Stopped. Finished episodes are saved: run the same command again to go on.\n",
     )
-    assert 3 <= run(path).reused < 10
+    assert 4 <= run(path).reused < 12  # five were through, and the signal may land while one is handed over
     assert_settles(path, episodes)
 
 

@@ -96,6 +96,7 @@ def test_a_scheduled_run_publishes_from_both_pools_and_starts_training(lab, out)
     training = fleet.client.create_flow_from_name("train")
     fleet.client.create_deployment(training, "model", entrypoint="support.training.train", work_pool_name="latentmill")
     assert deploy(lab, schedule="* * * * *")["changes"]["deployment encode/pusht"] == "updated"
+    fleet.server.shorten_starts("latentmill", "gpu-b")  # gpu-a keeps the command that `deploy` gave it
     fleet.serve("gpu-a", "gpu-b")
     deployment = fleet.client.read_deployment_by_name("encode/pusht")
     # Often enough that several are due before the coordinator starts, and more while it runs.

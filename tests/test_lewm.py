@@ -14,24 +14,23 @@ from support.data import draw_many, write_hdf5
 
 MEAN, STD = torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1), torch.tensor([0.229, 0.224, 0.225]).view(3, 1, 1)
 SIZES = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 7, "image_size": 28}
+EPISODES, FRAMES = 5, 463  # the first of PushT, which hold every row that has a reference latent
 
 
 @pytest.fixture(scope="module")
 def pusht(reference, tmp_path_factory):
     uri = tmp_path_factory.mktemp("out") / "pusht"
-    inputs = reference / "lewm"
-    result = command(
-        "run", inputs / "pusht.h5", "--encoder", "lewm", "--weights", inputs / "model", "--to", uri, "--json"
-    )
+    flags = ("--encoder", "lewm", "--weights", reference / "lewm/model", "--limit-episodes", EPISODES)
+    result = command("run", reference / "lewm/pusht.h5", *flags, "--to", uri, "--json")
     assert result.exit_code == 0
     return json.loads(result.stdout)["datasets"]["pusht"]
 
 
 def test_pusht_is_published_with_the_reference_latents(pusht, reference):
-    assert (pusht["version"], pusht["published"], pusht["encoded"], pusht["frames"]) == (1, True, 24, 2193)
+    assert (pusht["version"], pusht["published"], pusht["encoded"], pusht["frames"]) == (1, True, EPISODES, FRAMES)
     expected = np.load(reference / "lewm/expected.npz")
     latents = joined(latentmill.open(pusht["uri"]), "latents")
-    assert (latents.shape, latents.dtype) == ((2193, 192), np.float16)
+    assert (latents.shape, latents.dtype) == ((FRAMES, 192), np.float16)
     np.testing.assert_allclose(latents[expected["rows"]], expected["latents"], rtol=0, atol=2e-3)
 
 
@@ -40,16 +39,18 @@ def test_the_export_has_the_five_files_of_the_original(pusht, reference, out):
     names = {"latents.npy", "actions.npy", "ep_len.npy", "ep_offset.npy", "stats.json"}
     assert {path.name for path in out.iterdir()} == names
     with h5py.File(reference / "lewm/pusht.h5") as source:
-        actions = source["action"][:]
+        actions = source["action"][:FRAMES]
         for name in ("ep_len", "ep_offset"):
-            np.testing.assert_array_equal(np.load(out / f"{name}.npy"), source[name][:].astype(np.int64), strict=True)
+            np.testing.assert_array_equal(
+                np.load(out / f"{name}.npy"), source[name][:EPISODES].astype(np.int64), strict=True
+            )
     mean, std = np.nanmean(actions, 0, np.float64), np.nanstd(actions, 0, np.float64)
     assert json.loads((out / "stats.json").read_text()) == {
         "action_mean": pytest.approx(mean.tolist(), rel=1e-9),
         "action_std": pytest.approx(std.tolist(), rel=1e-6),
         "latent_dim": 192,
-        "n_frames": 2193,
-        "n_episodes": 24,
+        "n_frames": FRAMES,
+        "n_episodes": EPISODES,
     }
     filled = np.where(np.isnan(actions), mean.astype(np.float32), actions)
     np.testing.assert_array_equal(np.load(out / "actions.npy"), filled, strict=True)
