@@ -48,9 +48,10 @@ def slices(path: Path, size: int | None) -> float:
 
 
 def pipeline(path: str, store: str) -> float:
-    import latentmill.core.bucket  # noqa: F401
-
-    seconds, report = timed_run({"source": {"path": path}, "store": store, "datasets": {"set": TRIVIAL}}, device="cpu")
+    """After a run on one episode, since the libraries import much of themselves only when they are first used."""
+    for name, flags in {"warm": {"limit_episodes": 1}, "set": {}}.items():
+        job = {"source": {"path": path}, "store": store, "datasets": {name: TRIVIAL}}
+        seconds, report = timed_run(job, device="cpu", **flags)
     return report.frames / seconds
 
 

@@ -43,9 +43,7 @@ class Runner:
         self._recipe = recipe
         self._batch_size = batch_size
         self._fits_memory: int | None = None
-        self._faster: dict[
-            torch.Size, Callable[..., dict[str, Tensor]]
-        ] = {}  # stands in for the model, on such batches
+        self._faster: dict[torch.Size, Callable[..., dict[str, Tensor]]] = {}  # stand-ins for the model, by batch
         for module in (encoder.model, *([encoder.context.model] if encoder.context else [])):
             module.eval().to(device)
         self._lanes = Lanes(device, encoder.reentrant, in_order=one_lane or encoder.time_stride is not None)
@@ -100,9 +98,8 @@ class Runner:
         started, exact = time.perf_counter(), self._try(batch, "float32")
 
         def is_long() -> bool:
-            return (
-                time.perf_counter() - started
-            ) * frames_to_come / size / self._lanes.count > onnx.SECONDS_THAT_REPAY_AN_EXPORT
+            seconds_per_frame = (time.perf_counter() - started) / size / self._lanes.count
+            return seconds_per_frame * frames_to_come > onnx.SECONDS_THAT_REPAY_AN_EXPORT
 
         example = self.encoder.resize(torch.from_numpy(batch).permute(0, 3, 1, 2))
         forward = onnx.exported(self.encoder.model, example, self._recipe.hash, self._lanes.threads, is_long)
@@ -119,7 +116,8 @@ class Runner:
             size = min(len(frames), self._fits_memory or len(frames))
             try:
                 started = time.perf_counter()
-                parts = [self._forward(precision, dtype, part) for part in frames.split(size)]
+                pieces = frames.split(size) if size < len(frames) else [frames]
+                parts = [self._forward(precision, dtype, piece) for piece in pieces]
                 if not (frames.is_cuda or self._faster):
                     self._packer.took(len(frames), time.perf_counter() - started)
                 return parts[0] if len(parts) == 1 else {name: torch.cat([p[name] for p in parts]) for name in parts[0]}

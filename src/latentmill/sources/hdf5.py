@@ -19,7 +19,7 @@ from latentmill.sources import images
 from latentmill.sources.chunked import ChunkedRows
 from latentmill.sources.columns import is_image
 from latentmill.sources.damage import explained
-from latentmill.sources.hdf5_chunks import Loader, direct_loader
+from latentmill.sources.hdf5_chunks import DirectReader, Loader
 from latentmill.sources.tree import Tree
 
 SUFFIXES = (".h5", ".hdf5", ".hdf")
@@ -32,6 +32,7 @@ class Hdf5File:
     def __init__(self, info: FileInfo) -> None:
         self.info = info
         self._rows: dict[str, ChunkedRows] = {}
+        self._direct = DirectReader(info)
         # Through a file object HDF5 takes no lock, which would stop a collector from appending.
         stream = storage_of(info.uri).open(info.uri)
         try:
@@ -93,7 +94,7 @@ class Hdf5File:
             dataset, name = self.root[key], f"{self.info.uri}: `{key}`"
             if dataset.size and not dataset.chunks and not dataset.id.get_storage_size():
                 raise EpisodeError(f"{name} was never written. Record it again.")
-            direct = direct_loader(dataset, self.info.uri) if is_image(dataset.shape) else None
+            direct = self._direct.loader(dataset) if is_image(dataset.shape) else None
             load = partial(_load, dataset, name, direct)
             chunk_rows = dataset.chunks[0] if dataset.chunks else 1
             self._rows[key] = ChunkedRows(name, dataset.shape, dataset.dtype, chunk_rows, load)

@@ -1,10 +1,12 @@
-"""Zarr arrays, read by the zarr library through our own storage."""
+"""Zarr arrays, read by the zarr library through our own storage. Plainly stored frames bypass it, and its copy."""
 
 import asyncio
 import io
 import itertools
+import math
 import posixpath
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -13,9 +15,13 @@ from zarr.abc.store import OffsetByteRequest, RangeByteRequest, Store
 
 from latentmill.core.errors import EpisodeError, describe, raise_if_machine_fault
 from latentmill.core.storage import FileInfo, storage_of
+from latentmill.sources import codecs
+from latentmill.sources.buffers import Buffers
 from latentmill.sources.chunked import ChunkedRows
 from latentmill.sources.damage import damaged, explained
 from latentmill.sources.tables import read_json
+
+_DECODERS = {(): codecs.copy, ("blosc",): codecs.unblosc, ("zstd",): codecs.unzstd}
 
 
 class ZarrArray:
@@ -28,6 +34,7 @@ class ZarrArray:
             self._array: Any = zarr.Array.from_dict(zarr.storage.StorePath(_Files(self.uri)), described)
         self.shape, self.dtype = self._array.shape, self._array.dtype
         self._stored = self._array.shards or self._array.chunks  # the shape of what one file holds
+        self._decode, self._buffers = _decoder(described, self._array), Buffers()
         self.rows = ChunkedRows(self.uri, self.shape, self.dtype, (*self._array.chunks, 1)[0], self._load)
 
     def chunk_names(self, rows: range) -> Iterator[str]:
@@ -37,6 +44,8 @@ class ZarrArray:
         return map(self._array.metadata.encode_chunk_key, itertools.product(first, *others))
 
     def _load(self, start: int, stop: int) -> np.ndarray:
+        if self._decode and (values := self._load_directly(self._decode, start, stop)) is not None:
+            return values
         try:
             values = self._array[start:stop]
         except Exception as error:
@@ -44,6 +53,27 @@ class ZarrArray:
             files = (storage_of(self.uri).stat(f"{self.uri}/{name}") for name in self.chunk_names(range(start, stop)))
             raise damaged(next(filter(None, files), self.metadata), describe(error)) from None
         return np.array(values.tolist(), str) if values.dtype.kind in "OT" else values
+
+    def _load_directly(self, decode: codecs.Decoder, start: int, stop: int) -> np.ndarray | None:
+        """None leaves these rows to zarr, which knows what an absent chunk means and can say what is wrong."""
+        uris = [f"{self.uri}/{name}" for name in self.chunk_names(range(start, stop))]
+        values = self._buffers.empty((len(uris), *self._stored), self.dtype)
+        with suppress(FileNotFoundError):
+            chunks = (memoryview(storage_of(uri).read(uri)) for uri in uris)
+            if all(codecs.fills(decode, data, target) for data, target in zip(chunks, values, strict=True)):
+                return values.reshape(-1, *self.shape[1:])[: stop - start]
+        return None
+
+
+def _decoder(described: dict[str, Any], array: Any) -> codecs.Decoder | None:
+    """For bytes in large chunks of whole rows, with at most a compressor. zarr fetches small chunks side by side."""
+    if array.dtype != np.uint8 or array.chunks[1:] != array.shape[1:] or math.prod(array.chunks) < 2**20:
+        return None
+    if array.metadata.zarr_format == 2:
+        steps = [*(described.get("filters") or ()), *filter(None, [described.get("compressor")])]
+        return _DECODERS.get(tuple(step["id"] for step in steps)) if array.metadata.order == "C" else None
+    first, *others = (codec.to_dict()["name"] for codec in array.metadata.codecs)
+    return _DECODERS.get(tuple(others)) if first == "bytes" else None
 
 
 class _Files(Store):
