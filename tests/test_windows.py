@@ -5,6 +5,7 @@ import json
 import pickle
 import tempfile
 from pathlib import Path
+from statistics import NormalDist
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler, Subs
 
 import latentmill
 from latentmill import Windows
+from latentmill.pipeline import writer
 from support.calls import IDENTITY, SUMS, joined, publish
 from support.data import draw_many, write_folder, write_folders, write_hdf5
 
@@ -127,6 +129,20 @@ def test_draws_have_the_posterior_s_mean_and_variance(cache):
     batch = next(iter(DataLoader(Windows(cache, 4, seed=0), 20_000, sampler=[7] * 20_000)))
     np.testing.assert_allclose(batch["latents"].var(0), batch["logvar"][0].exp(), rtol=0.05)
     np.testing.assert_allclose(batch["latents"].mean(0), batch["mu"][0], atol=0.05)
+    noise = ((batch["latents"] - batch["mu"]) / (batch["logvar"] / 2).exp()).flatten(1).numpy()
+    shares = [0.001, 0.02, 0.2, 0.5, 0.8, 0.98, 0.999]
+    np.testing.assert_allclose(np.quantile(noise, shares), list(map(NormalDist().inv_cdf, shares)), atol=0.05)
+    np.testing.assert_allclose(np.corrcoef(noise.T), np.eye(noise.shape[1]), atol=0.04)
+
+
+@pytest.mark.parametrize("frameskip", [1, 2])
+def test_a_batch_is_its_windows_from_however_many_shards(tmp_path, out, monkeypatch, frameskip):
+    monkeypatch.setattr(writer, "SHARD_EPISODES", 2)
+    windows = Windows(publish(write_folders(tmp_path / "source", draw_many(*[40] * 6)), out), 3, frameskip=frameskip)
+    for indices in (range(20), np.random.default_rng(0).permutation(len(windows)), [0, len(windows) - 1]):
+        batch = next(iter(DataLoader(windows, len(indices), sampler=indices)))
+        for name, values in batch.items():
+            assert torch.equal(values, torch.stack([windows[index][name] for index in indices]))
 
 
 @pytest.mark.parametrize(("context", "persistent"), [(None, False), ("fork", False), ("fork", True), ("spawn", True)])

@@ -172,6 +172,11 @@ class Cache:
         return ByField({name if bare.get(name) in fields else bare.get(name, name): name for name in names}, load)
 
 
+def origin_of(cache: Cache) -> tuple[Version, Mirror | None]:
+    """For the rest of the package. As attributes, they would be public."""
+    return cache._version, cache._mirror
+
+
 def _as_arrays(statistics: Statistics, field: Field) -> dict[str, Any]:
     lists = statistics.model_dump(exclude={"count"}, exclude_none=True)
     arrays = {key: np.array(values, np.int64 if key == "nan" else np.float64) for key, values in lists.items()}

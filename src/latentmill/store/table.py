@@ -46,7 +46,9 @@ def write_table(folder: Folder, rows: Sequence[Row], fields: Mapping[str, Field]
 
 
 def read_table(folder: Folder, file: FileRef) -> pa.Table:
-    return pq.ParquetFile(pa.BufferReader(folder.read_checked(file))).read(use_threads=False)
+    table = pq.ParquetFile(pa.BufferReader(folder.read_checked(file))).read(use_threads=False)
+    pa.default_memory_pool().release_unused()  # or it keeps several times the table, for good
+    return table
 
 
 def to_rows(table: pa.Table, fields: Mapping[str, Field]) -> list[Row]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import accumulate
 from typing import Literal
 
 import numpy as np
@@ -11,10 +12,11 @@ import xxhash
 from latentmill.core.errors import JobError
 from latentmill.core.storage import is_remote
 from latentmill.core.text import some
-from latentmill.reading.cache import Cache
+from latentmill.reading.cache import Cache, origin_of
 from latentmill.reading.mirror import Mirror
 from latentmill.store.records import TEXT_DTYPES, Field
 from latentmill.store.table import slices_of
+from latentmill.store.version import Version
 from latentmill.training.series import Series
 from latentmill.training.shard_maps import Shard, ShardMaps
 
@@ -29,26 +31,17 @@ class UnfitFieldError(JobError):
 class Catalogue:
     def __init__(self, caches: Sequence[Cache], episodes: Sequence[str | int] | None) -> None:
         self.caches, self.maps = caches, ShardMaps()
-        for cache in caches[1:]:
-            if differing := set(cache._manifest.recipe.differences(caches[0]._manifest.recipe)) - _MAY_DIFFER:
-                raise JobError(
-                    f"{caches[0].uri} and {cache.uri} differ in their {some(sorted(differing))}. Use one encoder."
-                )
+        self._parts: list[_Part] = []
         self.ids = [name for cache in caches for name in cache.episode_ids]
         self.positions = np.arange(len(self.ids)) if episodes is None else self._positions_of(episodes)
-        firsts = np.cumsum([0, *map(len, caches)])
-        chosen = (
-            (self.positions >= first) & (self.positions < first + len(c))
-            for c, first in zip(caches, firsts, strict=False)
-        )
-        self._tables = [
-            c._table.take(self.positions[own] - first) for c, first, own in zip(caches, firsts, chosen, strict=False)
-        ]
-        self._mirrors = [c._mirror or (Mirror() if is_remote(c._version.folder.uri) else None) for c in caches]
+        for cache, first in zip(caches, accumulate(map(len, caches), initial=0), strict=False):
+            own = self.positions[(self.positions >= first) & (self.positions < first + len(cache))] - first
+            self._parts.append(_Part(cache, own))
+            _check_same_encoder(self._parts[0].version, self._parts[-1].version)
         self._shard_numbers: dict[tuple[int, str], int] = {}
 
     def column(self, name: str) -> np.ndarray:
-        return np.concatenate([table[name].to_numpy() for table in self._tables])
+        return np.concatenate([part.table[name].to_numpy() for part in self._parts])
 
     def transitions(self) -> np.ndarray:
         """Of each episode. A last step that was padded with repeated frames does not count."""
@@ -85,12 +78,12 @@ class Catalogue:
 
     def series(self, name: str, kind: Kind, length: int, frameskip: int) -> Series:
         paces, origins = [], []
-        for cache, table in zip(self.caches, self._tables, strict=True):
-            alignment, time_stride = cache._manifest.alignment, cache._table["time_stride"][0].as_py()
+        for part in self._parts:
+            alignment, time_stride = part.version.manifest.alignment, part.version.table["time_stride"][0].as_py()
             first, second = alignment.steps(time_stride + 1, time_stride).tolist()
             rows = alignment.transition(first, second)
             paces.append({"steps": 1, "frames": len(rows) // alignment.rows_per_frame, "rows": len(rows)}[kind])
-            origins.append(np.full(len(table), rows.start * (kind == "rows")))
+            origins.append(np.full(len(part.table), rows.start * (kind == "rows")))
         if len(set(paces)) > 1:
             raise JobError(f"A step spans {some(map(str, paces))} rows of `{name}` in these caches. Set `fields`.")
         span = paces[0] * frameskip
@@ -107,20 +100,16 @@ class Catalogue:
         )
 
     def _member(self, name: str, member: str) -> pa.ChunkedArray:
-        parts = (
-            slices_of(table, _stored_name(cache, name))[member]
-            for cache, table in zip(self.caches, self._tables, strict=True)
-        )
-        return pa.chunked_array([part.combine_chunks() for part in parts])
+        return pa.chunked_array([part.member(name, member) for part in self._parts])
 
     def _shards(self, name: str) -> np.ndarray:
         numbers = []
-        for index, (cache, table) in enumerate(zip(self.caches, self._tables, strict=True)):
-            files = slices_of(table, _stored_name(cache, name))["file"].combine_chunks().dictionary_encode()
+        for index, part in enumerate(self._parts):
+            files = part.member(name, "file").dictionary_encode()
             for file in (names := files.dictionary.to_pylist()):
                 if (index, file) not in self._shard_numbers:
                     self._shard_numbers[index, file] = len(self.maps.shards)
-                    self.maps.shards.append(Shard(cache._version.folder, cache.version, self._mirrors[index], file))
+                    self.maps.shards.append(Shard(part.version.folder, part.cache.version, part.mirror, file))
             known = np.array([*(self._shard_numbers[index, file] for file in names), -1])
             numbers.append(known[files.indices.fill_null(-1).to_numpy()])
         return np.concatenate(numbers)
@@ -133,5 +122,19 @@ class Catalogue:
         return np.array([n for n, name in enumerate(self.ids) if n in numbers or name in names], np.int64)
 
 
-def _stored_name(cache: Cache, name: str) -> str:
-    return name if name in cache._manifest.fields else f"{name}.{cache.cameras[0]}"
+class _Part:
+    """The chosen episodes of one cache."""
+
+    def __init__(self, cache: Cache, positions: np.ndarray) -> None:
+        self.cache, (self.version, mirror) = cache, origin_of(cache)
+        self.mirror = mirror or (Mirror() if is_remote(self.version.folder.uri) else None)
+        self.table = self.version.table if len(positions) == len(cache) else self.version.table.take(positions)
+
+    def member(self, name: str, member: str) -> pa.Array:
+        stored = name if name in self.version.manifest.fields else f"{name}.{self.cache.cameras[0]}"
+        return slices_of(self.table, stored)[member].combine_chunks()
+
+
+def _check_same_encoder(first: Version, other: Version) -> None:
+    if differing := set(other.manifest.recipe.differences(first.manifest.recipe)) - _MAY_DIFFER:
+        raise JobError(f"{first.uri} and {other.uri} differ in their {some(sorted(differing))}. Use one encoder.")

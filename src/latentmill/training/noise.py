@@ -1,11 +1,12 @@
 """Random streams that follow from one seed, and differ between ranks, DataLoader workers and epochs."""
 
 import os
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
-from torch import distributed
+from torch import Tensor, distributed
 from torch.utils.data import get_worker_info
 
 _MOST_WORKERS = 1024
@@ -15,6 +16,13 @@ def rank_and_world() -> tuple[int, int]:
     if distributed.is_available() and distributed.is_initialized():
         return distributed.get_rank(), distributed.get_world_size()
     return int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
+
+
+@cache
+def _normal_quantiles() -> Tensor:
+    """65,536 equally likely values with mean 0 and variance 1. They reach 4.3 deviations."""
+    values = torch.special.ndtri((torch.arange(2**16, dtype=torch.float64, device="cpu") + 0.5) / 2**16)
+    return (values / values.std(correction=0)).float()
 
 
 class Noise:
@@ -49,6 +57,11 @@ class Noise:
             sequence = np.random.SeedSequence(self._entropy, spawn_key=key if any(key) else ())
             self._stream = (os.getpid(), times_set), np.random.default_rng(sequence)
         return self._stream[1]
+
+    def normal(self, shape: torch.Size) -> Tensor:
+        """Standard normal float32, each looked up by 16 random bits. `torch.randn` would be a third of a batch."""
+        bits = self.generator().bit_generator.random_raw(-(-shape.numel() // 4)).view(np.uint16)[: shape.numel()]
+        return _normal_quantiles().index_select(0, torch.from_numpy(bits.astype(np.int32))).view(shape)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_rank": rank_and_world()[0]}  # a spawned worker is in no process group

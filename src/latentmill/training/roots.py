@@ -76,12 +76,12 @@ def _from_files(root: str, suffix: str) -> list[np.ndarray]:
 
 
 def _from_cache(uri: str, suffix: str) -> list[np.ndarray]:
-    cache = Cache(Version.named(uri))
+    cache = Cache(version := Version.named(uri))
     if suffix:
         raise ValueError(f"{uri} is a published dataset, which has one set of latents. Leave `latent_suffix` out.")
     if absent := [name for name in _NAMES if name not in cache.fields]:
         raise FileNotFoundError(f"{cache.uri} has no {some(absent)}. Use `latentmill.Windows` for other fields.")
-    if cache._manifest.alignment != Alignment() or cache.episodes["length"].nunique() > 1:
+    if version.manifest.alignment != Alignment() or cache.episodes["length"].nunique() > 1:
         raise ValueError(
             f"{cache.uri} has episodes of several lengths, or another alignment. Use `latentmill.Windows`."
         )

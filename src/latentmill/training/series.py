@@ -12,6 +12,7 @@ from latentmill.store.records import Field
 from latentmill.training.shard_maps import ShardMaps
 
 _LARGE_ROW_BYTES = 512  # beyond which it pays not to copy the rows that a window skips
+_SLICES_PER_CALL = 16  # that Python cuts in the time of one call into NumPy
 
 
 @dataclass
@@ -35,15 +36,14 @@ class Series:
     def gather(self, maps: ShardMaps, episodes: np.ndarray, starts: np.ndarray) -> np.ndarray:
         """[B, *shape, *field.shape], in memory of its own."""
         shards = self.shard[episodes]
-        files = self._checked(maps, episodes, set(shards.tolist()))
+        files = self._checked(maps, episodes, numbers := set(shards.tolist()))
         at = self.offset[episodes] + (self.origin[episodes] + starts * self.pace) * self._row_bytes
         rows, skip = math.prod(self.shape), self.skip
         size = ((rows - 1) * skip + 1) * self._row_bytes
         if skip > 1 and self._row_bytes > _LARGE_ROW_BYTES:
             at = (at[:, None] + np.arange(rows) * skip * self._row_bytes).ravel()
             shards, size, skip = shards.repeat(rows), self._row_bytes, 1
-        # Joining slices costs the same whether a batch comes from one shard or from hundreds.
-        data = bytearray().join([files[n][a : a + size] for n, a in zip(shards.tolist(), at.tolist(), strict=True)])
+        data = _copied(files, numbers, shards, at, size)
         values = np.frombuffer(data, self.field.dtype).reshape(len(episodes), -1, *self.field.shape)[:, ::skip]
         return np.ascontiguousarray(values).reshape(len(episodes), *self.shape, *self.field.shape)
 
@@ -60,7 +60,7 @@ class Series:
         for number in shards if maps.limit else ():
             if maps.is_new_copy(number, id(self)):  # it was evicted and fetched again, so it is not what was checked
                 is_checked[self.shard == number] = False
-        for episode in np.unique(episodes[~is_checked[episodes]]):
+        for episode in set(episodes[~is_checked[episodes]].tolist()):
             number = int(self.shard[episode])
             if not (self._is_sound(files[number], episode) or self._is_sound(maps.refetch(number), episode)):
                 folder, _, _, file = maps.shards[number]
@@ -73,3 +73,20 @@ class Series:
 
     def _slice(self, file: memoryview, episode: int) -> memoryview:
         return file[self.offset[episode] : self.offset[episode] + self.size[episode]]
+
+
+def _copied(
+    files: dict[int, memoryview], numbers: set[int], shards: np.ndarray, at: np.ndarray, size: int
+) -> bytearray | np.ndarray:
+    """`size` bytes from each offset in each shard, end to end. `numbers` are the distinct shards."""
+    if len(numbers) * _SLICES_PER_CALL > len(at):
+        return bytearray().join([files[n][a : a + size] for n, a in zip(shards.tolist(), at.tolist(), strict=True)])
+    data = np.empty(len(at), f"V{size}")
+    for number in numbers:
+        # An item that starts at every byte, so that one index copies them all.
+        items = np.ndarray(len(files[number]) - size + 1, data.dtype, files[number], strides=1)
+        if len(numbers) == 1:
+            return items[at]
+        own = shards == number
+        data[own] = items[at[own]]
+    return data
