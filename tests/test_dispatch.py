@@ -30,6 +30,7 @@ class Threads:
 
     def __init__(self, **behaviours):
         self.slots, self.behaviours, self.statuses = dict.fromkeys(behaviours, 1), behaviours, {}
+        self.threads = []
 
     def start(self, pool, ticket):
         def work():
@@ -41,7 +42,8 @@ class Threads:
 
         self.statuses[ticket.child] = Status("running" if self.behaviours[pool] else "waiting")
         if self.behaviours[pool]:
-            threading.Thread(target=work, daemon=True).start()
+            self.threads.append(threading.Thread(target=work, daemon=True))
+            self.threads[-1].start()
 
     def poll(self, children):
         return {child: self.statuses[child] for child in children}
@@ -69,7 +71,11 @@ def ends(state, worker, shard, on=None):
 
 def run_on(crew, spec):
     steps = Steps(lambda plan: dispatch.dispatch(plan, crew, lambda finished: None))
-    return run_job(load_job(spec), Request(), steps).datasets["set"]
+    try:
+        return run_job(load_job(spec), Request(), steps).datasets["set"]
+    finally:
+        for thread in crew.threads:
+            thread.join()
 
 
 @pytest.fixture
@@ -104,6 +110,14 @@ def test_a_posted_plan_comes_back_the_same(tmp_path, out):
         assert board.Board.find(posted.ticket("child")).plan == plan
     assert board.Board.find(posted.ticket("late")) is None
     assert posted.claim("late") is None
+
+
+def test_a_child_that_claims_as_the_round_ends_gets_nothing_and_leaves_nothing(spec, out, monkeypatch):
+    plan, create = make_plan(load_job(spec), Request(), "run"), Folder.create
+    posted = board.Board.post(plan, [plan.episodes], 0)
+    monkeypatch.setattr(Folder, "create", lambda *arguments: posted.close() or create(*arguments))
+    assert posted.claim("late") is None
+    assert not Folder(str(out / "set")).list("plans")
 
 
 @pytest.mark.parametrize("bad", [None, *(partial(ends, state) for state in ("killed", "failed", "refused"))])

@@ -41,6 +41,9 @@ class Folder:
         paths = {file.uri.removeprefix(self._root + "/"): file for file in files}
         return {path: file for path, file in paths.items() if _PATH.fullmatch(path)}
 
+    def has(self, path: str) -> bool:
+        return storage_of(self._root).stat(self.locate(path)) is not None
+
     def read(self, path: str, start: int = 0, size: int | None = None) -> bytes:
         try:
             return storage_of(self._root).read(self.locate(path), start, size)

@@ -62,7 +62,7 @@ class Board:
         except DamageError:
             if not folder.list("log"):
                 raise JobError(f"This worker cannot see {ticket.dataset}. Mount it, or use an s3:// store.") from None
-            if ticket.posting.path in folder.list("plans"):
+            if folder.has(ticket.posting.path):
                 raise
             return None
         return cls(folder, ticket.posting, TypeAdapter(_Posting).validate_json(data))
@@ -76,7 +76,11 @@ class Board:
         if self._file.path not in listed:
             return None
         free = (index for index in range(len(self.shards)) if self._mark(index, "claim") not in listed)
-        return next((index for index in free if self._folder.create(self._mark(index, "claim"), child.encode())), None)
+        index = next((index for index in free if self._folder.create(self._mark(index, "claim"), child.encode())), None)
+        if index is not None and not self._folder.has(self._file.path):  # the round ended since the listing
+            self._folder.delete({self._mark(index, "claim")})
+            return None
+        return index
 
     def finish(self, index: int) -> None:
         self._folder.create(self._mark(index, "done"), b"done")
