@@ -177,6 +177,7 @@ FAMILIES = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:.*too short for a window")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_has_a_page_parity_windows_and_a_live_encoder(page, reference, tmp_path, out, family):
     source, weights, options, expected = FAMILIES[family]
@@ -191,12 +192,10 @@ def test_each_family_has_a_page_parity_windows_and_a_live_encoder(page, referenc
     assert command("verify", report.uri, "--parity", 1).exit_code == 0
 
     cache, version = latentmill.open(report.uri), Version.named(report.uri)
-    frames = SourceFrames(job_of(version, None)).read(
-        cache.episode_ids[0], cache.cameras[0], range(version.rows[0].length)
-    )
+    source = SourceFrames(job_of(version, None))
+    frames = source.read(cache.episode_ids[0], cache.cameras[0], range(version.rows[0].length))
     window = latentmill.Windows(cache, 1, sample=False)[0]
     for name, values in cache.encoder()(np.stack(list(frames.values()))).items():
-        np.testing.assert_allclose(
-            values, cache[0][name], atol=0.02 * cache[0][name].std() * (name != "tokens"), strict=True
-        )
+        allowed = 0.02 * cache[0][name].std(dtype=float) * (name != "tokens")
+        np.testing.assert_allclose(values, cache[0][name], atol=allowed, strict=True)
         np.testing.assert_array_equal(window[name], cache[window["episode"]][name][:2])
