@@ -45,9 +45,9 @@ def encode(
             return dispatch(plan, Children(client, loaded.deploy.pools, overlap.trim), progress.show_finished)
 
         fleet = Steps(fan_out, steps.plan, steps.publish)
-        return (
-            _run(loaded, request, dry_run, fleet) if dry_run or as_name else _run_and_announce(loaded, request, fleet)
-        )
+        if dry_run or as_name:
+            return _run(loaded, request, dry_run, fleet)
+        return _run_and_announce(loaded, request, fleet)
 
 
 @flow(name="encode-shards", persist_result=False)

@@ -74,16 +74,14 @@ def test_every_key_of_every_item(root, roots):
 
 def test_draws_have_the_right_moments_and_never_repeat(root, roots):
     mu, logvar, *_ = arrays(roots)
-    z = torch.utils.data.default_collate(LatentSequenceDataset(root, 4, seed=1).__getitems__([-1] * 20_000))[
-        "z"
-    ].numpy()
+    repeated = LatentSequenceDataset(root, 4, seed=1).__getitems__([-1] * 20_000)
+    z = torch.utils.data.default_collate(repeated)["z"].numpy()
     np.testing.assert_allclose(z.var(0), np.exp(logvar[3, 8:12]), rtol=0.05)
     np.testing.assert_allclose((z.mean(0) - mu[3, 8:12]) / np.exp(logvar[3, 8:12] / 2), 0, atol=0.03)
     np.testing.assert_allclose(LatentSequenceDataset(root, 4, use_mean=True)[-1]["z_next"], mu[3, 9:], atol=1e-4)
     loader = make_seq_loader(root, 12, 1, False, seed=1, num_workers=2)
-    noise = [
-        (batch["z"][0, 0] - mu[e, 0]) / np.exp(logvar[e, 0] / 2) for _ in range(2) for e, batch in enumerate(loader)
-    ]
+    firsts = [(e, batch["z"][0, 0].numpy()) for _ in range(2) for e, batch in enumerate(loader)]
+    noise = [(z - mu[e, 0]) / np.exp(logvar[e, 0] / 2) for e, z in firsts]
     assert len({round(float(values[0]), 2) for values in noise}) == 8
 
 

@@ -135,9 +135,8 @@ def image_vae():
 def test_diffusers_gives_an_image_vae_s_unscaled_posterior(tmp_path):
     (vae := image_vae().eval()).save_pretrained(tmp_path / "pipeline/vae")
     frames = scenes(3, (16, 24))
-    cache = encode(tmp_path, frames, a={"encoder": "diffusers", "weights": tmp_path / "pipeline", "subfolder": "vae"})[
-        "a"
-    ]
+    dataset = {"encoder": "diffusers", "weights": tmp_path / "pipeline", "subfolder": "vae"}
+    cache = encode(tmp_path, frames, a=dataset)["a"]
     posterior = vae.encode(torch.from_numpy(frames).permute(0, 3, 1, 2) / 127.5 - 1).latent_dist
     np.testing.assert_allclose(cache[0]["mu"], posterior.mean.flatten(2).mT, atol=1e-4)
     np.testing.assert_allclose(cache[0]["logvar"], posterior.logvar.flatten(2).mT, atol=1e-4)

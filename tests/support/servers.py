@@ -20,9 +20,8 @@ class S3Server:
 
     @property
     def client(self):
-        config = Config(
-            retries={"total_max_attempts": 1}, read_timeout=60
-        )  # SeaweedFS stalls once, soon after its start
+        # SeaweedFS stalls once, soon after its start.
+        config = Config(retries={"total_max_attempts": 1}, read_timeout=60)
         return boto3.client("s3", endpoint_url=self.endpoint, config=config)
 
     def new_prefix(self, monkeypatch):

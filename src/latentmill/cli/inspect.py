@@ -27,7 +27,10 @@ def inspect(source: str, overrides: dict[str, object], as_json: bool) -> None:
     from latentmill.pipeline.jobs import load_job, short_job
 
     found = inspection.inspect(load_job(short_job(source, "vit", None, "unused"), overrides).source)
-    click.echo(json.dumps(asdict(found))) if as_json else say(_lines(found))
+    if as_json:
+        click.echo(json.dumps(asdict(found)))
+    else:
+        say(_lines(found))
 
 
 def _lines(found: "Inspection") -> Iterator[str]:
@@ -37,9 +40,8 @@ def _lines(found: "Inspection") -> Iterator[str]:
     rows.append(("alignment", f"assumed {found.alignment}: {_ALIGNMENTS[found.alignment]}"))
     rows += [("camera", f"{name}  {height} x {width}") for name, (height, width) in found.cameras.items()]
     rows += [("column", f"{name}  {kind}") for name, kind in found.columns.items()]
-    yield from table(
-        [*rows, *([("task", found.task)] if found.task else []), ("opened", count(found.sampled, "episode"))]
-    )
+    rows += [("task", found.task)] if found.task else []
+    yield from table([*rows, ("opened", count(found.sampled, "episode"))])
     if found.unreadable:
         yield from ("", f"{count(len(found.unreadable), 'episode')} would fail: {some(found.unreadable)}")
         yield from (f"  {name}: {why}" for name, why in list(found.unreadable.items())[:MOST_UNREADABLE_SHOWN])

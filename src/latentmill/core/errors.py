@@ -45,6 +45,10 @@ class DamageError(Error):
     """A stored file is missing, or is not what was written."""
 
 
+class ChangedError(Error):
+    """The weights, code or job that made a version are no longer what they were."""
+
+
 class BlockedError(Error):
     """A check on a dataset as a whole failed, so it was not published."""
 
@@ -61,9 +65,8 @@ def raise_if_machine_fault(error: BaseException, doing: str) -> None:
     while link is not None:
         if isinstance(link, MachineError):
             raise link
-        if isinstance(link, MemoryError | ImportError) or (
-            isinstance(link, OSError) and link.errno not in _DATA_ERRNOS
-        ):
+        is_from_system = isinstance(link, OSError) and link.errno not in _DATA_ERRNOS
+        if is_from_system or isinstance(link, MemoryError | ImportError):
             raise MachineError(f"{doing} failed: {describe(link)}. Mend that on this machine and run again.") from error
         link = link.__cause__ or link.__context__
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from latentmill.core.errors import Error, JobError
+from latentmill.core.errors import ChangedError, JobError
 from latentmill.core.hashing import hash_bytes
 from latentmill.core.pixels import to_rgb
 from latentmill.core.storage import resolve
@@ -32,35 +32,32 @@ class LiveEncoder:
             )
         if recipe.encoder == "python":
             _check_factory(manifest, trust)
-        self.device = choose_device(None if device is None else str(device))
+        self._device = choose_device(None if device is None else str(device))
         # Any arithmetic that `auto` chose is within its tolerance of float32.
-        is_native = recipe.precision in native_precisions(self.device)
-        self.recipe = recipe if is_native else recipe.model_copy(update={"precision": "float32"})
-        self.encoder = Model(recipe, _checked_weights(manifest, weights, trust), manifest.job_folder).load()
+        is_native = recipe.precision in native_precisions(self._device)
+        self._recipe = recipe if is_native else recipe.model_copy(update={"precision": "float32"})
+        self._encoder = Model(recipe, _checked_weights(manifest, weights, trust), manifest.job_folder).load()
 
     def __call__(self, frames: Any, **columns: Any) -> dict[str, np.ndarray]:
         """`frames` are uint8 (T, H, W, 3) as the source stores them. `columns` are any that the encoder reads."""
         frames = _as_array(frames)
         if frames.dtype != np.uint8 or frames.ndim != 4 or frames.shape[3] != 3 or not frames.size:
             raise JobError(f"The frames are {frames.dtype} {frames.shape}. Give uint8 (T, H, W, 3).")
-        rgb = to_rgb(frames, self.recipe.pixels.model_copy(update={"channels": "last"}))
-        return self.encode(rgb, {name: _as_array(values) for name, values in columns.items()})
-
-    def encode(self, rgb: np.ndarray, columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        rgb = to_rgb(frames, self._recipe.pixels.model_copy(update={"channels": "last"}))
         # A runner changes torch's threads and TF32 while it is open, and the caller's own model should not notice.
-        with closing(Runner(self.encoder, self.recipe, self.device, one_lane=True)) as runner:
-            track = runner.track(len(rgb), columns)
+        with closing(Runner(self._encoder, self._recipe, self._device, one_lane=True)) as runner:
+            track = runner.track(len(rgb), {name: _as_array(values) for name, values in columns.items()})
             track.feed(rgb)
             runner.flush()
-            return {name: self.encoder.as_stored(values) for name, values in track.result().items()}
+            return {name: self._encoder.as_stored(values) for name, values in track.result().items()}
 
 
 def _check_factory(manifest: Manifest, trust: bool) -> None:
     factory = manifest.recipe.options["factory"]
     if not trust:
-        raise JobError(f"This version's encoder is the Python code {factory}. To run it, pass `trust=True`, or --job.")
+        raise JobError(f"This version's encoder is the Python code {factory}. To run it, pass `trust=True`.")
     if hash_bytes((source := find_source(factory, manifest.job_folder)).read_bytes()) != manifest.recipe.code:
-        raise Error(f"{source} has changed since this version was encoded. Restore it, or run the job again.")
+        raise ChangedError(f"{source} has changed since this version was encoded. Restore it, or run the job again.")
 
 
 def _checked_weights(manifest: Manifest, named: str | os.PathLike[str] | None, trust: bool) -> Weights | None:
@@ -68,7 +65,7 @@ def _checked_weights(manifest: Manifest, named: str | os.PathLike[str] | None, t
         return None
     found = locate(origin, FAMILIES[manifest.recipe.encoder], manifest.subfolder, trust)
     if found.sha256 != manifest.recipe.weights:
-        raise Error(
+        raise ChangedError(
             f"The weights {origin} are not those that encoded this version: their hash is {found.sha256[:12]}, and not "
             f"{str(manifest.recipe.weights)[:12]}. Name the original weights, or run the job again."
         )

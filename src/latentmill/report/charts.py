@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from latentmill.core.statistics import by_channel, is_constant
+from latentmill.core.statistics import Moments, by_channel, is_constant
 from latentmill.core.text import count, some
 from latentmill.report.sample import Sampled, spread
 from latentmill.store.records import Manifest
@@ -33,30 +33,16 @@ def histogram(title: str, values: np.ndarray) -> Chart:
 
 
 def latent_charts(manifest: Manifest, sample: Sequence[Sampled]) -> Iterator[Chart]:
+    def sampled(name: str) -> np.ndarray:
+        return by_channel(np.concatenate([episode.fields[name] for episode in sample]))
+
     for name, _ in sample[0].row.latents():
-        values = by_channel(np.concatenate([episode.fields[name] for episode in sample]))
         if vocabulary := manifest.fields[name].vocabulary:
-            uses = np.bincount(values.ravel().astype(np.int64), minlength=vocabulary)
-            shares = uses[uses > 0] / uses.sum()
-            note = (
-                f"{len(shares):,} of {vocabulary:,} codes are used. Perplexity: {np.exp(-shares @ np.log(shares)):.1f}."
-            )
-            yield _ranked(f"{name}: codebook use", uses, "code", note)
-        elif name.startswith("logvar."):
-            mu = by_channel(np.concatenate([episode.fields["mu" + name[6:]] for episode in sample]))
-            nats = (np.square(mu, dtype=float) + np.exp(values, dtype=float) - 1 - values).mean(0) / 2
-            note = (
-                f"{nats.sum():.3g} nats in all. {count(int((nats < IDLE_NATS).sum()), 'dimension')} under {IDLE_NATS}."
-            )
-            yield _ranked(f"{name[7:]}: KL per dimension", nats, "dimension", note)
+            yield _codebook_use(name, sampled(name), vocabulary)
+        elif (camera := name.removeprefix("logvar.")) != name:
+            yield _divergence(camera, sampled(f"mu.{camera}"), sampled(name))
         else:
-            moments = manifest.statistics[name].moments()
-            std = np.sqrt(moments.variance)
-            dead = np.flatnonzero(is_constant(moments.mean, std) | (std < DEAD * np.median(std)))
-            note = f"{len(dead):,} of {len(std):,} dimensions are dead" + (
-                f": {some(map(str, dead))}." if len(dead) else "."
-            )
-            yield _ranked(f"{name}: spread per dimension", std, "dimension", note)
+            yield _deviation(name, manifest.statistics[name].moments())
 
 
 def action_charts(manifest: Manifest, sample: Sequence[Sampled]) -> list[Chart]:
@@ -66,6 +52,27 @@ def action_charts(manifest: Manifest, sample: Sequence[Sampled]) -> list[Chart]:
             columns = by_channel(np.concatenate(parts)).T
             charts += [histogram(f"{name}[{n}]" if field.shape else name, column) for n, column in enumerate(columns)]
     return charts[:MOST_ACTION_COLUMNS]
+
+
+def _codebook_use(name: str, tokens: np.ndarray, vocabulary: int) -> Chart:
+    uses = np.bincount(tokens.ravel().astype(np.int64), minlength=vocabulary)
+    shares = uses[uses > 0] / uses.sum()
+    note = f"{len(shares):,} of {vocabulary:,} codes are used. Perplexity: {np.exp(-shares @ np.log(shares)):.1f}."
+    return _ranked(f"{name}: codebook use", uses, "code", note)
+
+
+def _divergence(camera: str, mu: np.ndarray, logvar: np.ndarray) -> Chart:
+    nats = (np.square(mu, dtype=float) + np.exp(logvar, dtype=float) - 1 - logvar).mean(0) / 2
+    note = f"{nats.sum():.3g} nats in all. {count(int((nats < IDLE_NATS).sum()), 'dimension')} under {IDLE_NATS}."
+    return _ranked(f"{camera}: KL per dimension", nats, "dimension", note)
+
+
+def _deviation(name: str, moments: Moments) -> Chart:
+    std = np.sqrt(moments.variance)
+    dead = np.flatnonzero(is_constant(moments.mean, std) | (std < DEAD * np.median(std)))
+    named = f": {some(map(str, dead))}" if len(dead) else ""
+    note = f"{len(dead):,} of {len(std):,} dimensions are dead{named}."
+    return _ranked(f"{name}: spread per dimension", std, "dimension", note)
 
 
 def _ranked(title: str, values: np.ndarray, noun: str, note: str) -> Chart:

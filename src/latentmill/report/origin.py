@@ -6,7 +6,7 @@ from contextlib import closing
 
 import numpy as np
 
-from latentmill.core.errors import Error, JobError
+from latentmill.core.errors import ChangedError, JobError
 from latentmill.core.job import Job
 from latentmill.core.text import some
 from latentmill.pipeline.blame import blaming
@@ -42,7 +42,7 @@ def check_recipe(version: Version, job: Job) -> None:
     spec = job.datasets[NAME]
     if differences := recipe_of(spec, job, find_weights(spec)).differences(version.manifest.recipe):
         cause = f"The weights {spec.weights} were replaced" if "weights" in differences else "The job has changed"
-        raise Error(
+        raise ChangedError(
             f"{cause} since {version.uri} was published: it differs in {', '.join(differences)}. "
             "Restore what it was made with, or run the job again."
         )

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from latentmill.core.errors import BlockedError, Error, JobError
+from latentmill.core.errors import BlockedError, ChangedError, JobError
 from latentmill.core.job import Checks, Request
 from latentmill.encoders.precision import MAX_ERROR
 from latentmill.pipeline.listing import Listing
@@ -31,6 +31,21 @@ class Parity:
     problems: list[str] = field(default_factory=list)
 
 
+@dataclass
+class _Stored:
+    """One source episode in a version."""
+
+    version: Version
+    rows: list[Row]
+
+    @property
+    def outline(self) -> list[tuple[int, set[str]]]:
+        return [(row.length, set(row.slices)) for row in self.rows]
+
+    def read(self, name: str) -> np.ndarray:
+        return np.concatenate([read_slice(self.version.folder, row.slices[name]) for row in self.rows])
+
+
 def check_parity(version: Version, episodes: int, job_file: str | None) -> Parity:
     recipe, job = version.manifest.recipe, job_of(version, job_file)
     if recipe.encoder == "python" and not job_file:
@@ -40,9 +55,7 @@ def check_parity(version: Version, episodes: int, job_file: str | None) -> Parit
     parity = Parity(BFLOAT16_TOLERANCE if recipe.precision == "bfloat16" else TOLERANCE)
     try:
         check_recipe(version, job)
-    except JobError:
-        raise
-    except Error as error:
+    except ChangedError as error:
         parity.problems.append(str(error))
         return parity
     published, listed = by_episode(version.rows), Listing(job.source).episodes
@@ -57,7 +70,7 @@ def check_parity(version: Version, episodes: int, job_file: str | None) -> Parit
             parity.problems.append(f"Encoded again, {str(error).partition('was not published: ')[2]}")
             return parity
         for episode, rows in by_episode(again.rows).items():
-            _compare(parity, episode, (version, published[episode]), (again, rows))
+            _compare(parity, episode, _Stored(version, published[episode]), _Stored(again, rows))
     return parity
 
 
@@ -67,33 +80,29 @@ def _encode(plan: Plan) -> list[str]:
     return []
 
 
-def _compare(parity: Parity, episode: str, old: tuple[Version, list[Row]], new: tuple[Version, list[Row]]) -> None:
-    if [row.length for row in old[1]] != [row.length for row in new[1]] or old[1][0].slices.keys() != new[1][
-        0
-    ].slices.keys():
+def _compare(parity: Parity, episode: str, old: _Stored, new: _Stored) -> None:
+    if old.outline != new.outline:
         parity.problems.append(f"Episode {episode} has other frames or fields in the source now. Run the job again.")
         return
     errors = dict(_errors(old, new))
     parity.errors[episode] = error = max(errors.values())
     if not error <= parity.tolerance:
-        cause = "Its source has changed" if old[1][0].content != new[1][0].content else "Its frames are the same"
+        cause = "Its source has changed" if old.rows[0].content != new.rows[0].content else "Its frames are the same"
         worst = max(errors, key=errors.__getitem__)
         parity.problems.append(
             f"Episode {episode}: `{worst}` is off by {error:.1%}. {cause}. Run the job with --force."
         )
 
 
-def _errors(old: tuple[Version, list[Row]], new: tuple[Version, list[Row]]) -> Iterator[tuple[str, float]]:
+def _errors(old: _Stored, new: _Stored) -> Iterator[tuple[str, float]]:
     """For latents, the RMS error beyond rounding over their spread. For all else, the share that differs."""
-    for name, first in old[1][0].slices.items():
-        stored, exact = (
-            np.concatenate([read_slice(v.folder, row.slices[name]) for row in rows]) for v, rows in (old, new)
-        )
+    for name, first in old.rows[0].slices.items():
+        stored, exact = old.read(name), new.read(name)
         if first.field.role != "latent" or stored.shape != exact.shape:
             yield name, float(stored.tobytes() != exact.tobytes())
         elif stored.dtype.kind != "f":
             yield name, float(np.mean(stored != exact))
         else:
             beyond = np.maximum(np.abs(stored - exact) - np.abs(np.spacing(stored)), 0)
-            variance = old[0].manifest.statistics[name].moments().variance.mean()
+            variance = old.version.manifest.statistics[name].moments().variance.mean()
             yield name, float(np.sqrt(np.mean(np.square(beyond, dtype=float)) / max(variance, 1e-12)))

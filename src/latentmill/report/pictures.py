@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from latentmill.core.errors import Error
+from latentmill.core.errors import ChangedError, Error
 from latentmill.core.job import Job
 from latentmill.encoders.encoder import Model
 from latentmill.encoders.resize import Resize
@@ -47,9 +47,8 @@ class Pictures:
         for (episode, camera), frames in wanted.items():
             with suppress(Error, KeyError):
                 for index, rgb in source.read(episode, camera, frames).items():
-                    self.found[Shot(episode, camera, index)] = _data_uri(
-                        resize(torch.from_numpy(rgb).permute(2, 0, 1)[None])
-                    )
+                    seen = resize(torch.from_numpy(rgb).permute(2, 0, 1)[None])
+                    self.found[Shot(episode, camera, index)] = _data_uri(seen)
         if any(stamps.get(episode) != version.stamps[episode] for episode, _ in wanted):
             self.notes.append("Some of these episodes' files are gone, or were moved or written since this version.")
 
@@ -60,7 +59,7 @@ class Pictures:
             if recipe.encoder != "python":  # whose code is never needed here, and so never run
                 return Model(recipe, find_weights(job.datasets[NAME]), job.folder).load().resize
         except Error as error:
-            if type(error) is Error:
+            if isinstance(error, ChangedError):
                 self.warnings.append(str(error))
             if recipe.encoder != "python":
                 self.notes.append(f"The frames are shown without the model's own resizing. {error}")

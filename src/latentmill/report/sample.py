@@ -42,10 +42,8 @@ def features(sample: Sequence[Sampled], name: str) -> list[np.ndarray]:
         flat = [codes[tokens.astype(np.int64) % len(codes)].reshape(len(tokens), -1) for tokens in flat]
     if (width := flat[0].shape[1]) <= MOST_FEATURES:
         return [values.astype(np.float32) for values in flat]
-    signs, edges = (
-        random.choice(np.array([-1, 1], np.float32), width),
-        np.arange(MOST_FEATURES) * width // MOST_FEATURES,
-    )
+    signs = random.choice(np.array([-1, 1], np.float32), width)
+    edges = np.arange(MOST_FEATURES) * width // MOST_FEATURES
     return [np.add.reduceat(values * signs, edges, axis=1) for values in flat]
 
 

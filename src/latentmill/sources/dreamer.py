@@ -78,9 +78,8 @@ class DreamerChunks(Source):
             parts.append(assemble(self.spec, own, file.uri))
             start, left = 0, left - len(own["is_first"])
         cameras = {name: _joined([part.cameras[name] for part in parts]) for name in parts[0].cameras}
-        return Episode(
-            cameras, {key: np.concatenate([part.columns[key] for part in parts]) for key in parts[0].columns}
-        )
+        columns = {key: np.concatenate([part.columns[key] for part in parts]) for key in parts[0].columns}
+        return Episode(cameras, columns)
 
     def _content(self, file: FileInfo) -> dict[str, Array]:
         """Keys with a slash hold the agent's own state."""

@@ -55,9 +55,8 @@ class ReplayBuffer(Source):
             if files[key].uri.endswith(_METADATA):
                 cameras[name] = self.array(files[key]).rows.frames(rows)
             else:  # a real robot's video runs faster than its rows, whose even step picks the frames
-                step = (
-                    float(np.median(np.diff(self.array(files["timestamp"]).rows.array(rows)))) if len(rows) > 1 else 1
-                )
+                steps = np.diff(self.array(files["timestamp"]).rows.array(rows))
+                step = float(np.median(steps)) if len(steps) else 1
                 cameras[name] = video.frames_at(files[key], video.Timing(np.arange(len(rows)) * step, step))
         return Episode(cameras, selection.load(lambda key: self.array(files[key]).rows.array(rows)))
 

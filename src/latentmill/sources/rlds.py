@@ -94,12 +94,9 @@ class Rlds(Source):
                 for split in described["splits"]:
                     lengths, words = split["shardLengths"], {"DATASET": described["name"], "SPLIT": split["name"]}
                     name = partial(split.get("filepathTemplate", _TEMPLATE).format, FILEFORMAT="tfrecord", **words)
-                    paths = [
-                        posixpath.join(
-                            folder, name(SHARD_X_OF_Y=f"{n:05d}-of-{len(lengths):05d}", SHARD_INDEX=f"{n:05d}")
-                        )
-                        for n in range(len(lengths))
-                    ]
+                    numbers = (f"{n:05d}" for n in range(len(lengths)))
+                    names = (name(SHARD_X_OF_Y=f"{n}-of-{len(lengths):05d}", SHARD_INDEX=n) for n in numbers)
+                    paths = [posixpath.join(folder, own) for own in names]
                     if any(path in tree.files for path in paths):
                         yield from ((path, split["name"], int(n)) for path, n in zip(paths, lengths, strict=True))
                     else:  # people often download only the split that they train on

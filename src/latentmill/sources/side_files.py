@@ -38,9 +38,8 @@ class SideFiles:
         return own or (self._by_lower_part[lower] if lower and "video" in top.lower() else [])
 
     def named_by_job(self, episode: str) -> str:
-        return (
-            self._tree.side_pattern(self._spec).replace("{id}", episode).replace("{name}", posixpath.basename(episode))
-        )
+        pattern = self._tree.side_pattern(self._spec)
+        return pattern.replace("{id}", episode).replace("{name}", posixpath.basename(episode))
 
 
 def read_side_files(files: Sequence[FileInfo], episode: str, spec: SourceSpec) -> dict[str, Array]:
