@@ -3,6 +3,9 @@
 import os
 import tempfile
 import time
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import h5py
@@ -192,18 +195,35 @@ def export_first(source: Path, weights: Path) -> float:
     return report.datasets["set"].seconds["loading"]
 
 
+def onnx_product(matrix: np.ndarray) -> Callable[[], object]:
+    import onnx
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    model = onnx.parser.parse_model(
+        '<ir_version: 9, opset_import: ["": 18]> product (float[N, N] x) => (float[N, N] y) { y = MatMul(x, weights) }'
+    )
+    model.graph.initializer.append(onnx.numpy_helper.from_array(matrix, "weights"))
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = len(os.sched_getaffinity(0))
+    return partial(onnxruntime.InferenceSession(model.SerializeToString(), options).run, None, {"x": matrix})
+
+
 def matmul_rate(device: str) -> float:
-    """FLOP/s: the best over sizes and, on a CPU, over both of PyTorch's libraries. In float16 on a GPU."""
+    """FLOP/s: the best over sizes and, on a CPU, over PyTorch's two libraries and ONNX Runtime. In float16 on a GPU."""
     import torch
 
     rates = []
     for size in (1024, 2048) if device == "cpu" else (4096, 8192):
         a = torch.randn(size, size, device=device, dtype=torch.float32 if device == "cpu" else torch.float16)
-        for x in (a, a.to_mkldnn()) if device == "cpu" else (a,):
+        products = [
+            partial(torch.nn.functional.linear, x, x) for x in ((a, a.to_mkldnn()) if device == "cpu" else (a,))
+        ]
+        for product in products + ([onnx_product(a.numpy())] if device == "cpu" and find_spec("onnxruntime") else []):
             for _ in range(5):
                 with stopwatch() as seconds:
                     for _ in range(4):
-                        torch.nn.functional.linear(x, x)
+                        product()
                     getattr(torch, a.device.type).synchronize()
                 rates.append(4 * 2 * size**3 / seconds[0])
     return max(rates)

@@ -4,11 +4,12 @@ import h5py
 import numpy as np
 import onnxruntime
 import pytest
+import transformers
 
 import latentmill
 from latentmill.encoders import onnx
 from support.calls import job, joined, run
-from support.data import write_hdf5
+from support.data import draw_many, write_hdf5
 
 
 @pytest.fixture
@@ -42,6 +43,21 @@ def test_only_a_long_job_exports_and_later_ones_use_that(encode, tmp_path, monke
     latents, batches = encode()
     np.testing.assert_array_equal(latents, expected)
     assert (batches, cached.exists(), "ONNX Runtime is not used" in caplog.text) == (0, False, True)
+
+
+def test_a_vit_s_patches_are_the_same_on_both_runtimes(tmp_path, out, monkeypatch, caplog):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    sizes = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 7, "image_size": 28}
+    config = transformers.Dinov2WithRegistersConfig(initializer_range=0.2, **sizes)
+    for part in (transformers.Dinov2WithRegistersModel(config), transformers.ViTImageProcessorPil()):
+        part.save_pretrained(tmp_path / "model")
+    dataset = {"encoder": "vit", "weights": tmp_path / "model", "output": "patches", "resize": [21, 35]}
+    spec = job(write_hdf5(tmp_path / "a.h5", draw_many(8)), out, dataset | {"dtype": "float32", "precision": "float32"})
+    latents = []
+    for seconds in (1e9, 0):
+        monkeypatch.setattr(onnx, "SECONDS_THAT_REPAY_AN_EXPORT", seconds)
+        latents.append(latentmill.open(run(spec, force=True, device="cpu", batch_size=4).uri)[0]["latents"])
+    assert 0 < np.abs(latents[0] - latents[1]).max() < 1e-4, caplog.text  # equal bits would mean one runtime
 
 
 def test_tokens_are_the_same_on_both_runtimes(reference, tmp_path, out, monkeypatch):

@@ -45,7 +45,7 @@ def load(model: Model) -> Encoder:
     projector = _projector(checkpoint, f"{prefix}projector.net", config.get("projector"), shape.hidden_size)
     checkpoint.check_all_used(f"{prefix}projector.", but=("num_batches_tracked",))
     resize = Resize((shape.image_size, shape.image_size)).overridden(recipe)
-    return Encoder(Lewm(backbone, projector), resize, batch_pixels=BATCH_PIXELS, suits_onnx=encoder["size"] == "tiny")
+    return Encoder(Lewm(backbone, projector), resize, batch_pixels=BATCH_PIXELS, suits_onnx=shape.suits_onnx)
 
 
 def _projector(checkpoint: Checkpoint, name: str, config: dict[str, Any] | None, width: int) -> nn.Module:

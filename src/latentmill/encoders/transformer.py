@@ -1,5 +1,6 @@
 """A vision transformer for inference: ViT and DINOv2, under the tensor names of transformers 4 or 5."""
 
+from functools import partial
 from typing import Literal
 
 import torch
@@ -12,6 +13,7 @@ from latentmill.encoders.checkpoint import Checkpoint
 from latentmill.encoders.resize import Normalise
 
 BATCH_PIXELS = 2 * 224 * 224  # a core's activations then stay in its cache
+FIRST = slice(0, 1)
 
 # Each part of a block, under every name that transformers has given it.
 _NAMES = {
@@ -42,6 +44,10 @@ class Architecture(BaseModel):
     mlp_ratio: float = 4
     use_swiglu_ffn: bool = False
     num_register_tokens: int = 0
+
+    @property
+    def suits_onnx(self) -> bool:
+        return self.hidden_size <= 384  # larger ones have not been measured
 
     @property
     def mlp_width(self) -> int:
@@ -80,16 +86,31 @@ class Block(nn.Module):
 
     def forward(self, tokens: Tensor, kept: slice) -> Tensor:
         """Map [B, N, D] to the `kept` tokens, in place. Those attend to all, and the rest are not computed."""
-        qkv = F.linear(F.layer_norm(tokens, tokens.shape[2:], eps=self.eps), self.qkv)
-        query, key, value = qkv.chunk(3, dim=2)
-        parts = query[:, kept] + self.query_bias.to(query.dtype), key, value
-        attended = F.scaled_dot_product_attention(*(x.unflatten(2, (self.heads, -1)).transpose(1, 2) for x in parts))
-        tokens = _add_linear(tokens[:, kept].contiguous(), attended.transpose(1, 2), self.mix)
+        normed = F.layer_norm(tokens, tokens.shape[2:], eps=self.eps)
+        attended = self._attend_once(normed) if kept == FIRST else self._attend(normed, kept)
+        tokens = _add_linear(tokens[:, kept].contiguous(), attended, self.mix)
         hidden = F.linear(F.layer_norm(tokens, tokens.shape[2:], eps=self.eps), self.up.weight, self.up.bias)
         if self.is_gated:
             gate, hidden = hidden.chunk(2, dim=2)
             return _add_linear(tokens, F.silu(gate) * hidden, self.down)
         return _add_linear(tokens, torch.ops.aten.gelu_(hidden), self.down)
+
+    def _attend(self, tokens: Tensor, kept: slice) -> Tensor:
+        if torch.compiler.is_exporting():  # ONNX Runtime's own operator moves no data between its steps
+            inputs = tokens, self.qkv.T, F.pad(self.query_bias, (0, 2 * len(self.query_bias)))
+            operator = partial(torch.onnx.ops.symbolic, "com.microsoft::Attention", version=1)
+            return operator(inputs, {"num_heads": self.heads}, dtype=tokens.dtype, shape=tokens.shape)[:, kept]
+        query, key, value = F.linear(tokens, self.qkv).chunk(3, dim=2)
+        parts = query[:, kept] + self.query_bias.to(query.dtype), key, value
+        by_head = (part.unflatten(2, (self.heads, -1)).transpose(1, 2) for part in parts)
+        return F.scaled_dot_product_attention(*by_head).transpose(1, 2)
+
+    def _attend_once(self, tokens: Tensor) -> Tensor:
+        """For the first token alone. Its query goes back through the keys' weights, so no key or value is computed."""
+        to_query, to_key, to_value = self.qkv.unflatten(0, (3, self.heads, -1))  # [heads, d, D]
+        query = F.linear(tokens[:, 0], to_query.flatten(0, 1), self.query_bias).unflatten(1, (self.heads, -1))
+        probe = torch.einsum("bhd,hdw->bhw", query * query.shape[2] ** -0.5, to_key)
+        return torch.einsum("bhw,hdw->bhd", (probe @ tokens.mT).softmax(2) @ tokens, to_value)[:, None]
 
 
 class VisionTransformer(nn.Module):
@@ -122,7 +143,7 @@ class VisionTransformer(nn.Module):
 
     def cls(self, frames: Tensor) -> Tensor:
         """Map RGB uint8 [B, 3, H, W] to [B, D]."""
-        return self(frames, slice(0, 1))[:, 0]
+        return self(frames, FIRST)[:, 0]
 
     def patches(self, frames: Tensor) -> Tensor:
         """Map RGB uint8 [B, 3, H, W] to [B, H // patch, W // patch, D]."""

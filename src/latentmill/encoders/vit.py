@@ -34,7 +34,8 @@ def load(model: Model) -> Encoder:
     backbone = VisionTransformer(checkpoint, prefix, shape, Normalise.of_processor(processor))
     resize = Resize.of_processor({"size": shape.image_size} | processor, f"{weights.origin}: preprocessor_config.json")
     output = recipe.options["output"]
-    return Encoder(Vit(backbone, output), resize.overridden(recipe), output == "patches", BATCH_PIXELS)
+    vit = Vit(backbone, output)
+    return Encoder(vit, resize.overridden(recipe), output == "patches", BATCH_PIXELS, suits_onnx=shape.suits_onnx)
 
 
 def architecture(config: dict[str, Any], checkpoint: Checkpoint) -> Architecture:
