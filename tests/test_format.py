@@ -4,14 +4,21 @@ import json
 import pickle
 import re
 import shutil
+import tempfile
 
 import numpy as np
 import pytest
+import safetensors.numpy
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes, arrays
 
 import latentmill
+from latentmill.core.alignment import Column
 from latentmill.core.recipe import Recipe
 from latentmill.store import log
 from latentmill.store.folder import Folder, encode_record
+from latentmill.store.shards import Piece, read_slice, write_shard
 from support.calls import LENIENT, SUMS, assert_holds, command, job, run
 from support.data import sums_of, write_folder
 from support.needs import ROOT
@@ -140,3 +147,20 @@ def test_a_cache_is_a_sequence_of_mappings_that_crosses_processes():
     assert cache[3]["latents"].any()
     with pytest.raises(IndexError):
         cache[4]
+
+
+NUMBERS = st.sampled_from(["?", "u1", "i1", "u2", "i2", "f2", "u4", "i4", "f4", "u8", "i8", "f8"])
+
+
+@settings(max_examples=100)
+@given(st.lists(arrays(NUMBERS, array_shapes(min_side=0, max_side=3)), min_size=1, max_size=5))
+def test_a_shard_is_what_the_safetensors_library_reads(tensors):
+    parts = (slice(1), slice(1, None))
+    pieces = [{f"é{n}": Piece.of(Column(values[p]), "column") for n, values in enumerate(tensors)} for p in parts]
+    with tempfile.TemporaryDirectory() as scratch:
+        slices = write_shard(folder := Folder(scratch), "shards/a.columns.safetensors", pieces)
+        found = safetensors.numpy.load(folder.read("shards/a.columns.safetensors"))
+        for n, values in enumerate(tensors):
+            np.testing.assert_array_equal(found[f"é{n}"], values, strict=True)
+            np.testing.assert_array_equal(read_slice(folder, slices[1][f"é{n}"]), values[1:], strict=True)
+            assert slices[1][f"é{n}"].offset % values.itemsize == 0

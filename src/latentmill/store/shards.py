@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
 
 from latentmill.core.alignment import Column, Follows
 from latentmill.core.episode import Role
-from latentmill.core.hashing import hash_bytes
+from latentmill.core.hashing import hash_bytes, raw_bytes
 from latentmill.store.folder import Folder
 from latentmill.store.records import TEXT_DTYPES, Field, Slice
 
@@ -53,12 +52,8 @@ def write_shard(folder: Folder, path: str, episodes: Sequence[Mapping[str, Piece
             parts[name].append(piece.data)
     if not parts:
         return [{} for _ in episodes]
-    data = safetensors.numpy.save({name: np.concatenate(arrays) for name, arrays in parts.items()})
+    data, offsets = _serialised(parts)
     folder.write(path, data)
-
-    header_end = 8 + int.from_bytes(data[:8], "little")
-    header = json.loads(data[8:header_end])
-    offsets = {name: header_end + header[name]["data_offsets"][0] for name in parts}
     starts = dict.fromkeys(parts, 0)
 
     def place(name: str, piece: Piece) -> Slice:
@@ -68,6 +63,23 @@ def write_shard(folder: Folder, path: str, episodes: Sequence[Mapping[str, Piece
         return Slice(piece.field, path, offset, size, start, piece.rows, piece.first_row, piece.checksum, piece.follows)
 
     return [{name: place(name, piece) for name, piece in episode.items()} for episode in episodes]
+
+
+def _serialised(parts: Mapping[str, list[np.ndarray]]) -> tuple[bytes, dict[str, int]]:
+    """The file, and where each tensor starts. The safetensors library would copy the data four times."""
+    names = sorted(parts, key=lambda name: (-parts[name][0].itemsize, name))  # so that each is aligned
+    tensors: dict[str, Any] = {}
+    end = 0
+    for name in names:
+        first, start, end = parts[name][0], end, end + sum(part.nbytes for part in parts[name])
+        dtype = "BOOL" if first.dtype == bool else f"{first.dtype.kind.upper()}{8 * first.itemsize}"
+        shape = [sum(map(len, parts[name])), *first.shape[1:]]
+        tensors[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(tensors, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    header = len(text).to_bytes(8, "little") + text
+    data = b"".join([header, *(raw_bytes(part) for name in names for part in parts[name])])
+    return data, {name: len(header) + tensors[name]["data_offsets"][0] for name in names}
 
 
 def read_slice(folder: Folder, stored: Slice) -> np.ndarray:
