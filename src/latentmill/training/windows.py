@@ -101,19 +101,23 @@ class Windows(Gathering):
             name: _tensor(s.gather(self._maps, episodes, starts), s.field.role) for name, s in self._series.items()
         }
         for name, (mu, logvar) in self._choice.drawn.items():
-            stored[name] = self._draw(stored[mu], stored[logvar]) if logvar else stored[mu].clone()
+            if logvar:
+                spare = stored[logvar].clone() if logvar in self._choice.names else stored[logvar]
+                stored[name] = self._draw(stored[mu], spare)
+            else:
+                stored[name] = stored[mu].clone()
         batch = {name: stored[name] for name in self._choice.names}
         for name, normaliser in self._normalisers.items():
             batch[name] = normaliser(batch[name])
         for name, classes in self._choice.one_hot.items():
             indices = batch[name].squeeze(-1) if self._series[name].field.shape == (1,) else batch[name]
-            batch[name] = torch.zeros(*indices.shape, classes).scatter_(-1, indices.long().unsqueeze(-1), 1)
+            batch[name] = _one_hot(indices.numpy(), classes)
         return batch | {"episode": torch.from_numpy(self._positions[episodes]), "start": torch.from_numpy(starts)}
 
     def _draw(self, mu: Tensor, logvar: Tensor) -> Tensor:
-        noise = self._noise.normal(mu.shape)
-        deviation = (logvar * (0.5 / math.log(2))).exp2_()  # twice as quick as exp
-        return torch.addcmul(mu, noise, deviation, out=noise)
+        """In the memory of `logvar`."""
+        deviation = logvar.mul_(0.5 / math.log(2)).exp2_()  # twice as quick as exp
+        return torch.addcmul(mu, self._noise.normal(mu.shape), deviation, out=deviation)
 
     def _training_stats(self, name: str, is_training: np.ndarray) -> dict[str, list[float]]:
         series = self._series[name]
@@ -147,6 +151,12 @@ def _check(caches: Sequence[Any], split: str | None, val_fraction: float, **size
 
 def _published(caches: Sequence[Cache], name: str) -> dict[str, list[float]]:
     return merged(published_moments(cache.stats[name]) for cache in caches)
+
+
+def _one_hot(indices: np.ndarray, classes: int) -> Tensor:
+    values = np.zeros(indices.size * classes, np.float32)
+    values[np.arange(0, len(values), classes) + indices.ravel()] = 1
+    return torch.from_numpy(values.reshape(*indices.shape, classes))
 
 
 def _tensor(values: np.ndarray, role: str) -> Tensor:
