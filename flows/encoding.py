@@ -15,6 +15,7 @@ from latentmill.flows.overlap import Overlap
 from latentmill.pipeline.fleet.board import Ticket
 from latentmill.pipeline.fleet.dispatch import dispatch
 from latentmill.pipeline.fleet.shards import cut
+from latentmill.pipeline.fleet.startup import import_for_good
 from latentmill.pipeline.jobs import check_same_settings, load_job
 from latentmill.pipeline.plan import Plan
 from latentmill.pipeline.run import Steps, run_job
@@ -53,6 +54,7 @@ def encode(
 @flow(name="encode-shards", persist_result=False)
 def encode_shards(ticket: Ticket, parent: UUID) -> int:
     """Started by the parent flow, on one GPU."""
+    import_for_good()
     from latentmill.pipeline.fleet.child import take_shards
 
     with get_client(sync_client=True) as client:

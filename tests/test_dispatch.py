@@ -95,7 +95,7 @@ def test_shards_hold_every_episode_once_in_order_and_end_small(lengths, slots):
     assert [ref for shard in cut for ref in shard] == refs
     left = sum(lengths)
     for shard in cut:
-        allowed = max(left / 4, sum(lengths) / 64) / slots if slots > 1 else 50_000
+        allowed = max(left / 4, sum(lengths) / 128) / slots if slots > 1 else 50_000
         assert sum(ref.frames for ref in shard[:-1]) < min(allowed, 50_000)
         left -= sum(ref.frames for ref in shard)
 

@@ -1,5 +1,7 @@
 """The command's entry point, and how errors reach the user."""
 
+import atexit
+import gc as collector
 import json
 import signal
 import sys
@@ -55,4 +57,5 @@ def main() -> None:
         raise Terminated
 
     signal.signal(signal.SIGTERM, terminate)
+    atexit.register(collector.freeze)  # or Python's last search for garbage takes a second
     cli(prog_name="latentmill")

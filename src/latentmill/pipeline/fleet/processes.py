@@ -13,6 +13,7 @@ from latentmill.core.errors import Error, JobError, describe
 from latentmill.core.machine import cores
 from latentmill.pipeline.fleet.board import Ticket
 from latentmill.pipeline.fleet.crew import Status
+from latentmill.pipeline.fleet.startup import import_for_good
 
 _SAVING_SECONDS = 30
 
@@ -67,6 +68,7 @@ def _status(process: subprocess.Popen[bytes], last_words: Path) -> Status:
 
 def _child(ticket: str, device: str, batch_size: str, parent: str, last_words: str) -> int:
     try:
+        import_for_good()
         from latentmill.pipeline.fleet.child import take_shards
 
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # which saves the finished episodes

@@ -8,7 +8,7 @@ Shard = list[EpisodeRef]
 MOST_FRAMES = 50_000
 MOST_EPISODES = 500
 SLOWEST = 4  # a child this many times slower than the others still finishes its shard in time
-FINEST = 64  # the last shards are this fraction of a slot's work; smaller ones would only make more files
+FINEST = 128  # the last shards are this fraction of a slot's work; smaller ones would only make more files
 
 
 def cut(plan: Plan, slots: int) -> list[Shard]:
