@@ -12,7 +12,7 @@ import h5py
 import hdf5plugin  # noqa: F401
 import numpy as np
 
-from measure import stopwatch
+from measure import stopwatch, warm_up
 
 Result = tuple[float, np.ndarray]
 TINY = {"hidden_size": 192, "num_attention_heads": 3, "intermediate_size": 768, "patch_size": 14}
@@ -47,10 +47,11 @@ class Model:
             self.vit = transformers.ViTModel.from_pretrained(scratch, add_pooling_layer=False).to(device).eval()
         self.projector = projector().to(device).eval()
         self.projector.load_state_dict(part("projector.net."))
-        self.mean, self.std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], device=device).view(
-            2, 3, 1, 1
-        )
+        statistics = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], device=device)
+        self.mean, self.std = statistics.view(2, 3, 1, 1)
         self.device, self.half = torch.device(device), half
+        with torch.no_grad():
+            self(np.zeros((2, 224, 224, 3), np.uint8))  # what a first call sets up is not steady time
 
     def __call__(self, pixels):
         return self.exact(pixels).half()
@@ -172,8 +173,8 @@ def ray_data(source: Path, weights: Path, device: str, batch: int) -> Result:
 def ours(source: Path, weights: Path, device: str) -> Result:
     """Planning, hashing, checking, writing and publishing all count. Only loading the model and imports do not."""
     import latentmill
-    import latentmill.pipeline.worker
 
+    warm_up(source)
     with tempfile.TemporaryDirectory() as store:
         report = latentmill.run(
             source, encoder="lewm", weights=weights, to=f"{store}/set", device=device, progress=False

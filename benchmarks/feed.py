@@ -18,7 +18,7 @@ import numpy as np
 sys.path.append(str(Path(__file__).parents[1] / "deployments"))
 
 import services
-from measure import TRIVIAL, Targets, in_turn, isolated, print_table, spread, stopwatch, timed_run
+from measure import TRIVIAL, Targets, in_turn, isolated, print_table, spread, stopwatch, timed_run, warm_up
 
 TIMES, ROUNDS = 30, 3
 
@@ -48,10 +48,8 @@ def slices(path: Path, size: int | None) -> float:
 
 
 def pipeline(path: str, store: str) -> float:
-    """After a run on one episode, since the libraries import much of themselves only when they are first used."""
-    for name, flags in {"warm": {"limit_episodes": 1}, "set": {}}.items():
-        job = {"source": {"path": path}, "store": store, "datasets": {name: TRIVIAL}}
-        seconds, report = timed_run(job, device="cpu", **flags)
+    warm_up(path)
+    seconds, report = timed_run({"source": {"path": path}, "store": store, "datasets": {"set": TRIVIAL}}, device="cpu")
     return report.frames / seconds
 
 

@@ -6,6 +6,7 @@ import platform
 import re
 import statistics
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -50,6 +51,14 @@ def timed_run(job: Mapping[str, Any], **flags: Any) -> tuple[float, Any]:
     with stopwatch() as seconds:
         report = latentmill.run(job, progress=False, **flags)
     return seconds[0], next(iter(report.datasets.values()))
+
+
+def warm_up(source: Path | str) -> None:
+    """Encode one episode trivially, since the libraries import much of themselves only when they are first used."""
+    with tempfile.TemporaryDirectory() as store:
+        timed_run(
+            {"source": {"path": source}, "store": store, "datasets": {"set": TRIVIAL}}, limit_episodes=1, device="cpu"
+        )
 
 
 def spread(values: Sequence[float], digits: int = 1) -> str:
