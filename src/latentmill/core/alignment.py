@@ -72,9 +72,8 @@ class Alignment:
         """Any other column, which is known only by its length."""
         if len(values) == source_frames:
             return Column(values, follows="frames")
-        return (
-            self._as_rows(values, source_frames) if len(values) in self.fitting_rows(source_frames) else Column(values)
-        )
+        fits = len(values) in self.fitting_rows(source_frames)
+        return self._as_rows(values, source_frames) if fits else Column(values)
 
     def _as_rows(self, values: np.ndarray, source_frames: int) -> Column:
         # When arriving, nothing led to the first frame, so its row is the one that may be absent.

@@ -13,6 +13,7 @@ from latentmill.core.errors import JobError
 from latentmill.encoders.encoder import Encoder, Model
 from latentmill.encoders.pretrained import explained, from_pretrained, quiet
 from latentmill.encoders.resize import Normalise, Resize
+from latentmill.encoders.transformer import BATCH_PIXELS
 
 _MOST_EXTRA_TOKENS = 16  # CLS, distillation and register tokens
 
@@ -83,7 +84,7 @@ def load(model: Model) -> Encoder:
     if getattr(vision.config, "mask_ratio", None) is not None:
         raise JobError(f"{weights.origin} masks and shuffles patches at random. Wrap it as a `python` encoder.")
     output_is_grid = recipe.options["output"] == "patches"
-    return Encoder(backbone, resize.overridden(recipe), output_is_grid, batch_pixels=2 * 224 * 224)
+    return Encoder(backbone, resize.overridden(recipe), output_is_grid, batch_pixels=BATCH_PIXELS)
 
 
 def _preprocessing(processor: Any, is_resized: bool) -> tuple[Resize, nn.Module]:

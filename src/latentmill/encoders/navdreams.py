@@ -91,9 +91,8 @@ def load(model: Model) -> Encoder:
         convs = checkpoint.relu_convs("features_extractor.cnn", (3, 32, 64), kernels=(8, 4), strides=(4, 2))
         width = checkpoint.shape("features_extractor.linear.0.weight", 2)[0]
         checkpoint.check_all_used("features_extractor.cnn.")
-        return Encoder(
-            Features(convs, checkpoint.linear("features_extractor.linear.0", 2304, width), nn.ReLU()), resize
-        )
+        linear = checkpoint.linear("features_extractor.linear.0", 2304, width)
+        return Encoder(Features(convs, linear, nn.ReLU()), resize)
     convs = checkpoint.relu_convs("convVAE.encoder", (3, 32, 64, 128, 256), kernels=(4,) * 4, strides=(2,) * 4)
     width = checkpoint.shape("convVAE.fc1.weight", 2)[0]
     checkpoint.check_all_used("convVAE.encoder.")

@@ -162,6 +162,11 @@ class Manifest(Record):
     subfolder: str | None  # of the weights
     job_folder: str  # where a `python` factory was looked for
 
+    def stored_name(self, name: str) -> str:
+        """With one camera, readers know `latents.<camera>` as `latents`."""
+        cameras = (field.camera for field in self.fields.values() if field.camera)
+        return name if name in self.fields else f"{name}.{next(cameras)}"
+
 
 class Entry(Record):
     """One step of the log, with the whole state after it."""

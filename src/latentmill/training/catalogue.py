@@ -105,11 +105,12 @@ class Catalogue:
     def _shards(self, name: str) -> np.ndarray:
         numbers = []
         for index, part in enumerate(self._parts):
+            folder, version = part.version.folder, part.version.manifest.version
             files = part.member(name, "file").dictionary_encode()
             for file in (names := files.dictionary.to_pylist()):
                 if (index, file) not in self._shard_numbers:
                     self._shard_numbers[index, file] = len(self.maps.shards)
-                    self.maps.shards.append(Shard(part.version.folder, part.cache.version, part.mirror, file))
+                    self.maps.shards.append(Shard(folder, version, part.mirror, file))
             known = np.array([*(self._shard_numbers[index, file] for file in names), -1])
             numbers.append(known[files.indices.fill_null(-1).to_numpy()])
         return np.concatenate(numbers)
@@ -126,13 +127,12 @@ class _Part:
     """The chosen episodes of one cache."""
 
     def __init__(self, cache: Cache, positions: np.ndarray) -> None:
-        self.cache, (self.version, mirror) = cache, origin_of(cache)
+        self.version, mirror = origin_of(cache)
         self.mirror = mirror or (Mirror() if is_remote(self.version.folder.uri) else None)
         self.table = self.version.table if len(positions) == len(cache) else self.version.table.take(positions)
 
     def member(self, name: str, member: str) -> pa.Array:
-        stored = name if name in self.version.manifest.fields else f"{name}.{self.cache.cameras[0]}"
-        return slices_of(self.table, stored)[member].combine_chunks()
+        return slices_of(self.table, self.version.manifest.stored_name(name))[member].combine_chunks()
 
 
 def _check_same_encoder(first: Version, other: Version) -> None:

@@ -26,12 +26,12 @@ class Dataset:
         """A field that the layout cannot do without."""
         if name not in self.cache.fields:
             raise self.refusal(f"needs `{name}`, and this dataset has {some(self.cache.fields)}. Choose another layout")
-        if lacking := [row.id for row in self.rows if self._stored_name(name) not in row.slices]:
+        if lacking := [row.id for row in self.rows if self.manifest.stored_name(name) not in row.slices]:
             raise self.refusal(f"needs `{name}`, which the episodes {some(lacking)} lack. Exclude them")
         return self.cache.fields[name]
 
     def read(self, row: Row, name: str) -> np.ndarray:
-        return read_slice(self._version.folder, row.slices[self._stored_name(name)])
+        return read_slice(self._version.folder, row.slices[self.manifest.stored_name(name)])
 
     def leaving(self, row: Row, name: str) -> np.ndarray:
         """Actions or rewards such that row t leads from frame t to the next, whichever way the source has them."""
@@ -65,6 +65,3 @@ class Dataset:
 
     def refusal(self, reason: str) -> JobError:
         return JobError(f"Cannot export {self.cache.uri}: the `{self._layout}` layout {reason}.")
-
-    def _stored_name(self, name: str) -> str:
-        return name if name in self.manifest.fields else f"{name}.{self.cache.cameras[0]}"

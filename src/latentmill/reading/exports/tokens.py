@@ -16,6 +16,5 @@ def write(dataset: Dataset, target: Target) -> None:
         raise dataset.refusal(f"needs an action for every frame, and episode {short[0]} has none for its first")
     frames = dataset.manifest.frames
     for name, field, dtype in (("tokens", tokens, np.int64), ("actions", actions, actions.dtype)):
-        target.write_npy(
-            f"{name}.npy", (frames, *field.shape), dtype, (dataset.read(row, name) for row in dataset.rows)
-        )
+        episodes = (dataset.read(row, name) for row in dataset.rows)
+        target.write_npy(f"{name}.npy", (frames, *field.shape), dtype, episodes)
