@@ -88,8 +88,8 @@ def _check_failures(checks: Checks, old: Contents, new: Contents, tried: int) ->
     if len(fresh) > (allowed := allowance(checks.max_failed, tried)):
         raise BlockedError(
             f"{len(fresh):,} of {count(tried, 'episode')} failed, and `checks.max_failed` allows {allowed:,}. Mend or "
-            f"exclude them, or raise that limit. The first is episode {fresh[0]['episode']}: "
-            + fresh[0]["reason"].rstrip(".")
+            "exclude them, or publish the others with --set checks.max_failed=100%. "
+            f"The first is episode {fresh[0]['episode']}: {fresh[0]['reason'].rstrip('.')}"
         )
 
 
