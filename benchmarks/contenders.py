@@ -186,7 +186,7 @@ def ours(source: Path, weights: Path, device: str) -> Result:
 def export_first(source: Path, weights: Path) -> float:
     """Leave the ONNX export that any earlier long job would have, and return the seconds that loading then took."""
     import latentmill
-    from latentmill.encoders import onnx
+    from latentmill.encoders.runtime import onnx
 
     onnx.SECONDS_THAT_REPAY_AN_EXPORT = 0
     with tempfile.TemporaryDirectory() as store:

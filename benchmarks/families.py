@@ -63,8 +63,8 @@ def gaussian(scratch: Path) -> Case:
 
 
 def vq(scratch: Path) -> Case:
-    from latentmill.encoders.checkpoint import Checkpoint
-    from latentmill.encoders.vq import Tokenizer
+    from latentmill.encoders.models.vq import Tokenizer
+    from latentmill.encoders.weights.checkpoint import Checkpoint
 
     torch.save(tensors := plain_models.iris_tensors(), scratch / "iris.pt")
     model = Tokenizer(Checkpoint(tensors, "iris.pt", "vq"))

@@ -59,19 +59,19 @@ def shard_costs(job: dict, shards: int = 200) -> tuple[float, float]:
     """Seconds for each shard: a child's, beyond the same episodes in one shard, and the coordinator's."""
     from prefect import flow
 
-    from latentmill.core.job import Request
-    from latentmill.pipeline.fleet.board import Board
-    from latentmill.pipeline.fleet.child import take_shards
-    from latentmill.pipeline.jobs import load_job
-    from latentmill.pipeline.plan import make_plan
-    from latentmill.pipeline.publish import publish
+    from latentmill.config.job import Request
+    from latentmill.fleet.child import take_shards
+    from latentmill.fleet.work_queue import WorkQueue
+    from latentmill.pipeline.planning.jobs import load_job
+    from latentmill.pipeline.planning.plan import make_plan
+    from latentmill.pipeline.publishing.publish import publish
     from latentmill.tasks.steps import encode_shard
 
     seconds = []
     for name, size in (("warm", shards), ("one", shards), ("many", 1)):
         loaded = load_job(job, {"datasets.set.options.seconds_per_frame": 0}, name)
         plan = make_plan(loaded, Request(limit_episodes=shards), name)
-        board = Board.post(plan, [plan.episodes[start : start + size] for start in range(0, shards, size)], 0)
+        board = WorkQueue.post(plan, [plan.episodes[start : start + size] for start in range(0, shards, size)], 0)
         with stopwatch() as child:
             flow(lambda ticket=board.ticket("child"): take_shards(ticket, lambda: True, encode_shard))()  # noqa: B008
         with stopwatch() as parent:

@@ -25,7 +25,7 @@ import families
 import latentmill
 import peers
 from latentmill.cli.drawing import draw_episodes
-from latentmill.encoders.precision import MAX_ERROR, relative_error
+from latentmill.encoders.runtime.precision import MAX_ERROR, relative_error
 from measure import print_table, timed_run
 
 EXACT = 1e-3  # the error allowed in float32, next to the variation between frames

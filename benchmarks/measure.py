@@ -45,8 +45,8 @@ def stopwatch() -> Iterator[list[float]]:
 def timed_run(job: Mapping[str, Any], **flags: Any) -> tuple[float, Any]:
     """A whole `latentmill.run`, with loading the model, validating and publishing, but without Python's imports."""
     import latentmill
-    import latentmill.encoders.runner
-    import latentmill.pipeline.worker
+    import latentmill.encoders.runtime.runner
+    import latentmill.pipeline.encoding.worker
 
     with stopwatch() as seconds:
         report = latentmill.run(job, progress=False, **flags)

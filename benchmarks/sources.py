@@ -22,12 +22,12 @@ from PIL import Image
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
-from latentmill.core.job import Request
+from latentmill.config.job import Request
 from latentmill.core.machine import spare_threads
-from latentmill.pipeline.background import in_background
-from latentmill.pipeline.feed import Chunk, Feed
-from latentmill.pipeline.jobs import load_job
-from latentmill.pipeline.plan import make_plan
+from latentmill.pipeline.encoding.background import in_background
+from latentmill.pipeline.encoding.reader import Chunk, Feed
+from latentmill.pipeline.planning.jobs import load_job
+from latentmill.pipeline.planning.plan import make_plan
 from measure import TRIVIAL, Targets, in_turn, isolated, print_table, spread, stopwatch
 from support import formats
 

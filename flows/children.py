@@ -17,8 +17,8 @@ from prefect.exceptions import ObjectNotFound
 from prefect.states import Cancelled, Cancelling
 
 from latentmill.core.errors import JobError
-from latentmill.pipeline.fleet.board import Ticket
-from latentmill.pipeline.fleet.crew import Status
+from latentmill.fleet.pools import Status
+from latentmill.fleet.work_queue import Assignment
 
 PAGE = 200  # rows in one of the server's answers
 LOOK_AROUND_SECONDS = 10
@@ -42,7 +42,7 @@ class Children:
         self._unserved: list[str] = []
         self._next_look = 0.0
 
-    def start(self, pool: str, ticket: Ticket) -> None:
+    def start(self, pool: str, ticket: Assignment) -> None:
         try:
             run = run_deployment(
                 f"encode-shards/{child_deployment(self._name, pool)}",

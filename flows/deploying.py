@@ -22,17 +22,16 @@ from prefect.settings import get_current_settings
 from prefect.types.entrypoint import EntrypointType
 from prefect.workers.process import ProcessWorker
 
+from latentmill.config.job import Deploy, Job
 from latentmill.core import RELEASE
 from latentmill.core.errors import JobError, MachineError, describe
 from latentmill.core.hashing import hash_json
-from latentmill.core.job import Deploy, Job
-from latentmill.core.jobfile import Draft
-from latentmill.core.storage import absolute
-from latentmill.encoders.factory import find_source
+from latentmill.core.uris import absolute
+from latentmill.encoders.weights.factory import find_source
 from latentmill.flows.children import child_deployment
 from latentmill.flows.display import TAG
 from latentmill.flows.encoding import encode, encode_shards
-from latentmill.pipeline.jobs import load_job
+from latentmill.pipeline.planning.jobs import load_job, read_draft
 
 AUTOMATION = "latentmill: notice dead workers"
 HEARTBEAT_SECONDS = 30  # Prefect's shortest. Three missed ones mean death
@@ -47,7 +46,7 @@ class Deployed:
 
 
 def deploy(path: str) -> Deployed:
-    draft = Draft.of(absolute(path))
+    draft = read_draft(absolute(path))
     job = load_job(absolute(path))
     name = job.deploy.name or "".join(char for char in PurePath(path).stem if char not in "%&><")
     schedules = _schedules(job.deploy, path)

@@ -20,9 +20,9 @@ from prefect.artifacts import (
 )
 
 from latentmill.core.report import DatasetReport, RunReport
-from latentmill.core.summary import summary
 from latentmill.core.text import count, printable
-from latentmill.pipeline.plan import Plan
+from latentmill.pipeline.planning.plan import Plan
+from latentmill.report.summary import summary
 from latentmill.tasks.steps import failed_episode
 
 TAG = "latentmill"

@@ -6,18 +6,18 @@ from uuid import UUID
 
 from prefect import flow, get_client, get_run_logger
 
+from latentmill.config.job import Job, Request
 from latentmill.core.errors import BlockedError, Error
-from latentmill.core.job import Job, Request
 from latentmill.core.report import RunReport
+from latentmill.fleet.dispatch import dispatch
+from latentmill.fleet.shards import cut
+from latentmill.fleet.startup import import_for_good
+from latentmill.fleet.work_queue import Assignment
 from latentmill.flows import display, handover
 from latentmill.flows.children import Children
 from latentmill.flows.overlap import Overlap
-from latentmill.pipeline.fleet.board import Ticket
-from latentmill.pipeline.fleet.dispatch import dispatch
-from latentmill.pipeline.fleet.shards import cut
-from latentmill.pipeline.fleet.startup import import_for_good
-from latentmill.pipeline.jobs import check_same_settings, load_job
-from latentmill.pipeline.plan import Plan
+from latentmill.pipeline.planning.jobs import check_same_settings, load_job
+from latentmill.pipeline.planning.plan import Plan
 from latentmill.pipeline.run import Steps, run_job
 from latentmill.tasks import steps
 
@@ -52,10 +52,10 @@ def encode(
 
 
 @flow(name="encode-shards", persist_result=False)
-def encode_shards(ticket: Ticket, parent: UUID) -> int:
+def encode_shards(ticket: Assignment, parent: UUID) -> int:
     """Started by the parent flow, on one GPU."""
     import_for_good()
-    from latentmill.pipeline.fleet.child import take_shards
+    from latentmill.fleet.child import take_shards
 
     with get_client(sync_client=True) as client:
 
@@ -94,7 +94,7 @@ def _run(job: Job, request: Request, dry_run: bool, tasks: Steps) -> RunReport:
 
 
 def _encode_here(plan: Plan) -> list[str]:
-    from latentmill.pipeline.worker import Worker
+    from latentmill.pipeline.encoding.worker import Worker
 
     with closing(Worker(plan)) as worker:
         for shard in cut(plan, slots=1):

@@ -7,9 +7,9 @@ from prefect.deployments import run_deployment
 from prefect.events import emit_event
 from prefect.exceptions import ObjectNotFound, PrefectHTTPStatusError
 
+from latentmill.config.job import Job
 from latentmill.core.errors import Error, describe
-from latentmill.core.job import Job
-from latentmill.pipeline.jobs import dataset_uri
+from latentmill.pipeline.planning.jobs import dataset_uri
 from latentmill.store.announcements import announce_newest
 from latentmill.store.folder import Folder
 from latentmill.store.version import Version

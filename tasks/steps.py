@@ -8,15 +8,15 @@ from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas import State
 from prefect.states import Failed
 
-from latentmill.core.job import Job, Request
+from latentmill.config.job import Job, Request
 from latentmill.core.report import DatasetReport
 from latentmill.core.text import printable
-from latentmill.pipeline import publish as publishing
-from latentmill.pipeline.fleet.shards import Shard, label
-from latentmill.pipeline.plan import Plan, make_plan
+from latentmill.fleet.shards import Shard, label
+from latentmill.pipeline.planning.plan import Plan, make_plan
+from latentmill.pipeline.publishing import publish as publishing
 
 if TYPE_CHECKING:
-    from latentmill.pipeline.worker import Worker
+    from latentmill.pipeline.encoding.worker import Worker
 
 # The store is the only record of what is done, so Prefect keeps no results of its own. Arguments are bound before
 # Prefect sees them, or it would walk through every episode in search of futures.

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from latentmill.pipeline.jobs import load_job
+from latentmill.pipeline.planning.jobs import load_job
 from support import formats
 from support.calls import command
 from support.needs import ROOT, hub_model

@@ -6,16 +6,16 @@ from contextlib import closing
 from functools import partial
 from typing import Any
 
+from latentmill.config.job import Request
+from latentmill.config.jobfile import JobLike
 from latentmill.core.errors import JobError
-from latentmill.core.job import Request
-from latentmill.core.jobfile import JobLike
 from latentmill.core.report import RunReport
-from latentmill.core.storage import is_remote
-from latentmill.pipeline.jobs import load_job, short_job
-from latentmill.pipeline.plan import Plan
+from latentmill.core.uris import is_remote
+from latentmill.pipeline.planning.jobs import load_job, short_job
+from latentmill.pipeline.planning.plan import Plan
 from latentmill.pipeline.run import Steps, run_job
 from latentmill.reading.cache import Cache
-from latentmill.reading.mirror import Mirror
+from latentmill.reading.disk_cache import DiskCache
 from latentmill.store.version import Version
 
 
@@ -59,22 +59,22 @@ def open(
     """
     version = Version.named(uri)
     is_wanted = cache_dir is not None or (cache_size is not None and is_remote(version.folder.uri))
-    return Cache(version, Mirror(cache_dir, cache_size) if is_wanted else None)
+    return Cache(version, DiskCache(cache_dir, cache_size) if is_wanted else None)
 
 
 def _devices(names: str | None) -> list[str]:
     if names is None:
         return []
-    from latentmill.encoders.device import devices_named
+    from latentmill.encoders.runtime.device import devices_named
 
     return devices_named(names)
 
 
 def _encode_here(plan: Plan, device: str | None, batch_size: int | None, progress: bool | None) -> list[str]:
-    from latentmill.pipeline.fleet.dispatch import dispatch
-    from latentmill.pipeline.fleet.processes import Processes
-    from latentmill.pipeline.progress import Progress
-    from latentmill.pipeline.worker import Worker
+    from latentmill.fleet.dispatch import dispatch
+    from latentmill.fleet.processes import Processes
+    from latentmill.pipeline.encoding.progress import Progress
+    from latentmill.pipeline.encoding.worker import Worker
 
     devices = _devices(device)
     with closing(Progress(plan, progress)) as bar:

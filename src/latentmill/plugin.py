@@ -4,9 +4,10 @@ from typing import BinaryIO
 
 from latentmill.core.episode import Episode, EpisodeRef, Frames
 from latentmill.core.errors import EpisodeError
-from latentmill.core.storage import FileInfo, storage_of
+from latentmill.core.uris import FileInfo
 from latentmill.sources.source import Source
 from latentmill.sources.tree import Tree
+from latentmill.storage import storage_of
 
 __all__ = ["Episode", "EpisodeError", "EpisodeRef", "Frames", "Source", "Tree", "open_file"]
 

@@ -3,12 +3,18 @@
 import multiprocessing
 import os
 
-from latentmill.pipeline import writer
+from latentmill.pipeline.encoding import writer
 from support.calls import run
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
-    ["support.children", "latentmill.api", "latentmill.pipeline.worker", "latentmill.encoders.runner", "s3fs"]
+    [
+        "support.children",
+        "latentmill.api",
+        "latentmill.pipeline.encoding.worker",
+        "latentmill.encoders.runtime.runner",
+        "s3fs",
+    ]
 )
 
 

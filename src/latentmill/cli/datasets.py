@@ -11,7 +11,7 @@ import click
 from latentmill.cli.output import job_option, json_option, say, table
 from latentmill.core.errors import JobError
 from latentmill.core.text import count, some
-from latentmill.reading.exports import LAYOUTS
+from latentmill.exports import LAYOUTS
 
 if TYPE_CHECKING:
     from latentmill.store.version import Version
@@ -40,7 +40,7 @@ def show(uri: str, as_json: bool) -> None:
 @click.option("--force", is_flag=True, help="Replace files that exist.")
 def export(uri: str, folder: str, layout: str, suffix: str, force: bool) -> None:
     """Write a version in the layout that existing training code reads."""
-    from latentmill.reading import exports
+    from latentmill import exports
 
     paths = exports.export(uri, folder, layout, suffix, force)
     say([f"Wrote {count(len(paths), 'file')}: {some(map(str, paths), 5)}."], err=True)

@@ -7,7 +7,7 @@ import click
 
 from latentmill.cli.datasets import describe_version
 from latentmill.cli.output import say
-from latentmill.core.summary import summary
+from latentmill.report.summary import summary
 
 JOB = """\
 source:
@@ -30,8 +30,8 @@ def demo(folder: Path) -> None:
     os.environ.setdefault("PREFECT_SERVER_ANALYTICS_ENABLED", "false")
     from latentmill import api
     from latentmill.cli.drawing import draw_episodes
-    from latentmill.core.disk import Disk
     from latentmill.flows.local import encode_here
+    from latentmill.storage.disk import Disk
     from latentmill.store.version import Version
 
     # Files that exist are left alone, so a second demo shows a run with nothing to do.

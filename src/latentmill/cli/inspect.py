@@ -24,7 +24,7 @@ _ALIGNMENTS = {"leaving": "action t is taken at frame t", "arriving": "action t 
 def inspect(source: str, overrides: dict[str, object], as_json: bool) -> None:
     """Show what would be read from a source, what is doubtful, and a job file to start from."""
     from latentmill.pipeline import inspection
-    from latentmill.pipeline.jobs import load_job, short_job
+    from latentmill.pipeline.planning.jobs import load_job, short_job
 
     found = inspection.inspect(load_job(short_job(source, "vit", None, "unused"), overrides).source)
     if as_json:

@@ -20,7 +20,7 @@ json_option = click.option(
 
 
 def _override(setting: str) -> tuple[str, Any]:
-    from latentmill.core import yamltext
+    from latentmill.config import yamltext
 
     key, equals, text = (part.strip() for part in setting.partition("="))
     if not (key and equals):

@@ -7,7 +7,7 @@ import click
 
 from latentmill.cli.output import json_option, say, set_option
 from latentmill.core.errors import BlockedError
-from latentmill.core.summary import dataset_summary, details, summary
+from latentmill.report.summary import dataset_summary, details, summary
 
 
 @click.command()

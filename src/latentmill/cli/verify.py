@@ -12,8 +12,8 @@ from latentmill.cli.output import job_option, json_option, say
 from latentmill.core.text import count
 
 if TYPE_CHECKING:
-    from latentmill.pipeline.verify import Verdict
     from latentmill.report.parity import Parity
+    from latentmill.validation.verify import Verdict
 
 
 @click.command()
@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 @json_option
 def verify(uri: str, episodes: int | None, job: str | None, as_json: bool) -> None:
     """Check every checksum and schema. The next run heals what is found."""
-    from latentmill.pipeline import verify as verification
     from latentmill.store.version import Version
+    from latentmill.validation import verify as verification
 
     verdict, parity = verification.verify(uri), None
     is_whole = not (verdict.damaged or verdict.problem)

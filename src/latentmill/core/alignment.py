@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from latentmill.core.job import ClipSpec, Direction
+from latentmill.core.specs import ClipSpec, Direction
 
 Follows = Literal["frames", "rows"]  # what a column has a row for: each source frame, or each action row
 

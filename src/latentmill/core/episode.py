@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from latentmill.core.storage import FileInfo
+from latentmill.core.uris import FileInfo
 
 Role = Literal["latent", "steps", "actions", "rewards", "column"]
 

@@ -1,12 +1,8 @@
 """Our errors, sorted by whose fault they are, since that decides what happens next."""
 
 import errno
-from typing import TYPE_CHECKING, Literal
 
-if TYPE_CHECKING:
-    from latentmill.core.report import RunReport
-
-Stage = Literal["read", "encode", "validate"]
+from latentmill.core.report import RunReport, Stage
 
 
 class Error(Exception):
@@ -52,7 +48,7 @@ class ChangedError(Error):
 class BlockedError(Error):
     """A check on a dataset as a whole failed, so it was not published."""
 
-    report: "RunReport | None" = None
+    report: RunReport | None = None
 
 
 # What readers of a malformed file run into. Any other error number speaks of the machine.

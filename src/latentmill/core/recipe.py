@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 from latentmill.core.hashing import hash_json
-from latentmill.core.job import ClipSpec, PixelSpec, Precision, Size
+from latentmill.core.specs import ClipSpec, PixelSpec, Precision, Size
 
 
 class Recipe(BaseModel):

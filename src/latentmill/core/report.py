@@ -1,11 +1,11 @@
 """What a run tells its caller."""
 
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from typing_extensions import TypedDict
 
-from latentmill.core.errors import Stage
+Stage = Literal["read", "encode", "validate"]
 
 
 class Failure(TypedDict):

@@ -8,9 +8,9 @@ from torch import nn
 
 from latentmill.core.errors import JobError
 from latentmill.core.recipe import Recipe
-from latentmill.encoders import FAMILIES
-from latentmill.encoders.resize import Resize
-from latentmill.encoders.weights import Weights
+from latentmill.encoders.families import FAMILIES
+from latentmill.encoders.weights.files import Weights
+from latentmill.transforms.resize import Resize
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Model:
     def load(self) -> Encoder:
         name = self.recipe.encoder
         try:
-            family = import_module(f"latentmill.encoders.{FAMILIES[name].module}")
+            family = import_module(f"latentmill.encoders.models.{FAMILIES[name].module}")
         except ModuleNotFoundError as error:
             raise JobError(f"The `{name}` encoder needs {error.name}. Install it: pip install {error.name}") from None
         return family.load(self)

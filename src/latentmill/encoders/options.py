@@ -1,17 +1,13 @@
 """Each family's own job keys, and what they add to a recipe. Imports no torch."""
 
-import zipfile
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, JsonValue, PositiveInt
 
-from latentmill.core.errors import JobError
 from latentmill.core.hashing import hash_bytes
-from latentmill.core.job import Section
-from latentmill.encoders.factory import check_name, find_source
-
-if TYPE_CHECKING:
-    from latentmill.encoders.weights import Weights
+from latentmill.core.specs import Section
+from latentmill.encoders.weights.factory import check_name, find_source
+from latentmill.encoders.weights.files import Weights, members
 
 _SCALING_KEYS = ("scaling_factor", "shift_factor", "latents_mean", "latents_std")
 
@@ -24,7 +20,7 @@ class Options(Section):
         """The columns that the encoder reads besides the frames."""
         return ()
 
-    def for_recipe(self, weights: "Weights | None", folder: str) -> dict[str, Any]:
+    def for_recipe(self, weights: Weights | None, folder: str) -> dict[str, Any]:
         """Keys of the recipe. `folder` is the job file's."""
         return {"options": self.model_dump(mode="json", exclude={"chunk_frames", "subfolder"})}
 
@@ -56,7 +52,7 @@ class NavDreamsOptions(Options):
     def columns(self) -> tuple[str, ...]:
         return ("actions", "robotstates") if self.output == "sequence" else ()
 
-    def for_recipe(self, weights: "Weights | None", folder: str) -> dict[str, Any]:
+    def for_recipe(self, weights: Weights | None, folder: str) -> dict[str, Any]:
         output = self.output or ("e2e" if weights and "policy.pth" in members(weights) else "vae")
         return {"options": {"output": output, "heads": self.heads}}
 
@@ -64,7 +60,7 @@ class NavDreamsOptions(Options):
 class DiffusersOptions(Options):
     subfolder: str | None = None
 
-    def for_recipe(self, weights: "Weights | None", folder: str) -> dict[str, Any]:
+    def for_recipe(self, weights: Weights | None, folder: str) -> dict[str, Any]:
         config = weights.config("config.json") if weights else {}
         return {"options": {}, "scaling": {key: config[key] for key in _SCALING_KEYS if config.get(key) is not None}}
 
@@ -75,20 +71,6 @@ class PythonOptions(Options):
     time_stride: PositiveInt | None = None
     input: Literal["float", "uint8"] = "float"
 
-    def for_recipe(self, weights: "Weights | None", folder: str) -> dict[str, Any]:
+    def for_recipe(self, weights: Weights | None, folder: str) -> dict[str, Any]:
         code = hash_bytes(find_source(self.factory, folder).read_bytes())
         return super().for_recipe(weights, folder) | {"code": code}
-
-
-def members(weights: "Weights") -> list[str]:
-    """The names in the checkpoint, if it is a zip archive."""
-    try:
-        with zipfile.ZipFile(weights.path) as archive:
-            listed = archive.infolist()
-    except zipfile.BadZipFile:
-        return []
-    if (claimed := sum(item.file_size for item in listed)) > max(2**30, 100 * weights.path.stat().st_size):
-        raise JobError(
-            f"{weights.path} claims to unpack to {claimed / 2**30:,.0f} GiB, as no weights do. Copy it again."
-        )
-    return [item.filename for item in listed]

@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 import yaml
 
+from latentmill.config.job import SourceSpec
 from latentmill.core.episode import Episode, EpisodeRef, role_of
 from latentmill.core.errors import EpisodeError
-from latentmill.core.job import SourceSpec
 from latentmill.core.text import count, some
-from latentmill.pipeline.blame import blaming
-from latentmill.pipeline.listing import Listing
-from latentmill.pipeline.pixel_range import Pixels
-from latentmill.pipeline.rules import fitting_rate
-from latentmill.pipeline.schemas import checked_columns
-from latentmill.sources import source_class
+from latentmill.pipeline.encoding.pixel_range import Pixels
+from latentmill.pipeline.planning.listing import Listing
+from latentmill.sources.read_errors import classifying_errors
+from latentmill.sources.registry import source_class
+from latentmill.validation.rules import fitting_rate
+from latentmill.validation.schemas import checked_columns
 
 SAMPLED_EPISODES = 8
 
@@ -50,7 +50,7 @@ def inspect(spec: SourceSpec) -> Inspection:
     with closing(source_class(listing.format)(spec)) as source:
         for ref in readable[:: -(-len(readable) // SAMPLED_EPISODES) or 1]:
             try:
-                with blaming(ref):
+                with classifying_errors(ref):
                     sample.add(source.read(ref))
             except EpisodeError as error:
                 found.unreadable[ref.id] = str(error)

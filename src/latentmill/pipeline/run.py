@@ -4,11 +4,11 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from latentmill.config.job import Job, Request
 from latentmill.core.errors import BlockedError, DamageError, Error
-from latentmill.core.job import Job, Request
 from latentmill.core.report import DatasetReport, RunReport
-from latentmill.pipeline.plan import Plan, make_plan
-from latentmill.pipeline.publish import publish, standing_report
+from latentmill.pipeline.planning.plan import Plan, make_plan
+from latentmill.pipeline.publishing.publish import publish, standing_report
 from latentmill.store import log
 from latentmill.store.folder import Folder, unique_name
 from latentmill.store.version import Version

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any, SupportsIndex, TypeVar
 
 import numpy as np
 
-from latentmill.core.disk import Disk
 from latentmill.core.errors import DamageError
 from latentmill.core.report import Failure
 from latentmill.core.text import some
-from latentmill.reading.mirror import Mirror
-from latentmill.store.records import Field, Row, Slice, Statistics
+from latentmill.reading.disk_cache import DiskCache
+from latentmill.storage.disk import Disk
+from latentmill.store.records import EpisodeRecord, Field, Slice, Statistics
 from latentmill.store.shards import decode, read_slice
 from latentmill.store.table import to_rows
 from latentmill.store.version import Version, unless_removed
@@ -63,7 +63,7 @@ class ByField(Mapping[str, T]):
 class Cache:
     """One version of a dataset. `cache[0]` or `cache["17"]` maps an episode's field names to NumPy arrays."""
 
-    def __init__(self, version: Version, mirror: Mirror | None = None) -> None:
+    def __init__(self, version: Version, mirror: DiskCache | None = None) -> None:
         self._version = version
         self._mirror = mirror
         self._manifest = version.manifest
@@ -153,7 +153,7 @@ class Cache:
                 self._mirror.discard(folder, stored.file)
             return read_slice(folder, stored)
 
-    def _row(self, episode: SupportsIndex | str) -> Row:
+    def _row(self, episode: SupportsIndex | str) -> EpisodeRecord:
         if isinstance(episode, str):
             if episode not in self._positions:
                 reasons = [failure["reason"] for failure in self._manifest.failures if failure["episode"] == episode]
@@ -172,7 +172,7 @@ class Cache:
         return ByField({name if bare.get(name) in fields else bare.get(name, name): name for name in names}, load)
 
 
-def origin_of(cache: Cache) -> tuple[Version, Mirror | None]:
+def origin_of(cache: Cache) -> tuple[Version, DiskCache | None]:
     """For the rest of the package. As attributes, they would be public."""
     return cache._version, cache._mirror
 

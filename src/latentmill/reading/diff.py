@@ -1,6 +1,6 @@
 """How two versions differ, from their tables alone."""
 
-from latentmill.store.records import Row
+from latentmill.store.records import EpisodeRecord
 from latentmill.store.version import Version
 
 
@@ -22,6 +22,6 @@ def differences(before: Version, after: Version) -> dict[str, list[str]]:
     }
 
 
-def _content(row: Row, latent: bool) -> dict[str, object]:
+def _content(row: EpisodeRecord, latent: bool) -> dict[str, object]:
     chosen = ((name, stored) for name, stored in row.slices.items() if (stored.field.role == "latent") == latent)
     return {name: (stored.field, stored.first_row, stored.checksum) for name, stored in chosen}

@@ -8,16 +8,16 @@ import numpy as np
 
 from latentmill.core.errors import ChangedError, JobError
 from latentmill.core.hashing import hash_bytes
-from latentmill.core.pixels import to_rgb
-from latentmill.core.storage import resolve
-from latentmill.encoders import FAMILIES
-from latentmill.encoders.device import choose_device
+from latentmill.core.uris import resolve
 from latentmill.encoders.encoder import Model
-from latentmill.encoders.factory import find_source
-from latentmill.encoders.precision import native_precisions
-from latentmill.encoders.runner import Runner
-from latentmill.encoders.weights import Weights, locate
+from latentmill.encoders.families import FAMILIES
+from latentmill.encoders.runtime.device import choose_device
+from latentmill.encoders.runtime.precision import native_precisions
+from latentmill.encoders.runtime.runner import Runner
+from latentmill.encoders.weights.factory import find_source
+from latentmill.encoders.weights.files import Weights, locate
 from latentmill.store.records import Manifest
+from latentmill.transforms.rgb import to_rgb
 
 
 class LiveEncoder:
@@ -63,7 +63,7 @@ def _check_factory(manifest: Manifest, trust: bool) -> None:
 def _checked_weights(manifest: Manifest, named: str | os.PathLike[str] | None, trust: bool) -> Weights | None:
     if (origin := manifest.weights if named is None else resolve(named)) is None:
         return None
-    found = locate(origin, FAMILIES[manifest.recipe.encoder], manifest.subfolder, trust)
+    found = locate(origin, FAMILIES[manifest.recipe.encoder].files, manifest.subfolder, trust)
     if found.sha256 != manifest.recipe.weights:
         raise ChangedError(
             f"The weights {origin} are not those that encoded this version: their hash is {found.sha256[:12]}, and not "

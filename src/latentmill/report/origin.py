@@ -6,14 +6,14 @@ from contextlib import closing
 
 import numpy as np
 
+from latentmill.config.job import Job
 from latentmill.core.errors import ChangedError, JobError
-from latentmill.core.job import Job
 from latentmill.core.text import some
-from latentmill.pipeline.blame import blaming
-from latentmill.pipeline.jobs import find_weights, load_job, recipe_of
-from latentmill.pipeline.listing import Listing
-from latentmill.pipeline.pixel_range import Pixels
-from latentmill.sources import source_class
+from latentmill.pipeline.encoding.pixel_range import Pixels
+from latentmill.pipeline.planning.jobs import find_weights, load_job, recipe_of
+from latentmill.pipeline.planning.listing import Listing
+from latentmill.sources.read_errors import classifying_errors
+from latentmill.sources.registry import source_class
 from latentmill.store.version import Version
 
 NAME = "dataset"
@@ -57,7 +57,7 @@ class SourceFrames:
         """These source frames, RGB uint8 [H, W, 3]. Nothing after the last is decoded."""
         ref, seen = self.listing.episodes[episode], 0
         found: dict[int, np.ndarray] = {}
-        with closing(source_class(self.listing.format)(self.listing.spec)) as source, blaming(ref):
+        with closing(source_class(self.listing.format)(self.listing.spec)) as source, classifying_errors(ref):
             for chunk in source.read(ref).cameras[camera].chunks():
                 inside = (index for index in wanted if seen <= index < seen + len(chunk))
                 found |= {index: self._pixels.to_rgb(chunk[index - seen][None])[0].copy() for index in inside}

@@ -17,7 +17,7 @@ from latentmill.report.sample import Sampled, features, means_of, sample_of, spr
 from latentmill.report.shifts import Check, check_alignment
 from latentmill.store import log
 from latentmill.store.version import Version
-from latentmill.store.warnings import warnings_of
+from latentmill.validation.warnings import warnings_of
 
 SHOWN_EPISODES, SHOWN_FRAMES = 3, 6
 SEARCHED_EPISODES, QUERIES, NEIGHBOURS = 12, 4, 5

@@ -7,16 +7,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from latentmill.config.job import Checks, Request
 from latentmill.core.errors import BlockedError, ChangedError, JobError
-from latentmill.core.job import Checks, Request
-from latentmill.encoders.precision import MAX_ERROR
-from latentmill.pipeline.listing import Listing
-from latentmill.pipeline.plan import Plan
+from latentmill.encoders.runtime.precision import MAX_ERROR
+from latentmill.pipeline.encoding.worker import Worker
+from latentmill.pipeline.planning.listing import Listing
+from latentmill.pipeline.planning.plan import Plan
 from latentmill.pipeline.run import Steps, run_job
-from latentmill.pipeline.worker import Worker
 from latentmill.report.origin import NAME, check_recipe, job_of
 from latentmill.report.sample import spread
-from latentmill.store.records import Row
+from latentmill.store.records import EpisodeRecord
 from latentmill.store.shards import read_slice
 from latentmill.store.version import Version, by_episode
 
@@ -36,7 +36,7 @@ class _Stored:
     """One source episode in a version."""
 
     version: Version
-    rows: list[Row]
+    rows: list[EpisodeRecord]
 
     @property
     def outline(self) -> list[tuple[int, set[str]]]:

@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from PIL import Image
 
+from latentmill.config.job import Job
 from latentmill.core.errors import ChangedError, Error
-from latentmill.core.job import Job
 from latentmill.encoders.encoder import Model
-from latentmill.encoders.resize import Resize
-from latentmill.pipeline.jobs import find_weights
+from latentmill.pipeline.planning.jobs import find_weights
 from latentmill.report.origin import NAME, SourceFrames, check_recipe
 from latentmill.store.version import Version
+from latentmill.transforms.resize import Resize
 
 MOST_LOSSLESS_PIXELS = 256 * 256
 

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from latentmill.store.records import TEXT_DTYPES, Row
+from latentmill.store.records import TEXT_DTYPES, EpisodeRecord
 from latentmill.store.shards import read_slice
 from latentmill.store.version import Version
 
@@ -20,7 +20,7 @@ MOST_FEATURES = 512
 
 @dataclass(frozen=True)
 class Sampled:
-    row: Row
+    row: EpisodeRecord
     fields: dict[str, np.ndarray]  # latents, steps and actions
 
 
@@ -47,12 +47,12 @@ def features(sample: Sequence[Sampled], name: str) -> list[np.ndarray]:
     return [np.add.reduceat(values * signs, edges, axis=1) for values in flat]
 
 
-def means_of(row: Row) -> list[str]:
+def means_of(row: EpisodeRecord) -> list[str]:
     """The latent fields that say what a frame shows."""
     return [name for name, _ in row.latents() if not name.startswith("logvar.")]
 
 
-def _read(version: Version, row: Row) -> Sampled:
+def _read(version: Version, row: EpisodeRecord) -> Sampled:
     fields = {}
     for name, stored in row.slices.items():
         if stored.field.role in ("latent", "steps"):

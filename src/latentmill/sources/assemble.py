@@ -5,13 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from latentmill.config.job import SourceSpec
 from latentmill.core.episode import Episode, Frames
 from latentmill.core.errors import EpisodeError
-from latentmill.core.job import SourceSpec
-from latentmill.core.storage import FileInfo
-from latentmill.sources import arrays
-from latentmill.sources.arrays import Array
+from latentmill.core.uris import FileInfo
 from latentmill.sources.columns import ACTIONS, REWARDS, Defaults, Selection, below, is_image, usual_actions
+from latentmill.sources.readers import arrays
+from latentmill.sources.readers.arrays import Array
 from latentmill.sources.tree import stem
 
 _FRAMES = ("frames", "frame", "images", "image", "pixels", "obs", "observation", "observations")

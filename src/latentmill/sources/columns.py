@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from latentmill.config.job import SourceSpec
 from latentmill.core.errors import EpisodeError, Error
-from latentmill.core.job import SourceSpec
 from latentmill.core.text import some
 
 ACTIONS = ("actions", "action")

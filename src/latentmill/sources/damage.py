@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from latentmill.core.errors import EpisodeError, Error, describe, raise_if_machine_fault
-from latentmill.core.storage import FileInfo, storage_of
+from latentmill.core.uris import FileInfo
+from latentmill.storage import storage_of
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """How much a source reads at once, and the sizes beyond which it refuses a file."""
 
 from latentmill.core.errors import EpisodeError
-from latentmill.core.job import MAX_FRAME_SIDE
+from latentmill.core.specs import MAX_FRAME_SIDE
 
 CHUNK_BYTES = 8 * 2**20
 MAX_ARRAY_BYTES = 16 * 2**30  # of one array that has to be in memory whole

@@ -4,8 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import ClassVar
 
+from latentmill.config.job import SourceSpec
 from latentmill.core.episode import Episode, EpisodeRef
-from latentmill.core.job import Direction, SourceSpec
+from latentmill.core.specs import Direction
 from latentmill.sources.tree import Tree
 
 

@@ -4,10 +4,11 @@ import posixpath
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
+from latentmill.config.job import SourceSpec
 from latentmill.core.episode import EpisodeRef
 from latentmill.core.errors import EpisodeError, JobError, SourceError
-from latentmill.core.job import SourceSpec
-from latentmill.core.storage import FileInfo, resolve, storage_of
+from latentmill.core.uris import FileInfo, resolve
+from latentmill.storage import storage_of
 
 _ZARR_METADATA = "/.zarray"  # the one hidden file that holds data
 

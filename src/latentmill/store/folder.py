@@ -8,10 +8,11 @@ from typing import TypeVar
 
 from pydantic import ValidationError
 
-from latentmill.core.disk import PARTIAL_PREFIX, Disk
 from latentmill.core.errors import DamageError, Error, JobError, MachineError, describe
 from latentmill.core.hashing import hash_bytes
-from latentmill.core.storage import FileInfo, absolute, is_remote, storage_of
+from latentmill.core.uris import FileInfo, absolute, is_remote
+from latentmill.storage import storage_of
+from latentmill.storage.disk import PARTIAL_PREFIX, Disk
 from latentmill.store.records import FORMAT, FileRef, Record
 
 R = TypeVar("R", bound=Record)

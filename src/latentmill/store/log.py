@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from latentmill.core.errors import DamageError, Error, MachineError
-from latentmill.core.storage import CONCURRENT_REQUESTS
+from latentmill.storage.base import CONCURRENT_REQUESTS
 from latentmill.store.folder import Folder, encode_record, unique_name
 from latentmill.store.records import Entry
 

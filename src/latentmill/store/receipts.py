@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from latentmill.core.errors import DamageError
-from latentmill.core.storage import CONCURRENT_REQUESTS
+from latentmill.storage.base import CONCURRENT_REQUESTS
 from latentmill.store import log
 from latentmill.store.folder import Folder, unique_name
-from latentmill.store.records import Entry, Receipt, Row
+from latentmill.store.records import Entry, EpisodeRecord, Receipt
 
 
 def new_name(run: str, attempt: int, recipe_hash: str) -> str:
@@ -49,11 +49,11 @@ def read_all(folder: Folder, paths: Iterable[str]) -> dict[str, Receipt]:
         return {path: receipt for path, receipt in zip(paths, pool.map(read, paths), strict=True) if receipt}
 
 
-def soundness_check(folder: Folder, entry: Entry) -> Callable[[Iterable[Row]], bool]:
+def soundness_check(folder: Folder, entry: Entry) -> Callable[[Iterable[EpisodeRecord]], bool]:
     """A test of whether rows keep clear of all that the log, up to `entry`, names as condemned or damaged."""
     condemned, damaged = log.condemned(folder, entry), set(entry.damaged)
 
-    def is_sound(rows: Iterable[Row]) -> bool:
+    def is_sound(rows: Iterable[EpisodeRecord]) -> bool:
         slices = (stored for row in rows for stored in row.slices.values())
         return not (condemned or damaged) or not any(s.file in condemned or s.place in damaged for s in slices)
 

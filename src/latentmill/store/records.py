@@ -10,9 +10,9 @@ from pydantic import BaseModel, ConfigDict
 
 from latentmill.core.alignment import Alignment, Follows
 from latentmill.core.episode import Role
-from latentmill.core.job import Precision
 from latentmill.core.recipe import Recipe
 from latentmill.core.report import Failure
+from latentmill.core.specs import Precision
 from latentmill.core.statistics import Moments
 
 FORMAT = 1
@@ -55,7 +55,7 @@ class Slice:
 
 
 @dataclass(frozen=True, slots=True)
-class Row:
+class EpisodeRecord:
     """A stored episode: a whole source episode, or one clip of it."""
 
     id: str
@@ -111,7 +111,7 @@ class Outcome(Record):
     episode: str
     stamp: str | None  # None if it changed while it was read: its latents can then only be found by their content
     encoded_frames: int = 0  # 0 where the latents were reused
-    rows: list[Row] = []
+    rows: list[EpisodeRecord] = []
     failure: Failure | None = None
 
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from latentmill.store.folder import Folder, unique_name
-from latentmill.store.records import Field, FileRef, Row, Slice
+from latentmill.store.records import EpisodeRecord, Field, FileRef, Slice
 
 EPISODE_COLUMNS = {
     "id": pa.string(),
@@ -36,7 +36,7 @@ _SLICE_MEMBERS = {
 _FIELD_PREFIX = "field:"
 
 
-def write_table(folder: Folder, rows: Sequence[Row], fields: Mapping[str, Field]) -> FileRef:
+def write_table(folder: Folder, rows: Sequence[EpisodeRecord], fields: Mapping[str, Field]) -> FileRef:
     columns = {name: pa.array([getattr(row, name) for row in rows], kind) for name, kind in EPISODE_COLUMNS.items()}
     for name in fields:
         slices = (row.slices.get(name) for row in rows)
@@ -51,14 +51,14 @@ def read_table(folder: Folder, file: FileRef) -> pa.Table:
     return table
 
 
-def to_rows(table: pa.Table, fields: Mapping[str, Field]) -> list[Row]:
+def to_rows(table: pa.Table, fields: Mapping[str, Field]) -> list[EpisodeRecord]:
     return [_row(cells, fields) for batch in table.to_batches(4096) for cells in batch.to_pylist()]
 
 
-def _row(cells: dict[str, Any], fields: Mapping[str, Field]) -> Row:
+def _row(cells: dict[str, Any], fields: Mapping[str, Field]) -> EpisodeRecord:
     members = {name: cells[_FIELD_PREFIX + name] for name in fields}
     slices = {name: Slice(fields[name], **stored) for name, stored in members.items() if stored}
-    return Row(**{name: cells[name] for name in EPISODE_COLUMNS}, slices=slices)
+    return EpisodeRecord(**{name: cells[name] for name in EPISODE_COLUMNS}, slices=slices)
 
 
 def slices_of(table: pa.Table, field: str) -> dict[str, pa.ChunkedArray]:

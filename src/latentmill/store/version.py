@@ -10,11 +10,11 @@ from functools import cached_property
 import pyarrow as pa
 
 from latentmill.core.errors import DamageError, NotFoundError
-from latentmill.core.storage import resolve
 from latentmill.core.text import some
+from latentmill.core.uris import resolve
 from latentmill.store import log
 from latentmill.store.folder import Folder
-from latentmill.store.records import Entry, Manifest, Row
+from latentmill.store.records import Entry, EpisodeRecord, Manifest
 from latentmill.store.table import read_stamps, read_table, to_rows
 
 
@@ -55,7 +55,7 @@ class Version:
         return read_table(self.folder, self.manifest.table)
 
     @cached_property
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[EpisodeRecord]:
         return to_rows(self.table, self.manifest.fields)
 
     @cached_property
@@ -94,9 +94,9 @@ def select(folder: Folder, entry: Entry, selector: str | None) -> int:
     raise NotFoundError(f"Cannot open {folder.uri}@{selector}: {cause}. Choose from: {some(choices)}.")
 
 
-def by_episode(rows: Iterable[Row]) -> dict[str, list[Row]]:
+def by_episode(rows: Iterable[EpisodeRecord]) -> dict[str, list[EpisodeRecord]]:
     """The rows of each source episode: one, or its clips."""
-    groups: dict[str, list[Row]] = {}
+    groups: dict[str, list[EpisodeRecord]] = {}
     for row in rows:
         groups.setdefault(row.episode, []).append(row)
     return groups

@@ -8,7 +8,7 @@ import numpy as np
 
 from latentmill.core.errors import JobError
 from latentmill.core.text import some
-from latentmill.training.catalogue import Catalogue, Kind, UnfitFieldError
+from latentmill.training.index import EpisodeIndex, Kind, UnfitFieldError
 
 _OURS = ("episode", "start")
 
@@ -16,7 +16,7 @@ _OURS = ("episode", "start")
 class Choice:
     def __init__(
         self,
-        catalogue: Catalogue,
+        catalogue: EpisodeIndex,
         needed: np.ndarray,
         fields: Sequence[str] | None,
         normalize: Sequence[str],
@@ -56,7 +56,7 @@ class Choice:
             raise JobError(f"`{unknown[0]}` is not a field to transform. The windows have: {some(self.names, 20)}.")
         return _expanded(names, self.names)
 
-    def _check_classes(self, catalogue: Catalogue, name: str, number: int) -> None:
+    def _check_classes(self, catalogue: EpisodeIndex, name: str, number: int) -> None:
         if name in self.drawn or name in self.normalised or np.dtype(catalogue.field(name).dtype).kind not in "biu":
             raise JobError(f"`one_hot` needs integers that are not normalised, which `{name}` is not.")
         for cache in catalogue.caches:

@@ -11,9 +11,10 @@ import numpy as np
 
 from latentmill.core.alignment import Alignment
 from latentmill.core.errors import Error
-from latentmill.core.storage import is_remote, storage_of
 from latentmill.core.text import some
+from latentmill.core.uris import is_remote
 from latentmill.reading.cache import Cache
+from latentmill.storage import storage_of
 from latentmill.store.version import Version, split_uri
 
 EVENT_PADDLE = 4

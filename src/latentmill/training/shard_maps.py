@@ -8,8 +8,8 @@ import torch
 from tqdm import tqdm
 
 from latentmill.core.errors import MachineError, describe
-from latentmill.core.storage import CONCURRENT_REQUESTS
-from latentmill.reading.mirror import Mirror
+from latentmill.reading.disk_cache import DiskCache
+from latentmill.storage.base import CONCURRENT_REQUESTS
 from latentmill.store.folder import Folder
 from latentmill.store.version import unless_removed
 
@@ -19,7 +19,7 @@ MOST_MAPS = 20_000  # Linux allows a process about 65,000
 class Shard(NamedTuple):
     folder: Folder
     version: int
-    mirror: Mirror | None
+    mirror: DiskCache | None
     file: str
 
 

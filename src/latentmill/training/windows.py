@@ -15,8 +15,8 @@ from latentmill.core.statistics import Moments
 from latentmill.core.text import count, some
 from latentmill.reading.cache import Cache
 from latentmill.training.batches import Gathering, Tensors, WindowIndex
-from latentmill.training.catalogue import Catalogue
 from latentmill.training.fields import Choice
+from latentmill.training.index import EpisodeIndex
 from latentmill.training.noise import Noise
 from latentmill.training.normalising import Normaliser, merged, published_moments
 from latentmill.training.sampler import ShardSampler
@@ -47,7 +47,7 @@ class Windows(Gathering):
     ) -> None:
         caches = list(cache) if isinstance(cache, Sequence) else [cache]
         _check(caches, split, val_fraction, length=length, hop=hop, frameskip=frameskip)
-        catalogue = Catalogue(caches, [episodes] if isinstance(episodes, str) else episodes)
+        catalogue = EpisodeIndex(caches, [episodes] if isinstance(episodes, str) else episodes)
         transitions = catalogue.transitions()
         is_validation = catalogue.is_validation(val_fraction) if split else np.zeros(len(transitions), bool)
         is_chosen = is_validation if split == "val" else ~is_validation

@@ -1,0 +1,1 @@
+"""Internal. The job: its model, and reading it from a file."""

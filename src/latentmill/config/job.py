@@ -1,0 +1,154 @@
+"""A job: what to read, how to encode it and where to publish."""
+
+import math
+import re
+from fractions import Fraction
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError
+
+from latentmill.core.errors import JobError
+from latentmill.core.specs import ClipSpec, Direction, PixelSpec, Precision, Section, Size, as_list
+
+
+def _as_cameras(value: Any) -> Any:
+    return value if isinstance(value, dict) else {str(key): key for key in as_list(value)}
+
+
+def _as_actions(value: Any) -> Any:
+    return [] if str(value).lower() == "none" else as_list(value)
+
+
+def _as_seconds(value: Any) -> float:
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhd]?)", str(value))):
+        raise ValueError("write a duration such as 90s, 10m, 2h or 1d")
+    return float(match[1]) * {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
+
+
+def _check_limit(value: str) -> str:
+    value = value.replace(" ", "")
+    if not re.fullmatch(r"\d+|\d+(\.\d+)?%", value):
+        raise ValueError("write a share such as 5%, or a whole number of episodes")
+    return value
+
+
+def _check_side_file(pattern: str) -> str:
+    if not re.search(r"\{(id|name)\}", pattern):
+        raise ValueError("put {id} or {name} where the episodes differ, as in '../notes/{id}.json'")
+    return pattern
+
+
+def check_name(name: str) -> str:
+    if not re.fullmatch(r"[^./\\@][^/\\@]*", name) or not name.isprintable():
+        raise ValueError("a dataset's name is one folder name, with no `@` and no leading dot")
+    return name
+
+
+Names = Annotated[tuple[str, ...], BeforeValidator(as_list)]
+Text = Annotated[str, Field(min_length=1)]
+Limit = Annotated[str, AfterValidator(_check_limit)]
+
+
+class SourceSpec(Section):
+    path: Text
+    format: str = "auto"
+    include: Names = ("*",)
+    exclude: Names = ()
+    cameras: Annotated[dict[Text, Text], BeforeValidator(_as_cameras), Field(min_length=1)] | None = None
+    actions: Annotated[tuple[str, ...], BeforeValidator(_as_actions)] | None = None
+    columns: Names | None = None
+    side_file: Annotated[str, AfterValidator(_check_side_file)] | None = None
+    pixels: PixelSpec = PixelSpec()
+    alignment: Direction | None = None
+    rows_per_frame: PositiveInt = 1
+    frame_stride: PositiveInt = 1
+    min_age: Annotated[float, BeforeValidator(_as_seconds)] = 0
+    missing: Literal["remove", "keep"] = "remove"
+    trust_pickle: bool = False
+
+    def reading_settings(self) -> dict[str, Any]:
+        """The settings that decide what is read from an episode, as opposed to which episodes are read."""
+        choice = {"path", "format", "include", "exclude", "min_age", "missing"}
+        return self.model_dump(mode="json", exclude=choice, exclude_defaults=True)
+
+
+class DatasetSpec(Section):
+    # The further keys are the encoder's own options, which the job file's reader checks.
+    model_config = ConfigDict(extra="allow")
+
+    encoder: str
+    weights: Text | None = None
+    dtype: Literal["float16", "float32"] | None = None
+    precision: Precision | Literal["auto"] = "auto"
+    resize: Size | None = None
+    fit: Literal["crop", "stretch"] | None = None
+    clip: ClipSpec | None = None
+    trust_pickle: bool = False
+
+
+class Checks(Section):
+    max_failed: Limit = "5%"
+    max_removed: Limit = "20%"
+
+
+def _check_prefect_name(name: str) -> str:
+    if not name.strip() or set(name) & set("/%&><"):
+        raise ValueError("Prefect takes no name with / % & > or <")
+    return name
+
+
+def _check_deployment(name: str) -> str:
+    if not re.fullmatch(r"[^/]+/[^/]+", name):
+        raise ValueError("write flow/deployment, as `prefect deployment ls` shows it")
+    return name
+
+
+PrefectName = Annotated[str, AfterValidator(_check_prefect_name)]
+
+
+class Deploy(Section):
+    name: PrefectName | None = None
+    schedule: Text | None = None
+    timezone: Text = "UTC"
+    pools: dict[PrefectName, PositiveInt] = Field(default={"gpu": 1}, min_length=1)
+    coordinator: PrefectName = "latentmill"
+    then: dict[Text, Annotated[str, AfterValidator(_check_deployment)]] = Field(default_factory=dict)
+
+
+class JobFile(Section):
+    source: SourceSpec
+    store: Text
+    datasets: Annotated[dict[Annotated[str, AfterValidator(check_name)], DatasetSpec], Field(min_length=1)]
+    checks: Checks = Checks()
+    deploy: Deploy = Deploy()
+
+
+class Job(JobFile):
+    """A job file that is checked, with its paths resolved."""
+
+    folder: str  # the job file's
+
+
+class Request(Section):
+    """How one run departs from "bring everything up to date"."""
+
+    force: bool = False
+    episodes: Names | None = None
+    limit_episodes: PositiveInt | None = None
+
+    @classmethod
+    def checked(cls, **values: Any) -> "Request":
+        try:
+            return cls(**values)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise JobError(f"`{problem['loc'][0]}` cannot be {problem['input']!r}. {problem['msg']}.") from None
+
+    @property
+    def narrowed(self) -> bool:
+        return self.episodes is not None or self.limit_episodes is not None
+
+
+def allowance(limit: str, total: int) -> int:
+    """How many of `total` episodes a limit such as `3` or `5%` allows. Shares round up."""
+    return math.ceil(Fraction(limit[:-1]) * total / 100) if limit.endswith("%") else int(limit)

@@ -1,0 +1,156 @@
+"""From a job file or a dict, with overrides, to a checked Job."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, get_args
+
+from pydantic import BaseModel, ValidationError
+
+from latentmill.config import yamltext
+from latentmill.config.job import DatasetSpec, Job, JobFile
+from latentmill.config.yamltext import Key
+from latentmill.core.errors import JobError
+from latentmill.core.specs import Section
+from latentmill.core.text import suggest
+from latentmill.core.uris import is_hub_id, resolve
+
+S = TypeVar("S", bound=Section)
+JobLike = str | os.PathLike[str] | Mapping[str, Any]
+
+
+@dataclass
+class Draft:
+    """A job that is not checked yet, and where its keys came from."""
+
+    values: dict[str, Any]
+    name: str = "The job"
+    folder: str = ""  # where relative paths start
+    lines: dict[Key, int] = field(default_factory=dict)
+
+    @classmethod
+    def from_dict(cls, job: Mapping[str, Any]) -> "Draft":
+        values = _plain(job)
+        return cls(values, folder=str(values.pop("folder", "")))  # as `latentmill deploy` records it
+
+    @classmethod
+    def from_file(cls, path: str, data: bytes) -> "Draft":
+        if b"\0\0\0" in data:  # as in data of any format, and in no text
+            raise JobError(f"{path} is not a job file. Name a YAML file, or a source with --encoder and --to.")
+        values, lines = yamltext.parse(yamltext.decode(data, path), path)
+        if not isinstance(values, dict):
+            raise JobError(f"{path} is not a job file. It needs the keys `source`, `store` and `datasets`.")
+        return cls(_plain(values), path, os.path.dirname(path), lines)
+
+    def override(self, dotted: str, value: Any) -> None:
+        """Set a key such as `source.frame_stride`. None restores its default."""
+        parts = dotted.split(".")
+        section, key = self.values, ()
+        while True:
+            # A dataset's name may itself hold dots.
+            size = next((n for n in range(len(parts), 1, -1) if ".".join(parts[:n]) in section), 1)
+            name, parts = ".".join(parts[:size]), parts[size:]
+            key = (*key, name)  # type: ignore[assignment]
+            if not parts:
+                break
+            section = section.setdefault(name, {})
+            if not isinstance(section, dict):
+                raise JobError(f"Cannot set `{dotted}`: `{name}` has no keys below it. Set `{name}` itself.")
+        section.pop(name, None)
+        section.update(_plain({name: value}))
+        self.lines = {known: line for known, line in self.lines.items() if known[: len(key)] != key}
+
+    def check(self, encoders: Mapping[str, type[Section]]) -> Job:
+        """Return the job, with its paths resolved. `encoders` has the model of each encoder's options."""
+        job = self._validate(JobFile, self.values)
+        datasets = {name: self._dataset(name, spec, encoders) for name, spec in job.datasets.items()}
+        source = job.source.model_copy(update={"path": resolve(job.source.path, self.folder)})
+        for name in job.deploy.then.keys() - datasets.keys():
+            raise self._error(("deploy", "then", name), f"is not one of the datasets. {suggest(name, datasets)}")
+        if job.deploy.coordinator in job.deploy.pools:
+            raise self._error(
+                ("deploy", "pools"), "holds the coordinator's pool, which would wait for itself. Rename one."
+            )
+        resolved = {
+            "source": source,
+            "store": resolve(job.store, self.folder),
+            "datasets": datasets,
+            "folder": self.folder,
+        }
+        return Job.model_validate(dict(job) | resolved)
+
+    def _validate(self, model: type[S], values: Any, at: Key = (), also_known: tuple[str, ...] = ()) -> S:
+        try:
+            return model.model_validate(values)
+        except ValidationError as error:
+            # A misspelt key also leaves the right one missing, and the misspelling is the better news.
+            problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+            key = problem["loc"]
+            if problem["type"] == "extra_forbidden":
+                known = [*_keys(model, key[:-1]), *also_known]
+                raise self._error((*at, *key), f"is not a known key. {suggest(str(key[-1]), known)}") from None
+            if problem["type"] == "missing":
+                raise self._error((*at, *key), f"is missing.{_misspelling(key, problem['input'])}") from None
+            key = tuple(part for part in key if not _is_type_name(part))
+            raise self._error((*at, *key), f"cannot be {problem['input']!r:.80}: {_advice(error)}.") from None
+
+    def _dataset(self, name: str, spec: DatasetSpec, encoders: Mapping[str, type[Section]]) -> DatasetSpec:
+        at = ("datasets", name)
+        if spec.encoder not in encoders:
+            raise self._error((*at, "encoder"), f"cannot be {spec.encoder!r}. {suggest(spec.encoder, encoders)}")
+        options = self._validate(encoders[spec.encoder], spec.model_extra, at, tuple(DatasetSpec.model_fields))
+        update = options.model_dump(mode="json")
+        if spec.weights:
+            path = resolve(spec.weights, self.folder)
+            if os.path.exists(path) or not is_hub_id(spec.weights):
+                update["weights"] = path if "://" in path else os.path.abspath(path)
+        return spec.model_copy(update=update)
+
+    def _error(self, key: Key, message: str) -> JobError:
+        known = next((key[:size] for size in range(len(key), 0, -1) if key[:size] in self.lines), None)
+        line = f", line {self.lines[known]}" if known else ""
+        return JobError(f"{self.name}{line}: `{'.'.join(map(str, key))}` {message}")
+
+
+def _plain(value: Any, key: Key = ()) -> Any:
+    """A deep copy in which paths are text, and a key with no value is left to its default."""
+    if isinstance(value, Mapping):
+        keeps_none = "options" in key[2:3]
+        return {str(name): _plain(item, (*key, name)) for name, item in value.items() if item is not None or keeps_none}
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _keys(model: type[BaseModel], key: Key) -> list[str]:
+    """The keys that `model` allows below `key`."""
+    for part in key:
+        if part in model.model_fields:
+            annotation = model.model_fields[str(part)].annotation
+            options = [annotation, *get_args(annotation)]
+            model = next(kind for kind in options if isinstance(kind, type) and issubclass(kind, BaseModel))
+    return list(model.model_fields)
+
+
+def _misspelling(key: Key, section: Any) -> str:
+    for name in section if isinstance(section, dict) else ():
+        if suggest(name, [str(key[-1])]).startswith("Did"):
+            return f" Is `{name}` a misspelling of it?"
+    return " Add it."
+
+
+def _is_type_name(part: str | int) -> bool:
+    """pydantic names the alternatives of a union as if they were keys."""
+    return str(part).startswith(("literal[", "tuple[", "function-", "[key]"))
+
+
+def _advice(error: ValidationError) -> str:
+    first, *others = error.errors()
+    if first["type"] in ("model_type", "dict_type"):
+        return "it takes keys, each on an indented line of its own"
+    # A key that takes one of several types has a problem for each.
+    alike = [
+        first,
+        *(other for other in others if other["loc"][:-1] == first["loc"][:-1] and _is_type_name(other["loc"][-1])),
+    ]
+    return " or ".join(
+        problem["msg"].removeprefix("Value error, ").replace("Input should be", "write") for problem in alike
+    )

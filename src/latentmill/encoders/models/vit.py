@@ -1,0 +1,47 @@
+"""The `vit` encoder: ViT and DINOv2 models as transformers saves them."""
+
+from typing import Any
+
+from pydantic import ValidationError
+from torch import Tensor, nn
+
+from latentmill.encoders.encoder import Encoder, Model
+from latentmill.encoders.models.transformer import BATCH_PIXELS, Architecture, VisionTransformer
+from latentmill.encoders.weights.checkpoint import Checkpoint
+from latentmill.transforms.resize import Normalise, Resize
+
+
+class Vit(nn.Module):
+    def __init__(self, backbone: VisionTransformer, output: str) -> None:
+        super().__init__()
+        self.backbone = backbone
+        self.output = output
+
+    def forward(self, frames: Tensor) -> dict[str, Tensor]:
+        if self.output == "cls":
+            return {"latents": self.backbone.cls(frames)}
+        patches = self.backbone.patches(frames)
+        return {"latents": patches.mean((1, 2)) if self.output == "mean" else patches}
+
+
+def load(model: Model) -> Encoder:
+    weights, recipe = model.weights, model.recipe
+    checkpoint = Checkpoint.read(weights, "vit")
+    config = weights.config("config.json")
+    shape = architecture({"model_type": None} | config, checkpoint)
+    processor = weights.config("preprocessor_config.json")
+    prefix = checkpoint.prefix_of("embeddings.cls_token")
+    backbone = VisionTransformer(checkpoint, prefix, shape, Normalise.of_processor(processor))
+    resize = Resize.of_processor({"size": shape.image_size} | processor, f"{weights.origin}: preprocessor_config.json")
+    output = recipe.options["output"]
+    vit = Vit(backbone, output)
+    return Encoder(vit, resize.overridden(recipe), output == "patches", BATCH_PIXELS, suits_onnx=shape.suits_onnx)
+
+
+def architecture(config: dict[str, Any], checkpoint: Checkpoint) -> Architecture:
+    try:
+        return Architecture.model_validate(config)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key, advice = problem["loc"][0], problem["msg"].replace("Input should be", "it must be")
+        raise checkpoint.error(f"`{key}` in its config.json is {problem['input']!r}, but {advice}") from None

@@ -1,0 +1,169 @@
+"""Finding weights in a file, a folder, a bucket or the Hugging Face Hub, and hashing their content."""
+
+import functools
+import hashlib
+import json
+import os
+import posixpath
+import sys
+import zipfile
+from collections.abc import Collection, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from latentmill.core.errors import JobError, MachineError, describe, raise_if_machine_fault
+from latentmill.core.hashing import hash_json
+from latentmill.core.machine import cache_folder
+from latentmill.core.text import natural_key, some
+from latentmill.core.uris import FileInfo, is_hub_id, is_remote
+from latentmill.storage import storage_of
+from latentmill.storage.disk import Disk
+
+
+@dataclass(frozen=True)
+class WeightFiles:
+    """Which files of a folder make up a family's weights, as glob patterns."""
+
+    tensors: tuple[str, ...]  # the first pattern that matches is used; with none, the whole folder is
+    beside: tuple[str, ...] = ()  # files next to the tensors that also shape the latents
+    has_subfolder: bool = False  # whether the job can name a `subfolder`
+
+
+@dataclass(frozen=True)
+class Weights:
+    origin: str  # where another machine finds the same ones
+    path: Path  # the tensors, on this machine
+    sha256: str
+    trust_pickle: bool = False
+
+    def config(self, name: str) -> dict[str, Any]:
+        """A JSON file next to the tensors."""
+        path = self.path.parent / name
+        try:
+            config = json.loads(path.read_bytes())
+        except FileNotFoundError:
+            raise JobError(f"{self.origin}: the weights come without their {name}. Put it next to them.") from None
+        except ValueError as error:
+            raise JobError(f"{path} is not valid JSON: {describe(error)}. Copy it again.") from None
+        if not isinstance(config, dict):
+            raise JobError(f"{path} is not a model's configuration. Copy it again.")
+        return config
+
+
+def locate(origin: str, wanted: WeightFiles, subfolder: str | None = None, trust_pickle: bool = False) -> Weights:
+    place = origin
+    if not (is_remote(origin) or os.path.exists(origin)):
+        if not is_hub_id(origin):
+            raise JobError(f"The weights {origin} do not exist. Name a file, a folder, an s3:// URI or a hub id.")
+        place, origin = _from_hub(origin, wanted, subfolder)
+    folder, main, files = _select(posixpath.join(place, subfolder) if subfolder else place, wanted, origin)
+    if is_remote(folder):
+        folder, files = _download(files)
+    # The tensors' file name is left out, since a renamed checkpoint is the same checkpoint.
+    hashes = json.dumps({"" if name == main else name: _sha256(info) for name, info in files.items()}, sort_keys=True)
+    return Weights(origin, Path(folder, main), hashlib.sha256(hashes.encode()).hexdigest(), trust_pickle)
+
+
+def _select(place: str, wanted: WeightFiles, origin: str) -> tuple[str, str, dict[str, FileInfo]]:
+    """A folder, the tensors' name in it, and every file in it that counts. A whole folder has no such name."""
+    storage = storage_of(place)
+    if info := storage.stat(place):
+        folder, main = posixpath.split(place)
+        listed = _listing(folder, deep=False) if wanted.beside else {main: info}
+    else:
+        listed = _listing(place, deep=not wanted.tensors or any("/" in pattern for pattern in wanted.tensors))
+        if listed and not wanted.tensors:
+            return place, "", listed
+        inner, main = posixpath.split(_choose(listed, wanted, origin))
+        folder = posixpath.join(place, inner) if inner else place
+        listed = _listing(folder, deep=False) if inner else listed
+    beside = [name for pattern in wanted.beside for name in _matching(listed, pattern)]
+    return folder, main, {main: info or listed[main]} | {name: listed[name] for name in beside}
+
+
+def _listing(folder: str, deep: bool) -> dict[str, FileInfo]:
+    storage, prefix = storage_of(folder), posixpath.join(folder, "")
+    if deep or is_remote(folder):
+        files = storage.walk(folder)
+    else:
+        names = os.listdir(folder or ".") if os.path.isdir(folder or ".") else []
+        files = [info for name in names if (info := storage.stat(prefix + name))]
+    named = {file.uri.removeprefix(prefix): file for file in files}
+    return {name: file for name, file in named.items() if "/." not in "/" + name and "__pycache__" not in name}
+
+
+def _matching(names: Collection[str], pattern: str) -> list[str]:
+    matches = (name for name in names if fnmatchcase(name, pattern) and name.count("/") == pattern.count("/"))
+    return sorted(matches, key=natural_key)
+
+
+def _choose(names: Collection[str], wanted: WeightFiles, origin: str) -> str:
+    for pattern in wanted.tensors:
+        matches = _matching(names, pattern)
+        if len(matches) > 1:
+            raise JobError(f"{origin} holds several checkpoints: {some(matches)}. Name one of them as the weights.")
+        if matches:
+            return matches[0]
+    advice = "Check the weights and the encoder" + (", and `subfolder`" if wanted.has_subfolder else "")
+    raise JobError(
+        f"{origin} holds no {' or '.join(wanted.tensors) or 'file'}. It has: {some(sorted(names))}. {advice}."
+    )
+
+
+@functools.lru_cache(64)
+def _sha256(info: FileInfo) -> str:
+    with Disk().open(info.uri) as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
+
+
+def _download(files: Mapping[str, FileInfo]) -> tuple[str, dict[str, FileInfo]]:
+    """Copy objects into the user's cache, under a name that changes with them."""
+    folder = cache_folder("weights") / hash_json(sorted((info.uri, info.stamp) for info in files.values()))
+    for name, info in files.items():
+        if not (folder / name).exists():
+            data = storage_of(info.uri).read(info.uri)
+            if (now := storage_of(info.uri).stat(info.uri)) is None or now.stamp != info.stamp:
+                raise MachineError(f"{info.uri} changed while it was downloaded. Run again.")
+            Disk().create(str(folder / name), data)
+    return str(folder), _listing(str(folder), deep=True)
+
+
+def _from_hub(model: str, wanted: WeightFiles, subfolder: str | None) -> tuple[str, str]:
+    """The downloaded folder, and the id pinned to the commit that was downloaded."""
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    repository, _, revision = model.partition("@")
+    try:
+        # One pattern at a time, since many models offer the same tensors in several forms.
+        for pattern in (posixpath.join(subfolder or "", pattern) for pattern in wanted.tensors or ["*"]):
+            patterns = [pattern, *(posixpath.join(posixpath.dirname(pattern), name) for name in wanted.beside)]
+            with nullcontext() if sys.stderr.isatty() else disable_progress_bars():
+                folder = snapshot_download(repository, revision=revision or None, allow_patterns=patterns)
+            if _matching(_listing(folder, deep=True), pattern):
+                break
+    except Exception as error:
+        if getattr(error, "errno", None):
+            raise_if_machine_fault(error, f"Downloading {model}")
+        raise JobError(
+            f"The weights {model} are not a path here, and the Hugging Face Hub did not provide them: "
+            f"{describe(error)}. Check the name and the network, and log in for a private model."
+        ) from None
+    return folder, f"{repository}@{os.path.basename(folder)}"
+
+
+def members(weights: Weights) -> list[str]:
+    """The names in the checkpoint, if it is a zip archive."""
+    try:
+        with zipfile.ZipFile(weights.path) as archive:
+            listed = archive.infolist()
+    except zipfile.BadZipFile:
+        return []
+    if (claimed := sum(item.file_size for item in listed)) > max(2**30, 100 * weights.path.stat().st_size):
+        raise JobError(
+            f"{weights.path} claims to unpack to {claimed / 2**30:,.0f} GiB, as no weights do. Copy it again."
+        )
+    return [item.filename for item in listed]

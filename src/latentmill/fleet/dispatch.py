@@ -1,0 +1,124 @@
+"""The parent's loop: keep each pool's slots filled, and hand out again what a dead child left."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Collection
+from contextlib import closing
+
+from latentmill.core.errors import Error, JobError, MachineError
+from latentmill.core.text import some
+from latentmill.fleet.pools import Status, WorkerPools
+from latentmill.fleet.retries import RetryTracker
+from latentmill.fleet.shards import cut
+from latentmill.fleet.work_queue import WorkQueue
+from latentmill.pipeline.planning.plan import Plan
+
+MOST_ROUNDS = 10  # isolating an episode takes four
+PATIENCE_SECONDS = 120.0  # with no worker anywhere: enough for one to be restarted
+SPARE_CHILDREN = 2  # beyond its slots, that a pool may lose in vain before it gets no more
+
+
+def dispatch(plan: Plan, crew: WorkerPools, observe: Callable[[Collection[str]], None]) -> list[str]:
+    """Leave a receipt for every episode, and return warnings. `observe` is shown the finished episodes."""
+    return _Dispatch(plan, crew, observe).run()
+
+
+class _Dispatch:
+    def __init__(self, plan: Plan, crew: WorkerPools, observe: Callable[[Collection[str]], None]) -> None:
+        self._plan, self._crew, self._observe = plan, crew, observe
+        self._pool_of: dict[str, str] = {}  # every child so far
+        self._alive: dict[str, Status] = {}  # those of this round
+        self._ended: dict[str, Status] = {}
+        self._in_vain: Counter[str] = Counter()
+        self._last_fault = Status("failed", "its children ended without taking a shard")
+        self._served_at = time.monotonic()
+        self._warnings: dict[str, None] = {}
+
+    def run(self) -> list[str]:
+        shards, suspects = cut(self._plan, sum(self._crew.slots.values())), RetryTracker(self._plan)
+        for number in range(MOST_ROUNDS):
+            with closing(WorkQueue.post(self._plan, shards, number)) as board:
+                self._see_through(board)
+            left = [(shards[index], self._ended.get(board.owners[index])) for index in board.unfinished()]
+            if not (left and (shards := suspects.next_shards(left))):
+                self._observe([ref.id for ref in self._plan.episodes])
+                return list(self._warnings)
+        raise self._failure()
+
+    def _see_through(self, board: WorkQueue) -> None:
+        """Until each shard is finished, or its child is dead."""
+        is_over = False
+        try:
+            while not is_over:
+                self._fill_slots(board)
+                time.sleep(self._crew.poll_seconds)
+                self._look(board)
+                owners = [board.owners.get(index) for index in board.unfinished()]
+                is_over = all(owner in self._ended for owner in owners)
+        finally:
+            for child, status in self._alive.items():
+                if status.state == "waiting" or not is_over:  # otherwise it finds nothing to take, and ends
+                    self._crew.stop(child)
+            self._alive = {}
+
+    def _fill_slots(self, board: WorkQueue) -> None:
+        free_shards = len(board.shards) - len(board.owners)
+        pools = {pool: n for pool, n in self._crew.slots.items() if self._in_vain[pool] < n + SPARE_CHILDREN}
+        busy = {board.owners.get(index) for index in board.unfinished()}
+        for pool, slots in pools.items():
+            own = [child for child in self._alive if self._pool_of[child] == pool]
+            for _ in range(min(slots - len(own), free_shards - sum(child not in busy for child in own))):
+                child = f"{pool} #{sum(other == pool for other in self._pool_of.values()) + 1}"
+                self._crew.start(pool, board.ticket(child))
+                self._pool_of[child], self._alive[child] = pool, Status("waiting")
+        if not self._alive:
+            raise self._failure()
+
+    def _look(self, board: WorkQueue) -> None:
+        statuses = self._crew.poll(self._alive)
+        board.refresh()  # second, so that it shows all that an ended child did
+        self._alive = {child: status for child, status in statuses.items() if status.is_alive}
+        for child in statuses.keys() - self._alive.keys():
+            self._note_end(child, statuses[child], board)
+        pending = {ref.id for index in board.unfinished() for ref in board.shards[index]}
+        self._observe([ref.id for ref in self._plan.episodes if ref.id not in pending])
+        self._check_served()
+
+    def _note_end(self, child: str, status: Status, board: WorkQueue) -> None:
+        self._ended[child], pool = status, self._pool_of[child]
+        claimed = {index for index, owner in board.owners.items() if owner == child}
+        if status.state != "finished":
+            self._last_fault = status
+            self._warnings[f"A child in `{pool}` {_ENDINGS[status.state]}: {status.message}"] = None
+        is_suspects_doing = board.is_retry and claimed and status.state == "killed"
+        if claimed & board.done:
+            self._in_vain[pool] = 0
+        elif status.state == "refused":  # and would again
+            self._in_vain[pool] += 1 + SPARE_CHILDREN
+        elif not is_suspects_doing and (claimed or len(board.owners) < len(board.shards)):
+            self._in_vain[pool] += 1
+
+    def _check_served(self) -> None:
+        unserved = self._crew.unserved()
+        for pool in unserved:
+            self._warnings[f"The work pool `{pool}` had no worker, or was paused."] = None
+        hopes = (s.state == "running" or self._pool_of[child] not in unserved for child, s in self._alive.items())
+        if not self._alive or any(hopes):
+            self._served_at = time.monotonic()
+        elif time.monotonic() - self._served_at > PATIENCE_SECONDS:
+            raise MachineError(
+                f"No worker took this run's children for {PATIENCE_SECONDS:.0f} s. Start one in {some(unserved)}, as "
+                f"`latentmill deploy` prints, and run again. {' '.join(self._warnings)}"
+            )
+
+    def _failure(self) -> Error:
+        fault = self._last_fault
+        if fault.state == "refused":
+            return JobError(fault.message)
+        return MachineError(
+            f"The workers keep failing, and the finished shards are saved. The last one {_ENDINGS[fault.state]}: "
+            f"{fault.message.rstrip('.')}. Mend that, and run again."
+        )
+
+
+_ENDINGS = {"refused": "refused the work", "failed": "failed", "killed": "died"}

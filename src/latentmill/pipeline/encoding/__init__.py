@@ -1,0 +1,1 @@
+"""The worker: from episodes to shard files and receipts."""

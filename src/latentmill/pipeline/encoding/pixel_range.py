@@ -1,0 +1,68 @@
+"""Whether float frames run to 1 or to 255. That is a fact of the whole source, which no dark episode can tell."""
+
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from functools import cached_property
+
+import numpy as np
+
+from latentmill.config.job import SourceSpec
+from latentmill.core.errors import EpisodeError
+from latentmill.core.specs import PixelSpec
+from latentmill.core.text import natural_key
+from latentmill.sources.read_errors import classifying_errors
+from latentmill.sources.registry import source_class
+from latentmill.sources.source import Source
+from latentmill.sources.tree import Tree
+from latentmill.transforms.rgb import OVERSHOOT, to_rgb
+
+SAMPLED_EPISODES = 16
+
+
+class Pixels:
+    def __init__(self, spec: SourceSpec, format: str) -> None:
+        self._spec = spec
+        self._format = format
+
+    def to_rgb(self, frames: np.ndarray) -> np.ndarray:
+        if frames.dtype.kind != "f" or self._spec.pixels.range:
+            return to_rgb(frames, self._spec.pixels)
+        if self._inferred.range == 255 and frames.max() <= 1 and _is_bytes_over_255(frames):
+            raise EpisodeError("Its frames run from 0 to 1, and other episodes' to 255. Set `source.pixels.range`.")
+        return to_rgb(frames, self._inferred)
+
+    @cached_property
+    def _inferred(self) -> PixelSpec:
+        """One bright value proves 255. For 1 it takes fractions, and nothing brighter, across the source."""
+        evidence = 0
+        with closing(source_class(self._format)(self._spec)) as source:
+            for seen, chunks in enumerate(self._spread_episodes(source), 1):
+                weight = 0
+                for frames in chunks:
+                    values = frames[np.isfinite(frames)]
+                    if values.max(initial=0) > OVERSHOOT:
+                        return self._spec.pixels.model_copy(update={"range": 255})
+                    if weight < 2 and (values != np.rint(values)).any():
+                        weight = 2 if _is_bytes_over_255(values) else 1
+                evidence += weight
+                if seen >= SAMPLED_EPISODES and evidence >= 2:
+                    break
+        return self._spec.pixels.model_copy(update={"range": 1 if evidence >= 2 else None})
+
+    def _spread_episodes(self, source: Source) -> Iterator[Iterator[np.ndarray]]:
+        """Each episode's float chunks, with the first few episodes taken from all over the source."""
+
+        def chunks(index: int) -> Iterator[np.ndarray]:
+            with suppress(EpisodeError), classifying_errors(refs[index]):  # the feed will report it
+                for frames in source.read(refs[index]).cameras.values():
+                    yield from (chunk for chunk in frames.chunks() if chunk.dtype.kind == "f")
+
+        listed = (ref for ref in source.episodes(Tree.scan(self._spec)) if not ref.problem)
+        refs = sorted(listed, key=lambda ref: natural_key(ref.id))
+        step = -(-len(refs) // SAMPLED_EPISODES)
+        return (chunks(index) for start in range(step) for index in range(start, len(refs), step))
+
+
+def _is_bytes_over_255(values: np.ndarray) -> bool:
+    levels = values.astype(np.float32) * 255
+    return bool((np.abs(levels - np.rint(levels)) < 0.07).all() and (np.rint(levels) % 255).any())

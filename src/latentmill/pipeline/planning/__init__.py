@@ -1,0 +1,1 @@
+"""Deciding which episodes a run has to read."""

@@ -1,0 +1,101 @@
+"""Loading a job, and working out each of its datasets' recipes."""
+
+import os
+import posixpath
+from collections.abc import Mapping
+from typing import Any
+
+from latentmill.config.job import DatasetSpec, Job, check_name
+from latentmill.config.jobfile import Draft, JobLike
+from latentmill.config.yamltext import MAX_BYTES
+from latentmill.core.errors import JobError
+from latentmill.core.recipe import Recipe
+from latentmill.core.uris import resolve
+from latentmill.encoders.families import FAMILIES
+from latentmill.encoders.options import Options
+from latentmill.encoders.weights.files import Weights, locate
+from latentmill.storage import storage_of
+
+
+def read_draft(job: JobLike) -> Draft:
+    if isinstance(job, Mapping):
+        return Draft.from_dict(job)
+    path = resolve(job)
+    if storage_of(path).stat(path) is None:
+        raise JobError(f"There is no job file {path}. Name a YAML file, or a source with --encoder and --to.")
+    return Draft.from_file(path, storage_of(path).read(path, 0, MAX_BYTES + 1))
+
+
+def load_job(job: JobLike, overrides: Mapping[str, Any] | None = None, as_name: str | None = None) -> Job:
+    draft = read_draft(job)
+    for key, value in (overrides or {}).items():
+        draft.override(key, value)
+    checked = draft.check({name: family.options for name, family in FAMILIES.items()})
+    if as_name is None:
+        return checked
+    try:
+        check_name(as_name)
+    except ValueError as error:
+        raise JobError(f"--as cannot be {as_name!r}: {error}.") from None
+    is_alone = len(checked.datasets) == 1
+    renamed = {as_name if is_alone else f"{as_name}-{name}": spec for name, spec in checked.datasets.items()}
+    return checked.model_copy(update={"datasets": renamed})
+
+
+def check_same_settings(deployed: Job, changed: Job) -> None:
+    """Refuse overrides that would replace a deployed dataset with another kind of latents."""
+
+    def recipe(job: Job, name: str) -> Recipe:
+        return recipe_of(job.datasets[name], job, find_weights(job.datasets[name]))
+
+    keys = ("path", "cameras", "actions", "alignment", "rows_per_frame")
+    reading = [f"source.{key}" for key in keys if getattr(deployed.source, key) != getattr(changed.source, key)]
+    for name in deployed.datasets.keys() & changed.datasets.keys() if deployed.store == changed.store else ():
+        if differences := recipe(changed, name).differences(recipe(deployed, name)) + reading:
+            raise JobError(
+                f"These overrides change {', '.join(differences)}, and would replace {dataset_uri(deployed, name)}. "
+                "Set `as_name` to publish beside it, or change the job file and deploy it again."
+            )
+
+
+def short_job(source: JobLike, encoder: str | None, weights: Any, to: str | os.PathLike[str] | None) -> dict[str, Any]:
+    """The job that `latentmill run SOURCE --encoder KIND --weights W --to URI` stands for."""
+    if encoder is None or to is None:
+        raise JobError("A run with no job file needs both --encoder and --to. A run with one takes neither.")
+    store, name = posixpath.split(resolve(to))
+    if store == "s3:":
+        raise JobError(f"--to {to} is a whole bucket. Add the dataset's name, as in {resolve(to)}/latents.")
+    datasets = {name: {"encoder": encoder, "weights": weights}}
+    return {"source": {"path": source}, "store": store or ".", "datasets": datasets}
+
+
+def dataset_uri(job: Job, name: str) -> str:
+    return name if job.store == "." else posixpath.join(job.store, name)
+
+
+def options_of(spec: DatasetSpec) -> Options:
+    return FAMILIES[spec.encoder].options.model_validate(spec.model_extra)
+
+
+def find_weights(spec: DatasetSpec) -> Weights | None:
+    files = FAMILIES[spec.encoder].files
+    if spec.weights is None and files.tensors:
+        raise JobError(f"The `{spec.encoder}` encoder needs `weights`: a file, a folder, an s3:// URI or a hub id.")
+    return locate(spec.weights, files, getattr(spec, "subfolder", None), spec.trust_pickle) if spec.weights else None
+
+
+def recipe_of(spec: DatasetSpec, job: Job, weights: Weights | None) -> Recipe:
+    family, source = FAMILIES[spec.encoder], job.source
+    return Recipe(
+        encoder=spec.encoder,
+        revision=family.revision,
+        weights=weights.sha256 if weights else None,
+        **options_of(spec).for_recipe(weights, job.folder),
+        dtype=spec.dtype or family.dtype,
+        precision=spec.precision,
+        resize=spec.resize,
+        fit=spec.fit,
+        clip=spec.clip,
+        pixels=source.pixels,
+        frame_stride=source.frame_stride,
+    )

@@ -1,0 +1,102 @@
+"""Flat HDF5, as stable-worldmodel writes it: one array per column, with all episodes end to end."""
+
+from collections.abc import Iterator
+from contextlib import closing
+
+import h5py
+
+from latentmill.config.job import SourceSpec
+from latentmill.core.episode import Episode, EpisodeRef
+from latentmill.core.errors import SourceError
+from latentmill.core.text import some
+from latentmill.core.uris import FileInfo
+from latentmill.sources.columns import Defaults, Selection, is_image
+from latentmill.sources.damage import explained
+from latentmill.sources.limits import MAX_EPISODES
+from latentmill.sources.readers.hdf5 import SUFFIXES, Hdf5File, layout_of
+from latentmill.sources.readers.video import VIDEO_SUFFIXES
+from latentmill.sources.source import Source
+from latentmill.sources.tree import Tree, numbered
+
+_INDEX = ("ep_offset", "ep_len")
+
+
+class FlatHdf5(Source):
+    looks_for = "HDF5 files with `ep_len` and `ep_offset`"
+
+    def __init__(self, spec: SourceSpec) -> None:
+        super().__init__(spec)
+        self._open: tuple[Hdf5File, Selection] | None = None
+
+    @staticmethod
+    def recognises(tree: Tree) -> bool:
+        # A file of no known layout is taken for ours, to be told what it lacks, unless it only goes with videos.
+        layout = layout_of(tree)
+        return layout == "flat" or (layout == "unknown" and not tree.ending(*VIDEO_SUFFIXES))
+
+    def episodes(self, tree: Tree) -> Iterator[EpisodeRef]:
+        return tree.parts(tree.named(*SUFFIXES), self._refs)
+
+    def read(self, ref: EpisodeRef) -> Episode:
+        file, selection = self._file(ref.files[0])
+        offset, length = ref.at
+        rows = range(offset, offset + length)
+        cameras = {name: file.frames(key, rows) for name, key in selection.cameras.items()}
+        return Episode(cameras, selection.load(lambda key: file.array(key, rows)) if length else {})
+
+    def close(self) -> None:
+        self._open = None
+
+    def _file(self, info: FileInfo) -> tuple[Hdf5File, Selection]:
+        if self._open is None or self._open[0].info != info:
+            file = Hdf5File(info)
+            self._open = file, self._select(file.datasets(), info.uri)
+        return self._open
+
+    def _select(self, arrays: dict[str, h5py.Dataset], uri: str) -> Selection:
+        images = [key for key, array in arrays.items() if is_image(array.shape)]
+        pixels = [key for key in arrays if key == "pixels" or (key.startswith("pixels") and key in images)]
+        cameras = list(self.spec.cameras.values()) if self.spec.cameras else pixels or ["pixels"]
+        rows = arrays[cameras[0]].shape[:1] if cameras[0] in arrays else None
+        defaults = Defaults(
+            cameras={key: key for key in cameras},
+            actions={"actions": "actions" if "actions" in arrays and "action" not in arrays else "action"},
+            rewards=next((key for key in ("reward", "rewards") if key in arrays), None),
+            columns=[key for key in arrays if key not in (*_INDEX, *images) and arrays[key].shape[:1] == rows],
+        )
+        return Selection.of(self.spec, defaults, arrays, uri, SourceError)
+
+    def _refs(self, info: FileInfo) -> list[EpisodeRef]:
+        with explained(info), closing(Hdf5File(info)) as file:
+            return numbered(info, self._checked_spans(file))
+
+    def _checked_spans(self, file: Hdf5File) -> list[tuple[int, int]]:
+        """Each episode's first row and length, checked against every array that will be read."""
+        uri, arrays = file.info.uri, file.datasets()
+        for key in _INDEX:
+            if key not in arrays:
+                raise SourceError(
+                    f"{uri} has no `{key}`, so its episodes cannot be told apart. It has: {some(file.root, 20)}. "
+                    "Add `ep_offset` and `ep_len`, with each episode's first row and length. Also looked for: "
+                    "robomimic's `data/demo_N`, and ALOHA's `observations/images`."
+                )
+            if arrays[key].ndim != 1 or arrays[key].dtype.kind not in "iu" or len(arrays[key]) > MAX_EPISODES:
+                raise SourceError(
+                    f"{uri}: `{key}` is {arrays[key].dtype} {arrays[key].shape}. "
+                    f"Store one integer for each episode, for at most {MAX_EPISODES:,} episodes."
+                )
+        offsets, lengths = (arrays[key][:].tolist() for key in _INDEX)
+        if len(offsets) != len(lengths):
+            raise SourceError(f"{uri} has {len(offsets)} offsets for {len(lengths)} lengths. Write the file again.")
+
+        selection = self._select(arrays, uri)
+        used = [*selection.cameras.values(), *(key for keys in selection.columns.values() for key in keys)]
+        sizes = {key: len(arrays[key]) if arrays[key].ndim else 0 for key in used}
+        shortest = min(sizes, key=sizes.__getitem__)
+        for index, (offset, length) in enumerate(zip(offsets, lengths, strict=True)):
+            if not 0 <= offset <= offset + length <= sizes[shortest]:
+                raise SourceError(
+                    f"{uri}: episode {index} has `ep_offset` {offset} and `ep_len` {length}, which lies outside the "
+                    f"{sizes[shortest]} rows of `{shortest}`. Correct those two arrays, or write the file again."
+                )
+        return list(zip(offsets, lengths, strict=True))

@@ -1,0 +1,85 @@
+"""robomimic's HDF5 files, with a group `data/demo_N` for each episode, and LIBERO's variant of them."""
+
+import json
+from collections.abc import Iterator
+from contextlib import closing
+
+import h5py
+
+from latentmill.config.job import SourceSpec
+from latentmill.core.episode import Episode, EpisodeRef
+from latentmill.core.errors import EpisodeError
+from latentmill.core.text import natural_key
+from latentmill.core.uris import FileInfo
+from latentmill.sources.columns import Defaults, Selection, is_image, last_part
+from latentmill.sources.damage import explained
+from latentmill.sources.readers.hdf5 import SUFFIXES, Hdf5File, layout_of
+from latentmill.sources.source import Source
+from latentmill.sources.tree import Tree
+
+
+class Robomimic(Source):
+    looks_for = "robomimic HDF5 files with `data/demo_N`"
+
+    def __init__(self, spec: SourceSpec) -> None:
+        super().__init__(spec)
+        self._open: Hdf5File | None = None
+
+    @staticmethod
+    def recognises(tree: Tree) -> bool:
+        return layout_of(tree) == "robomimic"
+
+    def episodes(self, tree: Tree) -> Iterator[EpisodeRef]:
+        return tree.parts(tree.named(*SUFFIXES), _demos)
+
+    def read(self, ref: EpisodeRef) -> Episode:
+        if self._open is None or self._open.info != ref.files[0]:
+            self._open = Hdf5File(ref.files[0])
+        file, demo = self._open, f"data/{last_part(ref.id)}"
+        file.forget_rows()
+        arrays = file.datasets(demo, depth=1)
+        images = [key for key, array in arrays.items() if is_image(array.shape)]
+        defaults = Defaults(
+            cameras={last_part(key): key for key in images if key.startswith("obs/") and arrays[key].dtype == "u1"},
+            actions={"actions": "actions"},
+            rewards="rewards" if "rewards" in arrays else None,
+            columns=[key for key in arrays if arrays[key].shape and key not in images and "next_obs/" not in key],
+        )
+        selection = Selection.of(self.spec, defaults, arrays, f"{file.info.uri}: `{demo}`", EpisodeError)
+        cameras = {name: file.frames(f"{demo}/{key}") for name, key in selection.cameras.items()}
+        return Episode(cameras, selection.load(lambda key: file.array(f"{demo}/{key}")), **json.loads(ref.notes))
+
+    def close(self) -> None:
+        self._open = None
+
+
+class Libero(Robomimic):
+    looks_for = "LIBERO's variant of those"
+    alignment = "arriving"  # it stores the frame that each action returned
+    doubts = (
+        "LIBERO stores its frames upside down, and they are encoded so. Set `source.pixels.flip: vertical` to see "
+        "them as LIBERO's videos do, or `both` as OpenVLA does.",
+    )
+
+    @staticmethod
+    def recognises(tree: Tree) -> bool:
+        return layout_of(tree) == "libero"
+
+
+def _demos(info: FileInfo) -> Iterator[EpisodeRef]:
+    with explained(info), closing(Hdf5File(info)) as file:
+        if not isinstance(data := file.root.get("data"), h5py.Group):
+            raise EpisodeError(f"{info.uri} has no group `data`, as the other files have. Move it away.")
+        task = json.loads(data.attrs.get("problem_info", "{}")).get("language_instruction")
+        splits = _splits(file)
+        for index, name in enumerate(sorted(data, key=natural_key)):
+            actions = data.get(f"{name}/actions")
+            notes = json.dumps({"task": task and "".join(task), "split": splits.get(name)})
+            yield EpisodeRef(name, (info,), (index,), len(actions) if actions is not None else None, notes=notes)
+
+
+def _splits(file: Hdf5File) -> dict[str, str]:
+    """A demo may be in several masks, such as `20_percent_train`. Then `train` and `valid` count."""
+    masks = file.datasets("mask") if "mask" in file.root else {}
+    order = sorted(masks, key=lambda name: name in ("train", "valid"))
+    return {demo.decode(): name for name in order for demo in masks[name][:]}

@@ -1,0 +1,33 @@
+"""Whose fault an error in reading is: the episode's, the job's, the machine's, or a writer's who is still at it."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from latentmill.core.episode import EpisodeRef
+from latentmill.core.errors import EpisodeError, JobError, SourceError, describe, raise_if_machine_fault
+from latentmill.storage import storage_of
+
+
+@contextmanager
+def classifying_errors(ref: EpisodeRef) -> Iterator[None]:
+    """Turn the many errors that a library can raise for bad bytes into the episode's failure."""
+    try:
+        yield
+    except EpisodeError:
+        raise
+    except Exception as error:
+        uri = ref.files[0].uri
+        raise_if_machine_fault(error, f"Reading {uri}")
+        if isinstance(error, JobError | SourceError) and not changed_episodes([ref]):
+            raise
+        raise EpisodeError(
+            f"{uri} cannot be read: {describe(error)}. Copy it again, or list the episode under `source.exclude`."
+        ) from error
+
+
+def changed_episodes(refs: Iterable[EpisodeRef]) -> set[str]:
+    """Those whose files are no longer what the listing saw."""
+    refs = list(refs)
+    files = {file for ref in refs for file in ref.files}
+    moved = {file for file in files if (now := storage_of(file.uri).stat(file.uri)) is None or now.stamp != file.stamp}
+    return {ref.id for ref in refs if not moved.isdisjoint(ref.files)}

@@ -1,0 +1,96 @@
+"""A camera whose frames are PNG or JPEG pictures: numbered files, or rows of a table."""
+
+import io
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from latentmill.core.episode import Frames
+from latentmill.core.errors import EpisodeError
+from latentmill.core.text import natural_key
+from latentmill.core.uris import FileInfo
+from latentmill.sources.damage import explained
+from latentmill.sources.limits import CHUNK_BYTES, check_frame_shape
+from latentmill.sources.tree import stem
+from latentmill.storage import storage_of
+
+SUFFIXES = (".png", ".jpg", ".jpeg")
+
+
+def is_frame(name: str) -> bool:
+    """A picture with no number, such as preview.png, is not one of the frames."""
+    return name.lower().endswith(SUFFIXES) and re.search("[0-9]", name.rpartition("/")[2]) is not None
+
+
+def series(files: Mapping[str, FileInfo]) -> dict[str, list[FileInfo]]:
+    """The pictures of one folder in order, by what their names share: `rgb` for rgb_0.png and rgb_1.png."""
+    groups: dict[str, dict[str, FileInfo]] = defaultdict(dict)
+    # Where a frame is there twice, the PNG comes last and stays.
+    for name in sorted(files, key=lambda name: name.lower().endswith(".png")):
+        groups[re.sub(r"[-_. ]*[0-9]+[-_. ]*(?=\D*$)", "", stem(name), count=1)][stem(name)] = files[name]
+    if len(groups) > 1 and all(len(group) == 1 for group in groups.values()):  # as with times in the names
+        groups = {"": {name: file for group in groups.values() for name, file in group.items()}}
+    return {key: [group[name] for name in sorted(group, key=natural_key)] for key, group in groups.items()}
+
+
+def frames_of(files: Sequence[FileInfo]) -> Frames:
+    _check_numbers(files)
+    return decoded(len(files), lambda: ((file, storage_of(file.uri).read(file.uri)) for file in files))
+
+
+def decoded(count: int, pictures: Callable[[], Iterable[tuple[FileInfo, bytes]]]) -> Frames:
+    """`pictures` gives the bytes of each PNG or JPEG, and the file that holds them."""
+
+    def frames() -> Iterator[np.ndarray]:
+        shape = None
+        for index, (file, data) in enumerate(pictures()):
+            with explained(file):
+                frame = _decode(data, file.uri)
+            if (shape := shape or frame.shape) != frame.shape:
+                raise EpisodeError(
+                    f"{file.uri} is {frame.shape[:2]} at frame {index}, but earlier frames are {shape[:2]}. Remove it."
+                )
+            yield frame
+
+    return Frames(count, lambda: in_chunks(frames()))
+
+
+def in_chunks(frames: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    """Frames of one shape, stacked a few at a time."""
+    chunk, filled = np.empty(0), 0
+    for frame in frames:
+        if not filled:
+            chunk = np.empty((max(1, CHUNK_BYTES // frame.nbytes), *frame.shape), frame.dtype)
+        chunk[filled] = frame
+        if not (filled := (filled + 1) % len(chunk)):
+            yield chunk
+    if filled:
+        yield chunk[:filled]
+
+
+def _decode(data: bytes, uri: str) -> np.ndarray:
+    """RGB uint8 [H, W, 3], from a grey, palette, RGBA or 16-bit picture too."""
+    from PIL import Image
+
+    with Image.open(io.BytesIO(data), formats=("PNG", "JPEG")) as image:
+        check_frame_shape((image.height, image.width), uri)
+        if image.mode == "RGB":
+            return np.asarray(image)
+        if image.mode.startswith("I"):  # Pillow's own conversion clips at 255
+            return np.rint(np.asarray(image) / 257).astype(np.uint8)[..., None].repeat(3, axis=2)
+        # Through RGBA, since a palette may have transparency.
+        return np.asarray((image.convert("RGBA") if image.mode == "P" else image).convert("RGB"))
+
+
+def _check_numbers(files: Sequence[FileInfo]) -> None:
+    """One lost frame could go unnoticed, since T and T - 1 action rows both fit T frames."""
+    numbers = [int(re.findall("[0-9]+", stem(file.uri))[-1]) for file in files]
+    steps = [after - before for before, after in pairwise(numbers)]
+    if 2 * steps.count(1) >= len(steps):
+        for index, step in enumerate(steps):
+            if step > 1 or step == 0:
+                problem = f"Frame {numbers[index] + 1} is missing after" if step else "A second frame has the number of"
+                raise EpisodeError(f"{problem} {files[index].uri}. Mend that, or number the frames anew.")

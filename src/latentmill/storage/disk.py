@@ -1,0 +1,143 @@
+"""Storage on a local or mounted file system."""
+
+import errno
+import os
+import stat
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import BinaryIO
+
+from latentmill.core.errors import JobError, MachineError
+from latentmill.core.uris import FileInfo
+
+PARTIAL_PREFIX = ".partial-"
+
+
+class Disk:
+    def stat(self, uri: str) -> FileInfo | None:
+        with suppress(FileNotFoundError), _explained("read", uri):
+            status = os.stat(uri)
+            return _info(uri, status) if stat.S_ISREG(status.st_mode) else None
+        return None
+
+    def walk(self, uri: str) -> list[FileInfo]:
+        files: list[FileInfo] = []
+        with _explained("list", uri):
+            _gather(uri, files, links=())
+        return files
+
+    def read(self, uri: str, start: int = 0, size: int | None = None) -> bytes:
+        with _explained("read", uri), open(uri, "rb") as file:
+            file.seek(start)
+            return file.read(size)
+
+    def open(self, uri: str) -> BinaryIO:
+        with _explained("read", uri):
+            return open(uri, "rb")
+
+    def create(self, uri: str, data: bytes) -> bool:
+        folder = os.path.dirname(uri) or "."
+        try:
+            _make_folder(folder)
+            while (created := _write_and_link(data, folder, uri)) is None:
+                pass
+            _sync(folder)
+        except OSError as error:
+            raise _failure("write", uri, error) from error
+        return created
+
+    def delete(self, uris: list[str]) -> None:
+        for uri in uris:
+            with suppress(FileNotFoundError), _explained("delete", uri):
+                os.unlink(uri)
+
+
+def _info(path: str, status: os.stat_result) -> FileInfo:
+    stamp = f"{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"
+    return FileInfo(path, status.st_size, status.st_mtime, stamp, status.st_ino)
+
+
+def _gather(folder: str, files: list[FileInfo], links: tuple[str, ...]) -> None:
+    """Every idle run spends its time here, so nothing is asked of the system twice. `links` led to `folder`."""
+    try:
+        entries = list(os.scandir(folder))
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    for entry in entries:
+        if entry.is_file():
+            try:  # noqa: SIM105
+                files.append(_info(entry.path, entry.stat()))
+            except FileNotFoundError:
+                pass
+        elif entry.is_dir(follow_symlinks=False):
+            if not entry.name.startswith(".") and entry.name != "lost+found":
+                _gather(entry.path, files, links)
+        elif entry.is_dir():
+            target = os.path.realpath(entry.path)
+            if target not in links and not f"{os.path.realpath(folder)}/".startswith(f"{target}/"):  # no circles
+                _gather(entry.path, files, (*links, target))
+
+
+def _write_and_link(data: bytes, folder: str, target: str) -> bool | None:
+    """Whether `target` was created; None if gc took the partial file for a dead writer's."""
+    partial = os.path.join(folder, PARTIAL_PREFIX + uuid.uuid4().hex)
+    try:
+        with open(partial, "xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        return _link(partial, target)
+    finally:
+        with suppress(FileNotFoundError):
+            os.unlink(partial)
+
+
+def _link(partial: str, target: str) -> bool | None:
+    # A hard link, unlike a rename, refuses to replace its target.
+    try:
+        os.link(partial, target)
+    except FileExistsError:
+        return os.path.exists(partial) and os.path.samefile(partial, target)  # NFS may have repeated our own request
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
+            raise
+        raise JobError(
+            f"Cannot write {target}: its file system has no hard links, which safe publishing needs. "
+            "Choose a store on another disk, or an s3:// URI."
+        ) from error
+    return True
+
+
+def _make_folder(folder: str) -> None:
+    if not os.path.isdir(folder):
+        parent = os.path.dirname(folder) or "."
+        _make_folder(parent)
+        os.makedirs(folder, exist_ok=True)
+        _sync(parent)
+
+
+def _sync(folder: str) -> None:
+    """A new name survives a power cut only once its folder is synced."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def _explained(verb: str, path: str) -> Iterator[None]:
+    try:
+        yield
+    except (FileNotFoundError, NotADirectoryError):
+        raise FileNotFoundError(errno.ENOENT, "No such file", path) from None
+    except OSError as error:
+        raise _failure(verb, error.filename or path, error) from error
+
+
+def _failure(verb: str, path: str, error: OSError) -> MachineError:
+    fix = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Check the path and its permissions"
+    return MachineError(f"Cannot {verb} {path}: {error.strerror}. {fix}, then run again.")

@@ -1,0 +1,1 @@
+"""Internal. The pandera schemas that decide what is published, and the warnings."""

@@ -1,0 +1,184 @@
+"""`vit`, `transformers` and `diffusers`, against those libraries themselves."""
+
+import diffusers
+import numpy as np
+import pytest
+import torch
+import transformers
+from PIL import Image
+from safetensors.torch import load_file, save_file
+
+import latentmill
+from latentmill.transforms.resize import scale_bytes, scale_floats
+from support.calls import job, publish, run
+from support.data import draw, write_folders
+from support.needs import hub_model
+
+EXACT = {"dtype": "float32", "precision": "float32"}
+SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "initializer_range": 0.2}
+
+
+def scenes(count, size):
+    """Smooth colours with sharp edges, as in real frames."""
+    coarse = draw(count, size=(6, 8))["frames"]
+    frames = np.stack([np.asarray(Image.fromarray(frame).resize(size[::-1])) for frame in coarse])
+    frames[:, size[0] // 4 : size[0] // 2, size[1] // 3 : size[1] // 2] = 250
+    return frames
+
+
+def encode(tmp_path, frames, **datasets):
+    source = write_folders(tmp_path / "source", [{"frames": frames}])
+    described = {name: EXACT | dataset for name, dataset in datasets.items()}
+    report = latentmill.run({"source": {"path": source}, "store": tmp_path / "out", "datasets": described})
+    return {name: latentmill.open(dataset.uri) for name, dataset in report.datasets.items()}
+
+
+@torch.no_grad()
+def through_transformers(weights, frames, **options):
+    processor = transformers.AutoImageProcessor.from_pretrained(weights, backend="pil")
+    model = transformers.AutoModel.from_pretrained(weights)
+    pixels = processor(list(frames), return_tensors="pt", **options)["pixel_values"]
+    return getattr(model, "vision_model", model)(pixels)
+
+
+def assert_close(cache, expected, share):
+    """The error's size next to the latents'. Resizing may round a few pixels the other way than Pillow does."""
+    latents, expected = cache[0]["latents"], expected.numpy()
+    assert latents.shape == expected.shape
+    assert np.linalg.norm(latents - expected) <= share * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("size", [(224, 224), (96, 96), (240, 320), (301, 180)])
+@pytest.mark.parametrize(("name", "side"), [("facebook/dinov2-small", 16), ("google/vit-base-patch16-224", 14)])
+def test_vit_matches_transformers_on_real_models(tmp_path, name, side, size):
+    frames = scenes(2, size)
+    outputs = ("cls", "mean", "patches") if size == (224, 224) else ("cls",)
+    caches = encode(
+        tmp_path, frames, **{o: {"encoder": "vit", "weights": hub_model(name), "output": o} for o in outputs}
+    )
+    hidden = through_transformers(name, frames).last_hidden_state
+    expected = {"cls": hidden[:, 0], "mean": hidden[:, 1:].mean(1), "patches": hidden[:, 1:]}
+    for output, cache in caches.items():
+        assert_close(cache, expected[output], 1e-5 if (side, size) == (14, (224, 224)) else 1e-2)
+        assert cache.fields["latents"].grid == ((side, side) if output == "patches" else None)
+
+
+def test_dinov2_on_whole_frames_matches_transformers_within_rounding(tmp_path):
+    frames, name = scenes(2, (224, 224)), hub_model("facebook/dinov2-small")
+    cache = encode(tmp_path, frames, a={"encoder": "vit", "weights": name, "resize": [224, 224]})["a"]
+    assert_close(cache, through_transformers(name, frames, do_resize=False).pooler_output, 1e-5)
+
+
+@pytest.mark.parametrize("scale", [scale_bytes, scale_floats])
+@pytest.mark.parametrize("method", ["bilinear", "bicubic"])
+@pytest.mark.parametrize("size", [(24, 24), (100, 131)])
+def test_resizing_on_each_kind_of_device_follows_pillow(scale, method, size):
+    frame = draw(1, size=(60, 80))["frames"]
+    expected = np.asarray(Image.fromarray(frame[0]).resize(size[::-1], Image.Resampling[method.upper()]))
+    scaled = scale(torch.from_numpy(frame).permute(0, 3, 1, 2), size, method)[0].permute(1, 2, 0)
+    gap = np.abs(scaled.int().numpy() - expected)
+    assert gap.max() <= 2
+    assert gap.mean() < 0.02
+
+
+def save_small(folder, model, processor=None):
+    torch.manual_seed(0)
+    model().save_pretrained(folder)
+    (processor or transformers.ViTImageProcessorPil(size={"height": 32, "width": 32})).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize("encoder", ["vit", "transformers"])
+def test_register_tokens_are_no_patches(tmp_path, encoder):
+    config = transformers.Dinov2WithRegistersConfig(image_size=48, patch_size=8, use_swiglu_ffn=True, **SMALL)
+    weights = save_small(tmp_path / "model", lambda: transformers.Dinov2WithRegistersModel(config))
+    frames = scenes(3, (32, 32))
+    cache = encode(tmp_path, frames, a={"encoder": encoder, "weights": weights, "output": "patches"})["a"]
+    assert_close(cache, through_transformers(weights, frames).last_hidden_state[:, 5:], 1e-5)
+
+
+def test_transformers_matches_real_resnet_50(tmp_path):
+    frames, dataset = scenes(3, (240, 320)), {"encoder": "transformers", "weights": hub_model("microsoft/resnet-50")}
+    caches = encode(tmp_path, frames, pooled=dataset, patches=dataset | {"output": "patches"})
+    expected = through_transformers(dataset["weights"], frames)
+    assert_close(caches["pooled"], expected.pooler_output.flatten(1), 1e-2)
+    assert_close(caches["patches"], expected.last_hidden_state.flatten(2).mT, 2e-2)
+    assert caches["patches"].fields["latents"].grid == (7, 7)
+    with pytest.raises(latentmill.Error, match="no CLS token"):
+        encode(tmp_path, frames, cls=dataset | {"output": "cls"})
+
+
+def test_a_classifier_gives_its_cls_token_and_no_random_pooler(tmp_path):
+    config = transformers.ViTConfig(image_size=32, patch_size=8, intermediate_size=64, **SMALL)
+    weights = save_small(tmp_path / "model", lambda: transformers.ViTForImageClassification(config))
+    frames = scenes(3, (32, 32))
+    cache = encode(tmp_path, frames, a={"encoder": "transformers", "weights": weights})["a"]
+    assert_close(cache, through_transformers(weights, frames).last_hidden_state[:, 0], 1e-5)
+
+
+def test_preprocessing_that_we_do_not_reproduce_is_left_to_the_processor(tmp_path):
+    config = transformers.SwinConfig(image_size=32, embed_dim=8, depths=[1, 1], num_heads=[1, 1], window_size=2)
+    lanczos = transformers.ViTImageProcessorPil(size={"height": 32, "width": 32}, resample=Image.Resampling.LANCZOS)
+    weights = save_small(tmp_path / "model", lambda: transformers.SwinModel(config), lanczos)
+    frames = scenes(3, (50, 70))
+    cache = encode(tmp_path, frames, a={"encoder": "transformers", "weights": weights, "output": "patches"})["a"]
+    assert_close(cache, through_transformers(weights, frames).last_hidden_state, 1e-5)
+    assert cache.fields["latents"].grid == (4, 4)
+
+
+def image_vae():
+    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
+    return diffusers.AutoencoderKL(block_out_channels=(8, 8), norm_num_groups=4, scaling_factor=0.25, **blocks)
+
+
+@torch.no_grad()
+def test_diffusers_gives_an_image_vae_s_unscaled_posterior(tmp_path):
+    (vae := image_vae().eval()).save_pretrained(tmp_path / "pipeline/vae")
+    frames = scenes(3, (16, 24))
+    dataset = {"encoder": "diffusers", "weights": tmp_path / "pipeline", "subfolder": "vae"}
+    cache = encode(tmp_path, frames, a=dataset)["a"]
+    posterior = vae.encode(torch.from_numpy(frames).permute(0, 3, 1, 2) / 127.5 - 1).latent_dist
+    np.testing.assert_allclose(cache[0]["mu"], posterior.mean.flatten(2).mT, atol=1e-4)
+    np.testing.assert_allclose(cache[0]["logvar"], posterior.logvar.flatten(2).mT, atol=1e-4)
+    assert cache.fields["mu"].grid == (8, 12)
+    assert cache.recipe["scaling"] == {"scaling_factor": 0.25}
+
+
+@pytest.mark.parametrize(("length", "steps"), [(1, [0]), (9, [0, 4, 8]), (11, [0, 4, 8, 10])])
+@torch.no_grad()
+def test_diffusers_gives_a_video_vae_s_posterior_with_the_tail_kept(tmp_path, length, steps):
+    vae = diffusers.AutoencoderKLWan(base_dim=4, z_dim=2, num_res_blocks=1, latents_mean=[1, 2], latents_std=[3, 4])
+    vae.eval().save_pretrained(tmp_path / "wan")
+    frames = scenes(length, (16, 24))
+    cache = encode(tmp_path, frames, a={"encoder": "diffusers", "weights": tmp_path / "wan"})["a"]
+    padded = np.concatenate([frames, frames[-1:].repeat(-(length - 1) % 4, 0)])
+    posterior = vae.encode(torch.from_numpy(padded).permute(3, 0, 1, 2)[None] / 127.5 - 1).latent_dist
+    np.testing.assert_allclose(cache[0]["mu"], posterior.mean[0].flatten(2).permute(1, 2, 0), atol=1e-4)
+    np.testing.assert_allclose(cache[0]["logvar"], posterior.logvar[0].flatten(2).permute(1, 2, 0), atol=1e-4)
+    assert cache[0]["steps"].tolist() == steps
+    assert cache.recipe["scaling"] == {"latents_mean": [1, 2], "latents_std": [3, 4]}
+
+
+@pytest.mark.parametrize("replacement", [None, torch.zeros(5)])
+@pytest.mark.parametrize(("encoder", "tensor"), [("transformers", "layernorm.bias"), ("diffusers", "quant_conv.bias")])
+def test_the_libraries_may_not_make_up_weights(tmp_path, out, encoder, tensor, replacement):
+    config = transformers.ViTConfig(image_size=32, patch_size=8, intermediate_size=64, **SMALL)
+    weights = save_small(
+        tmp_path / "model", image_vae if encoder == "diffusers" else lambda: transformers.ViTModel(config)
+    )
+    tensors = load_file(path := next(weights.glob("*.safetensors"))) | {tensor: replacement}
+    save_file({name: value.clone() for name, value in tensors.items() if value is not None}, path, {"format": "pt"})
+    source = write_folders(tmp_path / "source", [draw(2)])
+    with pytest.raises(latentmill.Error, match=f"`{tensor}`"):
+        run(job(source, out, {"encoder": encoder, "weights": weights}))
+
+
+def test_a_sharded_checkpoint_is_hashed_whole(tmp_path, out):
+    config = transformers.ViTConfig(image_size=32, patch_size=8, intermediate_size=64, **SMALL)
+    transformers.ViTModel(config).save_pretrained(weights := tmp_path / "model", max_shard_size="30KB")
+    transformers.ViTImageProcessorPil(size={"height": 32, "width": 32}).save_pretrained(weights)
+    arguments = write_folders(tmp_path / "source", [draw(2)]), out, {"encoder": "transformers", "weights": weights}
+    before = publish(*arguments)
+    shard = max(weights.glob("model-*.safetensors"))
+    save_file({name: tensor + 1 for name, tensor in load_file(shard).items()}, shard, {"format": "pt"})
+    assert publish(*arguments).recipe["hash"] != before.recipe["hash"]

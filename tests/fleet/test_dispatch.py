@@ -1,0 +1,188 @@
+"""Sharing a run among children: real processes where their deaths matter, and threads where only the loop does."""
+
+import threading
+from contextlib import closing
+from functools import partial
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import latentmill
+from latentmill.config.job import Request
+from latentmill.core.episode import EpisodeRef
+from latentmill.core.errors import JobError, MachineError
+from latentmill.fleet import dispatch, shards
+from latentmill.fleet import work_queue as board
+from latentmill.fleet.child import take_shards
+from latentmill.fleet.pools import Status
+from latentmill.pipeline.planning.jobs import load_job
+from latentmill.pipeline.planning.plan import Plan, make_plan
+from latentmill.pipeline.run import Steps, run_job
+from latentmill.store.folder import Folder
+from support.calls import SUMS, assert_holds, command, counts, job, run, save_job
+from support.data import draw_many, write_folders, write_hdf5
+
+
+class Threads:
+    """`behaviours` has, for a pool, what its children do in place of encoding a shard; None for no worker."""
+
+    poll_seconds = 0.01
+
+    def __init__(self, **behaviours):
+        self.slots, self.behaviours, self.statuses = dict.fromkeys(behaviours, 1), behaviours, {}
+        self.threads = []
+
+    def start(self, pool, ticket):
+        def work():
+            try:
+                take_shards(ticket, lambda: True, self.behaviours[pool])
+                self.statuses[ticket.child] = Status("finished")
+            except Ending as ending:
+                self.statuses[ticket.child] = Status(*ending.args)
+
+        self.statuses[ticket.child] = Status("running" if self.behaviours[pool] else "waiting")
+        if self.behaviours[pool]:
+            self.threads.append(threading.Thread(target=work, daemon=True))
+            self.threads[-1].start()
+
+    def poll(self, children):
+        return {child: self.statuses[child] for child in children}
+
+    def stop(self, child):
+        self.statuses[child] = Status("failed", "stopped")
+
+    def unserved(self):
+        return [pool for pool, behaviour in self.behaviours.items() if behaviour is None]
+
+
+class Ending(Exception):
+    pass
+
+
+def healthy(worker, shard):
+    worker.encode(shard)
+
+
+def ends(state, worker, shard, on=None):
+    if on is None or on & {ref.id for ref in shard}:
+        raise Ending(state, "on purpose")
+    worker.encode(shard)
+
+
+def run_on(crew, spec):
+    steps = Steps(lambda plan: dispatch.dispatch(plan, crew, lambda finished: None))
+    try:
+        return run_job(load_job(spec), Request(), steps).datasets["set"]
+    finally:
+        for thread in crew.threads:
+            thread.join()
+
+
+@pytest.fixture
+def episodes():
+    return draw_many(*[2] * 30)
+
+
+@pytest.fixture
+def spec(tmp_path, out, episodes):
+    return job(write_hdf5(tmp_path / "a.h5", episodes), out)
+
+
+@given(st.lists(st.integers(1, 30_000), min_size=1, max_size=300), st.integers(1, 20))
+def test_shards_hold_every_episode_once_in_order_and_end_small(lengths, slots):
+    refs = [EpisodeRef(str(index), (), frames=frames) for index, frames in enumerate(lengths)]
+    cut = shards.cut(Plan(*[None] * 8, episodes=refs, stamps={}), slots)
+    assert [ref for shard in cut for ref in shard] == refs
+    left = sum(lengths)
+    for shard in cut:
+        allowed = max(left / 4, sum(lengths) / 128) / slots if slots > 1 else 50_000
+        assert sum(ref.frames for ref in shard[:-1]) < min(allowed, 50_000)
+        left -= sum(ref.frames for ref in shard)
+
+
+def test_a_posted_plan_comes_back_the_same(tmp_path, out):
+    dataset = SUMS | {"resize": [8, 4], "clip": {"frames": 2}, "options": {"seconds_per_frame": 0.0}}
+    source = write_folders(tmp_path / "é", draw_many(3, 4))
+    plan = make_plan(
+        load_job(job(source, out, dataset, actions="none", min_age="0s", pixels={"range": 1})), Request(), "r"
+    )
+    with closing(board.WorkQueue.post(plan, [plan.episodes], 0)) as posted:
+        assert board.WorkQueue.find(posted.ticket("child")).plan == plan
+    assert board.WorkQueue.find(posted.ticket("late")) is None
+    assert posted.claim("late") is None
+
+
+def test_a_child_that_claims_as_the_round_ends_gets_nothing_and_leaves_nothing(spec, out, monkeypatch):
+    plan, create = make_plan(load_job(spec), Request(), "run"), Folder.create
+    posted = board.WorkQueue.post(plan, [plan.episodes], 0)
+    monkeypatch.setattr(Folder, "create", lambda *arguments: posted.close() or create(*arguments))
+    assert posted.claim("late") is None
+    assert not Folder(str(out / "set")).list("plans")
+
+
+@pytest.mark.parametrize("bad", [None, *(partial(ends, state) for state in ("killed", "failed", "refused"))])
+def test_a_bad_pool_is_reported_and_costs_no_episode(spec, episodes, bad):
+    report = run_on(Threads(good=healthy, bad=bad), spec)
+    assert (counts(report), report.frames) == ((30, 0, 0, 0), 60)
+    assert any("`bad`" in warning for warning in report.warnings)
+    assert_holds(latentmill.open(report.uri), episodes)
+
+
+@pytest.mark.parametrize(
+    ("behaviour", "error", "message"),
+    [
+        (None, MachineError, "No worker took.*Start one in a, b"),
+        (partial(ends, "killed"), MachineError, "keep failing.*died: on purpose"),
+        (partial(ends, "failed", on={"7"}), MachineError, "keep failing.*failed: on purpose"),
+        (partial(ends, "refused"), JobError, "^on purpose"),
+    ],
+)
+def test_a_fault_of_every_machine_fails_the_run_and_blames_no_episode(
+    spec, out, monkeypatch, behaviour, error, message
+):
+    monkeypatch.setattr(dispatch, "PATIENCE_SECONDS", 0.1)
+    with pytest.raises(error, match=message):
+        run_on(Threads(a=behaviour, b=behaviour), spec)
+    assert not Folder(str(out / "set")).list("plans")
+    assert run(spec).failed == []
+
+
+def test_deadly_episodes_are_found_among_their_neighbours(spec, episodes):
+    deadly = partial(ends, "killed", on={"0", "1", "17"})
+    report = run_on(Threads(a=deadly, b=deadly), spec | {"checks": {"max_failed": 3}})
+    assert [failure["episode"] for failure in report.failed] == ["0", "1", "17"]
+    assert_holds(latentmill.open(report.uri), episodes[2:17] + episodes[18:])
+
+
+@pytest.mark.parametrize("differing", ["weights", "release"])
+def test_a_child_with_other_weights_or_code_takes_no_shard(tmp_path, out, monkeypatch, differing):
+    (weights := tmp_path / "weights.txt").write_text("1")
+    spec = job(write_hdf5(tmp_path / "a.h5", draw_many(2)), out, SUMS | {"weights": weights})
+    plan = make_plan(load_job(spec), Request(), "run")
+    posted = board.WorkQueue.post(plan, [plan.episodes], 0)
+    ticket = posted.ticket("child")
+    weights.write_text("2") if differing == "weights" else monkeypatch.setattr(board, "RELEASE", "9.9")
+    with pytest.raises(JobError, match=r"not those that the run planned|has latentmill 9\.9"):
+        take_shards(ticket, lambda: True)
+    posted.refresh()
+    assert posted.owners == {}
+
+
+def test_a_process_for_each_device_quarantines_the_episode_that_kills_it(tmp_path, out):
+    episodes = draw_many(3, 4, 5, 2, 6)
+    episodes[2]["frames"][1, 0, 0, 0] = 255
+    spec = job(write_hdf5(tmp_path / "a.h5", episodes), out, SUMS | {"factory": "support.models:deadly"})
+    report = run(spec, device="cpu, cpu")
+    [failure] = report.failed
+    assert (failure["episode"], failure["stage"]) == ("2", "encode")
+    assert "killed its process twice when encoded alone (Killed)" in failure["reason"]
+    assert_holds(latentmill.open(report.uri), episodes[:2] + episodes[3:])
+    assert not run(spec).published  # in this process, which it would kill if it were tried again
+
+
+def test_a_wrong_job_on_several_devices_exits_2(tmp_path, out):
+    spec = job(write_hdf5(tmp_path / "a.h5", draw_many(3, 4)), out, SUMS | {"options": {"unknown": 1}})
+    result = command("run", save_job(tmp_path / "job.yaml", spec), "--device", "cpu,cpu")
+    assert (result.exit_code, "unexpected keyword argument 'unknown'" in result.stderr) == (2, True)
+    assert "no device `cuda:99`" in command("run", tmp_path / "job.yaml", "--device", "cpu,cuda:99").stderr

@@ -1,0 +1,68 @@
+"""The flow, on a real Prefect server."""
+
+import runpy
+import time
+
+import pytest
+import torch
+from prefect import get_client
+from prefect.client.schemas.filters import FlowRunFilter
+from prefect.testing.utilities import prefect_test_harness
+
+import latentmill
+from latentmill.cli.drawing import draw_episodes
+from latentmill.fleet import shards
+from latentmill.flows import encode
+from support.calls import assert_holds, counts, job, run, save_job
+from support.data import draw_many, write_hdf5
+from support.needs import ROOT
+
+
+@pytest.fixture(scope="module")
+def server():
+    with prefect_test_harness(server_startup_timeout=120), get_client(sync_client=True) as client:
+        yield client
+
+
+def completed_tasks(client, state, expected):
+    """Prefect records task runs in the background."""
+    deadline, of_the_run = time.monotonic() + 60, FlowRunFilter(id={"any_": [state.state_details.flow_run_id]})
+    while True:
+        tasks = client.read_task_runs(flow_run_filter=of_the_run)
+        names = sorted(task.name for task in tasks if task.state and task.state.is_completed())
+        if len(names) >= expected or time.monotonic() > deadline:
+            return names
+        time.sleep(0.2)
+
+
+def test_the_flow_publishes_what_run_does_with_a_task_for_each_shard(server, tmp_path, out, monkeypatch):
+    monkeypatch.setattr(shards, "MOST_FRAMES", 6)
+    source = write_hdf5(tmp_path / "a.h5", episodes := draw_many(3, 4, 5, 2, 1))
+    path = str(save_job(tmp_path / "job.yaml", job(source, out)))
+    state = encode(path, return_state=True)
+    assert counts(state.result().datasets["set"]) == (5, 0, 0, 0)
+    assert_holds(latentmill.open(out / "set"), episodes)
+    names = ["encode episode 4", "encode episodes 0 to 1", "encode episodes 2 to 3", "plan", "publish set"]
+    assert completed_tasks(server, state, 5) == names
+    assert not latentmill.run(path).datasets["set"].published
+    assert counts(encode(path, force=True, episodes=["3"]).datasets["set"]) == (1, 4, 0, 0)
+
+
+def test_a_blocked_publish_is_a_failed_run(server, tmp_path, out):
+    episodes = draw_many(3, 4)
+    episodes[0]["actions"][0] = float("nan")
+    state = encode(
+        job(str(write_hdf5(tmp_path / "a.h5", episodes)), str(out), checks={"max_failed": 0}), return_state=True
+    )
+    assert state.is_failed()
+    assert "actions: NaN in row 0 of 3" in state.message
+
+
+def test_the_training_example_beats_no_change_and_shuffled_actions(server, tmp_path, out, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    (tmp_path / "discs.h5").write_bytes(draw_episodes([24] * 300))
+    dataset = {"encoder": "python", "factory": "my_encoder:load", "options": {"width": 8}}
+    uri = run(job(tmp_path / "discs.h5", out, dataset)).uri
+    losses = runpy.run_path(ROOT / "examples/train.py")["train"](str(out / "set"), str(tmp_path))
+    assert losses["model"] < 0.85 * min(losses["no change"], losses["shuffled actions"])
+    assert torch.load(tmp_path / "dynamics-v1.pt", weights_only=True)["dataset"] == uri
