@@ -72,7 +72,7 @@ def test_a_file_as_people_save_it_works_like_a_clean_one(load, text, encoding):
         ("resize: [224, 224]", "clip: {frame: 3}", "Did you mean `frames`?"),
         ("encoder:", "encodr:", "`datasets.pusht.encoder` is missing. Is `encodr` a misspelling of it?"),
         ("encoder: vit", "encoder: ViT", "line 8: `datasets.pusht.encoder` cannot be 'ViT'. Did you mean `vit`?"),
-        ("resize: [224, 224]", "precision: fp16", "write 'float32', 'float16' or 'bfloat16' or write 'auto'"),
+        ("resize: [224, 224]", "precision: fp16", "write 'float32', 'tf32', 'float16' or 'bfloat16' or write 'auto'"),
         ("[224, 224]", "224x224", "line 10: `datasets.pusht.resize` cannot be '224x224': write [height, width]"),
         ("[224, 224]", "[224, 99999]", "each from 1 to 16384"),
         (": 2\n", ": 0\n", "line 3: `source.frame_stride` cannot be '0'"),

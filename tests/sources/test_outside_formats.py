@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import latentmill
-from latentmill.sources.readers import video
+from latentmill.sources.readers.video_frames import VideoFrames
 from support import formats
 from support.calls import LENIENT, NUMBERS, command, counts, job, publish, run
 from support.data import flip_bit
@@ -83,10 +83,12 @@ def test_a_change_in_a_packed_file_encodes_only_its_episode(tmp_path, out, name)
 
 
 def test_a_video_is_decoded_once_and_not_at_all_to_be_reused(tmp_path, out, monkeypatch):
-    spec = job(formats.lerobot_v2(source := tmp_path / "source", counting(5, 6)), out, NUMBERS)
+    spec = job(
+        formats.lerobot_v2(source := tmp_path / "source", counting(5, 6)), out, NUMBERS | {"precision": "float32"}
+    )
     run(spec)
-    decoded, as_rgb = [], video._as_rgb
-    monkeypatch.setattr(video, "_as_rgb", lambda info, frames: decoded.append(info.uri) or as_rgb(info, frames))
+    decoded, decode = [], VideoFrames._decode
+    monkeypatch.setattr(VideoFrames, "_decode", lambda self, *a: decoded.append(self.file.uri) or decode(self, *a))
     formats.lerobot_v2(source, counting(5, 6, 7))
     assert counts(run(spec)) == (1, 2, 0, 0)
     assert [uri[-10:] for uri in decoded] == ["000002.mp4"] * 2

@@ -25,6 +25,16 @@ def _as_seconds(value: Any) -> float:
     return float(match[1]) * {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
 
 
+def _as_share(value: Any) -> Any:
+    return float(value[:-1]) / 100 if isinstance(value, str) and value.endswith("%") else value
+
+
+def _check_reference(name: str) -> str:
+    if not re.fullmatch(r"\w+(\.\w+)*:\w+", name) or ".py:" in name:
+        raise ValueError("write module:name, such as rules:EPISODE for `EPISODE` in rules.py")
+    return name
+
+
 def _check_limit(value: str) -> str:
     value = value.replace(" ", "")
     if not re.fullmatch(r"\d+|\d+(\.\d+)?%", value):
@@ -80,6 +90,7 @@ class DatasetSpec(Section):
     weights: Text | None = None
     dtype: Literal["float16", "float32"] | None = None
     precision: Precision | Literal["auto"] = "auto"
+    tolerance: Annotated[float, BeforeValidator(_as_share), Field(gt=0, le=1)] | None = None
     resize: Size | None = None
     fit: Literal["crop", "stretch"] | None = None
     clip: ClipSpec | None = None
@@ -87,8 +98,12 @@ class DatasetSpec(Section):
 
 
 class Checks(Section):
+    model_config = ConfigDict(serialize_by_alias=True)
+
     max_failed: Limit = "5%"
     max_removed: Limit = "20%"
+    # pydantic reserves the name `schema`.
+    lab_schema: Annotated[str, AfterValidator(_check_reference)] | None = Field(default=None, alias="schema")
 
 
 def _check_prefect_name(name: str) -> str:
@@ -111,6 +126,7 @@ class Deploy(Section):
     schedule: Text | None = None
     timezone: Text = "UTC"
     pools: dict[PrefectName, PositiveInt] = Field(default={"gpu": 1}, min_length=1)
+    device: Literal["cuda"] | None = None  # a worker without one then refuses the work
     coordinator: PrefectName = "latentmill"
     then: dict[Text, Annotated[str, AfterValidator(_check_deployment)]] = Field(default_factory=dict)
 

@@ -127,7 +127,7 @@ def _keys(model: type[BaseModel], key: Key) -> list[str]:
             annotation = model.model_fields[str(part)].annotation
             options = [annotation, *get_args(annotation)]
             model = next(kind for kind in options if isinstance(kind, type) and issubclass(kind, BaseModel))
-    return list(model.model_fields)
+    return [field.alias or name for name, field in model.model_fields.items()]
 
 
 def _misspelling(key: Key, section: Any) -> str:

@@ -19,6 +19,7 @@ class Recipe(BaseModel):
     options: dict[str, Any]
     dtype: Literal["float16", "float32"]
     precision: Precision | Literal["auto"]
+    tolerance: float | None = None  # the error that `precision: auto` accepts
     resize: Size | None = None
     fit: Literal["crop", "stretch"] | None = None
     clip: ClipSpec | None = None

@@ -79,7 +79,7 @@ class _Sample:
         if not frames:
             raise EpisodeError("It has no frames. List it under `source.exclude`.")
         for name, camera in episode.cameras.items():
-            rgb = self._pixels.to_rgb(next(camera.chunks()))
+            rgb = self._pixels.to_rgb(next(camera.select(range(camera.count))).frames)
             found.cameras[name] = list(rgb.shape[1:3])
             self._moving |= {name} if np.ptp(rgb) else set()
         checked_columns(episode.columns, frames, self._listing.alignment)

@@ -27,7 +27,9 @@ def job_of(version: Version, path: str | None) -> Job:
         if name not in job.datasets and len(job.datasets) > 1:
             raise JobError(f"{path} has no dataset `{name}`. It has: {some(job.datasets)}.")
         return job.model_copy(update={"datasets": {NAME: job.datasets.get(name) or next(iter(job.datasets.values()))}})
-    settings = manifest.recipe.model_dump(include={"encoder", "dtype", "precision", "resize", "fit", "clip"})
+    settings = manifest.recipe.model_dump(
+        include={"encoder", "dtype", "precision", "tolerance", "resize", "fit", "clip"}
+    )
     options = {key: value for key, value in manifest.recipe.options.items() if key != "trust_pickle"}
     dataset = options | settings | {"weights": manifest.weights, "subfolder": manifest.subfolder}
     source = manifest.source_settings | {
@@ -54,13 +56,9 @@ class SourceFrames:
         self._pixels = Pixels(job.source, self.listing.format)
 
     def read(self, episode: str, camera: str, wanted: Collection[int]) -> dict[int, np.ndarray]:
-        """These source frames, RGB uint8 [H, W, 3]. Nothing after the last is decoded."""
-        ref, seen = self.listing.episodes[episode], 0
-        found: dict[int, np.ndarray] = {}
+        """These source frames, RGB uint8 [H, W, 3]."""
+        ref, numbers = self.listing.episodes[episode], sorted(wanted)
         with closing(source_class(self.listing.format)(self.listing.spec)) as source, classifying_errors(ref):
-            for chunk in source.read(ref).cameras[camera].chunks():
-                inside = (index for index in wanted if seen <= index < seen + len(chunk))
-                found |= {index: self._pixels.to_rgb(chunk[index - seen][None])[0].copy() for index in inside}
-                if (seen := seen + len(chunk)) > max(wanted):
-                    break
-        return found
+            chunks = source.read(ref).cameras[camera].select(numbers)
+            frames = (frame.copy() for chunk in chunks for frame in self._pixels.to_rgb(chunk.frames))
+            return dict(zip(numbers, frames, strict=False))

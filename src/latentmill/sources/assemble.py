@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from latentmill.config.job import SourceSpec
-from latentmill.core.episode import Episode, Frames
+from latentmill.core.episode import Camera, Episode
 from latentmill.core.errors import EpisodeError
 from latentmill.core.uris import FileInfo
 from latentmill.sources.columns import ACTIONS, REWARDS, Defaults, Selection, below, is_image, usual_actions
@@ -52,7 +52,7 @@ def assemble(
     spec: SourceSpec,
     content: Mapping[str, Array],
     where: str,
-    pictures: Mapping[str, Callable[[], Frames]] | None = None,
+    pictures: Mapping[str, Callable[[], Camera]] | None = None,
     also_carried: Sequence[str] = (),
 ) -> Episode:
     """`pictures` are cameras that lie in other files. Other images are carried only if named in `also_carried`."""

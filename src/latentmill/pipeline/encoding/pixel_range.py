@@ -54,8 +54,8 @@ class Pixels:
 
         def chunks(index: int) -> Iterator[np.ndarray]:
             with suppress(EpisodeError), classifying_errors(refs[index]):  # the feed will report it
-                for frames in source.read(refs[index]).cameras.values():
-                    yield from (chunk for chunk in frames.chunks() if chunk.dtype.kind == "f")
+                for camera in source.read(refs[index]).cameras.values():
+                    yield from (frames for frames, _ in camera.select(range(camera.count)) if frames.dtype.kind == "f")
 
         listed = (ref for ref in source.episodes(Tree.scan(self._spec)) if not ref.problem)
         refs = sorted(listed, key=lambda ref: natural_key(ref.id))

@@ -112,18 +112,14 @@ class Feed:
             for camera, frames in episode.cameras.items():
                 hasher, size, seen = Hasher(), None, 0
                 reading.stillness[camera] = stillness = FrozenFrames()
-                for stored in frames.chunks():
-                    kept, start = stored[-seen % stride :: stride], -(-seen // stride)
-                    seen += len(stored)
-                    if len(kept) and seen <= frames.count:
-                        rgb = self._pixels.to_rgb(kept)
-                        if (size := size or rgb.shape[1:3]) != rgb.shape[1:3]:
-                            raise EpisodeError(f"{camera}: its frames change size, from {size} to {rgb.shape[1:3]}.")
-                        hasher.update(b"" if has_digests else raw_bytes(rgb))
-                        stillness.add(rgb)
-                        yield Chunk(reading, camera, start, rgb)
-                if seen != frames.count:
-                    raise EpisodeError(f"{camera}: {seen} frames were read, not {frames.count}. Copy it again.")
+                for kept, _ in frames.select(range(0, frames.count, stride)):
+                    rgb = self._pixels.to_rgb(kept)
+                    if (size := size or rgb.shape[1:3]) != rgb.shape[1:3]:
+                        raise EpisodeError(f"{camera}: its frames change size, from {size} to {rgb.shape[1:3]}.")
+                    hasher.update(b"" if has_digests else raw_bytes(rgb))
+                    stillness.add(rgb)
+                    yield Chunk(reading, camera, seen, rgb)
+                    seen += len(rgb)
                 hashes[camera] = [size, hasher.hexdigest()]
         if not has_digests:
             self._set_contents(reading, hashes)
@@ -143,7 +139,8 @@ def sample_frames(plan: Plan, refs: Sequence[EpisodeRef], most: int = 32) -> np.
     with closing(source_class(plan.format)(plan.job.source)) as source:
         for ref in refs[:: max(1, len(refs) // 4)][:4]:
             with suppress(EpisodeError), classifying_errors(ref):  # the feed will report it
-                chunk = next(next(iter(source.read(ref).cameras.values())).chunks())
+                camera = next(iter(source.read(ref).cameras.values()))
+                chunk = next(camera.select(range(camera.count))).frames
                 samples.append(pixels.to_rgb(chunk[:: max(1, 4 * len(chunk) // most)][: most // 4]))
     return np.concatenate([s for s in samples if s.shape[1:] == samples[0].shape[1:]]) if samples else None
 

@@ -93,6 +93,7 @@ def recipe_of(spec: DatasetSpec, job: Job, weights: Weights | None) -> Recipe:
         **options_of(spec).for_recipe(weights, job.folder),
         dtype=spec.dtype or family.dtype,
         precision=spec.precision,
+        tolerance=spec.tolerance,
         resize=spec.resize,
         fit=spec.fit,
         clip=spec.clip,

@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain, pairwise
+from itertools import pairwise
 
 import numpy as np
 
-from latentmill.core.episode import Episode, EpisodeRef, Frames
+from latentmill.core.episode import Camera, Episode, EpisodeRef, Frames
 from latentmill.core.errors import EpisodeError
 from latentmill.core.uris import FileInfo
 from latentmill.sources.assemble import assemble
@@ -103,5 +103,8 @@ def _chains(tree: Tree) -> Iterator[list[str]]:
         yield names
 
 
-def _joined(parts: list[Frames]) -> Frames:
-    return Frames(sum(part.count for part in parts), lambda: chain.from_iterable(part.chunks() for part in parts))
+def _joined(parts: list[Camera]) -> Frames:
+    def chunks() -> Iterator[np.ndarray]:
+        return (chunk.frames for part in parts for chunk in part.select(range(part.count)))
+
+    return Frames(sum(part.count for part in parts), chunks)

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from latentmill.config.job import SourceSpec
-from latentmill.core.episode import Episode, EpisodeRef, Frames
+from latentmill.core.episode import Camera, Episode, EpisodeRef
 from latentmill.core.errors import EpisodeError, SourceError
 from latentmill.core.text import count, some
 from latentmill.core.uris import FileInfo
@@ -70,9 +70,9 @@ class LeRobot(Source):
         chosen = self.spec.model_copy(update={"cameras": None})
         selection = Selection.of(chosen, defaults, [*names, *notes["cameras"].values()], data.uri, EpisodeError)
 
-        def frames(key: str) -> Frames:
+        def frames(key: str) -> Camera:
             if key not in videos:
-                return images.decoded(len(rows), lambda: _pictures(data, key, rows))
+                return images.Pictures(len(rows), lambda: _pictures(data, key, rows))
             start, stop = notes["videos"][key]
             times = start + column("timestamp").astype(np.float64).reshape(-1)
             return video.frames_at(videos[key], video.Timing(times, 1 / notes["fps"], (start, stop or math.inf)))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from latentmill.config.job import SourceSpec
-from latentmill.core.episode import Episode, EpisodeRef, role_of
+from latentmill.core.episode import Camera, Episode, EpisodeRef, role_of
 from latentmill.core.errors import EpisodeError, SourceError
 from latentmill.core.text import some
 from latentmill.core.uris import FileInfo
@@ -50,7 +50,7 @@ class ReplayBuffer(Source):
         notes, rows = json.loads(ref.notes), range(ref.at[0], sum(ref.at))
         files = dict(zip(notes["keys"], ref.files, strict=False))
         selection = Selection(notes["cameras"], notes["columns"])
-        cameras = {}
+        cameras: dict[str, Camera] = {}
         for name, key in selection.cameras.items():
             if files[key].uri.endswith(_METADATA):
                 cameras[name] = self.array(files[key]).rows.frames(rows)

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from latentmill.core.episode import Episode, EpisodeRef, Frames
+from latentmill.core.episode import Camera, Episode, EpisodeRef
 from latentmill.core.errors import EpisodeError, SourceError
 from latentmill.core.uris import FileInfo
 from latentmill.sources.columns import Defaults, Selection, is_image, last_part, usual_actions
@@ -78,10 +78,10 @@ class Rlds(Source):
             def values(key: str) -> np.ndarray:
                 return _values(file, steps[key], leaves[key])
 
-            def frames(key: str) -> Frames:
+            def frames(key: str) -> Camera:
                 if leaves[key].kind != "image":
                     return arrays.frames_of(values(key), shard.uri)
-                return images.decoded(len(steps[key].values), partial(_pictures, shard, steps[key].values))
+                return images.Pictures(len(steps[key].values), partial(_pictures, shard, steps[key].values))
 
             texts = (values(key) for key in steps if key.endswith("language_instruction") and not leaves[key].shape)
             task = next((str(text[0]) for text in texts if text.dtype.kind == "U" and len(text)), None)

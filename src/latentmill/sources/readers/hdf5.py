@@ -12,7 +12,7 @@ import h5py
 import hdf5plugin  # noqa: F401  (registers Blosc, Zstandard and the other filters)
 import numpy as np
 
-from latentmill.core.episode import Frames
+from latentmill.core.episode import Camera
 from latentmill.core.errors import EpisodeError, SourceError, describe, raise_if_machine_fault
 from latentmill.core.uris import FileInfo
 from latentmill.sources.columns import is_image
@@ -61,7 +61,7 @@ class Hdf5File:
                 found |= {f"{name}/{key}": array for key, array in self.datasets(member.name, depth - 1).items()}
         return found
 
-    def frames(self, key: str, rows: range | None = None) -> Frames:
+    def frames(self, key: str, rows: range | None = None) -> Camera:
         """Of pixels, or of one encoded picture in each row."""
         reader = self._reader(key)
         rows = range(reader.shape[0]) if rows is None else rows
@@ -70,7 +70,7 @@ class Hdf5File:
             return ((self.info, bytes(row)) for chunk in reader.read(rows) for row in chunk)
 
         if len(reader.shape) < 3 and _holds_pictures(self.root[key]):
-            return images.decoded(len(rows), pictures)
+            return images.Pictures(len(rows), pictures)
         frames = reader.frames(rows)
         return replace(frames, chunks=lambda: self._while_open(frames.chunks()))
 

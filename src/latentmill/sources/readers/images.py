@@ -4,16 +4,18 @@ import io
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
 
-from latentmill.core.episode import Frames
+from latentmill.core.episode import FrameChunk
 from latentmill.core.errors import EpisodeError
 from latentmill.core.text import natural_key
 from latentmill.core.uris import FileInfo
 from latentmill.sources.damage import explained
-from latentmill.sources.limits import CHUNK_BYTES, check_frame_shape
+from latentmill.sources.limits import check_frame_shape
+from latentmill.sources.readers.selection import in_chunks, only_wanted
 from latentmill.sources.tree import stem
 from latentmill.storage import storage_of
 
@@ -36,17 +38,20 @@ def series(files: Mapping[str, FileInfo]) -> dict[str, list[FileInfo]]:
     return {key: [group[name] for name in sorted(group, key=natural_key)] for key, group in groups.items()}
 
 
-def frames_of(files: Sequence[FileInfo]) -> Frames:
-    _check_numbers(files)
-    return decoded(len(files), lambda: ((file, storage_of(file.uri).read(file.uri)) for file in files))
+@dataclass(frozen=True)
+class Pictures:
+    """Only the wanted pictures are decoded."""
 
+    count: int
+    read: Callable[[], Iterable[tuple[FileInfo, bytes]]]  # the bytes of each PNG or JPEG, and the file that holds them
+    digest: None = None
 
-def decoded(count: int, pictures: Callable[[], Iterable[tuple[FileInfo, bytes]]]) -> Frames:
-    """`pictures` gives the bytes of each PNG or JPEG, and the file that holds them."""
+    def select(self, wanted: Sequence[int], *, allow_yuv: bool = False, threads: int = 1) -> Iterator[FrameChunk]:
+        return map(FrameChunk, in_chunks(self._decoded(wanted)))
 
-    def frames() -> Iterator[np.ndarray]:
+    def _decoded(self, wanted: Sequence[int]) -> Iterator[np.ndarray]:
         shape = None
-        for index, (file, data) in enumerate(pictures()):
+        for index, (file, data) in only_wanted(self.read(), wanted, self.count, "A camera"):
             with explained(file):
                 frame = _decode(data, file.uri)
             if (shape := shape or frame.shape) != frame.shape:
@@ -55,20 +60,10 @@ def decoded(count: int, pictures: Callable[[], Iterable[tuple[FileInfo, bytes]]]
                 )
             yield frame
 
-    return Frames(count, lambda: in_chunks(frames()))
 
-
-def in_chunks(frames: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-    """Frames of one shape, stacked a few at a time."""
-    chunk, filled = np.empty(0), 0
-    for frame in frames:
-        if not filled:
-            chunk = np.empty((max(1, CHUNK_BYTES // frame.nbytes), *frame.shape), frame.dtype)
-        chunk[filled] = frame
-        if not (filled := (filled + 1) % len(chunk)):
-            yield chunk
-    if filled:
-        yield chunk[:filled]
+def frames_of(files: Sequence[FileInfo]) -> Pictures:
+    _check_numbers(files)
+    return Pictures(len(files), lambda: ((file, storage_of(file.uri).read(file.uri)) for file in files))
 
 
 def _decode(data: bytes, uri: str) -> np.ndarray:

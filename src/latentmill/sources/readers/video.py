@@ -1,27 +1,20 @@
-"""Frames of a video file: counted and hashed from its packets, then decoded once, in order."""
+"""Finding an episode's frames in a video file, and counting and hashing them from its packets."""
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from latentmill.core.episode import Frames
-from latentmill.core.errors import EpisodeError, describe
+from latentmill.core.errors import EpisodeError
 from latentmill.core.hashing import Hasher, hash_json
-from latentmill.core.machine import spare_threads
 from latentmill.core.uris import FileInfo
 from latentmill.sources.damage import damaged
 from latentmill.sources.limits import check_frame_shape
-from latentmill.sources.readers.images import in_chunks
-from latentmill.storage import storage_of
+from latentmill.sources.readers.video_frames import Excerpt, VideoFrames, open_video, seek
 
 VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi")
-_CONTAINERS = "mov,matroska,avi"  # a playlist under such a name could make FFmpeg open other files, or URLs
-_MOST_DECODER_THREADS = 4  # several videos are decoded at once
 _LONGEST_LAST_FRAME = 1.5  # periods that may pass between the last frame and the stated end
 
 
@@ -41,9 +34,9 @@ class Timing:
     owns: tuple[float, float] | None = None  # a span that must hold these frames and no other
 
 
-def all_frames(info: FileInfo, last: int | None = None) -> Frames:
+def all_frames(info: FileInfo, last: int | None = None) -> VideoFrames:
     """Every frame that a player shows, whatever its time; or only the `last` so many."""
-    with _opened(info) as (container, stream):
+    with open_video(info) as (container, stream):
         packets = list(_packets(container, stream))
         _check_whole(info, container, stream, packets)
         settings = _settings(stream)
@@ -52,21 +45,17 @@ def all_frames(info: FileInfo, last: int | None = None) -> Frames:
     if skipped < 0:
         raise EpisodeError(f"{info.uri} has {count} frames, and its rows need {last}. Copy or record it again.")
 
-    def decode() -> Iterator[Any]:
-        with _opened(info) as (container, stream):
-            yield from _as_rgb(info, islice(container.decode(stream), skipped, None))
-
     digest = hash_json([settings, skipped, [packet[2:] for packet in packets]])
-    return Frames(count - skipped, lambda: in_chunks(decode()), digest)
+    return VideoFrames(info, count - skipped, digest, skipped)
 
 
-def frames_at(info: FileInfo, timing: Timing) -> Frames:
+def frames_at(info: FileInfo, timing: Timing) -> VideoFrames:
     """Only this part of the file is read, from the key frame before it."""
     start, stop = timing.owns or (timing.times.min(), timing.times.max() + timing.period)
-    with _opened(info) as (container, stream):
+    with open_video(info) as (container, stream):
         tick, settings = float(stream.time_base), _settings(stream)
         for origin in (start, start - 2, 0):  # in an open GOP, the key frame found may be shown after `start`
-            _seek(container, stream, origin)
+            seek(container, stream, origin)
             packets = list(_packets(container, stream, until=(stop + timing.period) / tick))
             if packets and packets[0].pts * tick <= start + timing.period / 2:
                 break
@@ -75,16 +64,9 @@ def frames_at(info: FileInfo, timing: Timing) -> Frames:
     keys = (index for index, packet in enumerate(packets) if packet.is_key and packet.pts <= wanted[0])
     first, last = max(keys, default=0), int(np.flatnonzero(is_wanted)[-1])
 
-    def decode() -> Iterator[Any]:
-        with _opened(info) as (container, stream):
-            _seek(container, stream, origin)
-            needed = islice((packet for packet in container.demux(stream) if packet.size), first, last + 1)
-            frames = (frame for packet in chain(needed, [None]) for frame in stream.codec_context.decode(packet))
-            chosen = set(wanted.tolist())
-            yield from _as_rgb(info, (frame for frame in frames if frame.pts in chosen))
-
     used = [(packet.digest, bool(shown)) for packet, shown in zip(packets, is_wanted, strict=True)][first : last + 1]
-    return Frames(len(wanted), lambda: in_chunks(decode()), hash_json([settings, used]))
+    excerpt = Excerpt(origin, range(first, last + 1), frozenset(wanted.tolist()))
+    return VideoFrames(info, len(wanted), hash_json([settings, used]), excerpt=excerpt)
 
 
 def _match(info: FileInfo, shown: np.ndarray, tick: float, timing: Timing) -> np.ndarray:
@@ -106,27 +88,6 @@ def _match(info: FileInfo, shown: np.ndarray, tick: float, timing: Timing) -> np
     return shown[nearest]
 
 
-@contextmanager
-def _opened(info: FileInfo) -> Iterator[tuple[Any, Any]]:
-    import av
-
-    try:
-        with (
-            storage_of(info.uri).open(info.uri) as file,
-            av.open(file, "r", options={"format_whitelist": _CONTAINERS}) as container,
-        ):
-            if not container.streams.video or (stream := container.streams.video[0]).codec_context is None:
-                raise damaged(info, "it holds no video that FFmpeg can decode")
-            stream.thread_type, stream.thread_count = "AUTO", min(spare_threads(), _MOST_DECODER_THREADS)
-            yield container, stream
-    except av.FFmpegError as error:  # its error numbers speak of the data, however much they look like the system's
-        raise damaged(info, error.strerror or describe(error)) from None
-
-
-def _seek(container: Any, stream: Any, seconds: float) -> None:
-    container.seek(max(0, round(seconds / stream.time_base)), stream=stream, backward=True)
-
-
 def _packets(container: Any, stream: Any, until: float = math.inf) -> Iterator[_Packet]:
     """In decoding order, to the last that may be shown before `until`."""
     for packet in container.demux(stream):
@@ -140,7 +101,7 @@ def _packets(container: Any, stream: Any, until: float = math.inf) -> Iterator[_
 def _settings(stream: Any) -> list[Any]:
     """What shapes the pixels, apart from the packets. Only a decoded frame tells its rotation."""
     codec = stream.codec_context
-    _seek(stream.container, stream, 0)
+    seek(stream.container, stream, 0)
     first = next(stream.container.decode(stream), None)
     check_frame_shape((codec.height, codec.width), stream.container.name)
     turned = first and [first.rotation, int(first.colorspace), int(first.color_range)]
@@ -158,17 +119,3 @@ def _check_whole(info: FileInfo, container: Any, stream: Any, packets: list[_Pac
         announced = max(found + 1, round(length * stream.average_rate)) if lacking > _LONGEST_LAST_FRAME else found
     if found < announced:
         raise damaged(info, f"it holds {found} of its {announced} frames")
-
-
-def _as_rgb(info: FileInfo, frames: Iterator[Any]) -> Iterator[np.ndarray]:
-    """Upright RGB uint8 [H, W, 3], by the matrix and range that each frame is tagged with."""
-    from av.video.reformatter import VideoReformatter
-
-    converter, size = VideoReformatter(), None
-    for index, frame in enumerate(frames):
-        if frame.is_corrupt:
-            raise damaged(info, f"frame {index} does not decode")
-        if (size := size or (frame.height, frame.width)) != (frame.height, frame.width):
-            raise EpisodeError(f"{info.uri} changes its size at frame {index}. Encode the video again at one size.")
-        rgb = converter.reformat(frame, format="rgb24", threads=1).to_ndarray()
-        yield np.rot90(rgb, round(frame.rotation / 90)) if frame.rotation else rgb

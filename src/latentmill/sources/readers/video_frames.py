@@ -1,0 +1,109 @@
+"""Decoding a video: every frame is decoded in order, and only the wanted ones are converted."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain, groupby, islice
+from typing import Any
+
+import numpy as np
+
+from latentmill.core.episode import FrameChunk, Yuv
+from latentmill.core.errors import EpisodeError, describe
+from latentmill.core.uris import FileInfo
+from latentmill.sources.damage import damaged
+from latentmill.sources.readers.selection import in_chunks, only_wanted
+from latentmill.storage import storage_of
+
+_CONTAINERS = "mov,matroska,avi"  # a playlist with a video's suffix could make FFmpeg open other files, or URLs
+# FFmpeg's numbers for the colour matrices. It treats an untagged video as BT.601.
+_MATRICES = {1: "bt709", 2: "bt601", 5: "bt601", 6: "bt601"}
+_FULL_RANGE = 2
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    """The part of a file that holds one episode."""
+
+    seek_to: float  # seconds
+    packets: range  # counted from there, starting at a key frame
+    timestamps: frozenset[int]  # of the episode's frames
+
+
+@dataclass(frozen=True)
+class VideoFrames:
+    """A camera whose frames are a video: the `excerpt`, or else all frames after the first `skipped`."""
+
+    file: FileInfo
+    count: int
+    digest: str
+    skipped: int = 0
+    excerpt: Excerpt | None = None
+
+    def select(self, wanted: Sequence[int], *, allow_yuv: bool = False, threads: int = 1) -> Iterator[FrameChunk]:
+        from av.video.reformatter import VideoReformatter
+
+        converter = VideoReformatter()
+        with open_video(self.file, threads) as (container, stream):
+            decoded = self._checked(self._decode(container, stream))
+            frames = (frame for _, frame in only_wanted(decoded, wanted, self.count, self.file.uri))
+            for yuv, alike in groupby(frames, _yuv_of if allow_yuv else lambda _: None):
+                arrays = (frame.to_ndarray() if yuv else _as_rgb(frame, converter) for frame in alike)
+                yield from (FrameChunk(chunk, yuv) for chunk in in_chunks(arrays))
+
+    def _decode(self, container: Any, stream: Any) -> Iterator[Any]:
+        if (excerpt := self.excerpt) is None:
+            return islice(container.decode(stream), self.skipped, None)
+        seek(container, stream, excerpt.seek_to)
+        packets = (packet for packet in container.demux(stream) if packet.size)
+        needed = chain(islice(packets, excerpt.packets.start, excerpt.packets.stop), [None])  # None flushes
+        frames = (frame for packet in needed for frame in stream.codec_context.decode(packet))
+        return (frame for frame in frames if frame.pts in excerpt.timestamps)
+
+    def _checked(self, frames: Iterator[Any]) -> Iterator[Any]:
+        size = None
+        for index, frame in enumerate(frames):
+            if frame.is_corrupt:
+                raise damaged(self.file, f"frame {index} does not decode")
+            if (size := size or (frame.height, frame.width)) != (frame.height, frame.width):
+                raise EpisodeError(
+                    f"{self.file.uri} changes its size at frame {index}. Encode the video again at one size."
+                )
+            yield frame
+
+
+@contextmanager
+def open_video(info: FileInfo, threads: int = 1) -> Iterator[tuple[Any, Any]]:
+    """The container and its first video stream."""
+    import av
+
+    try:
+        with (
+            storage_of(info.uri).open(info.uri) as file,
+            av.open(file, "r", options={"format_whitelist": _CONTAINERS}) as container,
+        ):
+            if not container.streams.video or (stream := container.streams.video[0]).codec_context is None:
+                raise damaged(info, "it holds no video that FFmpeg can decode")
+            stream.thread_type, stream.thread_count = "AUTO", threads
+            yield container, stream
+    except av.FFmpegError as error:  # it carries system error numbers, but they are about the data
+        raise damaged(info, error.strerror or describe(error)) from None
+
+
+def seek(container: Any, stream: Any, seconds: float) -> None:
+    container.seek(max(0, round(seconds / stream.time_base)), stream=stream, backward=True)
+
+
+def _yuv_of(frame: Any) -> Yuv | None:
+    """None for a frame that `transforms.yuv` cannot convert, and that FFmpeg therefore converts on the host."""
+    matrix: Any = _MATRICES.get(int(frame.colorspace))
+    is_plain = frame.format.name in ("yuv420p", "yuvj420p") and not (frame.height % 2 or frame.width % 2)
+    if not (matrix and is_plain) or frame.rotation:
+        return None
+    return Yuv(matrix, frame.format.name == "yuvj420p" or int(frame.color_range) == _FULL_RANGE)
+
+
+def _as_rgb(frame: Any, converter: Any) -> np.ndarray:
+    """Upright RGB uint8 [H, W, 3], by the matrix and range that the frame is tagged with."""
+    rgb = converter.reformat(frame, format="rgb24", threads=1).to_ndarray()
+    return np.rot90(rgb, round(frame.rotation / 90)) if frame.rotation else rgb
