@@ -23,6 +23,7 @@ class EpisodeRef:
     frames: int | None = None  # its length, if the listing knows it
     problem: str | None = None  # why it cannot be read, if the listing knows that
     notes: str = ""  # whatever else `read` needs from the listing. Changing it changes the episode's stamp
+    files_missing: bool = False  # the `problem` is that its frames' files are gone, so `missing: keep` applies
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,7 @@ class Episode:
     columns: dict[str, np.ndarray] = field(default_factory=dict)  # `actions`, `actions.<key>`, `rewards`, others
     task: str | None = None
     split: str | None = None
+    unread: Mapping[str, str] = field(default_factory=dict)  # a camera, column or file: why it is not read
 
 
 def check_frame_count(read: int, expected: int, where: str = "A camera") -> None:

@@ -85,7 +85,7 @@ class FlatHdf5(Source):
                     f"{uri}: `{key}` is {arrays[key].dtype} {arrays[key].shape}. "
                     f"Store one integer for each episode, for at most {MAX_EPISODES:,} episodes."
                 )
-        offsets, lengths = (arrays[key][:].tolist() for key in _INDEX)
+        offsets, lengths = (file.array(key).tolist() for key in _INDEX)
         if len(offsets) != len(lengths):
             raise SourceError(f"{uri} has {len(offsets)} offsets for {len(lengths)} lengths. Write the file again.")
 

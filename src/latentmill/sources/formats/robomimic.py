@@ -82,4 +82,4 @@ def _splits(file: Hdf5File) -> dict[str, str]:
     """A demo may be in several masks, such as `20_percent_train`. Then `train` and `valid` count."""
     masks = file.datasets("mask") if "mask" in file.root else {}
     order = sorted(masks, key=lambda name: name in ("train", "valid"))
-    return {demo.decode(): name for name in order for demo in masks[name][:]}
+    return {demo: name for name in order for demo in file.array(f"mask/{name}").astype(str).tolist()}

@@ -9,7 +9,6 @@ from itertools import islice
 from typing import BinaryIO, Literal
 
 import h5py
-import hdf5plugin  # noqa: F401  (registers Blosc, Zstandard and the other filters)
 import numpy as np
 
 from latentmill.core.episode import Camera
@@ -95,11 +94,22 @@ class Hdf5File:
             dataset, name = self.root[key], f"{self.info.uri}: `{key}`"
             if dataset.size and not dataset.chunks and not dataset.id.get_storage_size():
                 raise EpisodeError(f"{name} was never written. Record it again.")
+            _load_filters(dataset, name)
             direct = self._direct.loader(dataset) if is_image(dataset.shape) else None
             load = partial(_load, dataset, name, direct)
             chunk_rows = dataset.chunks[0] if dataset.chunks else 1
             self._rows[key] = ChunkedRows(name, dataset.shape, dataset.dtype, chunk_rows, load)
         return self._rows[key]
+
+
+def _load_filters(dataset: h5py.Dataset, name: str) -> None:
+    """Import hdf5plugin if the dataset needs a filter that h5py lacks."""
+    settings = dataset.id.get_create_plist()
+    for number, *_ in map(settings.get_filter, range(settings.get_nfilters())):
+        if not h5py.h5z.filter_avail(number):
+            import hdf5plugin  # noqa: F401  (registers Blosc, Zstandard and the other filters)
+        if not h5py.h5z.filter_avail(number):
+            raise EpisodeError(f"{name} uses HDF5 filter {number}, which is not supported. Save it with gzip or Blosc.")
 
 
 def _holds_pictures(dataset: h5py.Dataset) -> bool:
