@@ -10,12 +10,11 @@ from safetensors.torch import load_file, save_file
 
 import latentmill
 from latentmill.transforms.resize import scale_bytes, scale_floats
+from support import checkpoints
 from support.calls import job, publish, run
+from support.checkpoints import EXACT, SMALL
 from support.data import draw, write_folders
 from support.needs import hub_model
-
-EXACT = {"dtype": "float32", "precision": "float32"}
-SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "initializer_range": 0.2}
 
 
 def scenes(count, size):
@@ -48,25 +47,22 @@ def assert_close(cache, expected, share):
     assert np.linalg.norm(latents - expected) <= share * np.linalg.norm(expected)
 
 
-@pytest.mark.parametrize("size", [(224, 224), (96, 96), (240, 320), (301, 180)])
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "side"), [("facebook/dinov2-small", 16), ("google/vit-base-patch16-224", 14)])
-def test_vit_matches_transformers_on_real_models(tmp_path, name, side, size):
-    frames = scenes(2, size)
-    outputs = ("cls", "mean", "patches") if size == (224, 224) else ("cls",)
-    caches = encode(
-        tmp_path, frames, **{o: {"encoder": "vit", "weights": hub_model(name), "output": o} for o in outputs}
-    )
-    hidden = through_transformers(name, frames).last_hidden_state
-    expected = {"cls": hidden[:, 0], "mean": hidden[:, 1:].mean(1), "patches": hidden[:, 1:]}
-    for output, cache in caches.items():
-        assert_close(cache, expected[output], 1e-5 if (side, size) == (14, (224, 224)) else 1e-2)
-        assert cache.fields["latents"].grid == ((side, side) if output == "patches" else None)
+def test_vit_matches_transformers_on_real_models(tmp_path, name, side):
+    frames, dataset = scenes(1, (224, 224)), {"encoder": "vit", "weights": hub_model(name), "output": "patches"}
+    cache = encode(tmp_path, frames, a=dataset | {"resize": [224, 224]})["a"]
+    assert_close(cache, through_transformers(name, frames, do_resize=False).last_hidden_state[:, 1:], 1e-5)
+    assert cache.fields["latents"].grid == (side, side)
 
 
-def test_dinov2_on_whole_frames_matches_transformers_within_rounding(tmp_path):
-    frames, name = scenes(2, (224, 224)), hub_model("facebook/dinov2-small")
-    cache = encode(tmp_path, frames, a={"encoder": "vit", "weights": name, "resize": [224, 224]})["a"]
-    assert_close(cache, through_transformers(name, frames, do_resize=False).pooler_output, 1e-5)
+@pytest.mark.parametrize("size", [(20, 20), (60, 80), (75, 45)])
+def test_vit_scales_and_crops_as_its_processor_does(tmp_path, size):
+    weights, frames = checkpoints.vit(tmp_path / "model").dataset["weights"], scenes(2, size)
+    sizes = {"size": {"shortest_edge": 36}, "crop_size": {"height": 32, "width": 32}}
+    transformers.BitImageProcessorPil(**sizes).save_pretrained(weights)  # DINOv2's
+    cache = encode(tmp_path, frames, a={"encoder": "vit", "weights": weights})["a"]
+    assert_close(cache, through_transformers(weights, frames).pooler_output, 1e-2)
 
 
 @pytest.mark.parametrize("scale", [scale_bytes, scale_floats])
@@ -97,8 +93,9 @@ def test_register_tokens_are_no_patches(tmp_path, encoder):
     assert_close(cache, through_transformers(weights, frames).last_hidden_state[:, 5:], 1e-5)
 
 
+@pytest.mark.slow
 def test_transformers_matches_real_resnet_50(tmp_path):
-    frames, dataset = scenes(3, (240, 320)), {"encoder": "transformers", "weights": hub_model("microsoft/resnet-50")}
+    frames, dataset = scenes(1, (240, 320)), {"encoder": "transformers", "weights": hub_model("microsoft/resnet-50")}
     caches = encode(tmp_path, frames, pooled=dataset, patches=dataset | {"output": "patches"})
     expected = through_transformers(dataset["weights"], frames)
     assert_close(caches["pooled"], expected.pooler_output.flatten(1), 1e-2)

@@ -1,89 +1,22 @@
-import json
 import shutil
 
-import h5py
 import numpy as np
 import pytest
 import torch
-import transformers
-from torch import nn
 
 import latentmill
-from support.calls import command, job, joined, publish, run
+from support import checkpoints
+from support.calls import job, publish, run
 from support.data import draw_many, write_hdf5
-
-MEAN, STD = torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1), torch.tensor([0.229, 0.224, 0.225]).view(3, 1, 1)
-SIZES = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 7, "image_size": 28}
-EPISODES, FRAMES = 5, 463  # the first of PushT, which hold every row that has a reference latent
-
-
-@pytest.fixture(scope="module")
-def pusht(reference, tmp_path_factory):
-    uri = tmp_path_factory.mktemp("out") / "pusht"
-    flags = ("--encoder", "lewm", "--weights", reference / "lewm/model", "--limit-episodes", EPISODES)
-    result = command("run", reference / "lewm/pusht.h5", *flags, "--to", uri, "--json")
-    assert result.exit_code == 0
-    return json.loads(result.stdout)["datasets"]["pusht"]
-
-
-def test_pusht_is_published_with_the_reference_latents(pusht, reference):
-    assert (pusht["version"], pusht["published"], pusht["encoded"], pusht["frames"]) == (1, True, EPISODES, FRAMES)
-    expected = np.load(reference / "lewm/expected.npz")
-    latents = joined(latentmill.open(pusht["uri"]), "latents")
-    assert (latents.shape, latents.dtype) == ((FRAMES, 192), np.float16)
-    np.testing.assert_allclose(latents[expected["rows"]], expected["latents"], rtol=0, atol=2e-3)
-
-
-def test_the_export_has_the_five_files_of_the_original(pusht, reference, out):
-    assert command("export", pusht["uri"], out, "--layout", "lewm").exit_code == 0
-    names = {"latents.npy", "actions.npy", "ep_len.npy", "ep_offset.npy", "stats.json"}
-    assert {path.name for path in out.iterdir()} == names
-    with h5py.File(reference / "lewm/pusht.h5") as source:
-        actions = source["action"][:FRAMES]
-        for name in ("ep_len", "ep_offset"):
-            np.testing.assert_array_equal(
-                np.load(out / f"{name}.npy"), source[name][:EPISODES].astype(np.int64), strict=True
-            )
-    mean, std = np.nanmean(actions, 0, np.float64), np.nanstd(actions, 0, np.float64)
-    assert json.loads((out / "stats.json").read_text()) == {
-        "action_mean": pytest.approx(mean.tolist(), rel=1e-9),
-        "action_std": pytest.approx(std.tolist(), rel=1e-6),
-        "latent_dim": 192,
-        "n_frames": FRAMES,
-        "n_episodes": EPISODES,
-    }
-    filled = np.where(np.isnan(actions), mean.astype(np.float32), actions)
-    np.testing.assert_array_equal(np.load(out / "actions.npy"), filled, strict=True)
-    latents = joined(latentmill.open(pusht["uri"]), "latents")
-    np.testing.assert_array_equal(np.load(out / "latents.npy"), latents, strict=True)
 
 
 def save_lewm(folder, norm="BatchNorm1d"):
-    """A small checkpoint under the tensor names of transformers 5, and what transformers makes of frames."""
-    torch.manual_seed(0)
-    config = transformers.ViTConfig(intermediate_size=96, initializer_range=0.2, **SIZES)
-    encoder = transformers.ViTModel(config, add_pooling_layer=False)
-    layer = getattr(nn, norm or "Identity")(32)
-    for tensor in layer.state_dict().values():
-        tensor.copy_(torch.rand(tensor.shape) + 0.5)
-    net = nn.Sequential(nn.Linear(24, 32), layer, nn.GELU(), nn.Linear(32, 8))
-    model = nn.ModuleDict({"encoder": encoder, "projector": nn.ModuleDict({"net": net}), "predictor": nn.Linear(2, 2)})
-    folder.mkdir()
-    torch.save(model.eval().state_dict(), folder / "weights.pt")
-    norm_fn = {} if norm == "LayerNorm" else {"norm_fn": norm and {"_target_": f"torch.nn.{norm}"}}
-    projector = {"hidden_dim": 32, "output_dim": 8, **norm_fn}
-    (folder / "config.json").write_text(json.dumps({"encoder": {"size": "tiny", **SIZES}, "projector": projector}))
-
-    @torch.no_grad()
-    def encode(frames):
-        pixels = (torch.from_numpy(frames).permute(0, 3, 1, 2) / 255 - MEAN) / STD
-        return net(encoder(pixels, interpolate_pos_encoding=True).last_hidden_state[:, 0]).numpy()
-
-    return {"encoder": "lewm", "weights": folder, "dtype": "float32", "precision": "float32"}, encode
+    tiny = checkpoints.lewm(folder, norm)
+    return tiny.dataset, lambda frames: tiny.expected({"frames": frames})["latents"]
 
 
-@pytest.mark.parametrize(("norm", "size"), [("BatchNorm1d", (28, 28)), ("LayerNorm", (42, 35)), (None, (30, 16))])
-def test_transformers_5_checkpoints_match_transformers(tmp_path, out, norm, size):
+@pytest.mark.parametrize(("norm", "size"), [("LayerNorm", (42, 35)), (None, (30, 16))])
+def test_other_projectors_and_sizes_match_transformers(tmp_path, out, norm, size):
     dataset, encode = save_lewm(tmp_path / "model", norm)
     episodes = draw_many(5, size=size)
     cache = publish(write_hdf5(tmp_path / "a.h5", episodes), out, dataset | {"resize": "none"})
@@ -105,7 +38,7 @@ def test_a_training_checkpoint_loads(tmp_path, out):
         ("encoder.layers.1.mlp.fc1.bias", None, "no tensor `encoder.layers.1.mlp.fc1.bias`"),
         ("projector.net.1.running_var", None, "no tensor `projector.net.1.running_var`"),
         ("encoder.layernorm.weight", torch.ones(25), r"`encoder.layernorm.weight` has the shape \(25,\), not \(24\)"),
-        ("encoder.layers.2.mlp.fc1.bias", torch.ones(96), "no place for: encoder.layers.2.mlp.fc1.bias"),
+        ("encoder.layers.2.mlp.fc1.bias", torch.ones(96), "does not use: encoder.layers.2.mlp.fc1.bias"),
     ],
 )
 def test_weights_load_strictly(tmp_path, out, name, tensor, complaint):

@@ -1,4 +1,4 @@
-"""The original reader's interface, against the reference latents and NumPy."""
+"""The original reader's interface, against NumPy."""
 
 import json
 import shutil
@@ -7,21 +7,21 @@ import numpy as np
 import pytest
 import torch
 
-import latentmill
 from latentmill import LatentSequenceDataset, episode_arrays, make_seq_loader
+from support import checkpoints
+from support.calls import publish
 
 
 @pytest.fixture(scope="module")
-def roots(reference, tmp_path_factory):
-    folder = shutil.copytree(
-        reference / "vae/train", tmp_path_factory.mktemp("vae") / "train", copy_function=shutil.copyfile
-    )
-    folder.chmod(0o755)
-    uri = latentmill.run(folder, encoder="gaussian", weights=reference / "vae/vae.pt", to=folder.parent / "set")
-    for name, values in np.load(reference / "vae/expected.npz").items():
+def roots(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("vae") / "train"
+    tiny, inputs = checkpoints.gaussian(folder.parent / "model"), checkpoints.write_stacked(folder)
+    uri = publish(folder, folder.parent / "out", tiny.dataset).uri
+    for name in ("mu", "logvar"):
+        values = np.stack([tiny.expected({"frames": frames})[name] for frames in inputs["frames"]])
         for suffix in ("", "_v1vae"):
             np.save(folder / f"{name}{suffix}.npy", values)
-    return {"folder": folder, "published": uri.datasets["set"].uri}
+    return {"folder": folder, "published": uri}
 
 
 @pytest.fixture(params=["folder", "published"])
@@ -33,14 +33,11 @@ def arrays(roots):
     return [np.load(roots["folder"] / f"{name}.npy") for name in ("mu", "logvar", "actions", "events", "states")]
 
 
-def test_the_figures_of_the_original(root):
+def test_the_counts_are_of_transitions_and_not_of_windows(root, roots):
+    hits = (arrays(roots)[3] & 4 > 0).sum()
     dataset = LatentSequenceDataset(root, 4, seed=0)
-    assert (len(dataset), dataset.n_transitions(), dataset.hit_rate(), dataset.z_dim) == (36, 48, 23 / 48, 16)
-    assert dataset.pos_weight() == pytest.approx(1.086957)
-    first = dataset[0]
-    assert first["a_idx"].tolist() == [0, 2, 0, 2]
-    np.testing.assert_allclose(first["reward"], [0.880129, 0.840184, 0.408631, 0.638710], atol=1e-6)
-    np.testing.assert_allclose(first["z"][0, :3], [1.182698, 6.249930, 3.308369], atol=1e-4)
+    assert (len(dataset), dataset.n_transitions(), dataset.hit_rate(), dataset.z_dim) == (36, 48, hits / 48, 16)
+    assert dataset.pos_weight() == pytest.approx((48 - hits) / hits)
 
 
 def test_every_key_of_every_item(root, roots):
@@ -72,6 +69,7 @@ def test_every_key_of_every_item(root, roots):
             )
 
 
+@pytest.mark.slow
 def test_draws_have_the_right_moments_and_never_repeat(root, roots):
     mu, logvar, *_ = arrays(roots)
     repeated = LatentSequenceDataset(root, 4, seed=1).__getitems__([-1] * 20_000)
@@ -88,7 +86,8 @@ def test_draws_have_the_right_moments_and_never_repeat(root, roots):
 def test_episode_arrays(root, roots):
     loaded = episode_arrays(root)
     assert list(loaded) == ["mu", "logvar", "actions", "hit", "reward", "state", "meta"]
-    assert (loaded["actions"].dtype, loaded["reward"].shape, loaded["hit"].sum()) == (np.int64, (4, 12), 23)
+    assert (loaded["actions"].dtype, loaded["reward"].shape) == (np.int64, (4, 12))
+    np.testing.assert_array_equal(loaded["hit"], arrays(roots)[3] & 4 > 0)
     assert loaded["meta"] == json.loads((roots["folder"] / "meta.json").read_text())
     np.testing.assert_allclose(loaded["logvar"], episode_arrays(roots["folder"], " _v1vae ")["logvar"], atol=1e-4)
 

@@ -142,7 +142,7 @@ class Checkpoint:
         """A tensor that we skipped would be a part of the model that we do not compute."""
         unused = [name for name in self._tensors if name.startswith(prefixes) and name not in self._used]
         if unused := [name for name in unused if not any(part in name for part in but)]:
-            raise self.error(f"it has tensors that this model has no place for: {some(unused, 3)}")
+            raise self.error(f"it has tensors that this model does not use: {some(unused, 3)}")
 
     def error(self, problem: str) -> JobError:
         return JobError(f"{self._name} is not a `{self._kind}` checkpoint: {problem}. Check the weights and encoder.")
