@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from latentmill.config.job import Request
-from latentmill.config.jobfile import JobLike
+from latentmill.config.job_file import JobLike
 from latentmill.core.errors import JobError
 from latentmill.core.report import RunReport
 from latentmill.core.uris import is_remote

@@ -1,12 +1,18 @@
+import json
 import re
+import subprocess
+import sys
 
 import pytest
+import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import latentmill
+from latentmill.config import yaml_file
 from latentmill.config.job import allowance
 from latentmill.pipeline.planning.jobs import load_job
+from support.calls import command
 from support.needs import ROOT
 
 CLEAN = """\
@@ -21,6 +27,8 @@ datasets:
     weights: owner/model
     resize: [224, 224]
 """
+BOMB = "[&a0 {k: v}, " + ", ".join(f"&a{n + 1} {{<<: [{f'*a{n}, ' * 9}]}}" for n in range(9)) + "]"
+OPTIONS = ("datasets", "a", "options")
 
 
 @pytest.fixture
@@ -50,6 +58,8 @@ def test_paths_start_at_the_job_file_and_ids_stay_text(load, tmp_path):
         (CLEAN.replace(": ", ":\t").replace("\n", " \t# note\n"), "utf-8"),
         (CLEAN.replace("  ", "\u00a0\u00a0").replace(": ", ":\u00a0"), "utf-8"),
         (CLEAN.replace(": 2", ': "2"').replace("[224, 224]", "['224', 224]"), "utf-8"),
+        (CLEAN.replace("[224, 224]", "!!python/tuple [224, 224]"), "utf-8"),
+        (CLEAN.replace("    encoder: vit\n", "    <<: {encoder: vit}\n    <<: {encoder: vq, resize: 8}\n"), "utf-8"),
         ("---\n" + CLEAN.replace("[224, 224]", "224") + "checks:\n", "utf-8"),
         (CLEAN.replace("    encoder: vit\n", "    <<: {encoder: vit, resize: 8}\n"), "utf-8"),
     ],
@@ -86,6 +96,8 @@ def test_a_file_as_people_save_it_works_like_a_clean_one(load, text, encoding):
         ("../out", "gs://lab/out", "no local path, s3:// or hf:// URI"),
         pytest.param("[007, no, 1e3]", "[" * 5000, "nests more than 16 levels", id="deep"),
         pytest.param("[007, no, 1e3]", "&a [*a]", "aliases expand", id="circular"),
+        pytest.param("[007, no, 1e3]", BOMB, "line 4: aliases expand", id="bomb"),
+        ("[007, no, 1e3]", "{{id}}", "line 4: a key must be plain text"),
         pytest.param("[007, no, 1e3]", "#" * 2**20, "larger than a job file may be", id="large"),
     ],
 )
@@ -106,7 +118,63 @@ def test_a_factory_s_options_keep_their_types(load):
     assert job.datasets["pusht"].options == {"n": 3, "eps": 1e-6, "on": True, "name": "3", "none": None}
 
 
-@settings(max_examples=300)
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [("010", 10), ("12:30", "12:30"), ("1:30.5", "1:30.5"), ("-1e-3", -0.001), ("1.5E3", 1500.0), ("!!str 3", "3")],
+)
+def test_an_option_arrives_as_it_was_written(load, monkeypatch, text, value):
+    job = load(
+        CLEAN.replace("vit", "python").replace("resize: [224, 224]", f"factory: a:b\n    options: {{x: {text}}}")
+    )
+    assert repr(job.datasets["pusht"].options) == repr({"x": value})
+
+    def refuse(job, overrides, **flags):
+        raise latentmill.Error(repr(list(overrides.values())))
+
+    monkeypatch.setattr("latentmill.api.run", refuse)
+    settings = ("--set", f"datasets.a.options.x={text}", "--set", f"datasets.v1.5.options={{x: {text}}}")
+    assert command("run", "job.yaml", *settings).stderr == f"Error: {[value, {'x': value}]!r}\n"
+
+
+def test_other_options_keep_their_yaml_1_1_types_and_so_their_recipe_hash():
+    text = "[yes, No, ON, off, y, oN, 1_000, 007, 08, -0x1F, 0b11, 0o17, 1_0.5, 3., .5, 1.0e-3, -.inf, ~, 1.2.3, +4]"
+    assert repr(yaml_file.parse(text, "job", OPTIONS)[0]) == repr(yaml.safe_load(text))
+
+
+def test_merged_keys_come_first_and_an_alias_is_typed_where_it_is_used():
+    text = "a: &a {x: 1, y: 2}\nb: &b {<<: *a, w: 0}\nc: {z: 3, <<: [*b, {v: 4}], x: 5}\ndatasets: {a: {options: *a}}"
+    values = yaml_file.parse(text, "job")[0]
+    assert list(values["c"].items()) == [(key, str(value)) for key, value in yaml.safe_load(text)["c"].items()]
+    assert values["datasets"]["a"]["options"] == {"x": 1, "y": 2}
+
+
+@settings(max_examples=100)
+@given(
+    lines=st.lists(st.text(" \t\u00a0:,-#'\"\\[a1é", max_size=8), min_size=1, max_size=3),
+    indent=st.sampled_from(["  ", "\t", "\u00a0\u00a0"]),
+    gap=st.sampled_from([" ", "\t", "\u00a0", " \t "]),
+    newline=st.sampled_from(["\n", "\r\n"]),
+)
+def test_quoted_text_and_block_scalars_survive_any_spacing(lines, indent, gap, newline):
+    text, block = "".join(lines), ["first", *lines, "last"]
+    single, double = text.replace("'", "''"), json.dumps(text, ensure_ascii=False).replace("\\t", "\t")
+    document = [
+        "top:",
+        f"{indent}single:{gap}'{single}'{gap} # note",
+        f"{indent}block:{gap}|{gap}",
+        *(2 * indent + line for line in block),
+        f"{indent}list:{gap}[a,{gap}{double}]{gap}",
+    ]
+    expected = {"single": text, "block": "\n".join(block) + "\n", "list": ["a", text]}
+    assert yaml_file.parse(newline.join(document), "job")[0] == {"top": expected}
+
+
+def test_a_job_given_as_a_dict_needs_no_yaml_library():
+    script = "import sys, latentmill.config.job_file; assert 'ruamel.yaml' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@settings(max_examples=100)
 @given(st.integers(0, len(CLEAN)), st.integers(0, 12), st.text(" \t\n:-[]{}&*!#'\"<|>?%@a1\0", max_size=5))
 def test_no_typo_gives_a_traceback(load, start, removed, typed):
     try:

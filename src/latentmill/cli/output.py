@@ -19,15 +19,24 @@ json_option = click.option(
 )
 
 
+def _place(key: str) -> tuple[str, ...]:
+    """Split a dotted job key. The name of a dataset with `options` may itself hold dots."""
+    parts = key.split(".")
+    if parts[0] == "datasets" and "options" in parts[2:]:
+        end = parts.index("options", 2)
+        return "datasets", ".".join(parts[1:end]), *parts[end:]
+    return tuple(parts)
+
+
 def _override(setting: str) -> tuple[str, Any]:
-    from latentmill.config import yamltext
+    from latentmill.config import yaml_file
 
     key, equals, text = (part.strip() for part in setting.partition("="))
     if not (key and equals):
         raise JobError(f"--set {setting} needs a key and a value, as in --set source.frame_stride=2.")
     if text.startswith("*"):  # a pattern, which YAML would take for an alias
         return key, text
-    return key, yamltext.parse(text, f"--set {key}", tuple(key.split(".")))[0]
+    return key, yaml_file.parse(text, f"--set {key}", _place(key))[0]
 
 
 job_option = click.option("--job", metavar="JOB.yaml", help="Where the source and weights are now. Permits its code.")

@@ -10,6 +10,13 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, Positiv
 from latentmill.core.errors import JobError
 from latentmill.core.specs import ClipSpec, Direction, PixelSpec, Precision, Section, Size, as_list
 
+Key = tuple[str | int, ...]  # the path to a value in a job, such as ("source", "path")
+
+
+def is_factory_option(key: Key) -> bool:
+    """Whether `key` lies in `datasets.NAME.options`, whose values go to the user's own code."""
+    return key[2:3] == ("options",)
+
 
 def _as_cameras(value: Any) -> Any:
     return value if isinstance(value, dict) else {str(key): key for key in as_list(value)}
@@ -77,13 +84,13 @@ class SourceSpec(Section):
     trust_pickle: bool = False
 
     def reading_settings(self) -> dict[str, Any]:
-        """The settings that decide what is read from an episode, as opposed to which episodes are read."""
+        """Return the settings that decide what is read from an episode, without those that choose episodes."""
         choice = {"path", "format", "include", "exclude", "min_age", "missing"}
         return self.model_dump(mode="json", exclude=choice, exclude_defaults=True)
 
 
 class DatasetSpec(Section):
-    # The further keys are the encoder's own options, which the job file's reader checks.
+    # Any other key is an option of the encoder. `Draft.check` validates those.
     model_config = ConfigDict(extra="allow")
 
     encoder: str
@@ -108,7 +115,7 @@ class Checks(Section):
 
 def _check_prefect_name(name: str) -> str:
     if not name.strip() or set(name) & set("/%&><"):
-        raise ValueError("Prefect takes no name with / % & > or <")
+        raise ValueError("Prefect does not allow an empty name, or one with / % & > or <")
     return name
 
 
@@ -126,7 +133,7 @@ class Deploy(Section):
     schedule: Text | None = None
     timezone: Text = "UTC"
     pools: dict[PrefectName, PositiveInt] = Field(default={"gpu": 1}, min_length=1)
-    device: Literal["cuda"] | None = None  # a worker without one then refuses the work
+    device: Literal["cuda"] | None = None  # if set, a worker with no GPU refuses the work
     coordinator: PrefectName = "latentmill"
     then: dict[Text, Annotated[str, AfterValidator(_check_deployment)]] = Field(default_factory=dict)
 
@@ -140,13 +147,13 @@ class JobFile(Section):
 
 
 class Job(JobFile):
-    """A job file that is checked, with its paths resolved."""
+    """A validated job, with its paths resolved."""
 
-    folder: str  # the job file's
+    folder: str  # the folder of the job file
 
 
 class Request(Section):
-    """How one run departs from "bring everything up to date"."""
+    """The options of one run: which episodes it looks at, and whether it encodes unchanged ones again."""
 
     force: bool = False
     episodes: Names | None = None
@@ -166,5 +173,5 @@ class Request(Section):
 
 
 def allowance(limit: str, total: int) -> int:
-    """How many of `total` episodes a limit such as `3` or `5%` allows. Shares round up."""
+    """Return how many of `total` episodes a limit such as `3` or `5%` allows. Percentages round up."""
     return math.ceil(Fraction(limit[:-1]) * total / 100) if limit.endswith("%") else int(limit)

@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from latentmill.config.job import DatasetSpec, Job, check_name
-from latentmill.config.jobfile import Draft, JobLike
-from latentmill.config.yamltext import MAX_BYTES
+from latentmill.config.job_file import MAX_BYTES, Draft, JobLike
 from latentmill.core.errors import JobError
 from latentmill.core.recipe import Recipe
 from latentmill.core.uris import resolve

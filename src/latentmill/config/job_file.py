@@ -1,4 +1,4 @@
-"""From a job file or a dict, with overrides, to a checked Job."""
+"""Turn a job file or a dict, plus any overrides, into a validated Job."""
 
 import os
 from collections.abc import Mapping
@@ -7,13 +7,13 @@ from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from latentmill.config import yamltext
-from latentmill.config.job import DatasetSpec, Job, JobFile
-from latentmill.config.yamltext import Key
+from latentmill.config.job import DatasetSpec, Job, JobFile, Key, is_factory_option
 from latentmill.core.errors import JobError
 from latentmill.core.specs import Section
 from latentmill.core.text import suggest
 from latentmill.core.uris import is_hub_id, resolve
+
+MAX_BYTES = 2**20
 
 S = TypeVar("S", bound=Section)
 JobLike = str | os.PathLike[str] | Mapping[str, Any]
@@ -21,7 +21,7 @@ JobLike = str | os.PathLike[str] | Mapping[str, Any]
 
 @dataclass
 class Draft:
-    """A job that is not checked yet, and where its keys came from."""
+    """A job before validation, with the line of each key for error messages."""
 
     values: dict[str, Any]
     name: str = "The job"
@@ -31,13 +31,17 @@ class Draft:
     @classmethod
     def from_dict(cls, job: Mapping[str, Any]) -> "Draft":
         values = _plain(job)
-        return cls(values, folder=str(values.pop("folder", "")))  # as `latentmill deploy` records it
+        return cls(values, folder=str(values.pop("folder", "")))  # `latentmill deploy` adds this key
 
     @classmethod
     def from_file(cls, path: str, data: bytes) -> "Draft":
-        if b"\0\0\0" in data:  # as in data of any format, and in no text
+        from latentmill.config import yaml_file  # here, so that a job given as a dict needs no YAML library
+
+        if b"\0\0\0" in data:  # binary data, such as a source that was named in place of a job file
             raise JobError(f"{path} is not a job file. Name a YAML file, or a source with --encoder and --to.")
-        values, lines = yamltext.parse(yamltext.decode(data, path), path)
+        if len(data) > MAX_BYTES:
+            raise JobError(f"{path} is larger than a job file may be (1 MiB). Check that it is the right file.")
+        values, lines = yaml_file.parse(yaml_file.decode(data, path), path)
         if not isinstance(values, dict):
             raise JobError(f"{path} is not a job file. It needs the keys `source`, `store` and `datasets`.")
         return cls(_plain(values), path, os.path.dirname(path), lines)
@@ -61,7 +65,7 @@ class Draft:
         self.lines = {known: line for known, line in self.lines.items() if known[: len(key)] != key}
 
     def check(self, encoders: Mapping[str, type[Section]]) -> Job:
-        """Return the job, with its paths resolved. `encoders` has the model of each encoder's options."""
+        """Validate the job and resolve its paths. `encoders` maps each encoder to the model of its options."""
         job = self._validate(JobFile, self.values)
         datasets = {name: self._dataset(name, spec, encoders) for name, spec in job.datasets.items()}
         source = job.source.model_copy(update={"path": resolve(job.source.path, self.folder)})
@@ -83,7 +87,7 @@ class Draft:
         try:
             return model.model_validate(values)
         except ValidationError as error:
-            # A misspelt key also leaves the right one missing, and the misspelling is the better news.
+            # A misspelt key also leaves the right one missing. Report the misspelling, which is the cause.
             problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
             key = problem["loc"]
             if problem["type"] == "extra_forbidden":
@@ -113,15 +117,15 @@ class Draft:
 
 
 def _plain(value: Any, key: Key = ()) -> Any:
-    """A deep copy in which paths are text, and a key with no value is left to its default."""
+    """Copy nested dicts, turning paths into text and dropping keys with no value so that their defaults apply."""
     if isinstance(value, Mapping):
-        keeps_none = "options" in key[2:3]
+        keeps_none = is_factory_option(key)
         return {str(name): _plain(item, (*key, name)) for name, item in value.items() if item is not None or keeps_none}
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _keys(model: type[BaseModel], key: Key) -> list[str]:
-    """The keys that `model` allows below `key`."""
+    """Return the keys that `model` allows below `key`."""
     for part in key:
         if part in model.model_fields:
             annotation = model.model_fields[str(part)].annotation
@@ -138,7 +142,7 @@ def _misspelling(key: Key, section: Any) -> str:
 
 
 def _is_type_name(part: str | int) -> bool:
-    """pydantic names the alternatives of a union as if they were keys."""
+    """Whether this part of an error's location is a member of a union, which pydantic lists as if it were a key."""
     return str(part).startswith(("literal[", "tuple[", "function-", "[key]"))
 
 
@@ -146,7 +150,7 @@ def _advice(error: ValidationError) -> str:
     first, *others = error.errors()
     if first["type"] in ("model_type", "dict_type"):
         return "it takes keys, each on an indented line of its own"
-    # A key that takes one of several types has a problem for each.
+    # For a key that accepts several types, pydantic reports one problem per type.
     alike = [
         first,
         *(other for other in others if other["loc"][:-1] == first["loc"][:-1] and _is_type_name(other["loc"][-1])),
