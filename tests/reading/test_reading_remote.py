@@ -12,6 +12,7 @@ from latentmill.pipeline.encoding import writer
 from support.calls import IDENTITY, command, job, run
 from support.data import draw, draw_many, flip_bit, write_folder, write_folders
 
+pytestmark = pytest.mark.slow  # these start an S3 server
 LATENTS = {"length": 2, "fields": ["latents"]}
 
 
@@ -28,7 +29,7 @@ def remote(moto, tmp_path, monkeypatch):
 
 
 def fetched(moto):
-    found = Counter(path for method, path in moto.requests if method == "GET" and path.endswith("latents.safetensors"))
+    found = Counter(path for method, path in moto.requests if method == "GET" and ".latents" in path)
     moto.requests.clear()
     return list(found.values())
 

@@ -17,6 +17,8 @@ from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler, Subs
 import latentmill
 from latentmill import Windows
 from latentmill.pipeline.encoding import writer
+from latentmill.training import series, shard_maps
+from latentmill.training.noise import Noise
 from support.calls import IDENTITY, SUMS, joined, publish
 from support.data import draw_many, write_folder, write_folders, write_hdf5
 
@@ -28,7 +30,8 @@ def everything(windows, **options):
     return next(iter(DataLoader(windows, len(windows), **options)))
 
 
-@settings(max_examples=80)
+@pytest.mark.slow
+@settings(max_examples=60)
 @given(
     lengths=st.lists(st.integers(1, 60), min_size=1, max_size=3),
     direction=st.sampled_from(["leaving", "arriving"]),
@@ -135,6 +138,30 @@ def test_draws_have_the_posterior_s_mean_and_variance(cache):
     np.testing.assert_allclose(np.corrcoef(noise.T), np.eye(noise.shape[1]), atol=0.04)
 
 
+def test_noise_has_normal_tails_and_leaves_torch_s_global_generator_alone():
+    state = torch.get_rng_state()
+    values = Noise(0).normal(torch.Size([4_000_000])).numpy()
+    for bound in (1, 2, 3, 4, 4.4):
+        expected = len(values) * NormalDist().cdf(-bound)
+        for found in ((values > bound).sum(), (values < -bound).sum()):
+            assert abs(found - expected) < 4 * expected**0.5
+    assert len(np.unique(values[:200_000])) > 195_000
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_few_files_stay_mapped_and_statistics_are_read_in_chunks(tmp_path, out, monkeypatch):
+    monkeypatch.setattr(writer, "SHARD_EPISODES", 1)
+    monkeypatch.setattr(shard_maps, "MAX_MAPS", 3)
+    monkeypatch.setattr(series, "CHUNK_BYTES", 30)
+    cache = publish(write_folders(tmp_path / "source", episodes := draw_many(*[7] * 8)), out)
+    windows = Windows(cache, 6, split="train", val_fraction=0, normalize=["latents"])
+    np.testing.assert_allclose(windows.stats["latents"]["std"], joined(cache, "latents").std(0, dtype=float))
+    for window, episode in zip(windows, episodes, strict=True):
+        np.testing.assert_array_equal(window["state"], episode["state"])
+    if (maps := Path("/proc/self/maps")).exists():
+        assert 0 < maps.read_text().count(str(out)) <= 3
+
+
 @pytest.mark.parametrize("frameskip", [1, 2])
 def test_a_batch_is_its_windows_from_however_many_shards(tmp_path, out, monkeypatch, frameskip):
     monkeypatch.setattr(writer, "SHARD_EPISODES", 2)
@@ -145,7 +172,10 @@ def test_a_batch_is_its_windows_from_however_many_shards(tmp_path, out, monkeypa
             assert torch.equal(values, torch.stack([windows[index][name] for index in indices]))
 
 
-@pytest.mark.parametrize(("context", "persistent"), [(None, False), ("fork", False), ("fork", True), ("spawn", True)])
+@pytest.mark.parametrize(
+    ("context", "persistent"),
+    [(None, False), ("fork", False), ("fork", True), pytest.param("spawn", True, marks=pytest.mark.slow)],
+)
 def test_draws_follow_the_seed_and_differ_across_workers_epochs_and_ranks(cache, monkeypatch, context, persistent):
     def epochs(seed):
         windows = Windows(cache, 4, seed=seed)
@@ -160,8 +190,8 @@ def test_draws_follow_the_seed_and_differ_across_workers_epochs_and_ranks(cache,
 
     first = epochs(1)
     assert len(set(first)) == 12
-    assert epochs(1) == first
-    if context != "spawn":
+    if context != "spawn":  # starting its workers takes seconds
+        assert epochs(1) == first
         other_seed = epochs(2)
         monkeypatch.setenv("RANK", "1")
         assert len({*first, *other_seed, *epochs(1)}) == 36

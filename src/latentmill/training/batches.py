@@ -1,4 +1,4 @@
-"""Batches that are gathered at once, and that an ordinary DataLoader passes on without taking them apart."""
+"""Read a whole batch at once, and let an ordinary DataLoader pass it on without splitting and restacking it."""
 
 import operator
 from abc import ABC, abstractmethod
@@ -14,7 +14,7 @@ Tensors = dict[str, Tensor]
 
 
 class WindowIndex:
-    """Numbers the windows of all episodes in turn. It costs memory for each episode, and none for each window."""
+    """Numbers the windows of all episodes in order. Its memory grows with the episodes, and not with the windows."""
 
     def __init__(self, transitions: np.ndarray, span: int, hop: int) -> None:
         self.counts = np.maximum(0, (transitions - span) // hop + 1)
@@ -25,16 +25,18 @@ class WindowIndex:
         return int(self.firsts[-1])
 
     def locate(self, indices: Sequence[int] | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each window's episode, and the latent step at which it starts."""
+        """Return each window's episode, and the latent step at which it starts."""
         wanted = np.asarray(indices, np.int64)
         if ((wanted < -len(self)) | (wanted >= len(self))).any():
-            raise IndexError(f"There are {len(self):,} windows, and so none at {wanted[np.abs(wanted).argmax()]}.")
+            raise IndexError(f"Index {wanted[np.abs(wanted).argmax()]} is out of range for {len(self):,} windows.")
         wanted = wanted % max(1, len(self))
         episodes = np.searchsorted(self.firsts, wanted, side="right") - 1
         return episodes, (wanted - self.firsts[episodes]) * self._hop
 
 
-class Gathering(Dataset[Tensors], ABC):
+class BatchedDataset(Dataset[Tensors], ABC):
+    """A dataset of windows that reads all the items of a batch in one call."""
+
     _index: WindowIndex
 
     def __len__(self) -> int:
@@ -48,15 +50,15 @@ class Gathering(Dataset[Tensors], ABC):
 
     @abstractmethod
     def _gather(self, episodes: np.ndarray, starts: np.ndarray) -> Tensors:
-        """The windows that start at these steps of these episodes, stacked."""
+        """Return the windows that start at these steps of these episodes, stacked."""
 
 
 class _Item(Tensors):
-    pass
+    """One window of a `_Batch`. `default_collate` sees this type and calls `_collate`."""
 
 
 class _Batch(Sequence[Tensors]):
-    """To a `collate_fn` of the user's own it is a list of dicts."""
+    """Stacked windows that look like a list of dicts to a user's own `collate_fn`."""
 
     def __init__(self, tensors: Tensors, size: int) -> None:
         self.tensors, self._size = tensors, size
@@ -66,15 +68,17 @@ class _Batch(Sequence[Tensors]):
         return self._size
 
     def __getitem__(self, index: Any) -> Any:
-        if isinstance(rows := range(self._size)[index], range):
-            return [self[row] for row in rows]
-        if rows not in self.items:
-            self.items[rows] = _Item({name: values[rows] for name, values in self.tensors.items()})
-        return self.items[rows]
+        if isinstance(position := range(self._size)[index], range):
+            return [self[each] for each in position]
+        if position not in self.items:
+            self.items[position] = _Item({name: values[position] for name, values in self.tensors.items()})
+        return self.items[position]
 
 
 def _collate(batch: Sequence[Tensors], **_: Any) -> Tensors:
-    is_untouched = isinstance(batch, _Batch) and len(batch.items) == 1 < len(batch)  # torch has looked at the first
+    """Return the tensors that are already stacked, unless a `collate_fn` took items out and may have changed them."""
+    # torch itself takes out the first item, to see its type.
+    is_untouched = isinstance(batch, _Batch) and len(batch.items) == 1 < len(batch)
     return batch.tensors if is_untouched else default_collate([dict(item) for item in batch])  # type: ignore[attr-defined]
 
 

@@ -1,4 +1,4 @@
-"""The reader of latent-physics-wm, under its own names and arguments. `docs/migrating.md` lists what differs."""
+"""Replacements for latent-physics-wm's `seq_data.py`, with its names and arguments. See `docs/migrating.md`."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from latentmill.training.batches import Gathering, Tensors, WindowIndex
+from latentmill.training.batches import BatchedDataset, Tensors, WindowIndex
 from latentmill.training.noise import Noise
 from latentmill.training.roots import load_meta, load_root
 
@@ -18,7 +18,7 @@ _KEYS = ("z", "a", "a_idx", "z_next", "hit", "reward", "state", "state_in")
 PathLike = str | os.PathLike[str]
 
 
-class LatentSequenceDataset(Gathering):
+class LatentSequenceDataset(BatchedDataset):
     def __init__(
         self,
         roots: PathLike | Sequence[PathLike],
@@ -68,7 +68,7 @@ class LatentSequenceDataset(Gathering):
 
     def _target(self, name: str, arrays: Sequence[Any]) -> list[np.ndarray]:
         if name in _KEYS:
-            raise ValueError(f"frame_targets cannot be named {name!r}, which every item has already.")
+            raise ValueError(f"frame_targets cannot be named {name!r}, since every item already has that key.")
         if len(arrays) != len(self.eps):
             raise ValueError(f"frame_targets[{name!r}] has {len(arrays)} arrays for {len(self.eps)} roots.")
         for array, root in zip(arrays, self.eps, strict=True):

@@ -1,4 +1,4 @@
-"""Normalising with a mean and a deviation for each channel."""
+"""Normalise fields with a mean and a standard deviation per channel."""
 
 from collections.abc import Iterable, Mapping
 from functools import reduce
@@ -14,7 +14,7 @@ from latentmill.core.statistics import Moments, is_constant
 
 
 def merged(parts: Iterable[Moments]) -> dict[str, list[float]]:
-    """As plain lists, which JSON and `torch.save` both take."""
+    """Combine moments into a `mean` and a `std`, as plain lists that both JSON and `torch.save` accept."""
     total = reduce(add, parts)
     return {"mean": total.mean.tolist(), "std": np.sqrt(total.variance).tolist()}
 
@@ -25,7 +25,10 @@ def published_moments(stats: Mapping[str, Any]) -> Moments:
 
 
 class Normaliser:
-    """A channel that is all but constant is only centred: dividing would blow up its rounding errors."""
+    """Scales each channel to mean 0 and standard deviation 1.
+
+    A nearly constant channel is only centred, because dividing would magnify its rounding errors.
+    """
 
     def __init__(self, name: str, stats: Mapping[str, Any], row_shape: tuple[int, ...]) -> None:
         channels = row_shape[-1] if row_shape else 1
@@ -39,8 +42,8 @@ class Normaliser:
         self._mean, self._scale = (torch.from_numpy(values.reshape(row_shape[-1:])) for values in (mean, scale))
 
     def __call__(self, values: Tensor) -> Tensor:
-        exact = torch.float32 if values.element_size() <= 4 else torch.float64  # times since 1970 need all digits
-        return (values.to(exact) - self._mean.to(exact)).div_(self._scale.to(exact)).float()
+        dtype = torch.float32 if values.element_size() <= 4 else torch.float64  # Unix times need float64
+        return (values.to(dtype) - self._mean.to(dtype)).div_(self._scale.to(dtype)).float()
 
     def inverse(self, values: Any) -> Any:
         if not isinstance(values, Tensor):

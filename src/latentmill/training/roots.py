@@ -1,4 +1,4 @@
-"""A root of the Gaussian VAE's reader: a folder of stacked arrays, or a published dataset that stands for one."""
+"""Load one root for `LatentSequenceDataset`: a folder of stacked .npy arrays, or a published dataset."""
 
 import json
 import os
@@ -51,7 +51,7 @@ def load_root(root: str, latent_suffix: str | None) -> Root:
 
 
 def load_meta(root: str, loaded: Root) -> Any:
-    """A dataset does not hold its source's meta.json. Where that is gone, the sizes stand in for it."""
+    """Read the root's meta.json. A published dataset uses its source's, or just its sizes if that file is gone."""
     if not _is_published(root):
         return json.loads(Path(root, "meta.json").read_bytes())
     uri = f"{Version.named(root).manifest.source}/meta.json"

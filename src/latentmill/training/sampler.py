@@ -1,33 +1,42 @@
-"""Shuffling a few shards at a time, so that an epoch fetches each shard once however small the cache."""
+"""A sampler that shuffles within a few shard files at a time, so that a small disk cache fetches each once an epoch."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import numpy as np
 from torch.utils.data import Sampler
 
 from latentmill.training.batches import WindowIndex
 from latentmill.training.noise import Noise, rank_and_world
+from latentmill.training.series import Series
+from latentmill.training.shard_maps import ShardMaps
 
-MOST_SHARDS_AT_ONCE = 64
-_BLOCKS_IN_CACHE = 3  # the workers are in two at the end of each, and a third spares the files that both need
+# A block that has this many groups and this many episodes is mixed well enough, and takes no more.
+ENOUGH_GROUPS, ENOUGH_EPISODES = 64, 1024
+# At the end of a block, workers read from two. Room for a third keeps the files that both need from being evicted.
+_BLOCKS_IN_DISK_CACHE = 3
 
 
 class ShardSampler(Sampler[int]):
-    """Each rank gets a stretch of the shuffled shards, and the same number of windows, as gradient exchange needs."""
+    """Shuffles groups of episodes, cuts that order into blocks, and shuffles the windows within each block.
 
-    def __init__(
-        self, index: WindowIndex, shard: np.ndarray, sizes: np.ndarray, limit: int | None, noise: Noise
-    ) -> None:
-        """`shard` has each episode's, and `sizes` the bytes that go with each shard."""
-        self._index, self._sizes, self._noise = index, sizes, noise
+    A group is the episodes that share a shard file of the largest field. Each rank gets its own part of the order, and
+    the same number of windows as every other rank, which distributed training needs.
+    """
+
+    def __init__(self, index: WindowIndex, series: Collection[Series], maps: ShardMaps, noise: Noise) -> None:
+        self._index, self._noise = index, noise
         episodes = np.flatnonzero(index.counts)
-        episodes = episodes[np.argsort(shard[episodes], kind="stable")]
-        self._shards, firsts = np.unique(shard[episodes], return_index=True)
-        self._episodes = np.split(episodes, firsts[1:])
+        largest = max(series, key=lambda field: field.size[episodes].sum())
+        episodes = episodes[np.argsort(largest.file[episodes], kind="stable")]
+        _, firsts, groups = np.unique(largest.file[episodes], return_index=True, return_inverse=True)
+        self._groups = np.split(episodes, firsts[1:])
+        # An episode can lie in several files, and a group needs room for all the files of its episodes.
+        pairs = np.unique(np.concatenate([np.stack([groups, field.file[episodes]], 1) for field in series]), axis=0)
+        self._group_bytes = np.bincount(pairs[:, 0], np.array(maps.sizes)[pairs[:, 1]])
         self._rank, self._world = rank_and_world()
-        neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", self._world))  # they share the cache
-        self._budget = limit / _BLOCKS_IN_CACHE / neighbours if limit else np.inf
+        local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", self._world))  # they share the disk cache
+        self._block_bytes = maps.limit / _BLOCKS_IN_DISK_CACHE / local_ranks if maps.limit else np.inf
         self._passes = (noise.epoch, 0)
 
     def __len__(self) -> int:
@@ -37,30 +46,36 @@ class ShardSampler(Sampler[int]):
         self._noise.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[int]:
-        passes = self._passes[1] if self._passes[0] == self._noise.epoch else 0  # so it reshuffles unasked, too
+        # Counting the passes gives each a new order, even if `set_epoch` is never called.
+        passes = self._passes[1] if self._passes[0] == self._noise.epoch else 0
         self._passes = self._noise.epoch, passes + 1
         seed = [self._noise.seed or 0, self._noise.epoch[0], passes]  # the same on every rank
-        order = np.random.default_rng(seed).permutation(len(self._shards))
-        own = np.random.default_rng([*seed, 1 + self._rank])
-        block: list[np.ndarray] = []
-        size = 0
-        for position, windows in self._own_windows(order):
-            if block and (
-                size + self._sizes[self._shards[position]] > self._budget or len(block) == MOST_SHARDS_AT_ONCE
-            ):
-                yield from map(int, own.permutation(np.concatenate(block)))
-                block, size = [], 0
-            block.append(windows)
-            size += self._sizes[self._shards[position]]
-        yield from map(int, own.permutation(np.concatenate(block)))
+        order = np.random.default_rng(seed).permutation(len(self._groups))
+        random = np.random.default_rng([*seed, 1 + self._rank])
+        for block in self._blocks(order):
+            yield from map(int, random.permutation(np.concatenate(block)))
 
-    def _own_windows(self, order: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    def _blocks(self, order: np.ndarray) -> Iterator[list[np.ndarray]]:
+        block: list[np.ndarray] = []
+        size = episodes = 0
+        for group, windows in self._windows_of_this_rank(order):
+            is_enough = len(block) >= ENOUGH_GROUPS and episodes >= ENOUGH_EPISODES
+            if block and (is_enough or size + self._group_bytes[group] > self._block_bytes):
+                yield block
+                block, size, episodes = [], 0, 0
+            block.append(windows)
+            size += self._group_bytes[group]
+            episodes += len(self._groups[group])
+        yield block
+
+    def _windows_of_this_rank(self, order: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+        """Yield each group that this rank reads from, with the indices of the windows that it takes."""
         start, passed = self._rank * len(self._index) // self._world, 0
-        for position in order:
-            episodes = self._episodes[position]
+        for group in order:
+            episodes = self._groups[group]
             count = int(self._index.counts[episodes].sum())
             if passed + count > start and passed < start + len(self):
                 firsts = self._index.firsts
                 windows = np.concatenate([np.arange(firsts[episode], firsts[episode + 1]) for episode in episodes])
-                yield position, windows[max(0, start - passed) : start + len(self) - passed]
+                yield group, windows[max(0, start - passed) : start + len(self) - passed]
             passed += count

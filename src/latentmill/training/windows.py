@@ -1,6 +1,5 @@
-"""`latentmill.Windows`."""
+"""`latentmill.Windows`: a PyTorch dataset of fixed-length windows of latents and actions."""
 
-import math
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
@@ -14,16 +13,16 @@ from latentmill.core.errors import JobError
 from latentmill.core.statistics import Moments
 from latentmill.core.text import count, some
 from latentmill.reading.cache import Cache
-from latentmill.training.batches import Gathering, Tensors, WindowIndex
-from latentmill.training.fields import Choice
+from latentmill.training.batches import BatchedDataset, Tensors, WindowIndex
+from latentmill.training.fields import FieldSelection
 from latentmill.training.index import EpisodeIndex
 from latentmill.training.noise import Noise
 from latentmill.training.normalising import Normaliser, merged, published_moments
 from latentmill.training.sampler import ShardSampler
 
 
-class Windows(Gathering):
-    """Stretches of `length` transitions, each inside one episode, as a map-style PyTorch dataset.
+class Windows(BatchedDataset):
+    """A map-style PyTorch dataset of windows. Each has `length` consecutive transitions of one episode.
 
     A window has `length` + 1 rows of each latent field and per-frame column, `length` rows of actions and other
     per-transition columns, and its `episode` (a position in `episode_ids`) and `start`. See `docs/training.md`.
@@ -47,23 +46,23 @@ class Windows(Gathering):
     ) -> None:
         caches = list(cache) if isinstance(cache, Sequence) else [cache]
         _check(caches, split, val_fraction, length=length, hop=hop, frameskip=frameskip)
-        catalogue = EpisodeIndex(caches, [episodes] if isinstance(episodes, str) else episodes)
-        transitions = catalogue.transitions()
-        is_validation = catalogue.is_validation(val_fraction) if split else np.zeros(len(transitions), bool)
+        index = EpisodeIndex(caches, [episodes] if isinstance(episodes, str) else episodes)
+        transitions = index.transitions()
+        is_validation = index.is_validation(val_fraction) if split else np.zeros(len(transitions), bool)
         is_chosen = is_validation if split == "val" else ~is_validation
         self._index = WindowIndex(np.where(is_chosen, transitions, -1), length * frameskip, hop)
-        self.episode_ids = catalogue.ids
-        self.too_short: list[str] = catalogue.column("id")[is_chosen & (self._index.counts == 0)].tolist()
+        self.episode_ids = index.ids
+        self.too_short: list[str] = index.column("id")[is_chosen & (self._index.counts == 0)].tolist()
         self._report_short(transitions[is_chosen], length * frameskip)
 
-        self._choice = choice = Choice(catalogue, self._index.counts > 0, fields, normalize, one_hot, sample)
-        self._series = {name: catalogue.series(name, kind, length, frameskip) for name, kind in choice.kinds.items()}
-        self._positions, self._maps, self._noise = catalogue.positions, catalogue.maps, Noise(seed)
-        shards = (series.shard[self._index.counts > 0] for series in self._series.values())
-        self._maps.fetch_if_they_fit({number for numbers in shards for number in np.unique(numbers).tolist()})
+        self._selection = selection = FieldSelection(index, self._index.counts > 0, fields, normalize, one_hot, sample)
+        self._series = {name: index.series(name, kind, length, frameskip) for name, kind in selection.kinds.items()}
+        self._positions, self._maps, self._noise = index.positions, index.maps, Noise(seed)
+        files = (series.file[self._index.counts > 0] for series in self._series.values())
+        self._maps.fetch_if_they_fit({number for numbers in files for number in np.unique(numbers).tolist()})
 
         self._normalisers = {}
-        for name, stored in choice.normalised.items():
+        for name, stored in selection.normalised.items():
             if stats is not None:
                 own = stats.get(name) or stats.get(stored, {})
             else:
@@ -72,25 +71,22 @@ class Windows(Gathering):
 
     @property
     def stats(self) -> dict[str, dict[str, list[float]]]:
-        """The `mean` and `std` of each normalised field. Save them with a model, since they move with each version."""
+        """The `mean` and `std` of each normalised field. Save them with a model: they change with each version."""
         return {name: dict(normaliser.stats) for name, normaliser in self._normalisers.items()}
 
     def denormalize(self, name: str, values: Any) -> Any:
+        """Undo the normalisation of the field `name`, for a tensor or an array."""
         if name not in self._normalisers:
-            raise JobError(f"`{name}` is not normalised. These are: {some(self._normalisers)}.")
+            raise JobError(f"`{name}` is not normalised. The normalised fields are: {some(self._normalisers)}.")
         return self._normalisers[name].inverse(values)
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the draws, and the order of `sampler()`, those of this epoch, as a resumed training needs."""
+        """Seed the draws and the order of `sampler()` for this epoch, so that a resumed run repeats them."""
         self._noise.set_epoch(epoch)
 
     def sampler(self) -> Sampler[int]:
-        """This rank's windows, shuffled a few shards at a time: for a dataset that is larger than the cache."""
-        first, sizes = next(iter(self._series.values())).shard, np.zeros(len(self._maps.shards) + 1, np.int64)
-        pairs = np.concatenate([np.stack([first, series.shard], 1) for series in self._series.values()])
-        owners, files = np.unique(pairs, axis=0).T
-        np.add.at(sizes, owners, np.array([*self._maps.sizes, 0])[files])
-        return ShardSampler(self._index, first, sizes, self._maps.limit, self._noise)
+        """Return a sampler of this rank's windows, for a dataset that is larger than the disk cache."""
+        return ShardSampler(self._index, self._series.values(), self._maps, self._noise)
 
     def __repr__(self) -> str:
         episodes = count(int(np.count_nonzero(self._index.counts)), "episode")
@@ -100,34 +96,30 @@ class Windows(Gathering):
         stored = {
             name: _tensor(s.gather(self._maps, episodes, starts), s.field.role) for name, s in self._series.items()
         }
-        for name, (mu, logvar) in self._choice.drawn.items():
+        for name, (mu, logvar) in self._selection.drawn.items():
             if logvar:
-                spare = stored[logvar].clone() if logvar in self._choice.names else stored[logvar]
-                stored[name] = self._draw(stored[mu], spare)
+                std = (stored[logvar] / 2).exp_()
+                stored[name] = self._noise.normal(std.shape).mul_(std).add_(stored[mu])
             else:
                 stored[name] = stored[mu].clone()
-        batch = {name: stored[name] for name in self._choice.names}
+        batch = {name: stored[name] for name in self._selection.names}
         for name, normaliser in self._normalisers.items():
             batch[name] = normaliser(batch[name])
-        for name, classes in self._choice.one_hot.items():
+        for name, classes in self._selection.one_hot.items():
             indices = batch[name].squeeze(-1) if self._series[name].field.shape == (1,) else batch[name]
-            batch[name] = _one_hot(indices.numpy(), classes)
+            batch[name] = torch.zeros(*indices.shape, classes, dtype=torch.float32, device="cpu")
+            batch[name].scatter_(-1, indices.long().unsqueeze(-1), 1)
         return batch | {"episode": torch.from_numpy(self._positions[episodes]), "start": torch.from_numpy(starts)}
-
-    def _draw(self, mu: Tensor, logvar: Tensor) -> Tensor:
-        """In the memory of `logvar`."""
-        deviation = logvar.mul_(0.5 / math.log(2)).exp2_()  # twice as quick as exp
-        return torch.addcmul(mu, self._noise.normal(mu.shape), deviation, out=deviation)
 
     def _training_stats(self, name: str, is_training: np.ndarray) -> dict[str, list[float]]:
         series = self._series[name]
-        if not len(episodes := np.flatnonzero(is_training & (series.shard >= 0))):
-            raise JobError("No episode is on the training side, so there is nothing to normalise by. Pass `stats`.")
-        return merged(map(Moments.of, series.whole(self._maps, episodes)))
+        if not len(episodes := np.flatnonzero(is_training & (series.file >= 0))):
+            raise JobError("The training split is empty, so there are no statistics to normalise by. Pass `stats`.")
+        return merged(map(Moments.of, series.all_rows(self._maps, episodes)))
 
     def _report_short(self, transitions: np.ndarray, needed: int) -> None:
         if not len(transitions):
-            raise JobError("No episode is chosen. Check `episodes`, or with so few episodes raise `val_fraction`.")
+            raise JobError("No episode is chosen. Check `episodes`, or change `val_fraction` if a split is empty.")
         if not len(self):
             raise JobError(
                 f"A window spans {needed} transitions, and the longest episode has {transitions.max()}. Lower `length`."
@@ -153,14 +145,8 @@ def _published(caches: Sequence[Cache], name: str) -> dict[str, list[float]]:
     return merged(published_moments(cache.stats[name]) for cache in caches)
 
 
-def _one_hot(indices: np.ndarray, classes: int) -> Tensor:
-    values = np.zeros(indices.size * classes, np.float32)
-    values[np.arange(0, len(values), classes) + indices.ravel()] = 1
-    return torch.from_numpy(values.reshape(*indices.shape, classes))
-
-
 def _tensor(values: np.ndarray, role: str) -> Tensor:
-    """Latents are ready for a model: float32, or int64 for tokens. Columns keep a dtype that torch can work with."""
+    """Convert latents to float32 and tokens to int64. Columns keep their dtype, unless torch cannot compute with it."""
     if values.dtype.kind == "u" and values.itemsize > 1:
         values = values.astype(np.int64)
     tensor = torch.from_numpy(values)
