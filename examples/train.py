@@ -1,6 +1,7 @@
-"""A Prefect flow that trains a small dynamics model on one version of a dataset, and records which.
+"""A Prefect flow that trains a small dynamics model on one version of a dataset, and records that version.
 
-Deployed as `train/world-model`, it is what a job names under `deploy.then`. By hand: python examples/train.py URI
+Deploy it as `train/world-model` and name that under a job's `deploy.then`, to train on each new version.
+To run it by hand: python examples/train.py URI
 """
 
 import sys
@@ -60,7 +61,7 @@ def loss_of(predict, windows: latentmill.Windows, shuffle_actions: bool = False)
 
 @flow(name="train", persist_result=False)
 def train(uri: str, folder: str = "models") -> dict[str, float]:
-    cache = latentmill.open(uri)  # it stays on this version, whatever is published meanwhile
+    cache = latentmill.open(uri)  # pinned to this version, even if a newer one is published during training
     training = latentmill.Windows(cache, split="train", seed=0, **WINDOWS)
     validation = latentmill.Windows(cache, split="val", stats=training.stats, sample=False, **WINDOWS)
     model = fit(training)

@@ -136,7 +136,7 @@ print(sorted({"torch", "prefect", "pandera"} & sys.modules.keys()))
 
 
 def test_the_summary_says_where_the_time_went(tmp_path, out):
-    slow = SUMS | {"options": {"seconds_per_frame": 0.2}}
+    slow = SUMS | {"options": {"seconds_per_frame": 0.005}}
     path = save_job(tmp_path / "job.yaml", job(write_hdf5(tmp_path / "a.h5", draw_many(4, 6)), out, slow))
     result = command("run", path, "--json")
     seconds = json.loads(result.stdout)["datasets"]["set"]["seconds"]

@@ -93,10 +93,11 @@ def test_a_file_as_people_save_it_works_like_a_clean_one(load, text, encoding):
         ("  frame_stride", "\tframe_stride", "line 3: this line is indented with a tab and line 2 with spaces"),
         ("[007, no, 1e3]", "*_old", "line 4"),
         ("  pusht:", "  ../pusht:", "a dataset's name is one folder name"),
-        ("../out", "gs://lab/out", "no local path, s3:// or hf:// URI"),
+        ("../out", "gs://lab/out", "not a local path, s3:// or hf:// URI"),
         pytest.param("[007, no, 1e3]", "[" * 5000, "nests more than 16 levels", id="deep"),
         pytest.param("[007, no, 1e3]", "&a [*a]", "aliases expand", id="circular"),
         pytest.param("[007, no, 1e3]", BOMB, "line 4: aliases expand", id="bomb"),
+        ("[007, no, 1e3]", r'"\U99999999"', "cannot be read as YAML"),
         ("[007, no, 1e3]", "{{id}}", "line 4: a key must be plain text"),
         pytest.param("[007, no, 1e3]", "#" * 2**20, "larger than a job file may be", id="large"),
     ],
@@ -139,6 +140,11 @@ def test_an_option_arrives_as_it_was_written(load, monkeypatch, text, value):
 def test_other_options_keep_their_yaml_1_1_types_and_so_their_recipe_hash():
     text = "[yes, No, ON, off, y, oN, 1_000, 007, 08, -0x1F, 0b11, 0o17, 1_0.5, 3., .5, 1.0e-3, -.inf, ~, 1.2.3, +4]"
     assert repr(yaml_file.parse(text, "job", OPTIONS)[0]) == repr(yaml.safe_load(text))
+
+
+def test_options_that_come_through_a_merge_key_get_their_types():
+    values = yaml_file.parse("datasets: {a: &a {options: {flip: false}}, b: {<<: *a}}", "job")[0]
+    assert values["datasets"]["b"]["options"]["flip"] is False
 
 
 def test_merged_keys_come_first_and_an_alias_is_typed_where_it_is_used():
@@ -189,6 +195,7 @@ def test_shares_round_up_exactly(limit, total, allowed):
     assert allowance(limit, total) == allowed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["lewm", "cosmos", "navdreams", "gaussian", "vq"])
 def test_the_job_files_in_deployments_run(reference, out, name):
     source, weights = {

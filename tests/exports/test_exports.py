@@ -75,7 +75,7 @@ def test_a_gap_left_by_a_failed_episode_is_refused(tmp_path, out, folder, layout
     ("layout", "dataset", "keys", "complaint"),
     [
         ("gaussian", SUMS, {}, "needs `mu`"),
-        ("gaussian", POSTERIOR, {}, "stacks equal episodes"),
+        ("gaussian", POSTERIOR, {}, "needs episodes of one length"),
         ("gaussian", POSTERIOR, {"exclude": "0"}, "episode 1 would be at 0"),
         ("lewm", SUMS, {"frame_stride": 2}, "one latent and one action for each frame"),
         ("lewm", SUMS, {"actions": "none"}, "needs `actions`"),

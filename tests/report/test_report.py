@@ -58,14 +58,14 @@ def test_shifted_actions_are_named(tmp_path, discs, rows, text):
     assert re.search(text, shown["warnings"][0])
 
 
-def test_the_advice_mends_late_actions_and_noise_tells_nothing(tmp_path, discs):
+def test_the_advice_fixes_late_actions_and_noise_tells_nothing(tmp_path, discs):
     late = [episode | {"actions": np.roll(episode["actions"], 1, 0)} for episode in discs]
     assert findings(tmp_path, late, alignment="arriving")["alignment"]["best"] == 0
     shown = findings(tmp_path, draw_many(*[30] * 20))
     assert (shown["warnings"], shown["alignment"]["verdict"][:11]) == ([], "Cannot tell")
 
 
-def test_still_cameras_duplicates_and_constant_actions_are_named(tmp_path, discs):
+def test_frozen_cameras_duplicates_and_constant_actions_are_named(tmp_path, discs):
     discs[1]["frames"][:] = discs[1]["frames"][0]
     discs[2]["frames"][8:] = discs[2]["frames"][8] + np.random.default_rng(0).integers(0, 3, (22, 48, 48, 3), np.uint8)
     discs[3]["frames"] //= 50
@@ -142,6 +142,7 @@ def opened(page, path):
     return page.inner_text("body")
 
 
+@pytest.mark.slow
 def test_names_stay_text_and_the_page_outlives_its_source(page, tmp_path, out, discs):
     spec = job(source := write_folders(tmp_path / "source", discs[:2]), out, THUMBNAIL | {"resize": [24, 32]}, LENIENT)
     run(spec)
@@ -193,7 +194,7 @@ def test_each_family_has_a_page_parity_windows_and_a_live_encoder(page, referenc
 
     cache, version = latentmill.open(report.uri), Version.named(report.uri)
     source = SourceFrames(job_of(version, None))
-    frames = source.read(cache.episode_ids[0], cache.cameras[0], range(version.rows[0].length))
+    frames = source.read(cache.episode_ids[0], cache.cameras[0], range(version.records[0].length))
     window = latentmill.Windows(cache, 1, sample=False)[0]
     for name, values in cache.encoder()(np.stack(list(frames.values()))).items():
         allowed = 0.02 * cache[0][name].std(dtype=float) * (name != "tokens")

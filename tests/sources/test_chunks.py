@@ -69,7 +69,7 @@ def test_threads_share_requests_and_get_the_right_bytes(monkeypatch):
         requests.append(start)
         return data[start : start + size]
 
-    monkeypatch.setattr(ranges, "STRETCH_BYTES", 1000)
+    monkeypatch.setattr(ranges, "RANGE_BYTES", 1000)
     chance, requests = random.Random(0), []
     data = chance.randbytes(20_500)
     reader = ranges.SharedReader(SimpleNamespace(read=fetch), FileInfo("a", len(data), 0, ""))

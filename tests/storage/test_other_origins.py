@@ -85,7 +85,7 @@ def test_a_lerobot_set_is_read_from_the_hub_in_place(hub, out):
     assert run(job("hf://datasets/lab/arm@main", out, NUMBERS)).encoded == 0
     with pytest.raises(latentmill.Error, match="does not exist"):
         run(job("hf://datasets/lab/other", out))
-    with pytest.raises(latentmill.Error, match="the Hub is only read"):
+    with pytest.raises(latentmill.Error, match="URIs are read-only"):
         run(spec | {"store": "hf://datasets/lab/arm"})
 
 

@@ -35,8 +35,8 @@ def show(uri: str, as_json: bool) -> None:
 @click.command()
 @click.argument("uri")
 @click.argument("folder", metavar="DIR")
-@click.option("--layout", type=click.Choice(list(LAYOUTS)), required=True, help="The script whose files to write.")
-@click.option("--suffix", default="", metavar="S", help="Add to each file's name, as in mu_S.npy.")
+@click.option("--layout", type=click.Choice(list(LAYOUTS)), required=True, help="The file layout to write.")
+@click.option("--suffix", default="", metavar="S", help="Add S to each file's name, as in mu_S.npy.")
 @click.option("--force", is_flag=True, help="Replace files that exist.")
 def export(uri: str, folder: str, layout: str, suffix: str, force: bool) -> None:
     """Write a version in the layout that existing training code reads."""
@@ -52,7 +52,7 @@ def export(uri: str, folder: str, layout: str, suffix: str, force: bool) -> None
 @job_option
 @json_option
 def report(uri: str, out: str, job: str | None, as_json: bool) -> None:
-    """Write a page that shows whether a version is right: frames, neighbours, alignment and warnings."""
+    """Write an HTML page for checking a version: frames, nearest neighbours, alignment and warnings."""
     from latentmill.report.page import make_report
     from latentmill.store.version import Version
 
@@ -62,7 +62,7 @@ def report(uri: str, out: str, job: str | None, as_json: bool) -> None:
         Path(out).write_text(made.html, "utf-8")
     except OSError as error:
         raise JobError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from None
-    verdict = [] if made.alignment.best else [made.alignment.verdict]  # or it is among the warnings
+    verdict = [] if made.alignment.best else [made.alignment.verdict]  # a shift is already a warning
     say([*(f"Warning: {warning}" for warning in made.warnings), *verdict, f"Wrote {out}."], err=True)
     if as_json:
         click.echo(json.dumps({"out": out, "warnings": made.warnings, "alignment": asdict(made.alignment)}))

@@ -25,7 +25,7 @@ datasets:
 @click.argument("folder", default="out/demo", type=click.Path(file_okay=False, path_type=Path))
 def demo(folder: Path) -> None:
     """Draw a few episodes into FOLDER (out/demo), encode them with DINOv2, and read them back."""
-    # Before Prefect loads. A demo should not report its usage to anyone.
+    # Turn Prefect's telemetry off. This has to happen before Prefect is imported.
     os.environ.setdefault("DO_NOT_TRACK", "1")
     os.environ.setdefault("PREFECT_SERVER_ANALYTICS_ENABLED", "false")
     from latentmill import api

@@ -12,9 +12,9 @@ import click
 from latentmill.cli.datasets import export, report, show
 from latentmill.cli.demo import demo
 from latentmill.cli.deploy import deploy
+from latentmill.cli.history import diff, gc, show_log, tag
 from latentmill.cli.inspect import inspect
 from latentmill.cli.run import run
-from latentmill.cli.upkeep import diff, gc, show_log, tag
 from latentmill.cli.verify import verify
 from latentmill.core import RELEASE
 from latentmill.core.errors import Error
@@ -22,7 +22,7 @@ from latentmill.core.text import printable
 
 
 class Terminated(KeyboardInterrupt):
-    """SIGTERM, which saves the finished work just as Ctrl-C does."""
+    """Raised on SIGTERM, so that finished work is saved just as it is on Ctrl-C."""
 
 
 class Commands(click.Group):
@@ -34,7 +34,7 @@ class Commands(click.Group):
             message, status, outcome = f"Error: {error}", error.exit_status, getattr(error, "report", None)
         except KeyboardInterrupt as stop:
             saved = "Finished episodes are saved" if context.invoked_subcommand == "run" else "Nothing is lost"
-            message = f"Stopped. {saved}: run the same command again to go on."
+            message = f"Stopped. {saved}: run the same command again to continue."
             status = 128 + (signal.SIGTERM if isinstance(stop, Terminated) else signal.SIGINT)
         click.echo(printable(message), err=True)
         if context.meta.get("json"):
@@ -57,5 +57,5 @@ def main() -> None:
         raise Terminated
 
     signal.signal(signal.SIGTERM, terminate)
-    atexit.register(collector.freeze)  # or Python's last search for garbage takes a second
+    atexit.register(collector.freeze)  # skips Python's final garbage collection, which takes a second
     cli(prog_name="latentmill")

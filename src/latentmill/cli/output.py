@@ -1,4 +1,4 @@
-"""Shared options, and printing. Results go to stdout and messages to stderr, with names as plain text."""
+"""Options that commands share, and printing. Results go to stdout and messages to stderr."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from latentmill.core.text import printable
 
 
 def _remember(context: click.Context, _: click.Parameter, value: bool) -> bool:
-    context.meta["json"] = value  # so that an error, too, is printed as an object
+    context.meta["json"] = value  # so that errors are also printed as JSON
     return value
 
 
@@ -34,23 +34,26 @@ def _override(setting: str) -> tuple[str, Any]:
     key, equals, text = (part.strip() for part in setting.partition("="))
     if not (key and equals):
         raise JobError(f"--set {setting} needs a key and a value, as in --set source.frame_stride=2.")
-    if text.startswith("*"):  # a pattern, which YAML would take for an alias
+    if text.startswith("*"):  # a glob pattern, which YAML would read as an alias
         return key, text
     return key, yaml_file.parse(text, f"--set {key}", _place(key))[0]
 
 
-job_option = click.option("--job", metavar="JOB.yaml", help="Where the source and weights are now. Permits its code.")
+job_option = click.option(
+    "--job", metavar="JOB.yaml", help="Take the source and weights from this job, and allow its code to run."
+)
 set_option = click.option(
     "--set",
     "overrides",
     multiple=True,
     metavar="KEY=VALUE",
     callback=lambda context, parameter, settings: dict(map(_override, settings)),
-    help="Override a dotted job key.",
+    help="Override a job key, as in source.frame_stride=2.",
 )
 
 
 def say(lines: Iterable[str], err: bool = False) -> None:
+    """Print lines with their control characters escaped."""
     for line in lines:
         click.echo(printable(line), err=err)
 

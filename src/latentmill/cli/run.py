@@ -15,9 +15,9 @@ from latentmill.report.summary import dataset_summary, details, summary
 @click.option("--encoder", metavar="KIND", help="With no job file: the encoder, such as lewm or vit.")
 @click.option("--weights", metavar="W", help="With no job file: a file, folder, s3:// URI or Hugging Face id.")
 @click.option("--to", metavar="URI", help="With no job file: the dataset to publish, a folder or s3:// URI.")
-@click.option("--limit-episodes", type=click.IntRange(1), metavar="N", help="Look only at the source's first N.")
+@click.option("--limit-episodes", type=click.IntRange(1), metavar="N", help="Look only at the first N episodes.")
 @click.option("--episodes", metavar="ID,ID", help="Look only at these episodes.")
-@click.option("--force", is_flag=True, help="Encode again even what has not changed.")
+@click.option("--force", is_flag=True, help="Also encode episodes that have not changed.")
 @click.option("--dry-run", is_flag=True, help="Say what would be encoded and why. Write nothing.")
 @set_option
 @click.option("--as", "as_name", metavar="NAME", help="Publish under another name.")

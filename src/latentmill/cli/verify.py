@@ -18,11 +18,11 @@ if TYPE_CHECKING:
 
 @click.command()
 @click.argument("uri")
-@click.option("--parity", "episodes", type=click.IntRange(1), metavar="N", help="Also encode N episodes again.")
+@click.option("--parity", "episodes", type=click.IntRange(1), metavar="N", help="Also encode N episodes and compare.")
 @job_option
 @json_option
 def verify(uri: str, episodes: int | None, job: str | None, as_json: bool) -> None:
-    """Check every checksum and schema. The next run heals what is found."""
+    """Check every checksum and schema. The next run of the job repairs any damage found."""
     from latentmill.store.version import Version
     from latentmill.validation import verify as verification
 
@@ -46,7 +46,9 @@ def verify(uri: str, episodes: int | None, job: str | None, as_json: bool) -> No
 def _damage(verdict: "Verdict") -> Iterator[str]:
     yield from (f"Episode {episode}: {problem}." for episode, problem in verdict.damaged.items())
     finding = verdict.problem or f"{len(verdict.damaged):,} of {count(verdict.episodes, 'episode')} are affected."
-    remedy = "Run its job to publish a whole version." if verdict.logged else "Verify it where you may write, then run."
+    remedy = "Run its job to publish a whole version."
+    if not verdict.logged:
+        remedy = "The damage could not be logged. Run `verify` with write access to the dataset, and then run its job."
     yield f"{verdict.uri} is damaged. {finding} {remedy}"
 
 

@@ -5,15 +5,15 @@ import math
 import re
 from typing import Any
 
-from ruamel.yaml import YAML, YAMLError, events
+from ruamel.yaml import YAML, events
 from ruamel.yaml.comments import CommentedMap
 from ruamel.yaml.constructor import ConstructorError, RoundTripConstructor
-from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, ScalarNode, SequenceNode
 
 from latentmill.config.job import Key, is_factory_option
 from latentmill.config.yaml_spacing import with_plain_spaces
-from latentmill.core.errors import JobError
+from latentmill.core.errors import JobError, describe
 
 MAX_DEPTH = 16
 MAX_VALUES = 200_000
@@ -66,6 +66,8 @@ def parse(text: str, name: str, at: Key = ()) -> tuple[Any, dict[Key, int]]:
         raise JobError(f"{name}{line}: {error.problem}. {advice}.") from None
     except YAMLError:
         raise JobError(f"{name} holds control characters. Save it as plain UTF-8 text.") from None
+    except (AssertionError, OverflowError, RecursionError, ValueError) as error:  # such as for the escape "\U99999999"
+        raise JobError(f"{name} cannot be read as YAML: {describe(error)}. Correct or simplify it.") from None
 
 
 class _Unquoted(str):

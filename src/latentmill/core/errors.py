@@ -1,4 +1,4 @@
-"""Our errors, sorted by whose fault they are, since that decides what happens next."""
+"""latentmill's errors. The class says what is at fault, which decides whether a run goes on."""
 
 import errno
 
@@ -26,7 +26,7 @@ class SourceError(Error):
 
 
 class EpisodeError(Error):
-    """One episode is at fault. It is set aside and the run goes on."""
+    """One episode cannot be read, encoded or validated. It is set aside, and the run goes on."""
 
     def __init__(self, reason: str, stage: Stage = "read") -> None:
         super().__init__(reason)
@@ -38,11 +38,11 @@ class MachineError(Error):
 
 
 class DamageError(Error):
-    """A stored file is missing, or is not what was written."""
+    """A stored file is missing or has changed since it was written."""
 
 
 class ChangedError(Error):
-    """The weights, code or job that made a version are no longer what they were."""
+    """The weights, code or job have changed since a version was made with them."""
 
 
 class BlockedError(Error):
@@ -51,23 +51,23 @@ class BlockedError(Error):
     report: RunReport | None = None
 
 
-# What readers of a malformed file run into. Any other error number speaks of the machine.
+# The error numbers that a malformed or missing file can cause. Any other means that the machine is at fault.
 _DATA_ERRNOS = {None, errno.ENOENT, errno.EISDIR, errno.ENOTDIR, errno.EINVAL, errno.EOVERFLOW}
 
 
 def raise_if_machine_fault(error: BaseException, doing: str) -> None:
-    """Raise a MachineError if `error`, or one that a library wrapped in it, is not the data's fault."""
+    """Raise a MachineError if `error`, or any error that caused it, comes from the machine and not from the data."""
     link: BaseException | None = error
     while link is not None:
         if isinstance(link, MachineError):
             raise link
         is_from_system = isinstance(link, OSError) and link.errno not in _DATA_ERRNOS
         if is_from_system or isinstance(link, MemoryError | ImportError):
-            raise MachineError(f"{doing} failed: {describe(link)}. Mend that on this machine and run again.") from error
+            raise MachineError(f"{doing} failed: {describe(link)}. Fix that on this machine and run again.") from error
         link = link.__cause__ or link.__context__
 
 
 def describe(error: BaseException) -> str:
-    """Another library's error as one short line, to be quoted in one of ours."""
+    """Shorten another library's error to one line, for quoting in a message."""
     text = " ".join(str(error).split()).rstrip(".") or type(error).__name__
     return text if len(text) <= 300 else text[:300] + "..."

@@ -1,4 +1,4 @@
-"""The one fast hash (XXH3, 128 bits, in hexadecimal) behind stamps, content hashes and checksums."""
+"""The hash used for stamps, content hashes and checksums: XXH3 with 128 bits, in hexadecimal."""
 
 import json
 

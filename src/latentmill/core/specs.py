@@ -32,7 +32,7 @@ Precision = Literal["float32", "tf32", "float16", "bfloat16"]
 
 
 class PixelSpec(Section):
-    """What the stored frames cannot tell about themselves."""
+    """How to interpret the source's pixel values, where its files do not say."""
 
     range: Annotated[Literal[1, 255], BeforeValidator(lambda value: float(str(value)))] | None = None
     channels: Literal["first", "last"] | None = None

@@ -12,19 +12,19 @@ def natural_key(name: str) -> tuple[list[str | int], str]:
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, so that a name cannot drive the terminal that shows it."""
+    """Escape control characters, so that a name cannot send commands to the terminal that shows it."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def some(names: Iterable[str], most: int = 8) -> str:
-    """The first few names, and how many more there are."""
+    """Join the first few names, and say how many more there are."""
     names = list(names)
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""
     return (", ".join(names[:most]) or "none") + rest
 
 
 def suggest(wrong: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known name, or else lists them."""
+    """Return a sentence that suggests the closest known name, or lists them all if none is close."""
     known = list(known)
     if nearest := difflib.get_close_matches(wrong.lower(), known, n=1):
         return f"Did you mean `{nearest[0]}`?"

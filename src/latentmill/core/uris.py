@@ -1,4 +1,4 @@
-"""Naming files: local paths, s3:// and hf:// URIs, and hub ids."""
+"""Resolve and classify local paths, s3:// and hf:// URIs, and Hugging Face Hub ids."""
 
 import os
 import unicodedata
@@ -11,8 +11,8 @@ class FileInfo(NamedTuple):
     uri: str
     size: int
     modified: float  # seconds since the epoch
-    stamp: str  # moves whenever the content may have
-    inode: int = 0  # tells apart files that a renamed folder swapped; may differ between machines
+    stamp: str  # changes whenever the content may have changed
+    inode: int = 0  # detects a file that was swapped by renaming its folder; may differ between machines
 
 
 def is_remote(uri: str) -> bool:
@@ -20,12 +20,12 @@ def is_remote(uri: str) -> bool:
 
 
 def resolve(uri: str | os.PathLike[str], base: str = "") -> str:
-    """Start a relative path at `base`, and spell the result in one way."""
+    """Normalise a path or URI. A relative path starts at `base`."""
     uri = os.fspath(uri).removeprefix("file://")
     if is_remote(uri):
         return uri.rstrip("/")
     if "://" in uri:
-        raise JobError(f"{uri}: this is no local path, s3:// or hf:// URI. Copy or mount it, and name that path.")
+        raise JobError(f"{uri}: this is not a local path, s3:// or hf:// URI. Copy or mount it, and name that path.")
     if is_remote(base) and not os.path.isabs(uri):
         scheme, _, folder = base.partition("://")
         return f"{scheme}://{os.path.normpath(os.path.join(folder, uri))}"
@@ -34,11 +34,11 @@ def resolve(uri: str | os.PathLike[str], base: str = "") -> str:
 
 
 def _as_on_disk(path: str) -> str:
-    """An accent can be one character or two, which look the same. macOS writes the latter."""
+    """Find the spelling of `path` that exists. An accented letter can be one code point or, as on macOS, two."""
     try:
         os.fsencode(path)
     except UnicodeEncodeError:
-        raise JobError(f"{path!a} cannot be named in this locale. Set LC_ALL=C.UTF-8.") from None
+        raise JobError(f"{path!a} has characters that this locale cannot encode. Set LC_ALL=C.UTF-8.") from None
     spellings = (path, unicodedata.normalize("NFC", path), unicodedata.normalize("NFD", path))
     return next(filter(os.path.exists, spellings), path)
 

@@ -1,4 +1,4 @@
-"""Internal. Writing a version in the layout of the script that it replaces. A layout is one module and one row."""
+"""Internal. Write a version in the file layout of another project. Each layout is a module, listed in LAYOUTS."""
 
 import os
 from pathlib import Path
@@ -14,7 +14,7 @@ LAYOUTS = {
 
 
 def export(uri: str, folder: str | os.PathLike[str], layout: str, suffix: str = "", force: bool = False) -> list[Path]:
-    """Return the files written. They appear only once all are complete."""
+    """Export a version and return the files written. They get their names only once all are complete."""
     from latentmill.exports.dataset import Dataset
     from latentmill.exports.target import staged
 

@@ -1,4 +1,4 @@
-"""A version as the layouts need it: one camera, and refusals for what a layout cannot hold."""
+"""Read a version with one camera for an export, and refuse what the layout cannot hold."""
 
 from collections.abc import Sequence
 
@@ -17,30 +17,30 @@ class Dataset:
         self._version = Version.named(uri)
         self._layout = layout
         self.manifest = self._version.manifest
-        self.rows = self._version.rows
+        self.records = self._version.records
         self.cache = Cache(self._version)
         if len(self.cache.cameras) > 1:
-            raise self.refusal(f"has one camera, not {some(self.cache.cameras)}. Encode one with `source.cameras`")
+            raise self.refusal(f"holds one camera, not {some(self.cache.cameras)}. Choose one in `source.cameras`")
 
     def field(self, name: str) -> Field:
-        """A field that the layout cannot do without."""
+        """Return a field that the layout needs, or refuse if any episode lacks it."""
         if name not in self.cache.fields:
             raise self.refusal(f"needs `{name}`, and this dataset has {some(self.cache.fields)}. Choose another layout")
-        if lacking := [row.id for row in self.rows if self.manifest.stored_name(name) not in row.slices]:
+        if lacking := [record.id for record in self.records if self.manifest.stored_name(name) not in record.slices]:
             raise self.refusal(f"needs `{name}`, which the episodes {some(lacking)} lack. Exclude them")
         return self.cache.fields[name]
 
-    def read(self, row: EpisodeRecord, name: str) -> np.ndarray:
-        return read_slice(self._version.folder, row.slices[self.manifest.stored_name(name)])
+    def read(self, record: EpisodeRecord, name: str) -> np.ndarray:
+        return read_slice(self._version.folder, record.slices[self.manifest.stored_name(name)])
 
-    def leaving(self, row: EpisodeRecord, name: str) -> np.ndarray:
-        """Actions or rewards such that row t leads from frame t to the next, whichever way the source has them."""
-        return self.read(row, name)[self.manifest.alignment.transition(0, 1).start - row.slices[name].first_row :]
+    def read_leaving(self, record: EpisodeRecord, name: str) -> np.ndarray:
+        """Read actions or rewards so that row t leads from frame t to frame t + 1, whatever the source's alignment."""
+        return self.read(record, name)[self.manifest.alignment.transition(0, 1).start - record.slices[name].first_row :]
 
-    def require_a_row_per_frame(self) -> None:
+    def require_one_step_per_frame(self) -> None:
         alignment = self.manifest.alignment
-        if (self.rows[0].time_stride, alignment.frame_stride, alignment.rows_per_frame) != (1, 1, 1):
-            raise self.refusal("has one latent and one action for each frame, unlike this dataset. Choose another")
+        if (self.records[0].time_stride, alignment.frame_stride, alignment.rows_per_frame) != (1, 1, 1):
+            raise self.refusal("needs one latent and one action for each frame. Choose another layout")
 
     def require_float16(self) -> None:
         statistics = self.cache.stats["latents"]
@@ -48,19 +48,20 @@ class Dataset:
             raise self.refusal("stores float16, which these latents overflow. Read them with `latentmill.open`")
 
     def require_no_gap(self) -> None:
-        """Where episodes are known by position, one that is left out would shift all that follow."""
+        """Refuse failed episodes. The layouts identify episodes by position, so a gap would shift all later ones."""
         if gaps := [failure["episode"] for failure in self.manifest.failures]:
             raise Error(
-                f"{self.cache.uri} lacks the failed episodes {some(gaps)}, and the `{self._layout}` layout goes by "
-                "position, so it cannot have a gap. Mend them, or list them under `source.exclude`, and run again."
+                f"{self.cache.uri} lacks the failed episodes {some(gaps)}, and the `{self._layout}` layout identifies "
+                "episodes by position, so it cannot have a gap. Repair them, or list them under `source.exclude`, and "
+                "run again."
             )
 
-    def require_numbered(self, rows: Sequence[EpisodeRecord]) -> None:
-        """For files that are read beside their input, row for row, even an excluded episode is a gap."""
-        for position, row in enumerate(rows):
-            if row.id.rpartition("/")[2] != str(position):
+    def require_numbered(self, records: Sequence[EpisodeRecord]) -> None:
+        """Refuse excluded episodes too. Some files are read beside the source's own, and must match its rows."""
+        for position, record in enumerate(records):
+            if record.id.rpartition("/")[2] != str(position):
                 raise self.refusal(
-                    f"goes by position, and episode {row.id} would be at {position}. Encode all episodes"
+                    f"needs every episode in order, and episode {record.id} would be at {position}. Encode all episodes"
                 )
 
     def refusal(self, reason: str) -> JobError:

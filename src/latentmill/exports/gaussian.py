@@ -1,4 +1,4 @@
-"""The `gaussian` layout: `mu.npy` and `logvar.npy`, stacked as the frames are."""
+"""The `gaussian` layout: `mu.npy` and `logvar.npy`, each of shape [episodes, frames, z_dim]."""
 
 import json
 
@@ -10,15 +10,17 @@ from latentmill.exports.target import Target
 
 def write(dataset: Dataset, target: Target) -> None:
     row_shape = dataset.field("mu").shape
-    dataset.require_a_row_per_frame()
+    dataset.require_one_step_per_frame()
     dataset.require_no_gap()
-    if all(row.id.isdecimal() for row in dataset.rows):
-        dataset.require_numbered(dataset.rows)
-    if len(lengths := {row.length for row in dataset.rows}) > 1:
-        raise dataset.refusal(f"stacks equal episodes, not of {min(lengths)} to {max(lengths)} frames. Choose another")
-    shape = (len(dataset.rows), *lengths, *row_shape)
+    if all(record.id.isdecimal() for record in dataset.records):
+        dataset.require_numbered(dataset.records)
+    if len(lengths := {record.length for record in dataset.records}) > 1:
+        raise dataset.refusal(
+            f"needs episodes of one length, not {min(lengths)} to {max(lengths)}. Choose another layout"
+        )
+    shape = (len(dataset.records), *lengths, *row_shape)
     for name in ("mu", "logvar"):
-        target.write_npy(f"{name}.npy", shape, np.float32, (dataset.read(row, name) for row in dataset.rows))
+        target.write_npy(f"{name}.npy", shape, np.float32, (dataset.read(record, name) for record in dataset.records))
     note = f"Exported by latentmill from {dataset.cache.uri}."
     meta = {"ckpt": dataset.manifest.weights, "z_dim": shape[-1], "shape": shape, "note": note}
     target.write_text("latent_meta.json", json.dumps(meta, indent=2))

@@ -1,4 +1,4 @@
-"""The `navdreams` layout: for each input archive, one with the encodings in place of the images."""
+"""The `navdreams` layout: one .npz archive for each input archive, with encodings in place of its images."""
 
 import posixpath
 from itertools import groupby
@@ -16,24 +16,24 @@ def write(dataset: Dataset, target: Target) -> None:
     recipe = dataset.manifest.recipe
     dataset.field("latents")
     if recipe.encoder != "navdreams" or recipe.clip:
-        raise dataset.refusal("is for whole episodes from the `navdreams` encoder. Choose another")
-    dataset.require_a_row_per_frame()
+        raise dataset.refusal("is for whole episodes from the `navdreams` encoder. Choose another layout")
+    dataset.require_one_step_per_frame()
     dataset.require_no_gap()
     columns = [name for name, field in dataset.cache.fields.items() if field.role not in ("latent", "steps")]
-    # The original joins the encodings with the robot's state, and so gives them its dtype.
+    # The original script concatenates the encodings with the robot's state, which gives them the state's dtype.
     dtype = np.result_type(np.float32, dataset.field("robotstates").dtype)
     only_file = posixpath.splitext(posixpath.basename(dataset.manifest.source))[0]
 
-    for archive, group in groupby(dataset.rows, lambda row: posixpath.dirname(row.id) or only_file):
-        rows = list(group)
+    for archive, group in groupby(dataset.records, lambda record: posixpath.dirname(record.id) or only_file):
+        records = list(group)
         if not archive.lower().endswith(_ENDING):
-            raise dataset.refusal(f"names its files after inputs that end in {_ENDING}.npz. Choose another")
-        dataset.require_numbered(rows)
-        arrays = {"encodings": np.concatenate([dataset.read(row, "latents") for row in rows], dtype=dtype)}
+            raise dataset.refusal(f"names its files after inputs that end in {_ENDING}.npz. Choose another layout")
+        dataset.require_numbered(records)
+        arrays = {"encodings": np.concatenate([dataset.read(record, "latents") for record in records], dtype=dtype)}
         for name in columns:
-            if any(name not in row.slices or row.slices[name].rows != row.length for row in rows):
-                raise dataset.refusal(f"needs `{name}` for every frame of {archive}. Choose another")
-            arrays[name] = np.concatenate([dataset.read(row, name) for row in rows])
+            if any(name not in record.slices or record.slices[name].rows != record.length for record in records):
+                raise dataset.refusal(f"needs `{name}` for every frame of {archive}. Choose another layout")
+            arrays[name] = np.concatenate([dataset.read(record, name) for record in records])
         name = f"{archive[: -len(_ENDING)]}{_NAMES[recipe.options['output']]}encodings_labels.npz"
         with target.open(name) as file:
             np.savez_compressed(file, allow_pickle=False, modelpath=np.array(dataset.manifest.weights), **arrays)

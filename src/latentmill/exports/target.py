@@ -30,7 +30,7 @@ class Target:
         return list(self.partials)
 
     def path(self, name: str) -> Path:
-        """Where the file `name` will appear, with the suffix before its extension."""
+        """Return the final path of the file `name`, with the suffix before its extension."""
         if os.path.isabs(name) or ".." in Path(name).parts:
             raise JobError(f"The file {name!r} would lie outside {self.folder}. Rename its episode.")
         path = self.folder / name
@@ -45,7 +45,7 @@ class Target:
         return self.partials[path].open("xb")
 
     def write_npy(self, name: str, shape: tuple[int, ...], dtype: DTypeLike, parts: Iterable[np.ndarray]) -> None:
-        """Stream an array, given in row-major parts."""
+        """Write an .npy file from consecutive parts of the array, so that it is never in memory whole."""
         header = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape}
         with self.open(name) as file:
             np.lib.format.write_array_header_1_0(file, header)
@@ -59,7 +59,7 @@ class Target:
 
 @contextmanager
 def staged(folder: str | os.PathLike[str], suffix: str, force: bool) -> Iterator[Target]:
-    """Give the files their names once all are written, in the order in which they were opened."""
+    """Write files under temporary names, and rename them at the end in the order in which they were opened."""
     if "://" in str(folder):
         raise JobError(f"An export cannot write to {folder}. Name a local folder, and copy it from there.")
     target = Target(Path(folder).expanduser(), suffix, force)

@@ -16,7 +16,7 @@ from latentmill.reading.disk_cache import DiskCache
 from latentmill.storage.disk import Disk
 from latentmill.store.records import EpisodeRecord, Field, Slice, Statistics
 from latentmill.store.shards import decode, read_slice
-from latentmill.store.table import to_rows
+from latentmill.store.table import to_records
 from latentmill.store.version import Version, unless_removed
 
 if TYPE_CHECKING:
@@ -162,7 +162,7 @@ class Cache:
             episode = self._positions[episode]
         if not -len(self) <= (position := operator.index(episode)) < len(self):
             raise IndexError(f"{self.uri} has {len(self):,} episodes, and so none at position {position}.")
-        return to_rows(self._table.slice(position % len(self), 1), self._manifest.fields)[0]
+        return to_records(self._table.slice(position % len(self), 1), self._manifest.fields)[0]
 
     def _by_field(self, names: Iterable[str], load: Callable[[str], T]) -> ByField[T]:
         cameras, fields = self.cameras, self._manifest.fields

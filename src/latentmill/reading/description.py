@@ -1,4 +1,4 @@
-"""A version in a few lines, for `latentmill show` and the report."""
+"""Describe a version's recipe and fields, for `latentmill show` and the report."""
 
 import numpy as np
 
@@ -22,11 +22,11 @@ def facts(manifest: Manifest) -> list[tuple[str, str]]:
 
 
 def field_table(version: Version) -> list[tuple[str, ...]]:
-    """With its header."""
-    rows: list[tuple[str, ...]] = [("field", "dtype", "row shape", "min", "max", "mean", "std", "NaN")]
+    """Return a header, and then a line for each field with its type and statistics."""
+    lines: list[tuple[str, ...]] = [("field", "dtype", "row shape", "min", "max", "mean", "std", "NaN")]
     for name, (stored, field) in zip(Cache(version).fields, version.manifest.fields.items(), strict=True):
-        rows.append((name, field.dtype, str(field.shape), *_overall(version.manifest.statistics.get(stored))))
-    return rows
+        lines.append((name, field.dtype, str(field.shape), *_overall(version.manifest.statistics.get(stored))))
+    return lines
 
 
 def _overall(statistics: Statistics | None) -> tuple[str, str, str, str, str]:

@@ -1,1 +1,1 @@
-"""Internal. Looking at a published version: the HTML report, the alignment check, and parity with the source."""
+"""Internal. Inspect a published version: the HTML report, the alignment check, and parity with the source."""

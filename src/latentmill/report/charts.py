@@ -1,4 +1,4 @@
-"""What the page's bar charts show."""
+"""Compute the values and captions of the report's bar charts."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -7,13 +7,13 @@ import numpy as np
 
 from latentmill.core.statistics import Moments, by_channel, is_constant
 from latentmill.core.text import count, some
-from latentmill.report.sample import Sampled, spread
+from latentmill.report.sample import SampledEpisode, evenly_spaced
 from latentmill.store.records import Manifest
 
-MOST_BARS = 128
-MOST_ACTION_COLUMNS = 32
-DEAD = 0.01  # of the median dimension's spread
-IDLE_NATS = 0.01
+MAX_BARS = 128
+MAX_ACTION_COLUMNS = 32
+DEAD_STD_SHARE = 0.01  # a dimension is dead below this share of the median dimension's standard deviation
+INACTIVE_NATS = 0.01  # a dimension with a lower KL divergence carries almost no information
 
 
 @dataclass(frozen=True)
@@ -27,31 +27,31 @@ class Chart:
 
 def histogram(title: str, values: np.ndarray) -> Chart:
     low, high = float(values.min()), float(values.max())
-    is_whole = values.dtype.kind in "biu" and high - low < 32
-    bins = np.arange(low - 0.5, high + 1) if is_whole else np.linspace(low, high if high > low else low + 1, 25)
+    is_few_integers = values.dtype.kind in "biu" and high - low < 32
+    bins = np.arange(low - 0.5, high + 1) if is_few_integers else np.linspace(low, high if high > low else low + 1, 25)
     return Chart(title, np.histogram(values.astype(float), bins)[0].tolist(), f"{low:.4g}", f"{high:.4g}")
 
 
-def latent_charts(manifest: Manifest, sample: Sequence[Sampled]) -> Iterator[Chart]:
+def latent_charts(manifest: Manifest, sample: Sequence[SampledEpisode]) -> Iterator[Chart]:
     def sampled(name: str) -> np.ndarray:
         return by_channel(np.concatenate([episode.fields[name] for episode in sample]))
 
-    for name, _ in sample[0].row.latents():
+    for name, _ in sample[0].record.latents():
         if vocabulary := manifest.fields[name].vocabulary:
             yield _codebook_use(name, sampled(name), vocabulary)
         elif (camera := name.removeprefix("logvar.")) != name:
-            yield _divergence(camera, sampled(f"mu.{camera}"), sampled(name))
+            yield _kl_divergence(camera, sampled(f"mu.{camera}"), sampled(name))
         else:
-            yield _deviation(name, manifest.statistics[name].moments())
+            yield _standard_deviation(name, manifest.statistics[name].moments())
 
 
-def action_charts(manifest: Manifest, sample: Sequence[Sampled]) -> list[Chart]:
+def action_charts(manifest: Manifest, sample: Sequence[SampledEpisode]) -> list[Chart]:
     charts = []
     for name, field in manifest.fields.items():
         if field.role == "actions" and (parts := [e.fields[name] for e in sample if name in e.fields]):
             columns = by_channel(np.concatenate(parts)).T
             charts += [histogram(f"{name}[{n}]" if field.shape else name, column) for n, column in enumerate(columns)]
-    return charts[:MOST_ACTION_COLUMNS]
+    return charts[:MAX_ACTION_COLUMNS]
 
 
 def _codebook_use(name: str, tokens: np.ndarray, vocabulary: int) -> Chart:
@@ -61,20 +61,22 @@ def _codebook_use(name: str, tokens: np.ndarray, vocabulary: int) -> Chart:
     return _ranked(f"{name}: codebook use", uses, "code", note)
 
 
-def _divergence(camera: str, mu: np.ndarray, logvar: np.ndarray) -> Chart:
+def _kl_divergence(camera: str, mu: np.ndarray, logvar: np.ndarray) -> Chart:
     nats = (np.square(mu, dtype=float) + np.exp(logvar, dtype=float) - 1 - logvar).mean(0) / 2
-    note = f"{nats.sum():.3g} nats in all. {count(int((nats < IDLE_NATS).sum()), 'dimension')} under {IDLE_NATS}."
+    note = (
+        f"{nats.sum():.3g} nats in all. {count(int((nats < INACTIVE_NATS).sum()), 'dimension')} under {INACTIVE_NATS}."
+    )
     return _ranked(f"{camera}: KL per dimension", nats, "dimension", note)
 
 
-def _deviation(name: str, moments: Moments) -> Chart:
+def _standard_deviation(name: str, moments: Moments) -> Chart:
     std = np.sqrt(moments.variance)
-    dead = np.flatnonzero(is_constant(moments.mean, std) | (std < DEAD * np.median(std)))
+    dead = np.flatnonzero(is_constant(moments.mean, std) | (std < DEAD_STD_SHARE * np.median(std)))
     named = f": {some(map(str, dead))}" if len(dead) else ""
     note = f"{len(dead):,} of {len(std):,} dimensions are dead{named}."
     return _ranked(f"{name}: spread per dimension", std, "dimension", note)
 
 
 def _ranked(title: str, values: np.ndarray, noun: str, note: str) -> Chart:
-    ranked = spread(np.sort(values)[::-1].tolist(), MOST_BARS)
+    ranked = evenly_spaced(np.sort(values)[::-1].tolist(), MAX_BARS)
     return Chart(title, ranked, f"highest {noun}: {ranked[0]:.4g}", f"lowest: {ranked[-1]:.4g}", note)

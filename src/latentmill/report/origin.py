@@ -1,4 +1,4 @@
-"""The job that made a version: as the version records it, or as a job file says now."""
+"""Recover the job that made a version, from its manifest or from a job file, and read frames from its source."""
 
 import posixpath
 from collections.abc import Collection
@@ -20,7 +20,7 @@ NAME = "dataset"
 
 
 def job_of(version: Version, path: str | None) -> Job:
-    """With one dataset, called NAME."""
+    """Return the job at `path`, or else the one that the manifest records, with only this dataset, renamed to NAME."""
     manifest, name = version.manifest, posixpath.basename(version.folder.uri)
     if path:
         job = load_job(path)
@@ -46,7 +46,7 @@ def check_recipe(version: Version, job: Job) -> None:
         cause = f"The weights {spec.weights} were replaced" if "weights" in differences else "The job has changed"
         raise ChangedError(
             f"{cause} since {version.uri} was published: it differs in {', '.join(differences)}. "
-            "Restore what it was made with, or run the job again."
+            "Restore the original, or run the job again."
         )
 
 
@@ -56,7 +56,7 @@ class SourceFrames:
         self._pixels = Pixels(job.source, self.listing.format)
 
     def read(self, episode: str, camera: str, wanted: Collection[int]) -> dict[int, np.ndarray]:
-        """These source frames, RGB uint8 [H, W, 3]."""
+        """Read these frames of the source as RGB uint8 [H, W, 3], by frame number."""
         ref, numbers = self.listing.episodes[episode], sorted(wanted)
         with closing(source_class(self.listing.format)(self.listing.spec)) as source, classifying_errors(ref):
             chunks = source.read(ref).cameras[camera].select(numbers)

@@ -1,4 +1,4 @@
-"""The report: one HTML page that needs nothing else."""
+"""Build the report: one self-contained HTML page."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,38 +12,47 @@ from latentmill.reading.description import facts, field_table
 from latentmill.reading.diff import differences
 from latentmill.report import charts
 from latentmill.report.origin import job_of
-from latentmill.report.pictures import Pictures, Shot
-from latentmill.report.sample import Sampled, features, means_of, sample_of, spread
-from latentmill.report.shifts import Check, check_alignment
+from latentmill.report.pictures import FrameId, Pictures
+from latentmill.report.sample import SampledEpisode, evenly_spaced, features, latent_names, sample_of
+from latentmill.report.shifts import AlignmentCheck, check_alignment
 from latentmill.store import log
 from latentmill.store.version import Version
 from latentmill.validation.warnings import warnings_of
 
 SHOWN_EPISODES, SHOWN_FRAMES = 3, 6
 SEARCHED_EPISODES, QUERIES, NEIGHBOURS = 12, 4, 5
-MOST_FAILURES = 500
+MAX_FAILURES = 500
 
 
 @dataclass(frozen=True)
 class Report:
     html: str
     warnings: list[str]
-    alignment: Check
+    alignment: AlignmentCheck
 
 
 def make_report(version: Version, job_file: str | None) -> Report:
     manifest, sample = version.manifest, sample_of(version)
-    names = means_of(sample[0].row)
+    names = latent_names(sample[0].record)
     cameras = list({manifest.fields[name].camera: name for name in names}.values())
     strips = [
-        [(_shot(version, episode, name, step), "") for step in spread(range(len(episode.fields[name])), SHOWN_FRAMES)]
-        for episode in spread(sample, max(1, SHOWN_EPISODES // len(cameras)))
+        [
+            (_frame_at(version, episode, name, step), "")
+            for step in evenly_spaced(range(len(episode.fields[name])), SHOWN_FRAMES)
+        ]
+        for episode in evenly_spaced(sample, max(1, SHOWN_EPISODES // len(cameras)))
         for name in cameras
     ]
-    neighbours = list(_neighbours(version, spread(sample, SEARCHED_EPISODES), names[0]))
-    pictures = Pictures(version, job_of(version, job_file), (shot for row in strips + neighbours for shot, _ in row))
+    neighbours = list(_neighbours(version, evenly_spaced(sample, SEARCHED_EPISODES), names[0]))
+    pictures = Pictures(
+        version, job_of(version, job_file), (frame for strip in strips + neighbours for frame, _ in strip)
+    )
     alignment = check_alignment(sample, manifest.alignment)
-    warnings = [*warnings_of(version.rows, manifest), *pictures.warnings, *[alignment.verdict] * bool(alignment.best)]
+    warnings = [
+        *warnings_of(version.records, manifest),
+        *pictures.warnings,
+        *[alignment.verdict] * bool(alignment.best),
+    ]
     template = files("latentmill.report").joinpath("page.html").read_text("utf-8")
     html = (
         Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
@@ -62,31 +71,34 @@ def make_report(version: Version, job_file: str | None) -> Report:
             latent_charts=list(charts.latent_charts(manifest, sample)),
             action_charts=charts.action_charts(manifest, sample),
             lengths=charts.histogram("frames in an episode", version.table["length"].to_numpy()),
-            most_failures=MOST_FAILURES,
+            max_failures=MAX_FAILURES,
             changes=_changes(version),
         )
     )
     return Report(html, warnings, alignment)
 
 
-def _shot(version: Version, episode: Sampled, name: str, step: int) -> Shot:
-    frame = episode.row.first_frame + int(episode.fields["steps"][step]) // version.manifest.alignment.rows_per_frame
-    return Shot(episode.row.episode, version.manifest.fields[name].camera or "", frame)
+def _frame_at(version: Version, episode: SampledEpisode, name: str, step: int) -> FrameId:
+    frame = episode.record.first_frame + int(episode.fields["steps"][step]) // version.manifest.alignment.rows_per_frame
+    return FrameId(episode.record.episode, version.manifest.fields[name].camera or "", frame)
 
 
-def _neighbours(version: Version, sample: Sequence[Sampled], name: str) -> Iterator[list[tuple[Shot, str]]]:
-    """A frame, and then the nearest one of each other episode. A frame's own episode would only offer the next."""
+def _neighbours(version: Version, sample: Sequence[SampledEpisode], name: str) -> Iterator[list[tuple[FrameId, str]]]:
+    """Yield a frame with its nearest neighbour in each of a few other episodes.
+
+    Its own episode is left out, because the nearest frame there would just be the next one.
+    """
     latents = features(sample, name)
-    for own in spread(range(len(sample)), QUERIES):
+    for own in evenly_spaced(range(len(sample)), QUERIES):
         step = len(latents[own]) // 2
         distances = [np.linalg.norm(values - latents[own][step], axis=1) for values in latents]
-        usual = float(np.median(np.concatenate(distances))) or 1
+        median = float(np.median(np.concatenate(distances))) or 1
         others = sorted((n for n in range(len(sample)) if n != own), key=lambda n: distances[n].min())[:NEIGHBOURS]
         found = [
-            (_shot(version, sample[n], name, int(distances[n].argmin())), f"{distances[n].min() / usual:.2f}")
+            (_frame_at(version, sample[n], name, int(distances[n].argmin())), f"{distances[n].min() / median:.2f}")
             for n in others
         ]
-        yield [(_shot(version, sample[own], name, step), ""), *found]
+        yield [(_frame_at(version, sample[own], name, step), ""), *found]
 
 
 def _changes(version: Version) -> tuple[str, dict[str, list[str]]]:

@@ -15,7 +15,7 @@ from latentmill.pipeline.planning.listing import Listing
 from latentmill.pipeline.planning.plan import Plan
 from latentmill.pipeline.run import Steps, run_job
 from latentmill.report.origin import NAME, check_recipe, job_of
-from latentmill.report.sample import spread
+from latentmill.report.sample import evenly_spaced
 from latentmill.store.records import EpisodeRecord
 from latentmill.store.shards import read_slice
 from latentmill.store.version import Version, by_episode
@@ -59,7 +59,7 @@ def check_parity(version: Version, episodes: int, job_file: str | None) -> Parit
         parity.problems.append(str(error))
         return parity
     published, listed = by_episode(version.rows), Listing(job.source).episodes
-    if not (chosen := spread([name for name in published if name in listed], episodes)):
+    if not (chosen := evenly_spaced([name for name in published if name in listed], episodes)):
         raise JobError(f"{job.source.path} has none of the episodes of {version.uri}. Name their source with --job.")
     exact = job.datasets[NAME].model_copy(update={"dtype": "float32", "precision": "float32"})
     with tempfile.TemporaryDirectory(prefix="latentmill-") as store:

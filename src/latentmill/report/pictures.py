@@ -1,4 +1,4 @@
-"""Frames for the page: from the source, through the encoder's own resizing."""
+"""Read the report's frames from the source, and resize them as the encoder does."""
 
 import base64
 import io
@@ -19,25 +19,25 @@ from latentmill.report.origin import NAME, SourceFrames, check_recipe
 from latentmill.store.version import Version
 from latentmill.transforms.resize import Resize
 
-MOST_LOSSLESS_PIXELS = 256 * 256
+MAX_LOSSLESS_PIXELS = 256 * 256
 
 
-class Shot(NamedTuple):
-    episode: str  # the source's
+class FrameId(NamedTuple):
+    episode: str  # the source episode's id
     camera: str
     frame: int
 
 
 class Pictures:
-    """Whatever is gone or has changed is left out, with a note that says so."""
+    """The report's pictures. A frame that can no longer be read is left out, and a note says why."""
 
-    def __init__(self, version: Version, job: Job, shots: Iterable[Shot]) -> None:
-        self.found: dict[Shot, str] = {}  # as data URIs
+    def __init__(self, version: Version, job: Job, frame_ids: Iterable[FrameId]) -> None:
+        self.found: dict[FrameId, str] = {}  # as data URIs
         self.notes: list[str] = []
         self.warnings: list[str] = []
         resize, wanted = self._resize(version, job), defaultdict(set)
-        for shot in shots:
-            wanted[shot.episode, shot.camera].add(shot.frame)
+        for episode, camera, frame in frame_ids:
+            wanted[episode, camera].add(frame)
         try:
             source = SourceFrames(job)
             stamps = source.listing.stamps
@@ -48,7 +48,7 @@ class Pictures:
             with suppress(Error, KeyError):
                 for index, rgb in source.read(episode, camera, frames).items():
                     seen = resize(torch.from_numpy(rgb).permute(2, 0, 1)[None])
-                    self.found[Shot(episode, camera, index)] = _data_uri(seen)
+                    self.found[FrameId(episode, camera, index)] = _data_uri(seen)
         if any(stamps.get(episode) != version.stamps[episode] for episode, _ in wanted):
             self.notes.append("Some of these episodes' files are gone, or were moved or written since this version.")
 
@@ -56,7 +56,7 @@ class Pictures:
         recipe = version.manifest.recipe
         try:
             check_recipe(version, job)
-            if recipe.encoder != "python":  # whose code is never needed here, and so never run
+            if recipe.encoder != "python":  # a report must not run the user's code
                 return Model(recipe, find_weights(job.datasets[NAME]), job.folder).load().resize
         except Error as error:
             if isinstance(error, ChangedError):
@@ -68,6 +68,6 @@ class Pictures:
 
 def _data_uri(frames: torch.Tensor) -> str:
     pixels = frames[0].permute(1, 2, 0).float().round().numpy().astype(np.uint8)
-    kind = "PNG" if pixels[..., 0].size <= MOST_LOSSLESS_PIXELS else "JPEG"
+    kind = "PNG" if pixels[..., 0].size <= MAX_LOSSLESS_PIXELS else "JPEG"
     Image.fromarray(pixels).save(buffer := io.BytesIO(), kind, quality=90)
     return f"data:image/{kind.lower()};base64,{base64.b64encode(buffer.getvalue()).decode()}"

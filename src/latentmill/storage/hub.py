@@ -1,4 +1,4 @@
-"""Reading a repository of the Hugging Face Hub in place: `hf://datasets/<owner>/<name>[@revision]/<path>`."""
+"""Read a Hugging Face Hub repository in place: `hf://datasets/<owner>/<name>[@revision]/<path>`."""
 
 import errno
 import functools
@@ -27,7 +27,7 @@ class Hub:
         return _info(uri, entry) if entry["type"] == "file" else None
 
     def walk(self, uri: str) -> list[FileInfo]:
-        """The one call that asks the Hub anew. It limits requests, so the others go by what this one saw."""
+        """List the files afresh. The Hub limits the rate of requests, so the other methods reuse this listing."""
         try:
             with _explained("list", uri):
                 self._fs.invalidate_cache()
@@ -60,11 +60,12 @@ def _file_system(endpoint: str | None) -> HfFileSystem:
 
 
 def _info(uri: str, entry: dict[str, Any]) -> FileInfo:
-    return FileInfo(uri, entry["size"], 0, entry["blob_id"])  # a commit is whole, so no file is ever too young
+    # A committed file is never half written, so its time is 0 and `source.min_age` never holds it back.
+    return FileInfo(uri, entry["size"], 0, entry["blob_id"])
 
 
 def _read_only(uri: str) -> JobError:
-    return JobError(f"Cannot write {uri}: the Hub is only read. Choose a folder or an s3:// URI as the store.")
+    return JobError(f"Cannot write {uri}: hf:// URIs are read-only. Choose a folder or an s3:// URI as the store.")
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""A remote object, read in few and large requests: as a seekable file, or by many threads at once."""
+"""Read a remote object with few, large range requests: as a seekable file, or from many threads at once."""
 
 import functools
 import io
@@ -13,9 +13,9 @@ from latentmill.core.uris import FileInfo
 from latentmill.storage.base import Storage
 
 BLOCK_BYTES = 2**20
-MOST_BLOCKS_AT_ONCE = 16
-KEPT_BLOCKS = 48
-STRETCH_BYTES = 8 * 2**20
+MAX_BLOCKS_PER_REQUEST = 16
+CACHED_BLOCKS = 48
+RANGE_BYTES = 8 * 2**20
 
 
 def open_ranged(storage: Storage, info: FileInfo) -> BinaryIO:
@@ -23,13 +23,13 @@ def open_ranged(storage: Storage, info: FileInfo) -> BinaryIO:
 
 
 class _RangeReader(io.RawIOBase):
-    """Small reads share cached blocks. Requests grow while the file is read in order, and a large read is one."""
+    """Serves small reads from cached blocks, and a large read with one request. Sequential reads prefetch more."""
 
     def __init__(self, storage: Storage, info: FileInfo) -> None:
         self._fetch = functools.partial(storage.read, info.uri)
         self._size = info.size
         self._position = 0
-        self._blocks: dict[int, bytes] = {}  # the last used comes last
+        self._blocks: dict[int, bytes] = {}  # the most recently used comes last
         self._last_request = range(0)
 
     def readable(self) -> bool:
@@ -57,51 +57,51 @@ class _RangeReader(io.RawIOBase):
 
     def _block(self, index: int) -> bytes:
         if index not in self._blocks:
-            count = min(2 * len(self._last_request), MOST_BLOCKS_AT_ONCE) if index == self._last_request.stop else 0
+            count = min(2 * len(self._last_request), MAX_BLOCKS_PER_REQUEST) if index == self._last_request.stop else 0
             self._last_request = wanted = range(index, index + max(count, 1))
             data = self._fetch(index * BLOCK_BYTES, len(wanted) * BLOCK_BYTES)
             self._blocks |= {index + n: data[n * BLOCK_BYTES : (n + 1) * BLOCK_BYTES] for n in range(len(wanted))}
         self._blocks[index] = self._blocks.pop(index)
-        for oldest in list(self._blocks)[:-KEPT_BLOCKS]:
+        for oldest in list(self._blocks)[:-CACHED_BLOCKS]:
             del self._blocks[oldest]
         return self._blocks[index]
 
 
 @dataclass
-class _Stretch:
+class _Range:
     data: bytes | None = None
     fetching: threading.Lock = field(default_factory=threading.Lock)
 
 
 class SharedReader:
-    """Threads that read near one another share each request, and the next is on its way while they work."""
+    """Lets threads that read nearby bytes share one request, and prefetches the next range while they work."""
 
     def __init__(self, storage: Storage, info: FileInfo) -> None:
         self._fetch = functools.partial(storage.read, info.uri)
         self._size = info.size
-        self._stretches: dict[int, _Stretch] = {}  # the last used comes last
+        self._ranges: dict[int, _Range] = {}  # the most recently used comes last
         self._lock = threading.Lock()
 
     def read(self, start: int, size: int) -> bytes:
-        if size >= STRETCH_BYTES // 2:
+        if size >= RANGE_BYTES // 2:
             return self._fetch(start, size)
-        indices = range(start // STRETCH_BYTES, -(-min(start + size, self._size) // STRETCH_BYTES))
+        indices = range(start // RANGE_BYTES, -(-min(start + size, self._size) // RANGE_BYTES))
         ahead = indices.stop
-        if ahead - 2 in self._stretches and ahead not in self._stretches and ahead * STRETCH_BYTES < self._size:
+        if ahead - 2 in self._ranges and ahead not in self._ranges and ahead * RANGE_BYTES < self._size:
             threading.Thread(target=self._fetch_ahead, args=(ahead,), name="latentmill-fetcher", daemon=True).start()
-        firsts = {index: start - index * STRETCH_BYTES for index in indices}
-        return b"".join(self._stretch(index)[max(first, 0) : first + size] for index, first in firsts.items())
+        firsts = {index: start - index * RANGE_BYTES for index in indices}
+        return b"".join(self._range(index)[max(first, 0) : first + size] for index, first in firsts.items())
 
     def _fetch_ahead(self, index: int) -> None:
-        with suppress(Exception):  # whoever needs these bytes asks again
-            self._stretch(index)
+        with suppress(Exception):  # the thread that needs these bytes will request them again, and see the error
+            self._range(index)
 
-    def _stretch(self, index: int) -> bytes:
+    def _range(self, index: int) -> bytes:
         with self._lock:
-            stretch = self._stretches[index] = self._stretches.pop(index, _Stretch())
-            if len(self._stretches) > 2 * spare_threads() + 2:
-                del self._stretches[next(iter(self._stretches))]
-        with stretch.fetching:
-            if stretch.data is None:
-                stretch.data = self._fetch(index * STRETCH_BYTES, STRETCH_BYTES)
-            return stretch.data
+            cached = self._ranges[index] = self._ranges.pop(index, _Range())
+            if len(self._ranges) > 2 * spare_threads() + 2:
+                del self._ranges[next(iter(self._ranges))]
+        with cached.fetching:
+            if cached.data is None:
+                cached.data = self._fetch(index * RANGE_BYTES, RANGE_BYTES)
+            return cached.data

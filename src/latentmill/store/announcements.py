@@ -1,4 +1,4 @@
-"""The log's record of which version training has been told of."""
+"""Announce a new version to downstream training, and record in the log that it was announced."""
 
 from collections.abc import Callable
 
@@ -8,12 +8,15 @@ from latentmill.store.records import Entry
 from latentmill.store.version import Version
 
 
-def announce_newest(folder: Folder, tell: Callable[[Version], None]) -> None:
-    """The record is written after `tell`, so a crash repeats an announcement and never loses one."""
+def announce_newest(folder: Folder, notify: Callable[[Version], None]) -> None:
+    """Call `notify` if the current version has not been announced yet.
+
+    The log entry is written afterwards, so a crash can repeat an announcement but never lose one.
+    """
     head = log.head(folder)
     if (version := Version.current(folder, head)) is None or head.announced >= version.manifest.version:
         return
-    tell(version)
+    notify(version)
     number = version.manifest.version
 
     def record(head: Entry) -> None:

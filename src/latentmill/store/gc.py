@@ -1,4 +1,4 @@
-"""Garbage collection. It logs what it condemns before it deletes, so no publisher can still pick those files up."""
+"""Garbage collection. It logs the files that it will delete before deleting them, so that no publish can use them."""
 
 import time
 from contextlib import suppress
@@ -14,7 +14,7 @@ from latentmill.store.table import shard_files
 from latentmill.store.version import Version
 
 _PARTS = ("versions", "tables", "shards", "receipts")
-_PLAN_SECONDS = 7 * 86400  # no version needs a plan, but a run that is still going does
+_PLAN_SECONDS = 7 * 86400  # how long a plan is kept; only a run that is still going needs one
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Collected:
 
 
 def collect(folder: Folder, keep: int, keep_days: float, dry_run: bool = False) -> Collected:
-    """Spare the newest `keep` versions, the tagged ones, and whatever was current or written in the last days."""
+    """Delete all but the newest `keep` versions, tagged ones, and what was current or written in `keep_days` days."""
     cutoff = time.time() - keep_days * 86400 if keep_days else float("inf")
 
     def attempt(head: Entry) -> Collected:
@@ -35,27 +35,28 @@ def collect(folder: Folder, keep: int, keep_days: float, dry_run: bool = False) 
             raise NotFoundError(f"There is no dataset at {folder.uri}. Check the URI.")
         kept = _kept_versions(folder, head, keep, cutoff)
         live = {path for number in kept for path in _files_of(folder, head, number)}
-        unfinished = log.condemned(folder, head) & files.keys()
-        # Age only saves a running job's work. What keeps it safe is the entry, which makes its publisher plan again.
-        doomed = {path for path, info in files.items() if path not in live and info.modified < cutoff} - unfinished
+        unfinished = log.condemned(folder, head) & files.keys()  # left by a gc that was interrupted
+        # The age limit only saves a running job from redoing work. Safety comes from the log entry, which makes that
+        # job plan again before it publishes.
+        unused = {path for path, info in files.items() if path not in live and info.modified < cutoff} - unfinished
         removed = sorted(head.versions.keys() - kept)
-        size = sum(files[path].size for path in doomed | unfinished)
+        size = sum(files[path].size for path in unused | unfinished)
         if not dry_run:
-            if doomed or removed:
+            if unused or removed:
                 log.append(
                     folder,
                     head,
                     kind="gc",
-                    note=f"removed {count(len(removed), 'version')} and {count(len(doomed), 'file')}",
+                    note=f"removed {count(len(removed), 'version')} and {count(len(unused), 'file')}",
                     versions={number: head.versions[number] for number in kept},
-                    condemned=sorted(doomed),
+                    condemned=sorted(unused),
                     collections=[*head.collections, head.number + 1],
                 )
-            folder.delete(doomed | unfinished)
+            folder.delete(unused | unfinished)
             folder.delete_partial_files(cutoff)
             abandoned = min(cutoff, time.time() - _PLAN_SECONDS)
             folder.delete({path for path, info in folder.list("plans").items() if info.modified < abandoned})
-        return Collected(kept, removed, len(doomed | unfinished), size)
+        return Collected(kept, removed, len(unused | unfinished), size)
 
     return log.at_head(folder, attempt)
 
@@ -63,7 +64,7 @@ def collect(folder: Folder, keep: int, keep_days: float, dry_run: bool = False) 
 def _kept_versions(folder: Folder, head: Entry, keep: int, cutoff: float) -> list[int]:
     numbers = sorted(head.versions)
     kept = {*numbers[-max(keep, 1) :], *head.tags.values()}
-    # Training may have opened a version at any time until the next one came.
+    # A version counts as recent until its successor is old, since training could open it up to then.
     for number, successor in pairwise(numbers):
         with suppress(DamageError):
             if number not in kept and Version.at(folder, head, successor).manifest.created.timestamp() >= cutoff:
@@ -77,5 +78,5 @@ def _files_of(folder: Folder, head: Entry, number: int) -> set[str]:
         shards = shard_files(version.table)
     except DamageError as error:
         raise DamageError(f"gc cannot tell which files v{number} needs, and so deleted nothing. {error}") from None
-    records = {head.versions[number], version.manifest.table.path, version.manifest.stamps.path}
-    return records | shards | set(map(receipts.receipt_of, shards))
+    metadata = {head.versions[number], version.manifest.table.path, version.manifest.stamps.path}
+    return metadata | shards | set(map(receipts.receipt_of, shards))

@@ -25,7 +25,7 @@ def numbers(folder: Folder) -> list[int]:
 
 
 def read(folder: Folder, number: int) -> Entry:
-    """Entry 0 is the empty state before the first one."""
+    """Read one entry. Entry 0 is the empty state before the first."""
     entry = folder.read_record(_path(number), Entry) if number else Entry()
     if entry.number != number:
         raise folder.damage(_path(number), f"holds entry {entry.number}")
@@ -41,7 +41,7 @@ def read_all(folder: Folder) -> list[Entry]:
 
 
 def at_head(folder: Folder, attempt: Callable[[Entry], T]) -> T:
-    """Decide from the newest entry, and decide again for as long as another writer gets in between."""
+    """Call `attempt` with the newest entry. If it fails and another writer has added an entry, call it again."""
     while True:
         base = head(folder)
         try:
@@ -52,28 +52,29 @@ def at_head(folder: Folder, attempt: Callable[[Entry], T]) -> T:
 
 
 def has_moved(folder: Folder, base: Entry) -> bool:
-    """If so, a file that was missing may only have been collected."""
+    """Whether the log has grown past `base`. If it has, gc may have deleted a file that seemed to be missing."""
     return max(numbers(folder), default=0) > base.number
 
 
 def append(folder: Folder, base: Entry, **changes: Any) -> Entry:
-    """Write the entry after `base`. It follows from `base` alone, so the loser of a race must think again."""
+    """Write the entry after `base`. Raise LostRaceError if another writer did first, since `base` is then outdated."""
     fresh = {"number": base.number + 1, "commit": unique_name(), "time": datetime.now(UTC), "note": "", "condemned": []}
     entry = base.model_copy(update=fresh | changes)
     try:
         created = folder.create(_path(entry.number), encode_record(entry))
-    except MachineError as unclear:
+    except MachineError as error:
+        # The write may have succeeded with only its reply lost.
         try:
             created = read(folder, entry.number).commit == entry.commit
         except (DamageError, MachineError):
-            raise unclear from None
+            raise error from None
     if not created:
         raise LostRaceError(f"Another writer changed {folder.uri} first. Run again.")
     return entry
 
 
 def condemned(folder: Folder, entry: Entry) -> set[str]:
-    """Every file that a gc up to `entry` named. None of them may ever be used again."""
+    """Return every file that a gc up to `entry` marked for deletion. None of them may be used again."""
     return {path for collection in _read_many(folder, entry.collections) for path in collection.condemned}
 
 

@@ -1,4 +1,4 @@
-"""A version's two Parquet files: the episode table, and the stamps that say which episodes need no reading."""
+"""A version's two Parquet files: the episode table, and the source stamps by which a run skips unchanged episodes."""
 
 import io
 from collections.abc import Mapping, Sequence
@@ -36,10 +36,12 @@ _SLICE_MEMBERS = {
 _FIELD_PREFIX = "field:"
 
 
-def write_table(folder: Folder, rows: Sequence[EpisodeRecord], fields: Mapping[str, Field]) -> FileRef:
-    columns = {name: pa.array([getattr(row, name) for row in rows], kind) for name, kind in EPISODE_COLUMNS.items()}
+def write_table(folder: Folder, records: Sequence[EpisodeRecord], fields: Mapping[str, Field]) -> FileRef:
+    columns = {
+        name: pa.array([getattr(record, name) for record in records], kind) for name, kind in EPISODE_COLUMNS.items()
+    }
     for name in fields:
-        slices = (row.slices.get(name) for row in rows)
+        slices = (record.slices.get(name) for record in records)
         members = [stored and tuple(getattr(stored, key) for key in _SLICE_MEMBERS) for stored in slices]
         columns[_FIELD_PREFIX + name] = pa.array(members, pa.struct(_SLICE_MEMBERS))
     return _write(folder, "episodes", columns)
@@ -47,22 +49,22 @@ def write_table(folder: Folder, rows: Sequence[EpisodeRecord], fields: Mapping[s
 
 def read_table(folder: Folder, file: FileRef) -> pa.Table:
     table = pq.ParquetFile(pa.BufferReader(folder.read_checked(file))).read(use_threads=False)
-    pa.default_memory_pool().release_unused()  # or it keeps several times the table, for good
+    pa.default_memory_pool().release_unused()  # otherwise Arrow keeps several times the table's size allocated
     return table
 
 
-def to_rows(table: pa.Table, fields: Mapping[str, Field]) -> list[EpisodeRecord]:
-    return [_row(cells, fields) for batch in table.to_batches(4096) for cells in batch.to_pylist()]
+def to_records(table: pa.Table, fields: Mapping[str, Field]) -> list[EpisodeRecord]:
+    return [_record(cells, fields) for batch in table.to_batches(4096) for cells in batch.to_pylist()]
 
 
-def _row(cells: dict[str, Any], fields: Mapping[str, Field]) -> EpisodeRecord:
+def _record(cells: dict[str, Any], fields: Mapping[str, Field]) -> EpisodeRecord:
     members = {name: cells[_FIELD_PREFIX + name] for name in fields}
     slices = {name: Slice(fields[name], **stored) for name, stored in members.items() if stored}
     return EpisodeRecord(**{name: cells[name] for name in EPISODE_COLUMNS}, slices=slices)
 
 
 def slices_of(table: pa.Table, field: str) -> dict[str, pa.ChunkedArray]:
-    """Each member of a field's slices, for all episodes."""
+    """Return one column for each member of the field's slices (`file`, `offset` and so on), over all episodes."""
     return dict(zip(_SLICE_MEMBERS, table[_FIELD_PREFIX + field].flatten(), strict=True))
 
 

@@ -1,4 +1,4 @@
-"""Tags: names for versions, which gc spares."""
+"""Tags: names for versions. gc never removes a tagged version."""
 
 import re
 
@@ -11,12 +11,12 @@ from latentmill.store.version import select
 
 
 def set_tag(folder: Folder, selector: str | None, name: str) -> int:
-    """Put the tag on the selected version, or move it there, and return that version."""
+    """Put the tag on the selected version, moving it if it exists, and return that version's number."""
     if not re.fullmatch(r"\w[\w.-]*", name) or re.fullmatch(r"v[0-9]+", name):
-        raise JobError(f"A tag cannot be {name!r}. Use letters, digits, `.`, `_` and `-`, and nothing like v7.")
+        raise JobError(f"A tag cannot be {name!r}. Use letters, digits, `.`, `_` and `-`, but not a name such as v7.")
 
     def attempt(head: Entry) -> int:
-        number = select(folder, head, selector)  # which refuses a version that gc has condemned
+        number = select(folder, head, selector)  # raises if gc has removed the version
         if head.tags.get(name) != number:
             log.append(folder, head, kind="tag", note=f"{name} on v{number}", tags=head.tags | {name: number})
         return number

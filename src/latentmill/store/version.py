@@ -1,4 +1,4 @@
-"""One published version, and how a URI names it."""
+"""Open a published version by its URI, number or tag."""
 
 import os
 import re
@@ -15,7 +15,7 @@ from latentmill.core.uris import resolve
 from latentmill.store import log
 from latentmill.store.folder import Folder
 from latentmill.store.records import Entry, EpisodeRecord, Manifest
-from latentmill.store.table import read_stamps, read_table, to_rows
+from latentmill.store.table import read_stamps, read_table, to_records
 
 
 @dataclass
@@ -29,7 +29,7 @@ class Version:
 
     @classmethod
     def current(cls, folder: Folder, entry: Entry) -> "Version | None":
-        """The version to build on: none if `verify` found the current one's own files damaged."""
+        """Return the version that a run builds on. There is none if `verify` found its manifest or tables damaged."""
         if entry.current is None or entry.versions[entry.current] in entry.damaged:
             return None
         return cls.at(folder, entry, entry.current)
@@ -41,7 +41,7 @@ class Version:
 
         def attempt(head: Entry) -> "Version":
             version = cls.at(folder, head, select(folder, head, selector))
-            version.table  # noqa: B018  (read now, while a race with gc can still be tried again)
+            version.table  # noqa: B018  (read it here, where losing a race with gc is retried)
             return version
 
         return log.at_head(folder, attempt)
@@ -55,8 +55,12 @@ class Version:
         return read_table(self.folder, self.manifest.table)
 
     @cached_property
+    def records(self) -> list[EpisodeRecord]:
+        return to_records(self.table, self.manifest.fields)
+
+    @property
     def rows(self) -> list[EpisodeRecord]:
-        return to_rows(self.table, self.manifest.fields)
+        return self.records
 
     @cached_property
     def stamps(self) -> dict[str, str]:
@@ -72,7 +76,7 @@ def split_uri(uri: str | os.PathLike[str]) -> tuple[Folder, str | None]:
 
 @contextmanager
 def unless_removed(folder: Folder, number: int) -> Iterator[None]:
-    """A file that is missing is no damage, if gc has removed its version since that was opened."""
+    """Report a missing file as a removed version, and not as damage, if gc has removed version `number`."""
     try:
         yield
     except DamageError:
@@ -81,7 +85,7 @@ def unless_removed(folder: Folder, number: int) -> Iterator[None]:
 
 
 def select(folder: Folder, entry: Entry, selector: str | None) -> int:
-    """The number of the version that `selector` names: the current one, `v7` or a tag."""
+    """Return the number of the version that `selector` names: `v7`, a tag, or None for the current one."""
     if entry.current is None:
         raise NotFoundError(f"No dataset is published at {folder.uri}. Check the URI, or run its job first.")
     if selector is None:
@@ -94,9 +98,9 @@ def select(folder: Folder, entry: Entry, selector: str | None) -> int:
     raise NotFoundError(f"Cannot open {folder.uri}@{selector}: {cause}. Choose from: {some(choices)}.")
 
 
-def by_episode(rows: Iterable[EpisodeRecord]) -> dict[str, list[EpisodeRecord]]:
-    """The rows of each source episode: one, or its clips."""
+def by_episode(records: Iterable[EpisodeRecord]) -> dict[str, list[EpisodeRecord]]:
+    """Group episode records by their source episode. An episode that was cut into clips has several."""
     groups: dict[str, list[EpisodeRecord]] = {}
-    for row in rows:
-        groups.setdefault(row.episode, []).append(row)
+    for record in records:
+        groups.setdefault(record.episode, []).append(record)
     return groups

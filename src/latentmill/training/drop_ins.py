@@ -68,7 +68,7 @@ class LatentSequenceDataset(BatchedDataset):
 
     def _target(self, name: str, arrays: Sequence[Any]) -> list[np.ndarray]:
         if name in _KEYS:
-            raise ValueError(f"frame_targets cannot be named {name!r}, since every item already has that key.")
+            raise ValueError(f"frame_targets cannot be named {name!r}, a key that every item has already.")
         if len(arrays) != len(self.eps):
             raise ValueError(f"frame_targets[{name!r}] has {len(arrays)} arrays for {len(self.eps)} roots.")
         for array, root in zip(arrays, self.eps, strict=True):

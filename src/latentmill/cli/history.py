@@ -1,4 +1,4 @@
-"""The commands that look after a dataset's history."""
+"""The commands that manage a dataset's history: log, diff, tag and gc."""
 
 import json
 from dataclasses import asdict
@@ -13,7 +13,7 @@ from latentmill.core.text import count, some
 @click.argument("uri")
 @json_option
 def show_log(uri: str, as_json: bool) -> None:
-    """List every publish, tag, gc and finding of damage, newest first."""
+    """List the dataset's history (publishes, tags, gc runs and damage found), newest first."""
     from latentmill.store import log
     from latentmill.store.version import select, split_uri
 
@@ -61,7 +61,7 @@ def diff(before: str, after: str, as_json: bool) -> None:
 @click.option("--delete", is_flag=True, help="Delete the tag.")
 @json_option
 def tag(uri: str, name: str, delete: bool, as_json: bool) -> None:
-    """Name a version, so that it opens as URI@NAME and gc spares it."""
+    """Name a version, so that it opens as URI@NAME and gc keeps it."""
     from latentmill.store.tags import delete_tag, set_tag
     from latentmill.store.version import split_uri
 
@@ -78,19 +78,19 @@ def tag(uri: str, name: str, delete: bool, as_json: bool) -> None:
 
 @click.command()
 @click.argument("uri")
-@click.option("--keep", type=click.IntRange(1), required=True, metavar="N", help="Spare the newest N versions.")
+@click.option("--keep", type=click.IntRange(1), required=True, metavar="N", help="Keep the newest N versions.")
 @click.option(
     "--keep-days",
     type=click.FloatRange(0),
     default=7,
     show_default=True,
     metavar="DAYS",
-    help="Also spare what was current, or was written, in the last DAYS.",
+    help="Also keep versions that were current, and files that were written, in the last DAYS days.",
 )
 @click.option("--dry-run", is_flag=True, help="Say what would be removed. Write nothing.")
 @json_option
 def gc(uri: str, keep: int, keep_days: float, dry_run: bool, as_json: bool) -> None:
-    """Remove old untagged versions, and what crashed runs left."""
+    """Remove old untagged versions, and files that crashed runs left behind."""
     from latentmill.core.errors import JobError
     from latentmill.store.gc import collect
     from latentmill.store.version import split_uri
