@@ -12,7 +12,9 @@ import latentmill
 from latentmill.config import yaml_file
 from latentmill.config.job import allowance
 from latentmill.pipeline.planning.jobs import load_job
+from support import checkpoints
 from support.calls import command
+from support.data import write_folders
 from support.needs import ROOT
 
 CLEAN = """\
@@ -170,8 +172,10 @@ def test_quoted_text_and_block_scalars_survive_any_spacing(lines, indent, gap, n
         f"{indent}block:{gap}|{gap}",
         *(2 * indent + line for line in block),
         f"{indent}list:{gap}[a,{gap}{double}]{gap}",
+        f"{indent}unquoted:{gap}pick,{gap}place{gap}",
     ]
     expected = {"single": text, "block": "\n".join(block) + "\n", "list": ["a", text]}
+    expected["unquoted"] = f"pick,{gap}place"
     assert yaml_file.parse(newline.join(document), "job")[0] == {"top": expected}
 
 
@@ -197,21 +201,15 @@ def test_shares_round_up_exactly(limit, total, allowed):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["lewm", "cosmos", "navdreams", "gaussian", "vq"])
-def test_the_job_files_in_deployments_run(reference, out, name):
-    source, weights = {
-        "lewm": ("lewm/pusht.h5", ["lewm/model"]),
-        "cosmos": ("cosmos/episodes", ["cosmos/encoder_state.pt"]),
-        "navdreams": ("navdreams/episodes", ["navdreams/e2e.zip", "navdreams/transformer", "navdreams/transformer"]),
-        "gaussian": ("vae/train", ["vae/vae.pt"]),
-        "vq": ("vq/train256", ["vq/checkpoint.pt"]),
-    }[name]
-    path = ROOT / f"deployments/{name}.yaml"
-    names = load_job(path).datasets
-    overrides = {f"datasets.{name}.weights": reference / file for name, file in zip(names, weights, strict=True)}
-    report = latentmill.run(
-        path, overrides=overrides | {"source.path": reference / source, "store": out}, limit_episodes=1
-    )
-    assert [dataset.encoded for dataset in report.datasets.values()] == [1] * len(weights)
+def test_the_job_files_in_deployments_run(tmp_path, out, name):
+    path, overrides = ROOT / f"deployments/{name}.yaml", {"source.path": tmp_path / "source", "store": out}
+    for dataset, spec in (datasets := load_job(path).datasets).items():
+        options = {"output": spec.output} if name == "navdreams" else {}
+        tiny = checkpoints.FAMILIES[name](tmp_path / dataset, **options)
+        overrides[f"datasets.{dataset}.weights"] = tiny.dataset["weights"]
+    (checkpoints.write_navdreams if name == "navdreams" else write_folders)(tmp_path / "source", tiny.episodes(3))
+    report = latentmill.run(path, overrides=overrides)
+    assert {key: dataset.encoded for key, dataset in report.datasets.items()} == dict.fromkeys(datasets, 1)
 
 
 @pytest.mark.parametrize(("on_disk", "typed"), [("vid\u00e9os", "vide\u0301os"), ("vide\u0301os", "vid\u00e9os")])

@@ -18,7 +18,7 @@ LATENTS = {"length": 2, "fields": ["latents"]}
 
 @pytest.fixture
 def remote(moto, tmp_path, monkeypatch):
-    """24 episodes in 12 shards of 12 kB."""
+    """24 episodes in 12 shard files of 12 kB."""
     monkeypatch.setattr(writer, "SHARD_EPISODES", 2)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
     episodes = draw_many(*[8] * 24)
@@ -56,7 +56,7 @@ def test_a_new_version_fetches_only_its_new_shards(moto, remote, tmp_path):
     assert fetched(moto) == [1]
 
 
-def test_a_spoilt_copy_is_fetched_again_and_a_spoilt_shard_is_an_error(moto, remote, tmp_path):
+def test_a_damaged_copy_is_fetched_again_and_a_damaged_shard_is_an_error(moto, remote, tmp_path):
     uri, _, episodes = remote
     cache = latentmill.open(uri, cache_dir=tmp_path / "copies")
     for reader in (
@@ -76,7 +76,7 @@ def test_a_spoilt_copy_is_fetched_again_and_a_spoilt_shard_is_an_error(moto, rem
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_an_epoch_fetches_each_shard_once_through_a_small_cache(moto, remote, tmp_path, workers):
+def test_an_epoch_fetches_each_shard_once_through_a_small_disk_cache(moto, remote, tmp_path, workers):
     uri, _, episodes = remote
     windows = Windows(latentmill.open(uri, cache_dir=tmp_path / "copies", cache_size="80 kB"), **LATENTS)
     loader, orders = DataLoader(windows, 4, sampler=windows.sampler(), num_workers=workers), []

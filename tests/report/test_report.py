@@ -14,10 +14,10 @@ import latentmill
 from latentmill.cli.drawing import draw_episodes
 from latentmill.report.origin import SourceFrames, job_of
 from latentmill.store.version import Version
+from support import checkpoints
 from support.calls import LENIENT, SUMS, command, job, run, save_job
 from support.data import draw_many, write_folder, write_folders
 from support.fleet import browser_page
-from support.needs import hub_model
 
 THUMBNAIL = {"encoder": "python", "factory": "support.models:thumbnail"}
 ODD_NAME = "<img src=x onerror=alert(1)> &amp; {{ 7 }}"
@@ -158,37 +158,16 @@ def test_names_stay_text_and_the_page_outlives_its_source(page, tmp_path, out, d
     assert "There are no frames" in opened(page, path)
 
 
-def small_vae(folder):
-    import diffusers
-
-    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
-    diffusers.AutoencoderKL(block_out_channels=(8, 8), norm_num_groups=4, **blocks).save_pretrained(folder / "vae")
-    return folder
+CHARTS = {"lewm": "dimensions are dead", "diffusers": "KL per", "gaussian": "KL per", "vq": "codebook use"}
 
 
-FAMILIES = {
-    "lewm": ("vae/train", "lewm/model", {"resize": [56, 56]}, "dimensions are dead"),
-    "vit": ("vae/train", "facebook/dinov2-small", {"resize": [56, 56], "output": "patches"}, "spread per dimension"),
-    "transformers": ("vae/train", "microsoft/resnet-50", {"resize": [64, 64]}, "spread per dimension"),
-    "diffusers": ("vae/train", None, {"subfolder": "vae", "resize": [32, 32]}, "KL per dimension"),
-    "cosmos": ("cosmos/episodes", "cosmos/encoder_state.pt", {"resize": [64, 64]}, "spread per dimension"),
-    "navdreams": ("navdreams/episodes", "navdreams/transformer", {}, "spread per dimension"),
-    "gaussian": ("vae/train", "vae/vae.pt", {}, "KL per dimension"),
-    "vq": ("vq/train64", "vq/checkpoint.pt", {}, "codebook use"),
-}
-
-
-@pytest.mark.filterwarnings("ignore:.*too short for a window")
-@pytest.mark.parametrize("family", FAMILIES)
-def test_each_family_has_a_page_parity_windows_and_a_live_encoder(page, reference, tmp_path, out, family):
-    source, weights, options, expected = FAMILIES[family]
-    if weights is None:
-        weights = small_vae(tmp_path / "model")
-    else:
-        weights = reference / weights if (reference / weights).exists() else hub_model(weights)
-    report = run(job(reference / source, out, options | {"encoder": family, "weights": weights}), limit_episodes=3)
+@pytest.mark.slow
+@pytest.mark.parametrize("family", checkpoints.FAMILIES)
+def test_each_family_has_a_page_parity_windows_and_a_live_encoder(page, tmp_path, out, family):
+    tiny = checkpoints.FAMILIES[family](tmp_path / "model")
+    report = run(job(write_folders(tmp_path / "source", tiny.episodes(9, 10, 11)), out, tiny.dataset))
     reported(report.uri, path := tmp_path / f"{family}.html")
-    assert expected in opened(page, path)
+    assert CHARTS.get(family, "spread per dimension") in opened(page, path)
     assert page.locator("img").count() >= 6
     assert command("verify", report.uri, "--parity", 1).exit_code == 0
 

@@ -26,15 +26,15 @@ def show_log(uri: str, as_json: bool) -> None:
         listed = [entry.model_dump(mode="json", include=shown) for entry in entries]
         click.echo(json.dumps({"versions": sorted(head.versions), "tags": head.tags, "entries": listed}))
         return
-    rows = [("entry", "time (UTC)", "kind", "version", "")]
+    lines = [("entry", "time (UTC)", "kind", "version", "")]
     for entry in entries:
         version = ""
         if entry.kind == "publish":
             tags = [tag for tag, number in head.tags.items() if number == entry.current]
             marks = tags if entry.current in head.versions else ["removed"]
             version = f"v{entry.current}" + (f" ({', '.join(marks)})" if marks else "")
-        rows.append((str(entry.number), f"{entry.time:%Y-%m-%d %H:%M:%S}", entry.kind, version, entry.note))
-    say(table(rows))
+        lines.append((str(entry.number), f"{entry.time:%Y-%m-%d %H:%M:%S}", entry.kind, version, entry.note))
+    say(table(lines))
 
 
 @click.command()
@@ -51,8 +51,8 @@ def diff(before: str, after: str, as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps({"from": old.uri, "to": new.uri} | changes))
         return
-    rows = [(kind.replace("_", " "), f"{len(names):,}", some(names)) for kind, names in changes.items() if names]
-    say([f"{old.uri} to {new.uri}" + ("" if rows else ": no difference"), *table(rows)])
+    lines = [(kind.replace("_", " "), f"{len(names):,}", some(names)) for kind, names in changes.items() if names]
+    say([f"{old.uri} to {new.uri}" + ("" if lines else ": no difference"), *table(lines)])
 
 
 @click.command()

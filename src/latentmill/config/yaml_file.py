@@ -5,14 +5,14 @@ import math
 import re
 from typing import Any
 
-from ruamel.yaml import YAML, events
+from ruamel.yaml import events
 from ruamel.yaml.comments import CommentedMap
 from ruamel.yaml.constructor import ConstructorError, RoundTripConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, ScalarNode, SequenceNode
 
 from latentmill.config.job import Key, is_factory_option
-from latentmill.config.yaml_spacing import with_plain_spaces
+from latentmill.config.yaml_spacing import with_plain_spaces, yaml_reader
 from latentmill.core.errors import JobError, describe
 
 MAX_DEPTH = 16
@@ -55,13 +55,13 @@ def parse(text: str, name: str, at: Key = ()) -> tuple[Any, dict[Key, int]]:
     try:
         text = with_plain_spaces(text, name)
         _check_size(text, name)
-        loader = YAML()
+        loader = yaml_reader()
         loader.Constructor = _Constructor
         return plain(loader.load(text), at), lines
     except MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         line = f", line {mark.line + 1}" if mark else ""
-        advice = "Check the indentation, and quote a value that starts with `*` or holds a tab, `: `, `{` or `\\`"
+        advice = "Check the indentation, and quote a value that starts with `*` or holds `: `, `{` or `\\`"
         advice = error.note if isinstance(error, _KeyError) else f"{advice}. Single quotes keep it as it is"
         raise JobError(f"{name}{line}: {error.problem}. {advice}.") from None
     except YAMLError:
@@ -112,7 +112,7 @@ def _check_size(text: str, name: str) -> None:
     values = 0.0
     sizes: dict[str | None, float] = {}  # the number of values under each anchor
     parents: list[tuple[str | None, float]] = []  # each open collection's anchor, and the count at its start
-    for event in YAML().parse(text):
+    for event in yaml_reader().parse(text):
         if isinstance(event, events.CollectionEndEvent):
             anchor, before = parents.pop()
             sizes[anchor] = values - before

@@ -2,8 +2,10 @@
 
 import re
 from bisect import bisect_left
+from typing import Any
 
 from ruamel.yaml import YAML
+from ruamel.yaml.scanner import RoundTripScanner
 from ruamel.yaml.tokens import ScalarToken
 
 from latentmill.core.errors import JobError
@@ -39,6 +41,25 @@ def with_plain_spaces(text: str, name: str) -> str:
     return _GAP.sub(replacement, text)
 
 
+class _TabScanner(RoundTripScanner):
+    """Keeps a tab between the words of an unquoted value. YAML allows that, but ruamel.yaml does not."""
+
+    def scan_plain_spaces(self, indent: Any, start_mark: Any) -> Any:
+        length = 0
+        while self.reader.peek(length) in " \t":
+            length += 1
+        if "\t" not in (gap := self.reader.prefix(length)):
+            return super().scan_plain_spaces(indent, start_mark)
+        self.reader.forward(length)
+        return [gap]
+
+
+def yaml_reader() -> YAML:
+    reader = YAML()
+    reader.Scanner = _TabScanner
+    return reader
+
+
 class _Value:
     """A scalar's place in the text whose gaps are all spaces. A block scalar starts after its `|` or `>` line."""
 
@@ -54,7 +75,7 @@ class _Value:
 def _gaps_and_their_values(text: str) -> dict[int, tuple[re.Match[str], _Value | None]]:
     """Map each gap's position to the gap and the value that it lies in. The YAML scanner says where values are."""
     spaced = _GAP.sub(_as_spaces, text)
-    values = [_Value(token, spaced) for token in YAML().scan(spaced) if isinstance(token, ScalarToken)]
+    values = [_Value(token, spaced) for token in yaml_reader().scan(spaced) if isinstance(token, ScalarToken)]
     starts = [value.start for value in values]
     gaps: dict[int, tuple[re.Match[str], _Value | None]] = {}
     growth = 0  # how much longer `spaced` is than `text`, up to this gap

@@ -75,8 +75,8 @@ def _kept_versions(folder: Folder, head: Entry, keep: int, cutoff: float) -> lis
 def _files_of(folder: Folder, head: Entry, number: int) -> set[str]:
     try:
         version = Version.at(folder, head, number)
-        shards = shard_files(version.table)
+        files = shard_files(version.table)
     except DamageError as error:
         raise DamageError(f"gc cannot tell which files v{number} needs, and so deleted nothing. {error}") from None
     metadata = {head.versions[number], version.manifest.table.path, version.manifest.stamps.path}
-    return metadata | shards | set(map(receipts.receipt_of, shards))
+    return metadata | files | set(map(receipts.receipt_of, files))
