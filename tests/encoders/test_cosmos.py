@@ -77,7 +77,7 @@ def test_a_size_that_is_no_multiple_of_8_names_the_fix(tiny, tmp_path, out):
     assert failure == {
         "episode": "ep_1",
         "stage": "encode",
-        "reason": "Frames of 60 x 60 are no multiples of 8. Set `resize`.",
+        "reason": "The model takes sides that are multiples of 8, and the frames are 60 x 60. Set `resize: [64, 64]`.",
     }
 
 

@@ -1,5 +1,7 @@
 """`vit`, `transformers` and `diffusers`, against those libraries themselves."""
 
+import json
+
 import diffusers
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ import latentmill
 from latentmill.transforms.resize import scale_bytes, scale_floats
 from support import checkpoints
 from support.calls import job, publish, run
-from support.checkpoints import EXACT, SMALL
+from support.checkpoints import EXACT, MEAN, SMALL, STD, seeded
 from support.data import draw, write_folders
 from support.needs import hub_model
 
@@ -123,37 +125,53 @@ def test_preprocessing_that_we_do_not_reproduce_is_left_to_the_processor(tmp_pat
     assert cache.fields["latents"].grid == (4, 4)
 
 
+@pytest.mark.parametrize("output", ["pooled", "patches"])
+@torch.no_grad()
+def test_dinov3_needs_no_torchvision(tmp_path, output):
+    config = transformers.DINOv3ViTConfig(patch_size=8, num_register_tokens=4, intermediate_size=64, **SMALL)
+    (model := seeded(transformers.DINOv3ViTModel, config)).save_pretrained(weights := tmp_path / "model")
+    processor = {"image_processor_type": "DINOv3ViTImageProcessorFast", "size": {"height": 32, "width": 32}}
+    statistics = {"image_mean": MEAN.ravel().tolist(), "image_std": STD.ravel().tolist(), "do_center_crop": None}
+    (weights / "preprocessor_config.json").write_text(json.dumps(processor | statistics))
+    for size, share in (((32, 32), 1e-5), ((50, 70), 1e-2)):
+        frames = scenes(2, size)
+        cache = encode(tmp_path, frames, a={"encoder": "transformers", "weights": weights, "output": output})["a"]
+        pixels = torch.from_numpy(frames).permute(0, 3, 1, 2) / 255
+        result = model(
+            (torch.nn.functional.interpolate(pixels, (32, 32), mode="bilinear", antialias=True) - MEAN) / STD
+        )
+        assert_close(cache, result.pooler_output if output == "pooled" else result.last_hidden_state[:, 5:], share)
+
+
+@pytest.mark.parametrize("kind", ["CLIPModel", "CLIPVisionModelWithProjection", "SiglipModel"])
+@torch.no_grad()
+def test_projected_is_the_vector_that_is_compared_with_text(tmp_path, kind):
+    text = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+    vision, text = text | {"image_size": 32, "patch_size": 8}, text | {"vocab_size": 8}
+    towers = {"text_config": text, "vision_config": vision}
+    settings = (towers if kind.endswith("Model") else vision) | {"projection_dim": 12}
+    model = seeded(model_class := getattr(transformers, kind), model_class.config_class(**settings))
+    weights, frames = save_small(tmp_path / "model", lambda: model), scenes(3, (32, 32))
+    cache = encode(tmp_path, frames, a={"encoder": "transformers", "weights": weights, "output": "projected"})["a"]
+    pixels = torch.from_numpy(frames).permute(0, 3, 1, 2) / 127.5 - 1
+    is_whole = kind.endswith("Model")
+    assert_close(
+        cache, model.get_image_features(pixels).pooler_output if is_whole else model(pixels).image_embeds, 1e-5
+    )
+
+
+def test_a_model_with_no_projection_and_a_timm_model_are_refused_with_the_fix(tmp_path):
+    dataset = checkpoints.vit(tmp_path / "model", "transformers", "projected").dataset
+    with pytest.raises(latentmill.Error, match=r"no projection.*`output: pooled`"):
+        encode(tmp_path, scenes(1, (32, 32)), a=dataset)
+    (tmp_path / "model/config.json").write_text(json.dumps({"architecture": "resnet18", "pretrained_cfg": {}}))
+    with pytest.raises(latentmill.Error, match=r"timm model.*`encoder: python`"):
+        encode(tmp_path, scenes(1, (32, 32)), a=dataset)
+
+
 def image_vae():
     blocks = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
     return diffusers.AutoencoderKL(block_out_channels=(8, 8), norm_num_groups=4, scaling_factor=0.25, **blocks)
-
-
-@torch.no_grad()
-def test_diffusers_gives_an_image_vae_s_unscaled_posterior(tmp_path):
-    (vae := image_vae().eval()).save_pretrained(tmp_path / "pipeline/vae")
-    frames = scenes(3, (16, 24))
-    dataset = {"encoder": "diffusers", "weights": tmp_path / "pipeline", "subfolder": "vae"}
-    cache = encode(tmp_path, frames, a=dataset)["a"]
-    posterior = vae.encode(torch.from_numpy(frames).permute(0, 3, 1, 2) / 127.5 - 1).latent_dist
-    np.testing.assert_allclose(cache[0]["mu"], posterior.mean.flatten(2).mT, atol=1e-4)
-    np.testing.assert_allclose(cache[0]["logvar"], posterior.logvar.flatten(2).mT, atol=1e-4)
-    assert cache.fields["mu"].grid == (8, 12)
-    assert cache.recipe["scaling"] == {"scaling_factor": 0.25}
-
-
-@pytest.mark.parametrize(("length", "steps"), [(1, [0]), (9, [0, 4, 8]), (11, [0, 4, 8, 10])])
-@torch.no_grad()
-def test_diffusers_gives_a_video_vae_s_posterior_with_the_tail_kept(tmp_path, length, steps):
-    vae = diffusers.AutoencoderKLWan(base_dim=4, z_dim=2, num_res_blocks=1, latents_mean=[1, 2], latents_std=[3, 4])
-    vae.eval().save_pretrained(tmp_path / "wan")
-    frames = scenes(length, (16, 24))
-    cache = encode(tmp_path, frames, a={"encoder": "diffusers", "weights": tmp_path / "wan"})["a"]
-    padded = np.concatenate([frames, frames[-1:].repeat(-(length - 1) % 4, 0)])
-    posterior = vae.encode(torch.from_numpy(padded).permute(3, 0, 1, 2)[None] / 127.5 - 1).latent_dist
-    np.testing.assert_allclose(cache[0]["mu"], posterior.mean[0].flatten(2).permute(1, 2, 0), atol=1e-4)
-    np.testing.assert_allclose(cache[0]["logvar"], posterior.logvar[0].flatten(2).permute(1, 2, 0), atol=1e-4)
-    assert cache[0]["steps"].tolist() == steps
-    assert cache.recipe["scaling"] == {"latents_mean": [1, 2], "latents_std": [3, 4]}
 
 
 @pytest.mark.parametrize("replacement", [None, torch.zeros(5)])

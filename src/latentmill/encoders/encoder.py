@@ -1,7 +1,8 @@
-"""What a model family's `load` takes, and what it returns."""
+"""`Model` says what to load, and `Encoder` is the loaded network with the facts needed to run it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import import_module
+from types import ModuleType
 
 import numpy as np
 from torch import nn
@@ -9,15 +10,17 @@ from torch import nn
 from latentmill.core.errors import JobError
 from latentmill.core.recipe import Recipe
 from latentmill.encoders.families import FAMILIES
+from latentmill.encoders.sides import Sides
 from latentmill.encoders.weights.files import Weights
 from latentmill.transforms.resize import Resize
 
 
 @dataclass(frozen=True)
 class Context:
-    """A second stage, in which each step's latent depends on those of the steps before and on their columns."""
+    """A second network that combines each step's latent with earlier latents and with columns such as actions."""
 
-    # From float32 [T, latents and columns side by side], the first h only history, and h, to [T - h, D].
+    # Called as model(rows, h). `rows` is float32 [T, latents and columns side by side], and its first h rows are
+    # only history. Returns [T - h, D].
     model: nn.Module
     steps: int  # how many steps one output sees
     widths: dict[str, int]  # how many leading values of each column it reads
@@ -28,7 +31,10 @@ class Encoder:
     """`model` maps resized RGB [B, 3, H, W], from 0 to 255, to a dict of tensors [B, ...].
 
     A video model has a `time_stride` s. It takes 1 + ks frames of one episode, and a dict in which it may keep state.
-    If it has `chunk_frames`, further calls bring multiples of s frames with the same dict.
+    If it has `chunk_frames`, further calls bring multiples of s frames with the same dict. A video backbone has no
+    step for the first frame alone, and takes `first_step_frames` + ks frames.
+
+    A model normalises its input in its one `Normalise` submodule, unless a factory or an image processor does that.
     """
 
     model: nn.Module
@@ -41,12 +47,14 @@ class Encoder:
     chunk_frames: int | None = None
     context: Context | None = None
     vocabulary: int | None = None  # for tokens
+    first_step_frames: int = 1  # also the shortest clip that a video model takes
+    sides: Sides = field(default_factory=Sides)
 
     def as_stored(self, values: np.ndarray) -> np.ndarray:
         if self.grids:
             values = values.reshape(len(values), -1, *values.shape[3:])
         if size := self.vocabulary:
-            # int16 before uint16, which torch can do little with.
+            # Prefer int16 to uint16, for which torch has few operations.
             values = values.astype(next(kind for kind in ("u1", "i2", "u2", "i4") if size - 1 <= np.iinfo(kind).max))
         return values
 
@@ -57,7 +65,7 @@ class Model:
 
     recipe: Recipe
     found: Weights | None
-    folder: str = ""  # the job file's
+    folder: str = ""  # the job file's folder
 
     @property
     def weights(self) -> Weights:
@@ -66,9 +74,23 @@ class Model:
         return self.found
 
     def load(self) -> Encoder:
-        name = self.recipe.encoder
+        encoder = self._import(FAMILIES[self.recipe.encoder].module).load(self)
+        if encoder.resize.size and (problem := encoder.sides.problem(*encoder.resize.size)):
+            raise JobError(problem)
+        return encoder
+
+    def load_decoder(self) -> nn.Module:
+        """For weights in diffusers' format: a module from latents [steps, C, h, w] to RGB uint8 [T, H, W, 3]."""
+        if not self.weights.path.name.startswith("diffusion_pytorch_model"):
+            raise JobError(
+                f"{self.weights.origin} is not in diffusers' format, which decoding needs. Encode the dataset with the "
+                "diffusers version of these weights."
+            )
+        return self._import("hub_decoder").VaeDecoder(self)
+
+    def _import(self, module: str) -> ModuleType:
         try:
-            family = import_module(f"latentmill.encoders.models.{FAMILIES[name].module}")
+            return import_module(f"latentmill.encoders.models.{module}")
         except ModuleNotFoundError as error:
+            name = self.recipe.encoder
             raise JobError(f"The `{name}` encoder needs {error.name}. Install it: pip install {error.name}") from None
-        return family.load(self)

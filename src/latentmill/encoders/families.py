@@ -1,4 +1,4 @@
-"""The table of model families. It imports no torch, so that planning does not."""
+"""The table of model families. Planning reads it, so it imports no torch."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -21,7 +21,7 @@ _DIFFUSERS = "diffusion_pytorch_model"
 
 @dataclass(frozen=True)
 class Family:
-    module: str  # in `models`. Its `load` makes an Encoder from a Model
+    module: str  # the module in `models` whose `load` makes an Encoder from a Model
     files: WeightFiles
     options: type[Options] = Options
     dtype: Literal["float16", "float32"] = "float16"
@@ -46,7 +46,7 @@ FAMILIES = {
         "hub_backbone",
         WeightFiles(
             ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin"),
-            (*_CONFIGS, "processor_config.json", "model-*-of-*.safetensors"),
+            (*_CONFIGS, "processor_config.json", "video_preprocessor_config.json", "model-*-of-*.safetensors"),
         ),
         TransformersOptions,
     ),

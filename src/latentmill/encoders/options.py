@@ -4,16 +4,18 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, JsonValue, PositiveInt
 
+from latentmill.core.errors import JobError
 from latentmill.core.hashing import hash_bytes
 from latentmill.core.specs import Section
+from latentmill.encoders.weights import vae_facts
 from latentmill.encoders.weights.factory import check_name, find_source
 from latentmill.encoders.weights.files import Weights, members
 
-_SCALING_KEYS = ("scaling_factor", "shift_factor", "latents_mean", "latents_std")
+VIDEO_BACKBONES = ("vjepa2", "videomae")  # by the `model_type` of transformers
 
 
 class Options(Section):
-    """A key added after a release defaults to None, which leaves existing recipes as they were."""
+    """A new key must default to None, so that existing recipes keep their hashes."""
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -21,7 +23,7 @@ class Options(Section):
         return ()
 
     def for_recipe(self, weights: Weights | None, folder: str) -> dict[str, Any]:
-        """Keys of the recipe. `folder` is the job file's."""
+        """The recipe's keys that depend on the family. `folder` is the job file's folder."""
         return {"options": self.model_dump(mode="json", exclude={"chunk_frames", "subfolder"})}
 
 
@@ -30,7 +32,11 @@ class VitOptions(Options):
 
 
 class TransformersOptions(Options):
-    output: Literal["pooled", "cls", "mean", "patches"] = "pooled"
+    output: Literal["pooled", "cls", "mean", "patches", "projected"] = "pooled"
+
+    def for_recipe(self, weights: Weights | None, folder: str) -> dict[str, Any]:
+        is_video = weights and weights.config("config.json").get("model_type") in VIDEO_BACKBONES
+        return super().for_recipe(weights, folder) | {"causal": False if is_video else None}
 
 
 def _check_square(tokens: int) -> int:
@@ -43,10 +49,13 @@ class CosmosOptions(Options):
     pool_tokens: Annotated[PositiveInt, AfterValidator(_check_square)] | None = None
     chunk_frames: PositiveInt | None = None
 
+    def for_recipe(self, weights: Weights | None, folder: str) -> dict[str, Any]:
+        return super().for_recipe(weights, folder) | {"causal": True}
+
 
 class NavDreamsOptions(Options):
     output: Literal["e2e", "vae", "sequence"] | None = None
-    heads: PositiveInt = 8  # the checkpoint does not tell
+    heads: PositiveInt = 8  # cannot be read from the checkpoint
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -59,10 +68,23 @@ class NavDreamsOptions(Options):
 
 class DiffusersOptions(Options):
     subfolder: str | None = None
+    chunk_frames: PositiveInt | None = None
 
     def for_recipe(self, weights: Weights | None, folder: str) -> dict[str, Any]:
         config = weights.config("config.json") if weights else {}
-        return {"options": {}, "scaling": {key: config[key] for key in _SCALING_KEYS if config.get(key) is not None}}
+        name = vae_facts.class_name(config)
+        if self.chunk_frames and name not in (vae_facts.WAN, *vae_facts.IMAGE_VAES):
+            raise JobError(
+                f"{name} cannot encode a video in chunks without changing its latents. Remove `chunk_frames`, and "
+                "limit the memory with `clip: {frames: 49}`."
+            )
+        return {
+            "options": {},
+            "scaling": vae_facts.config_scaling(config),
+            "full_scaling": vae_facts.full_scaling(weights, config) if weights else None,
+            "causal": vae_facts.known_causal(config),
+            "correction": 1 if name == vae_facts.QWEN_IMAGE else None,  # it was once encoded as a video VAE
+        }
 
 
 class PythonOptions(Options):

@@ -22,13 +22,14 @@ from latentmill.store.version import Version, unless_removed
 if TYPE_CHECKING:
     import pandas as pd
 
+    from latentmill.reading.decoder import Decoder
     from latentmill.reading.live import LiveEncoder
 
 T = TypeVar("T")
 
 
 class ByField(Mapping[str, T]):
-    """Values by field name, each loaded when it is first asked for. Also answers to `<name>.<camera>`."""
+    """Values by field name, each loaded when it is first asked for. `<name>.<camera>` works as a key too."""
 
     def __init__(self, stored_names: Mapping[str, str], load: Callable[[str], T]) -> None:
         self._stored_names = stored_names
@@ -71,7 +72,7 @@ class Cache:
 
     @property
     def uri(self) -> str:
-        """Pinned to this version."""
+        """The dataset's URI, pinned to this version."""
         return self._version.uri
 
     @property
@@ -80,8 +81,17 @@ class Cache:
 
     @property
     def recipe(self) -> dict[str, Any]:
-        """All that shaped the latents, and its `hash`."""
-        return self._manifest.recipe.model_dump(mode="json") | {"hash": self._manifest.recipe.hash}
+        """The settings that shaped the latents, their `hash`, a VAE's `scaling`, and whether they are `causal`.
+
+        `causal` is None for a video model that has not been probed.
+        """
+        recipe = self._manifest.recipe
+        is_video = recipe.options.get("time_stride") or self._table["time_stride"][0].as_py() > 1
+        return recipe.model_dump(mode="json", exclude={"full_scaling", "files_hash"}) | {
+            "scaling": recipe.full_scaling or recipe.scaling,
+            "causal": recipe.causal if is_video else True,
+            "hash": recipe.hash,
+        }
 
     @property
     def failures(self) -> list[Failure]:
@@ -99,7 +109,7 @@ class Cache:
 
     @property
     def stats(self) -> Mapping[str, dict[str, Any]]:
-        """Each numeric field's `mean`, `std`, `min`, `max`, `nan` and `count`; `q01` and `q99` but for latents."""
+        """Each numeric field's `mean`, `std`, `min`, `max`, `nan` and `count`; columns add `q01` and `q99`."""
         statistics, fields = self._manifest.statistics, self._manifest.fields
         names = [name for name in fields if name in statistics]
         return self._by_field(names, lambda name: _as_arrays(statistics[name], fields[name]))
@@ -118,11 +128,20 @@ class Cache:
     ) -> "LiveEncoder":
         """The model that made these latents, with their preprocessing: uint8 (T, H, W, 3) to a dict of fields.
 
-        `weights` says where they lie now. `trust` allows a `python` factory to be imported, and pickles to load.
+        Pass `weights` if they have moved. `trust` allows a `python` factory to be imported, and pickles to load.
         """
         from latentmill.reading.live import LiveEncoder
 
         return LiveEncoder(self._manifest, weights, device, trust)
+
+    def decoder(self, weights: str | os.PathLike[str] | None = None, device: str | None = None) -> "Decoder":
+        """The VAE's decoder, from unscaled latents such as `cache[0]["mu"]` to frames, uint8 (T, H, W, 3).
+
+        Pass `weights` if they have moved.
+        """
+        from latentmill.reading.decoder import Decoder
+
+        return Decoder(self._manifest, weights, device)
 
     def __len__(self) -> int:
         return self._manifest.episodes
@@ -161,7 +180,7 @@ class Cache:
                 raise KeyError(f"{self.uri} has no episode {episode!r}. {hint}")
             episode = self._positions[episode]
         if not -len(self) <= (position := operator.index(episode)) < len(self):
-            raise IndexError(f"{self.uri} has {len(self):,} episodes, and so none at position {position}.")
+            raise IndexError(f"{self.uri} has {len(self):,} episodes, so position {position} is out of range.")
         return to_records(self._table.slice(position % len(self), 1), self._manifest.fields)[0]
 
     def _by_field(self, names: Iterable[str], load: Callable[[str], T]) -> ByField[T]:
@@ -173,7 +192,7 @@ class Cache:
 
 
 def origin_of(cache: Cache) -> tuple[Version, DiskCache | None]:
-    """For the rest of the package. As attributes, they would be public."""
+    """A cache's version and disk cache, for internal use. As attributes they would be public."""
     return cache._version, cache._mirror
 
 

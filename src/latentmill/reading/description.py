@@ -10,7 +10,8 @@ from latentmill.store.version import Version
 
 def facts(manifest: Manifest) -> list[tuple[str, str]]:
     recipe = manifest.recipe
-    settings = recipe.model_dump(exclude_defaults=True, exclude={"options", "weights", "revision"})
+    hidden = {"options", "weights", "revision", "files", "files_hash", "full_scaling"}
+    settings = recipe.model_dump(exclude_defaults=True, exclude=hidden)
     settings |= {key: value for key, value in recipe.options.items() if value is not None}
     return [
         ("published", f"{manifest.created:%Y-%m-%d %H:%M} UTC by latentmill {manifest.release}"),

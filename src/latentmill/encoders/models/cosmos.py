@@ -9,12 +9,14 @@ from torch import Tensor, nn
 from latentmill.core.errors import EpisodeError
 from latentmill.encoders.encoder import Encoder, Model
 from latentmill.encoders.models.cosmos_layers import Attention, Block, Downsample, Norm, Pair, Pointwise, State, haar
+from latentmill.encoders.sides import Sides
 from latentmill.encoders.weights.checkpoint import Checkpoint
 from latentmill.encoders.weights.files import Weights
-from latentmill.transforms.resize import Resize
+from latentmill.transforms.resize import Normalise, Resize
 
 COMPRESSION = 8
 CHUNK_FRAMES = 64
+_SIDES = Sides(COMPRESSION)
 
 _FROM_DIFFUSERS = (
     (r"down_blocks\.(\d+)\.resnets", r"down.\1.block"),
@@ -37,6 +39,7 @@ class Cosmos(nn.Module):
         super().__init__()
         root = checkpoint.prefix_of("quant_conv.conv3d.weight")
         at = f"{root}encoder"
+        self.normalise = Normalise([0.5], [0.5])
         first = Pair(checkpoint, f"{at}.conv_in", 192)
         self.layers, width = nn.ModuleList([first]), first.width
         for level in range(3):
@@ -60,10 +63,8 @@ class Cosmos(nn.Module):
 
     def forward(self, frames: Tensor, state: State) -> dict[str, Tensor]:
         """Map RGB [T, 3, H, W], from 0 to 255, to [steps, H/8, W/8, C]."""
-        height, width = frames.shape[2:]
-        if height % COMPRESSION or width % COMPRESSION:
-            raise EpisodeError(f"Frames of {height} x {width} are no multiples of 8. Set `resize`.", "encode")
-        x = frames.permute(0, 2, 3, 1) / 127.5 - 1
+        _SIDES.check(*frames.shape[2:])
+        x = self.normalise(frames).permute(0, 2, 3, 1)
         if not state:
             x = torch.cat([x[:1].expand(3, -1, -1, -1), x])
         x = haar(haar(x))
@@ -72,7 +73,7 @@ class Cosmos(nn.Module):
         x = self.project(self.last(F.silu(self.norm(x)), state))
         if self.pooled_side:
             if self.pooled_side > min(x.shape[1:3]):
-                raise EpisodeError(f"Its grid is only {tuple(x.shape[1:3])}. Lower `pool_tokens`.", "encode")
+                raise EpisodeError(f"The latent grid is only {tuple(x.shape[1:3])}. Lower `pool_tokens`.", "encode")
             x = F.adaptive_avg_pool2d(x.permute(0, 3, 1, 2), self.pooled_side).permute(0, 2, 3, 1)
         return {"latents": x}
 
@@ -84,11 +85,12 @@ def load(model: Model) -> Encoder:
         checkpoint.rename(_FROM_DIFFUSERS)
     network = Cosmos(checkpoint, model.recipe.options.get("pool_tokens"))
     resize = Resize(fit="stretch", method="bicubic", like_pillow=False).overridden(model.recipe)
-    return Encoder(network, resize, grids=True, time_stride=COMPRESSION, chunk_frames=CHUNK_FRAMES)
+    # ONNX Runtime is only about 12% faster here, and an exported graph would have to carry the streaming state.
+    return Encoder(network, resize, grids=True, time_stride=COMPRESSION, chunk_frames=CHUNK_FRAMES, sides=_SIDES)
 
 
 def _check_compression(weights: Weights, checkpoint: Checkpoint) -> None:
-    """The tensors of CV8x16x16 fit too, and would give wrong latents. Only a config or a name tells them apart."""
+    """CV8x16x16 has the same tensors, and would give wrong latents. Only its config or its name reveals it."""
     config = weights.config("config.json") if (weights.path.parent / "config.json").exists() else {}
     ratios = [config.get(f"{axis}_compression_ratio") for axis in ("temporal", "spatial")]
     if any(ratio not in (None, COMPRESSION) for ratio in ratios):

@@ -1,7 +1,7 @@
 """The layers of Cosmos's causal video encoder.
 
 All take [T, H, W, C]. With the channels last, time is the batch of each spatial convolution, and a temporal one is
-three matrix products. A layer that looks back keeps what it needs of earlier chunks in `state`, under itself.
+three matrix products. A layer that looks back keeps what it needs of earlier chunks in `state[layer]`.
 """
 
 import torch
@@ -29,7 +29,7 @@ class Conv(nn.Module):
 
     @staticmethod
     def arranged(weight: Tensor) -> Tensor:
-        """[time, out, in]"""
+        """Rearrange a convolution's weight as [time, out, in]."""
         return weight[..., 0, 0].permute(2, 0, 1).contiguous()
 
 
@@ -81,7 +81,7 @@ class Pair(nn.Module):
 
 
 class Norm(nn.Module):
-    """Over all of one step, so that no step sees another."""
+    """Normalises each step alone, over its positions and channels, so that no step sees another."""
 
     def __init__(self, checkpoint: Checkpoint, name: str, width: int) -> None:
         super().__init__()
@@ -119,7 +119,7 @@ class Downsample(nn.Module):
 
 
 class Attention(nn.Module):
-    """One head. Among the positions of a step, or `over_time` among the steps so far of a position."""
+    """One head of attention among a step's positions or, with `over_time`, among a position's steps so far."""
 
     def __init__(self, checkpoint: Checkpoint, name: str, width: int, over_time: bool) -> None:
         super().__init__()
@@ -134,7 +134,7 @@ class Attention(nn.Module):
         q, k, v = self.q(normed), self.k(normed), self.v(normed)  # [T, positions, C]
         if not self.over_time:
             return x + self.out(F.scaled_dot_product_attention(q[None], k[None], v[None])).view(x.shape)
-        # No window is exact, so the keys and values of every step stay: the only state that grows.
+        # A limited window would change the result, so all keys and values are kept. No other state grows.
         for layer, new in ((self.k, k), (self.v, v)):
             state[layer] = torch.cat([state[layer], new]) if layer in state else new
         steps = len(state[self.k])

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from latentmill.encoders.encoder import Encoder, Model
 from latentmill.encoders.weights.checkpoint import Checkpoint, read_file
-from latentmill.transforms.resize import Resize
+from latentmill.transforms.resize import Normalise, Resize
 
 DEFAULT_CLAMP = (-6.0, 2.0)
 
@@ -20,12 +20,12 @@ class Posterior(nn.Module):
         self.features = checkpoint.relu_convs(f"{at}enc", widths, kernels=(4,) * 4, strides=(2,) * 4, padding=1)
         outputs = checkpoint.shape(f"{at}to_latent.weight", 2)[0]
         self.to_latent = checkpoint.linear(f"{at}to_latent", widths[-1] * 4 * 4, outputs // 2 * 2)
-        self.clamp = clamp
+        self.normalise, self.clamp = Normalise([0], [1]), clamp
         checkpoint.check_all_used(f"{at}enc.")
 
     def forward(self, frames: Tensor) -> dict[str, Tensor]:
         # A sample would freeze one draw of the noise into every epoch.
-        mu, logvar = self.to_latent(self.features(frames / 255)).chunk(2, dim=1)
+        mu, logvar = self.to_latent(self.features(self.normalise(frames))).chunk(2, dim=1)
         return {"mu": mu, "logvar": logvar.clamp(*self.clamp)}
 
 

@@ -11,15 +11,18 @@ from torch import Tensor, nn
 
 from latentmill.core.errors import JobError
 from latentmill.encoders.encoder import Encoder, Model
+from latentmill.encoders.models import hub_video
 from latentmill.encoders.models.pretrained import explained, from_pretrained, quiet
 from latentmill.encoders.models.transformer import BATCH_PIXELS
+from latentmill.encoders.options import VIDEO_BACKBONES
+from latentmill.encoders.weights.files import Weights
 from latentmill.transforms.resize import Normalise, Resize
 
 _MOST_EXTRA_TOKENS = 16  # CLS, distillation and register tokens
 
 
 class OnHost(nn.Module):
-    """The model's own image processor, for the few whose steps ours do not reproduce. Slow, but right."""
+    """Runs the model's own image processor on the CPU. It is slow, and used only where ours does not match it."""
 
     def __init__(self, processor: Any, resizes: bool) -> None:
         super().__init__()
@@ -66,29 +69,64 @@ class Backbone(nn.Module):
         raise JobError(f"The tokens of a {type(self.network).__name__} form no grid. Wrap it as a `python` encoder.")
 
 
+class Projected(nn.Module):
+    """The vector that CLIP and SigLIP compare with text, before it is scaled to length 1."""
+
+    def __init__(self, pooled: Backbone, projection: nn.Module) -> None:
+        super().__init__()
+        self.pooled, self.projection = pooled, projection
+
+    def forward(self, frames: Tensor) -> dict[str, Tensor]:
+        return {"latents": self.projection(self.pooled(frames)["latents"])}
+
+
 def load(model: Model) -> Encoder:
     weights, recipe = model.weights, model.recipe
+    config, output = weights.config("config.json"), recipe.options["output"]
+    if "pretrained_cfg" in config or config.get("model_type") == "timm_wrapper":
+        raise JobError(
+            f"{weights.origin} is a timm model, which the `transformers` encoder does not load. Use `encoder: python` "
+            "with a factory that returns `timm.create_model(name, pretrained=True, num_classes=0)` after its "
+            "normalisation, and set `resize`."
+        )
+    is_resized = recipe.resize is not None or recipe.fit is not None
     with quiet(transformers.logging), explained(weights):
-        network, missing = from_pretrained(
-            transformers.AutoModel, model, ("pooler", "mask_token", "num_batches_tracked"), trust_remote_code=False
-        )
-        processor = transformers.AutoImageProcessor.from_pretrained(
-            weights.path.parent, local_files_only=True, trust_remote_code=False, backend="pil"
-        )
-        is_resized = recipe.resize is not None or recipe.fit is not None
-        resize, prepare = _preprocessing(processor, is_resized)
+        # AutoModel would leave out the projection of a CLIP vision tower that was saved alone.
+        is_tower = output == "projected" and config.get("model_type") == "clip_vision_model"
+        kind = transformers.CLIPVisionModelWithProjection if is_tower else transformers.AutoModel
+        optional = ("pooler", "mask_token", "num_batches_tracked", "predictor.")
+        network, missing = from_pretrained(kind, model, optional, trust_remote_code=False)
+        if config.get("model_type") in VIDEO_BACKBONES:
+            return hub_video.load(model, network)
+        resize, prepare = _preprocessing(weights, config, is_resized)
         # A classifier's checkpoint has no pooler, which would then be random.
         has_pooler = not any("pooler" in name for name in missing)
         vision = getattr(network, "vision_model", network)  # as in CLIP and SigLIP
-        backbone = Backbone(prepare, vision, recipe.options["output"], has_pooler, is_resized).eval()
+        backbone = Backbone(prepare, vision, "pooled" if output == "projected" else output, has_pooler, is_resized)
     if getattr(vision.config, "mask_ratio", None) is not None:
         raise JobError(f"{weights.origin} masks and shuffles patches at random. Wrap it as a `python` encoder.")
-    output_is_grid = recipe.options["output"] == "patches"
-    return Encoder(backbone, resize.overridden(recipe), output_is_grid, batch_pixels=BATCH_PIXELS)
+    whole = Projected(backbone, _projection(network, vision)) if output == "projected" else backbone
+    return Encoder(whole.eval(), resize.overridden(recipe), grids=output == "patches", batch_pixels=BATCH_PIXELS)
 
 
-def _preprocessing(processor: Any, is_resized: bool) -> tuple[Resize, nn.Module]:
-    """Our steps, which run on the device, if they give what the processor gives on a test picture."""
+def _projection(network: Any, vision: Any) -> nn.Module:
+    if hasattr(network, "visual_projection"):
+        return network.visual_projection
+    if vision.config.model_type.startswith("siglip") and vision.use_head:
+        return nn.Identity()  # SigLIP's pooler already ends in the space that it shares with text
+    raise JobError(f"A {type(network).__name__} has no projection to a text space. Set `output: pooled`.")
+
+
+def _preprocessing(weights: Weights, model_config: dict[str, Any], is_resized: bool) -> tuple[Resize, nn.Module]:
+    """Our own resizing and normalising, which run on the device, if they match the processor on a test picture."""
+    if str(model_config.get("model_type")).startswith("dinov3"):  # its processor needs torchvision
+        config = weights.config("preprocessor_config.json")
+        return Resize.of_processor(config, f"{weights.origin}: preprocessor_config.json"), Normalise.of_processor(
+            config
+        )
+    processor = transformers.AutoImageProcessor.from_pretrained(
+        weights.path.parent, local_files_only=True, trust_remote_code=False, backend="pil"
+    )
     config = processor.to_dict()
     on_host = OnHost(processor, resizes=True)
     picture = torch.from_numpy(np.random.default_rng(0).integers(0, 256, (1, 3, 150, 201), np.uint8))

@@ -1,54 +1,140 @@
-"""The `diffusers` encoder: the posterior of an image VAE or a causal video VAE, unscaled."""
+"""The `diffusers` encoder: the unscaled latents of an image or video autoencoder."""
 
+from collections import defaultdict
 from typing import Any
 
 import diffusers
+import torch
+from diffusers.models.autoencoders.autoencoder_kl_wan import patchify
 from diffusers.utils import logging
 from torch import Tensor, nn
 
 from latentmill.core.errors import JobError
 from latentmill.encoders.encoder import Encoder, Model
 from latentmill.encoders.models.pretrained import from_pretrained, quiet
-from latentmill.transforms.resize import Resize
+from latentmill.encoders.sides import Sides
+from latentmill.encoders.weights.vae_facts import DC_AE, LTX, QWEN_IMAGE, TAESD, WAN, class_name
+from latentmill.transforms.resize import Normalise, Resize
+
+WAN_CHUNK_FRAMES = 8
 
 
-class Posterior(nn.Module):
-    def __init__(self, vae: Any, is_video: bool) -> None:
+class ImageVae(nn.Module):
+    def __init__(self, vae: Any) -> None:
         super().__init__()
-        self.vae = vae
-        self.is_video = is_video
+        self.vae, self.sides = vae, _sides(vae)
+        self.normalise = Normalise([0.5], [0.5])
 
     def forward(self, frames: Tensor, state: Any = None) -> dict[str, Tensor]:
-        pixels = frames / 127.5 - 1
-        inputs = pixels.transpose(0, 1)[None] if self.is_video else pixels
-        posterior = getattr(self.vae.encode(inputs.contiguous()), "latent_dist", None)
-        if posterior is None or not hasattr(posterior, "logvar"):
+        """Map RGB [T, 3, H, W], from 0 to 255, to outputs [steps, h, w, C]."""
+        self.sides.check(*frames.shape[2:])
+        return {name: x.permute(0, 2, 3, 1) for name, x in self.encode(self.normalise(frames), state).items()}
+
+    def encode(self, pixels: Tensor, state: Any) -> dict[str, Tensor]:
+        """Map [T, 3, H, W], from -1 to 1, to outputs [steps, C, h, w]."""
+        return self.outputs_of(self.vae.encode(pixels.contiguous())[0])
+
+    def outputs_of(self, result: Any) -> dict[str, Tensor]:
+        if isinstance(result, Tensor):  # DC-AE and TAESD have no posterior
+            return {"latents": result}
+        if not hasattr(result, "logvar"):
             raise JobError(
                 f"{type(self.vae).__name__} has no Gaussian posterior. Use the `cosmos` or `python` encoder."
             )
-        outputs = {"mu": posterior.mean, "logvar": posterior.logvar}
-        return {
-            name: x[0].permute(1, 2, 3, 0) if self.is_video else x.permute(0, 2, 3, 1) for name, x in outputs.items()
-        }
+        return {"mu": result.mean, "logvar": result.logvar}
+
+
+class VideoVae(ImageVae):
+    """Takes a whole episode or clip at once."""
+
+    def encode(self, pixels: Tensor, state: Any) -> dict[str, Tensor]:
+        outputs = self.outputs_of(self.vae.encode(pixels.transpose(0, 1)[None].contiguous())[0])
+        return {name: x[0].transpose(0, 1) for name, x in outputs.items()}
+
+
+class Wan(ImageVae):
+    """Streams a video. `vae.encode` cannot: it clears the convolutions' history at each call."""
+
+    def encode(self, pixels: Tensor, state: Any) -> dict[str, Tensor]:
+        video = pixels.transpose(0, 1)[None]
+        # The layers that halve time pass on whatever they get first, so the first frame must go alone.
+        parts = [video] if state or len(pixels) == 1 else [video[:, :, :1], video[:, :, 1:]]
+        history = state.setdefault("history", _empty_history())
+        moments = torch.cat([_wan_moments(self.vae, part, history) for part in parts], dim=2)
+        return _posterior(moments[0].transpose(0, 1))
+
+
+class QwenImage(ImageVae):
+    """Has Wan's layers, but its pipelines give it each image as a video of one frame."""
+
+    def encode(self, pixels: Tensor, state: Any) -> dict[str, Tensor]:
+        return _posterior(_wan_moments(self.vae, pixels[:, :, None], _empty_history())[:, :, 0])
 
 
 def load(model: Model) -> Encoder:
-    weights = model.weights
-    name = str(weights.config("config.json").get("_class_name"))
-    with quiet(logging):
-        if "AutoencoderKL" not in name or not hasattr(diffusers, name):
-            raise JobError(f"{weights.origin} is a {name}, not a VAE that diffusers knows. Check `subfolder`.")
-        vae, _ = from_pretrained(getattr(diffusers, name), model, ("decoder.", "post_quant"), low_cpu_mem_usage=False)
+    vae = load_vae(model, optional=("decoder.", "post_quant"))
     vae.decoder = nn.Identity()  # the larger half, which need not go to the device
-    stride = _time_stride(vae) if any(isinstance(layer, nn.Conv3d) for layer in vae.modules()) else None
-    resize = Resize(method="bicubic").overridden(model.recipe)
-    posterior = Posterior(vae, is_video=stride is not None)
-    return Encoder(posterior, resize, grids=True, batch_pixels=8 * 64 * 64, reentrant=not stride, time_stride=stride)
+    stride, name = time_stride(vae, model), type(vae).__name__
+    kinds = {WAN: Wan, QWEN_IMAGE: VideoVae if stride else QwenImage}
+    network = kinds.get(name, VideoVae if stride else ImageVae)(vae)
+    return Encoder(
+        network,
+        Resize(method="bicubic").overridden(model.recipe),
+        grids=True,
+        batch_pixels=8 * 64 * 64,
+        reentrant=not stride,
+        time_stride=stride,
+        chunk_frames=WAN_CHUNK_FRAMES if name == WAN else None,
+        sides=network.sides,
+    )
 
 
-def _time_stride(vae: Any) -> int:
-    if halvings := vae.config.get("temperal_downsample"):  # Wan spells it so
+def load_vae(model: Model, optional: tuple[str, ...]) -> Any:
+    """The checkpoint may lack the tensors whose names contain one of `optional`."""
+    name = class_name(model.weights.config("config.json"))
+    with quiet(logging):
+        if not ("AutoencoderKL" in name or name in (DC_AE, TAESD)) or not hasattr(diffusers, name):
+            raise JobError(f"{model.weights.origin} is a {name}, which is not a supported VAE. Check `subfolder`.")
+        return from_pretrained(getattr(diffusers, name), model, optional, low_cpu_mem_usage=False)[0]
+
+
+def time_stride(vae: Any, model: Model) -> int | None:
+    """None for a VAE that encodes each frame alone."""
+    # A Qwen-Image dataset from before the correction holds video latents, and its live encoder must match them.
+    is_corrected_qwen = type(vae).__name__ == QWEN_IMAGE and model.recipe.correction
+    encoding = (part for name, part in vae.named_children() if name != "decoder")
+    if is_corrected_qwen or not any(isinstance(layer, nn.Conv3d) for part in encoding for layer in part.modules()):
+        return None
+    if halvings := vae.config.get("temperal_downsample"):  # Wan's spelling
         return 2 ** sum(halvings)
     if ratio := vae.config.get("temporal_compression_ratio") or vars(vae).get("temporal_compression_ratio"):
         return int(ratio)
     raise JobError(f"The time stride of {type(vae).__name__} is unknown. Wrap it as a `python` encoder.")
+
+
+def _sides(vae: Any) -> Sides:
+    """Layers that fold pixels into channels need whole cells. Strided convolutions take any size."""
+    name, config = type(vae).__name__, vae.config
+    if name == WAN:
+        patch = config.get("patch_size") or 1
+        stride = patch * 2 ** (len(config.dim_mult) - 1)
+        return Sides(stride if config.get("is_residual") else patch, stride)
+    if name == LTX:
+        stride, folds = vae.spatial_compression_ratio, set(config.downsample_type) != {"conv"}
+        return Sides(stride if folds else config.patch_size, stride)
+    return Sides(vae.spatial_compression_ratio) if name == DC_AE else Sides()
+
+
+def _empty_history() -> dict[int, Tensor | None]:
+    """The last inputs of each causal convolution, by its number."""
+    return defaultdict(lambda: None)
+
+
+def _wan_moments(vae: Any, video: Tensor, history: dict[int, Tensor | None]) -> Tensor:
+    video = patchify(video.contiguous(), vae.config.get("patch_size") or 1)
+    return vae.quant_conv(vae.encoder(video, feat_cache=history, feat_idx=[0]))
+
+
+def _posterior(moments: Tensor) -> dict[str, Tensor]:
+    mu, logvar = moments.chunk(2, dim=1)
+    return {"mu": mu, "logvar": logvar.clamp(-30, 20)}  # as diffusers clamps it

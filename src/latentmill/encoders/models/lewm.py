@@ -35,7 +35,7 @@ def load(model: Model) -> Encoder:
     weights, recipe = model.weights, model.recipe
     checkpoint = Checkpoint.read(weights, "lewm")
     prefix = checkpoint.prefix_of("encoder.embeddings.cls_token")
-    checkpoint.shape(f"{prefix}encoder.embeddings.cls_token", 3)  # says more about a wrong file than its config does
+    checkpoint.shape(f"{prefix}encoder.embeddings.cls_token", 3)  # fails early, and clearly, for another model
     config = weights.config("config.json")
     encoder = config.get("encoder")
     if not isinstance(encoder, dict) or encoder.get("size") not in list(_SIZES):
@@ -55,7 +55,7 @@ def _projector(checkpoint: Checkpoint, name: str, config: dict[str, Any] | None,
     outputs = config.get("output_dim") or checkpoint.shape(f"{name}.3.weight", 2)[0]
     norm_fn = config.get("norm_fn", "LayerNorm")
     norm: nn.Module
-    # Class names in the config are only ever read as text.
+    # The class that the config names is compared as text, and never imported.
     match str(norm_fn.get("_target_") if isinstance(norm_fn, dict) else norm_fn).rpartition(".")[2]:
         case "BatchNorm1d":
             norm = nn.BatchNorm1d(hidden, device="meta")

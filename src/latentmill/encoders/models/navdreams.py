@@ -7,20 +7,20 @@ from torch import Tensor, nn
 from latentmill.encoders.encoder import Context, Encoder, Model
 from latentmill.encoders.weights.checkpoint import Checkpoint, read_file
 from latentmill.encoders.weights.files import Weights, members
-from latentmill.transforms.resize import Resize
+from latentmill.transforms.resize import Normalise, Resize
 
 
 class Features(nn.Module):
     def __init__(self, *layers: nn.Module) -> None:
         super().__init__()
-        self.layers = nn.Sequential(*layers)
+        self.layers = nn.Sequential(Normalise([0], [1]), *layers)
 
     def forward(self, frames: Tensor) -> dict[str, Tensor]:
-        return {"latents": self.layers(frames / 255)}
+        return {"latents": self.layers(frames)}
 
 
 class Block(nn.Module):
-    """Narrow layers spend their time moving memory, so norms and biases are folded away wherever that is exact."""
+    """A transformer block. It is narrow and bound by memory, so norms and biases are folded into its weights."""
 
     def __init__(self, checkpoint: Checkpoint, name: str, width: int, heads: int) -> None:
         super().__init__()
@@ -39,7 +39,7 @@ class Block(nn.Module):
         self.down, self.down_bias = nn.Buffer(down.weight.T.contiguous()), nn.Buffer(down.bias)
 
     def forward(self, slots: Tensor, only_last: bool) -> Tensor:
-        """Map [B, K, D] to the same, or to the last slot alone, in place."""
+        """Map [B, K, D] to [B, K, D], or to [B, 1, D] with `only_last`. Overwrites `slots`."""
         kept, width = slice(-1, None) if only_last else slice(None), slots.shape[2]
         query, key, value = (F.layer_norm(slots, (width,)) @ self.qkv).chunk(3, dim=2)
         parts = (query[:, kept].add_(self.query_bias), key, value)

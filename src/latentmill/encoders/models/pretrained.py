@@ -1,4 +1,4 @@
-"""Loading a model through transformers or diffusers, as strictly as our own."""
+"""Loading a model through transformers or diffusers, with an error for any missing or misshapen tensor."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,10 +13,11 @@ from latentmill.encoders.weights.files import Weights
 
 
 def from_pretrained(kind: Any, wanted: Model, unused: tuple[str, ...], **options: Any) -> tuple[nn.Module, set[str]]:
-    """Return the model and the tensors that it lacks. Only those whose names hold one of `unused` may be lacking."""
+    """Return the model and the names of its missing tensors. Each such name must contain one of `unused`."""
     weights = wanted.weights
-    if weights.path.name not in (expected := FAMILIES[wanted.recipe.encoder].files.tensors):
-        raise JobError(f"{weights.path} would not be the file that is loaded. Name it {expected[0]}.")
+    family = "diffusers" if kind.__module__.startswith("diffusers") else "transformers"
+    if weights.path.name not in (expected := FAMILIES[family].files.tensors):
+        raise JobError(f"{family} loads weights only by their usual file name. Rename {weights.path} to {expected[0]}.")
     with explained(weights):
         model, report = kind.from_pretrained(
             weights.path.parent,
@@ -50,7 +51,7 @@ def explained(weights: Weights) -> Iterator[None]:
 
 @contextmanager
 def quiet(logging: Any) -> Iterator[None]:
-    """Both libraries warn of unused heads and draw progress bars. We report what matters ourselves."""
+    """Silence a library's progress bars and its warnings about unused heads."""
     level, has_bar = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()

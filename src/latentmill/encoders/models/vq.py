@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from latentmill.core.errors import EpisodeError
 from latentmill.encoders.encoder import Encoder, Model
 from latentmill.encoders.weights.checkpoint import Checkpoint, read_file
-from latentmill.transforms.resize import Resize
+from latentmill.transforms.resize import Normalise, Resize
 
 
 def _norm(checkpoint: Checkpoint, name: str, width: int) -> nn.GroupNorm:
     if width % 32:
-        raise checkpoint.error(f"`{name}` has {width} channels, which do not make 32 groups")
+        raise checkpoint.error(f"`{name}` has {width} channels, which is not a multiple of 32")
     return checkpoint.fill(nn.GroupNorm(32, width, eps=1e-6, device="meta"), name)
 
 
@@ -61,6 +61,7 @@ class Tokenizer(nn.Module):
         at = f"{root}encoder"
         width = _width(checkpoint, f"{at}.conv_in")
         self.layers = nn.Sequential(checkpoint.conv(f"{at}.conv_in", 3, width, 3, padding=1))
+        self.normalise = Normalise([0.5], [0.5])
         levels = max(1, checkpoint.count(f"{at}.down"))
         self.smallest_side = 2 ** (levels - 1)
         blocks = max(1, *(checkpoint.count(f"{at}.down.{level}.block") for level in range(levels)))
@@ -90,8 +91,8 @@ class Tokenizer(nn.Module):
     def forward(self, frames: Tensor) -> dict[str, Tensor]:
         if min(frames.shape[2:]) < self.smallest_side:
             raise EpisodeError(f"The frames are under {self.smallest_side} pixels a side. Set `resize`.", "encode")
-        # In channels-last memory, GroupNorm on the CPU is inaccurate enough to change tokens.
-        z = self.layers(frames.contiguous() / 255 * 2 - 1).permute(0, 2, 3, 1)
+        # Channels-last convolutions are faster, but GroupNorm on the CPU is then inaccurate enough to change tokens.
+        z = self.layers(self.normalise(frames.contiguous())).permute(0, 2, 3, 1)
         distances = z.square().sum(3, keepdim=True) + self.codes.square().sum(1) - 2 * z @ self.codes.T
         nearest = distances.min(3)
         # A NaN would otherwise pass as token 0. No vocabulary holds -1, so the schema stops it.

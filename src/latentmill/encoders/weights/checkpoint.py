@@ -21,7 +21,7 @@ M = TypeVar("M", bound=nn.Module)
 
 
 def read_file(weights: Weights, member: str | None = None) -> Any:
-    """Whatever the file, or that member of it, holds: tensors by name, or a training checkpoint around them."""
+    """Load the file, or one member of its zip archive. It holds a state dict, or a checkpoint that contains one."""
     path = weights.path
     try:
         with path.open("rb") as file:
@@ -51,7 +51,7 @@ def read_file(weights: Weights, member: str | None = None) -> Any:
 
 
 class Checkpoint:
-    """Hands out float32 tensors by name and shape, and notices those that nobody asked for."""
+    """A state dict that checks each tensor's shape, converts it to float32, and tracks which tensors were used."""
 
     def __init__(self, tensors: Mapping[str, Tensor], name: str, kind: str) -> None:
         self._tensors = dict(tensors)
@@ -81,13 +81,13 @@ class Checkpoint:
         return any(name.startswith(prefix + ".") for name in self._tensors)
 
     def count(self, prefix: str) -> int:
-        """One more than the highest N of the names `<prefix>.N...`, so that a gap shows as a missing tensor."""
+        """The number of layers named `<prefix>.N`. It follows the highest N, so a gap shows as a missing tensor."""
         tails = (name.removeprefix(prefix + ".") for name in self._tensors if name.startswith(prefix + "."))
         numbers = [tail.split(".")[0] for tail in tails]
         return max((int(number) + 1 for number in numbers if number.isdecimal()), default=0)
 
     def prefix_of(self, name: str) -> str:
-        """What wrappers (`model.`, `module.`, `_orig_mod.`) put before the tensor `name`."""
+        """The prefix that a wrapper has added to the tensor `name`, such as `model.` or `_orig_mod.`."""
         prefixes = [key.removesuffix(name) for key in self._tensors if key == name or key.endswith("." + name)]
         if len(prefixes) > 1 and "" not in prefixes:
             raise self.error(f"it holds several such models, under {some(prefixes)}")
@@ -101,7 +101,7 @@ class Checkpoint:
         return tuple(self.take(name, *[None] * axes).shape)
 
     def take(self, name: str, *shape: int | None) -> Tensor:
-        """None stands for any size."""
+        """Return a tensor after checking its shape, in which None allows any size."""
         if name not in self._tensors:
             tops = dict.fromkeys(key.split(".")[0] for key in self._tensors)
             raise self.error(f"it has no tensor `{name}` (its names start with: {some(tops)})")
@@ -113,7 +113,7 @@ class Checkpoint:
         return tensor.detach().float()
 
     def fill(self, module: M, name: str) -> M:
-        """Give a layer, best made on the meta device, its tensors from below `name`."""
+        """Load the tensors `<name>.*` into a layer. Create the layer on the meta device to skip initialising it."""
         for key, blank in module.state_dict(keep_vars=True).items():
             tensor = self.take(f"{name}.{key}", *blank.shape)
             setattr(module, key, nn.Parameter(tensor, requires_grad=False) if blank.requires_grad else tensor)
@@ -136,10 +136,11 @@ class Checkpoint:
         for index, (kernel, stride) in enumerate(zip(kernels, strides, strict=True)):
             layers.append(self.conv(f"{name}.{2 * index}", widths[index], widths[index + 1], kernel, stride, padding))
             layers.append(nn.ReLU(inplace=True))
+        # Convolutions are faster with the channels last in memory.
         return layers.append(nn.Flatten()).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def check_all_used(self, *prefixes: str, but: tuple[str, ...] = ()) -> None:
-        """A tensor that we skipped would be a part of the model that we do not compute."""
+        """Refuse unused tensors under these prefixes: they belong to layers that we would not compute."""
         unused = [name for name in self._tensors if name.startswith(prefixes) and name not in self._used]
         if unused := [name for name in unused if not any(part in name for part in but)]:
             raise self.error(f"it has tensors that this model does not use: {some(unused, 3)}")

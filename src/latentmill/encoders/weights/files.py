@@ -34,7 +34,7 @@ class WeightFiles:
 
 @dataclass(frozen=True)
 class Weights:
-    origin: str  # where another machine finds the same ones
+    origin: str  # a path, URI or pinned hub id, by which another machine finds the same weights
     path: Path  # the tensors, on this machine
     sha256: str
     trust_pickle: bool = False
@@ -68,7 +68,7 @@ def locate(origin: str, wanted: WeightFiles, subfolder: str | None = None, trust
 
 
 def _select(place: str, wanted: WeightFiles, origin: str) -> tuple[str, str, dict[str, FileInfo]]:
-    """A folder, the tensors' name in it, and every file in it that counts. A whole folder has no such name."""
+    """Return the folder, the name of its tensor file, and the files to hash. The name is empty for a whole folder."""
     storage = storage_of(place)
     if info := storage.stat(place):
         folder, main = posixpath.split(place)
@@ -164,6 +164,6 @@ def members(weights: Weights) -> list[str]:
         return []
     if (claimed := sum(item.file_size for item in listed)) > max(2**30, 100 * weights.path.stat().st_size):
         raise JobError(
-            f"{weights.path} claims to unpack to {claimed / 2**30:,.0f} GiB, as no weights do. Copy it again."
+            f"{weights.path} claims to unpack to {claimed / 2**30:,.0f} GiB, too much for its size. Copy it again."
         )
     return [item.filename for item in listed]

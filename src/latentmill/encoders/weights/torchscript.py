@@ -32,7 +32,7 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
 
 
 class _Inert:
-    """Stands in for every class and function that the archive names, and only keeps its attributes."""
+    """Replaces every class and function that the archive names. It stores attributes and runs nothing."""
 
     attributes: Any = None
 

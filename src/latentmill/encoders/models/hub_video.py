@@ -1,0 +1,69 @@
+"""The video backbones of the `transformers` encoder: V-JEPA 2 and VideoMAE."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from latentmill.core.errors import JobError
+from latentmill.encoders.encoder import Encoder, Model
+from latentmill.transforms.resize import Normalise, Resize
+
+_IMAGENET = {"image_mean": (0.485, 0.456, 0.406), "image_std": (0.229, 0.224, 0.225)}
+
+
+class VideoBackbone(nn.Module):
+    """Attends over a whole clip, and gives one step for each tubelet of frames."""
+
+    def __init__(self, network: Any, normalise: Normalise, output: str) -> None:
+        super().__init__()
+        self.network, self.normalise, self.output = network, normalise, output
+
+    def forward(self, frames: Tensor, state: Any = None) -> dict[str, Tensor]:
+        """Map RGB [T, 3, H, W], from 0 to 255, to [T / tubelet, h, w, C], or to the mean over h and w."""
+        config, pixels = self.network.config, self.normalise(frames)
+        if config.model_type == "vjepa2":
+            tokens = self.network.encoder(pixel_values_videos=pixels[None]).last_hidden_state
+        else:
+            # VideoMAE takes one length only, so the last frame fills an episode's last, shorter clip.
+            if len(pixels) > config.num_frames:
+                raise JobError(f"This VideoMAE takes at most {config.num_frames} frames, and got {len(pixels)}.")
+            filler = pixels[-1:].expand(config.num_frames - len(pixels), -1, -1, -1)
+            tokens = self.network(pixel_values=torch.cat([pixels, filler])[None]).last_hidden_state
+        rows, columns = (side // config.patch_size for side in frames.shape[2:])
+        grids = tokens[0].unflatten(0, (-1, rows, columns))[: len(frames) // config.tubelet_size]
+        return {"latents": grids if self.output == "patches" else grids.mean((1, 2))}
+
+
+def load(model: Model, network: Any) -> Encoder:
+    config, recipe = network.config, model.recipe
+    output = recipe.options["output"]
+    if output in ("cls", "projected"):
+        raise JobError(f"A {type(network).__name__} has no `{output}` output. Set `output` to patches or mean.")
+    if config.model_type == "vjepa2":
+        network.predictor = nn.Identity()
+        # Its processor ignores `size`, and derives it from the crop.
+        processor, side = _IMAGENET | _processor_config(model), config.crop_size
+        resize = Resize((side, side), before_crop=(side * 256 // 224,) * 2)
+    else:
+        if not recipe.clip or recipe.clip.frames != config.num_frames:
+            length = config.num_frames
+            raise JobError(f"This VideoMAE takes clips of {length} frames. Set `clip: {{frames: {length}}}`.")
+        processor, side = _processor_config(model), config.image_size
+        defaults = {"size": side, "crop_size": side, "do_center_crop": True}
+        resize = Resize.of_processor(defaults | processor, f"{model.weights.origin}: preprocessor_config.json")
+    return Encoder(
+        VideoBackbone(network, Normalise.of_processor(processor), output),
+        # At another size, VideoMAE fails and V-JEPA 2 silently gives its patches wrong positions.
+        resize.fixed(recipe),
+        grids=output == "patches",
+        time_stride=config.tubelet_size,
+        first_step_frames=config.tubelet_size,
+    )
+
+
+def _processor_config(model: Model) -> dict[str, Any]:
+    """Read as JSON, since the video processors of transformers need torchvision."""
+    weights = model.weights
+    has_own = (weights.path.parent / "video_preprocessor_config.json").exists()
+    return weights.config("video_preprocessor_config.json" if has_own else "preprocessor_config.json")
