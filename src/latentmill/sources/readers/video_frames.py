@@ -105,5 +105,14 @@ def _yuv_of(frame: Any) -> Yuv | None:
 
 def _as_rgb(frame: Any, converter: Any) -> np.ndarray:
     """Upright RGB uint8 [H, W, 3], by the matrix and range that the frame is tagged with."""
-    rgb = converter.reformat(frame, format="rgb24", threads=1).to_ndarray()
+    import av
+
+    options = {"threads": 1} if int(av.__version__.partition(".")[0]) >= 17 else _options_before_pyav_17(frame)
+    rgb = converter.reformat(frame, format="rgb24", **options).to_ndarray()
     return np.rot90(rgb, round(frame.rotation / 90)) if frame.rotation else rgb
+
+
+def _options_before_pyav_17(frame: Any) -> dict[str, int]:
+    """These releases ignore the frame's range, and apply its matrix only if the output is given a different one."""
+    is_full = int(frame.color_range) == _FULL_RANGE or frame.format.name.startswith(("yuvj", "gray"))
+    return {"src_color_range": _FULL_RANGE if is_full else 0, "dst_colorspace": -1}
