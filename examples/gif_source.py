@@ -1,6 +1,6 @@
 """A source format of your own: an animated GIF for each episode, with its actions in a .txt file of the same name.
 
-Your package's pyproject.toml makes it known:
+Register it in your package's pyproject.toml:
 
     [project.entry-points."latentmill.sources"]
     gif = "gif_source:Gifs"
@@ -22,7 +22,7 @@ class Gifs(Source):
     def episodes(self, tree):
         for name, gif in tree.ending(".gif").items():
             if actions := tree.files.get(f"{name[:-4]}.txt"):
-                yield EpisodeRef(name[:-4], (gif, actions))  # a change to either file is noticed
+                yield EpisodeRef(name[:-4], (gif, actions))  # read again if either file changes
             else:
                 yield EpisodeRef(name[:-4], (gif,), problem=f"{gif.uri} has no .txt beside it. Restore it.")
 

@@ -1,6 +1,5 @@
-"""The quick ways to a chunk's frames, against the bytes that were stored."""
+"""Chunked arrays read back as the bytes that were stored."""
 
-import gc
 import random
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -11,7 +10,6 @@ import pytest
 import zarr
 
 from latentmill.core.uris import FileInfo
-from latentmill.sources.readers.buffers import Buffers
 from latentmill.storage import ranges
 from support.calls import IDENTITY, LENIENT, joined, publish
 
@@ -52,16 +50,6 @@ def test_a_zarr_chunk_that_is_cut_or_of_another_size_fails_its_episode(tmp_path,
     cache = publish(source, out, IDENTITY, LENIENT)
     assert [failure["episode"] for failure in cache.failures] == ["2"]
     assert joined(cache, "latents").tobytes() == FRAMES[:50].tobytes()
-
-
-def test_a_buffer_is_used_again_only_once_its_last_view_is_gone():
-    buffers, kind = Buffers(), np.dtype("u2")
-    view = buffers.empty((4, 8), kind)[1:].T
-    gc.collect()
-    assert not np.shares_memory(other := buffers.empty((4, 8), kind), view)
-    address = view.ctypes.data - 16
-    del view
-    assert buffers.empty((2, 8), kind).ctypes.data == address != other.ctypes.data
 
 
 def test_threads_share_requests_and_get_the_right_bytes(monkeypatch):

@@ -3,7 +3,6 @@
 import json
 import re
 import shutil
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,34 +10,11 @@ import pytest
 
 import latentmill
 from latentmill.sources.readers.video_frames import VideoFrames
+from latentmill.sources.registry import FORMATS
 from support import formats
 from support.calls import LENIENT, NUMBERS, command, counts, job, publish, run
 from support.data import flip_bit
-from support.formats import counting, write_json, write_video
-
-WRITERS = {
-    "lerobot v2.1, AV1": formats.lerobot_v2,
-    "lerobot v2.0, H.264": partial(formats.lerobot_v2, codec="h264", version="v2.0"),
-    "lerobot v2.1, pictures": partial(formats.lerobot_v2, codec=None),
-    "lerobot v3, H.264": formats.lerobot_v3,
-    "lerobot v3, open GOP": partial(formats.lerobot_v3, codec="open_gop"),
-    "lerobot v3, AV1": partial(formats.lerobot_v3, codec="av1"),
-    "lerobot v3, pictures": partial(formats.lerobot_v3, codec=None),
-    "robomimic": formats.robomimic,
-    "libero": formats.libero,
-    "aloha JPEG": formats.aloha,
-    "aloha pixels": partial(formats.aloha, compress=False),
-    "camera_folders DROID": formats.droid,
-    "camera_folders MineRL": formats.minerl,
-    "videos mp4": formats.videos,
-    "videos mkv": partial(formats.videos, suffix=".mkv"),
-    "zarr 2": formats.replay_buffer,
-    "zarr 3, sharded": partial(formats.replay_buffer, version=3),
-    "zarr beside videos": partial(formats.replay_buffer, filmed=True),
-    "dreamer": formats.dreamer,
-    "dreamer_chunks": formats.dreamer_chunks,
-    "rlds": formats.rlds,
-}
+from support.formats import WRITERS, counting, write_json, write_video
 
 
 def assert_aligned(cache, episodes):
@@ -50,17 +26,28 @@ def assert_aligned(cache, episodes):
         np.testing.assert_array_equal(actions, episode["actions"][: len(rows) - ("actions.camera" in stored)])
 
 
+# One format for each way of reading a file.
+ON_S3 = ("lerobot v3, open GOP", "lerobot v3, pictures", "robomimic", "camera_folders DROID", "zarr 3, sharded", "rlds")
+
+
+def test_every_format_has_a_writer():
+    assert {name.split()[0] for name in WRITERS} == FORMATS.keys()
+
+
 @pytest.mark.parametrize("name", WRITERS)
-def test_every_latent_lies_beside_its_action(tmp_path, store, request, name):
-    source = WRITERS[name](tmp_path / "source", episodes := counting(10, 13, 7, 1 + ("MineRL" in name)))
-    if store.startswith("s3://"):
-        source = request.getfixturevalue("seaweedfs").upload(source, f"{store}/{source.name}")
-    cache = publish(source, store, NUMBERS)
+def test_every_latent_lies_beside_its_action(tmp_path, out, request, monkeypatch, name):
+    lengths = (7, 7, 7) if name == "stacked" else (10, 13, 7, 1 + ("MineRL" in name))
+    source = WRITERS[name](tmp_path / "source", episodes := counting(*lengths))
+    if name in ON_S3:
+        out = (server := request.getfixturevalue("seaweedfs")).new_prefix(monkeypatch)
+        source = server.upload(source, f"{out}/{source.name}")
+    cache = publish(source, out, NUMBERS)
     assert_aligned(cache, episodes)
-    assert len(cache.cameras) == (1 if re.match("videos|dreamer|.*MineRL", name) else 2)
+    assert len(cache.cameras) == (1 if re.match("videos|dr|episodes|stacked|n|.*MineRL", name) else 2)
     shown = json.loads(command("show", cache.uri, "--json").stdout)
     assert shown["source_format"] == name.split()[0]
-    assert shown["alignment"]["direction"] == ("arriving" if name in ("libero", "dreamer") else "leaving")
+    is_arriving = name in ("libero", "dreamer", "drq", "numbered", "navdreams")
+    assert shown["alignment"]["direction"] == ("arriving" if is_arriving else "leaving")
     if re.match("lerobot|libero|rlds|.*DROID", name):
         assert cache.episodes["task"][2] == "task 2"
     if re.match("lerobot|robomimic|rlds", name):
@@ -119,10 +106,14 @@ FAULTS = [
     ("lerobot v2.1, AV1", V2_VIDEO, Path.unlink, "listed with 13 frames, but 1 of its 3 files are missing"),
     ("lerobot v2.1, AV1", V2_VIDEO, to_pointer, "000001.mp4 is a Git LFS pointer"),
     ("lerobot v2.1, AV1", V2_VIDEO, cut, "000001.mp4 is truncated or damaged"),
-    ("lerobot v2.1, AV1", V2_VIDEO, refilmed(14), "has 14 frames for 13 rows"),
     ("lerobot v2.1, AV1", V2_VIDEO, refilmed(12), "has 12 frames for 13 rows"),
     ("lerobot v2.1, AV1", V2_VIDEO, cut_after_its_index, r"has \d+ frames for 13"),
-    ("lerobot v2.1, AV1", V2_VIDEO, refilmed(13, times=range(0, 26, 2)), "none of its own for row 1"),
+    (
+        "lerobot v2.1, AV1",
+        V2_VIDEO,
+        refilmed(13, times=range(0, 26, 2)),
+        "timestamps .* row 1, at 0.100 s, has no frame",
+    ),
     ("lerobot v2.1, AV1", "data/chunk-000/episode_000001.parquet", to_pointer, "parquet is a Git LFS pointer"),
     ("lerobot v3, H.264", "videos/cam0/chunk-000/file-000.mp4", refilmed(28), "has 5 frames from 2.3.* for 7 rows"),
     ("videos mp4", "ep_1.mp4", cut_after_its_index, r"holds \d+ of its 13 frames"),

@@ -108,3 +108,18 @@ def test_inspect_says_what_it_found_and_looked_for(tmp_path):
     result = command("inspect", tmp_path)
     assert result.exit_code == 1
     assert all(text in result.stderr for text in ("Found: episode.bag", "LeRobot", "Zarr", "RLDS", "ALOHA"))
+
+
+@pytest.mark.parametrize(
+    "name", ["lerobot_v21_g1_partial", "lerobot_v30_no_video", "droid_mp4_3cam", "rlds_bridge_debug", "zarr_pusht_3ep"]
+)
+def test_nothing_is_wrongly_called_unread(real, name):
+    found = json.loads(command("inspect", real / name, "--json").stdout)
+    assert (found["unread"], [text for text in found["doubts"] if "Not read" in text]) == ({}, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "file"), [("droid_raw", "trajectory.h5"), ("swm_video", "action.npz"), ("dino_wm_pusht", "actions.pth")]
+)
+def test_videos_whose_actions_cannot_be_matched_are_refused(real, read, name, file):
+    assert f"{file} seems to hold actions" in read(real / name).refusal

@@ -5,6 +5,7 @@ import json
 import os
 import struct
 from fractions import Fraction
+from functools import partial
 
 import av
 import google_crc32c
@@ -234,6 +235,72 @@ def dreamer_chunks(root, episodes, size=8):
     return root
 
 
+def drq(root, episodes):
+    """The first action of `counting` is zero, as DrQ's filler is."""
+    root.mkdir(exist_ok=True)
+    for index, episode in enumerate(episodes):
+        frames, ones = episode["cameras"]["cam0"].transpose(0, 3, 1, 2), np.ones((len(episode["actions"]), 1))
+        name = f"20220101T00000{index}_{index}_{len(ones) - 1}.npz"
+        np.savez(root / name, observation=frames, action=episode["actions"], reward=ones, discount=ones)
+    return root
+
+
+def flat_hdf5(root, episodes):
+    root.mkdir(exist_ok=True)
+    lengths = np.array([len(episode["actions"]) for episode in episodes])
+    with h5py.File(root / "all.h5", "w") as file:
+        file["ep_len"], file["ep_offset"] = lengths, lengths.cumsum() - lengths
+        file["action"] = np.concatenate([episode["actions"] for episode in episodes])
+        for name in episodes[0]["cameras"]:
+            file[f"pixels_{name}"] = np.concatenate([episode["cameras"][name] for episode in episodes])
+    return root
+
+
+def episode_files(root, episodes):
+    root.mkdir(exist_ok=True)
+    for index, episode in enumerate(episodes):
+        np.savez(root / f"ep_{index}.npz", frames=episode["cameras"]["cam0"], actions=episode["actions"])
+    return root
+
+
+def episode_pictures(root, episodes):
+    for index, episode in enumerate(episodes):
+        (root / f"ep_{index}").mkdir(parents=True)
+        np.save(root / f"ep_{index}/actions.npy", episode["actions"])
+        for row, frame in enumerate(episode["cameras"]["cam0"]):
+            (root / f"ep_{index}/{row}.png").write_bytes(picture(frame, "PNG"))
+    return root
+
+
+def stacked(root, episodes):
+    root.mkdir(exist_ok=True)
+    np.save(root / "frames.npy", [episode["cameras"]["cam0"] for episode in episodes])
+    np.save(root / "actions.npy", [episode["actions"] for episode in episodes])
+    return root
+
+
+def numbered_shards(root, episodes):
+    root.mkdir(exist_ok=True)
+    for index, episode in enumerate(episodes):
+        np.save(root / f"frames_{index}.npy", episode["cameras"]["cam0"])
+        np.save(root / f"actions_{index}.npy", episode["actions"])
+    return root
+
+
+def navdreams(root, episodes):
+    """Two episodes share an archive."""
+    root.mkdir(exist_ok=True)
+    for index in range(0, len(episodes), 2):
+        parts = episodes[index : index + 2]
+        np.savez_compressed(
+            root / f"{index:03d}_images_labels.npz",
+            images=np.concatenate([part["cameras"]["cam0"] for part in parts]),
+            actions=np.concatenate([part["actions"] for part in parts]),
+            dones=np.concatenate([np.arange(len(part["actions"]))[::-1] == 0 for part in parts]),
+        )
+    return root
+
+
 def varint(number):
     number %= 2**64
     return bytes([number & 127 | 128]) + varint(number >> 7) if number > 127 else bytes([number])
@@ -280,3 +347,36 @@ def rlds(root, episodes):
     )
     write_json(root / "features.json", group(steps={"sequence": {"feature": step}}))
     return root
+
+
+# Each name starts with the `source.format` that is detected.
+WRITERS = {
+    "lerobot v2.1, AV1": lerobot_v2,
+    "lerobot v2.0, H.264": partial(lerobot_v2, codec="h264", version="v2.0"),
+    "lerobot v2.1, pictures": partial(lerobot_v2, codec=None),
+    "lerobot v3, H.264": lerobot_v3,
+    "lerobot v3, open GOP": partial(lerobot_v3, codec="open_gop"),
+    "lerobot v3, AV1": partial(lerobot_v3, codec="av1"),
+    "lerobot v3, pictures": partial(lerobot_v3, codec=None),
+    "robomimic": robomimic,
+    "libero": libero,
+    "aloha JPEG": aloha,
+    "aloha pixels": partial(aloha, compress=False),
+    "camera_folders DROID": droid,
+    "camera_folders MineRL": minerl,
+    "videos mp4": videos,
+    "videos mkv": partial(videos, suffix=".mkv"),
+    "zarr 2": replay_buffer,
+    "zarr 3, sharded": partial(replay_buffer, version=3),
+    "zarr beside videos": partial(replay_buffer, filmed=True),
+    "dreamer": dreamer,
+    "dreamer_chunks": dreamer_chunks,
+    "drq": drq,
+    "rlds": rlds,
+    "flat_hdf5": flat_hdf5,
+    "episodes in files": episode_files,
+    "episodes in pictures": episode_pictures,
+    "stacked": stacked,
+    "numbered": numbered_shards,
+    "navdreams": navdreams,
+}

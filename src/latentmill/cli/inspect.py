@@ -22,7 +22,7 @@ _ALIGNMENTS = {"leaving": "action t is taken at frame t", "arriving": "action t 
 @set_option
 @json_option
 def inspect(source: str, overrides: dict[str, object], as_json: bool) -> None:
-    """Show what would be read from a source, what is doubtful, and a job file to start from."""
+    """Show what would be read from a source, what would not, and a job file to start from."""
     from latentmill.pipeline import inspection
     from latentmill.pipeline.planning.jobs import load_job, short_job
 
@@ -45,6 +45,8 @@ def _lines(found: "Inspection") -> Iterator[str]:
     if found.unreadable:
         yield from ("", f"{count(len(found.unreadable), 'episode')} would fail: {some(found.unreadable)}")
         yield from (f"  {name}: {why}" for name, why in list(found.unreadable.items())[:MOST_UNREADABLE_SHOWN])
+    if found.unread:
+        yield from ("", "Not read:", *(f"  {name}: {why}" for name, why in found.unread.items()))
     if found.doubts:
-        yield from ("", "Doubtful:", *(f"  {doubt}" for doubt in found.doubts))
+        yield from ("", "Warnings:", *(f"  {doubt}" for doubt in found.doubts))
     yield from ("", "A job file to start from:", "", *found.job.splitlines())

@@ -1,4 +1,4 @@
-"""What a run would read from a source, from its listing and a few of its episodes."""
+"""Describe what a run would read from a source, by listing it and opening a few episodes."""
 
 import re
 import statistics
@@ -31,11 +31,12 @@ class Inspection:
     first_ids: list[str]
     alignment: str
     sampled: int = 0
-    lengths: dict[str, float] = field(default_factory=dict)  # min, median and max: of all if listed, else the sample
+    lengths: dict[str, float] = field(default_factory=dict)  # min, median, max; sampled unless the listing has them
     cameras: dict[str, list[int]] = field(default_factory=dict)  # height and width
     columns: dict[str, str] = field(default_factory=dict)
     task: str | None = None
     unreadable: dict[str, str] = field(default_factory=dict)  # episodes, and why
+    unread: dict[str, str] = field(default_factory=dict)  # cameras, columns and files of the sampled episodes, and why
     doubts: list[str] = field(default_factory=list)
     job: str = ""
 
@@ -54,7 +55,7 @@ def inspect(spec: SourceSpec) -> Inspection:
                     sample.add(source.read(ref))
             except EpisodeError as error:
                 found.unreadable[ref.id] = str(error)
-    found.lengths = _spread(readable, sample.lengths)
+    found.lengths = _length_summary(readable, sample.lengths)
     found.doubts = [*listing.warnings, *source.doubts, *sample.doubts()]
     found.job = _job_text(spec, sample.rate)
     return found
@@ -64,13 +65,14 @@ class _Sample:
     def __init__(self, listing: Listing, found: Inspection) -> None:
         self._listing, self._found = listing, found
         self._pixels = Pixels(listing.spec, listing.format)
-        self._moving: set[str] = set()
+        self._not_blank: set[str] = set()
         self.lengths: list[int] = []
         self.rate: int | None = None
 
     def add(self, episode: Episode) -> None:
         found, frames = self._found, max(camera.count for camera in episode.cameras.values())
         found.sampled, found.task = found.sampled + 1, found.task or episode.task
+        found.unread |= episode.unread
         self.lengths.append(frames)
         for name, values in episode.columns.items():
             found.columns[name] = f"{'text' if values.dtype.kind in 'US' else values.dtype} {values.shape[1:]}"
@@ -81,21 +83,22 @@ class _Sample:
         for name, camera in episode.cameras.items():
             rgb = self._pixels.to_rgb(next(camera.select(range(camera.count))).frames)
             found.cameras[name] = list(rgb.shape[1:3])
-            self._moving |= {name} if np.ptp(rgb) else set()
+            self._not_blank |= {name} if np.ptp(rgb) else set()
         checked_columns(episode.columns, frames, self._listing.alignment)
 
     def doubts(self) -> list[str]:
         found, doubts = self._found, []
-        if blank := found.cameras.keys() - self._moving:
+        if blank := found.cameras.keys() - self._not_blank:
             doubts.append(f"{some(sorted(blank))}: blank in every sampled frame. Choose with `source.cameras`.")
-        if found.sampled and self._listing.spec.actions != () and "actions" not in map(role_of, found.columns):
+        has_actions = "actions" in (*map(role_of, found.columns), *found.unread)
+        if found.sampled and self._listing.spec.actions != () and not has_actions:
             doubts.append("No actions were found. Name them with `source.actions` or `source.side_file`.")
         if self.rate:
             doubts.append(f"Each frame has {count(self.rate, 'action row')}, so the job sets `source.rows_per_frame`.")
         return doubts
 
 
-def _spread(refs: list[EpisodeRef], sampled: list[int]) -> dict[str, float]:
+def _length_summary(refs: list[EpisodeRef], sampled: list[int]) -> dict[str, float]:
     listed = [ref.frames for ref in refs if ref.frames is not None]
     lengths = listed if len(listed) == len(refs) else sampled
     return {"min": min(lengths), "median": statistics.median(lengths), "max": max(lengths)} if lengths else {}

@@ -1,4 +1,4 @@
-"""Making an episode of arrays that go by their usual names."""
+"""Build an episode from named arrays, by their usual names: `frames`, `actions`, `rewards` and so on."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -9,18 +9,28 @@ from latentmill.config.job import SourceSpec
 from latentmill.core.episode import Camera, Episode
 from latentmill.core.errors import EpisodeError
 from latentmill.core.uris import FileInfo
-from latentmill.sources.columns import ACTIONS, REWARDS, Defaults, Selection, below, is_image, usual_actions
+from latentmill.sources import suffixes
+from latentmill.sources.columns import (
+    ACTIONS,
+    REWARDS,
+    Defaults,
+    Selection,
+    below,
+    is_image,
+    unsupported_type,
+    usual_actions,
+)
 from latentmill.sources.readers import arrays
 from latentmill.sources.readers.arrays import Array
 from latentmill.sources.tree import stem
 
-_FRAMES = ("frames", "frame", "images", "image", "pixels", "obs", "observation", "observations")
-_SYNONYMS = ("frame", "image", "obs", "observation", "observations")  # one camera, however an episode calls it
-_OUTPUTS = re.compile(r"(mu|logvar|latents|tokens)(_.*)?")  # an export beside the inputs is no input
+FRAME_NAMES = ("frames", "frame", "images", "image", "pixels", "obs", "observation", "observations")
+_SYNONYMS = ("frame", "image", "obs", "observation", "observations")  # the camera is stored as `frames`
+_OUTPUTS = re.compile(r"(mu|logvar|latents|tokens)(_.*)?")  # exported latents are not read back as columns
 
 
 def wanted_files(files: Mapping[str, FileInfo], spec: SourceSpec) -> dict[str, FileInfo]:
-    """Those of a folder's array files that the job reads."""
+    """The array files in a folder that the job reads."""
     named = {
         key.split(".")[0] for key in (*(spec.cameras or {}).values(), *(spec.actions or ()), *(spec.columns or ()))
     }
@@ -33,7 +43,7 @@ def wanted_files(files: Mapping[str, FileInfo], spec: SourceSpec) -> dict[str, F
     return {
         name: file
         for name, file in files.items()
-        if "/" not in name and name.lower().endswith(arrays.SUFFIXES) and is_wanted(stem(name))
+        if "/" not in name and name.lower().endswith(suffixes.ARRAYS) and is_wanted(stem(name))
     }
 
 
@@ -54,8 +64,13 @@ def assemble(
     where: str,
     pictures: Mapping[str, Callable[[], Camera]] | None = None,
     also_carried: Sequence[str] = (),
+    skipped: Mapping[str, str] | None = None,
 ) -> Episode:
-    """`pictures` are cameras that lie in other files. Other images are carried only if named in `also_carried`."""
+    """Choose the cameras and columns among `content`, and load the columns.
+
+    `pictures` opens the cameras that lie in other files. `also_carried` names arrays of images to carry as columns.
+    `skipped` names the arrays that the caller left out of `content`, and why.
+    """
     pictures = pictures or {}
     rewards = below(content, REWARDS)
     defaults = Defaults(
@@ -63,11 +78,13 @@ def assemble(
         actions=usual_actions(content),
         rewards=rewards[0] if len(rewards) == 1 else None,
         columns=[key for key, array in content.items() if key in also_carried or _is_column(array)],
+        pictures=[key for key, array in content.items() if is_image(array.shape)],
+        skipped={key: why for key, array in content.items() if (why := _flaw(array))} | dict(skipped or {}),
     )
     selection = Selection.of(spec, defaults, [*content, *pictures], where, EpisodeError)
 
     def checked(key: str) -> Array:
-        if (array := content[key]).dtype.hasobject and not array.shape:
+        if arrays.is_ragged(array := content[key]):
             raise EpisodeError(f"{where}: {array}. Save the episode again.")
         return array
 
@@ -77,17 +94,24 @@ def assemble(
     }
     task = content.get("task")
     text = str(task) if isinstance(task, np.ndarray) and task.dtype.kind == "U" and not task.shape else None
-    return Episode(cameras, selection.load(lambda key: arrays.load(checked(key))), text)
+    return selection.episode(cameras, lambda key: arrays.load(checked(key)), text)
 
 
 def _cameras(content: Mapping[str, Array]) -> list[str]:
-    for name in _FRAMES:
+    for name in FRAME_NAMES:
         keys = below(content, [name])
-        if found := [key for key in keys if is_image(content[key].shape) or (key == name and name in _FRAMES[:2])]:
+        if found := [key for key in keys if is_image(content[key].shape) or (key == name and name in FRAME_NAMES[:2])]:
             return found
         if keys == [name] and len(content[name].shape) > 2:
             return keys
     return []
+
+
+def _flaw(array: Array) -> str | None:
+    """Why an array cannot be a column. A single value is metadata, which is not reported."""
+    if arrays.is_ragged(array):
+        return "It is missing from some steps, or changes its shape. Give every step a value of one shape."
+    return unsupported_type(array.dtype) if array.shape and array.dtype.kind not in "biufUS" else None
 
 
 def _is_column(array: Array) -> bool:

@@ -1,40 +1,50 @@
-"""Which of a source's arrays are the cameras, the actions, the rewards and the carried columns."""
+"""Choose which of a source's arrays are the cameras, the actions, the rewards and the carried columns."""
 
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from latentmill.config.job import SourceSpec
+from latentmill.core.episode import Camera, Episode
 from latentmill.core.errors import EpisodeError, Error
 from latentmill.core.text import some
+from latentmill.sources.damage import ColumnError
 
 ACTIONS = ("actions", "action")
 REWARDS = ("rewards", "reward")
+OTHER_PICTURES = (
+    "It holds pictures, but is not one of this format's default cameras (it may be depth or floats). "
+    "Name it in `source.cameras` to encode it."
+)
 _RESERVED = {"latents", "mu", "logvar", "tokens", "steps", "actions", "rewards"}
 
 
 @dataclass(frozen=True)
 class Defaults:
-    """A format's own choice among the arrays of one file or episode."""
+    """What a format reads from one file or episode, unless the job says otherwise."""
 
-    cameras: Mapping[str, str]  # name: array
-    actions: Mapping[str, str]  # stored name (`actions` or `actions.<key>`): array
+    cameras: Mapping[str, str]  # the array of each camera
+    actions: Mapping[str, str]  # the array of each stored name, `actions` or `actions.<key>`
     rewards: str | None
     columns: Sequence[str]
+    pictures: Collection[str] = ()  # all arrays of pictures. Those that are not read are reported
+    skipped: Mapping[str, str] = field(default_factory=dict)  # other arrays that are not read, and why
 
 
 @dataclass(frozen=True)
 class Selection:
-    cameras: Mapping[str, str]  # name: array
-    columns: Mapping[str, Sequence[str]]  # stored name: the arrays that are joined for it
+    cameras: Mapping[str, str]  # the array of each camera
+    columns: Mapping[str, Sequence[str]]  # the arrays that are joined for each stored name
+    optional: Sequence[str]  # carried columns that the job did not ask for. A bad one does not fail the episode
+    unread: Mapping[str, str]
 
     @classmethod
     def of(
         cls, spec: SourceSpec, defaults: Defaults, arrays: Collection[str], where: str, error: type[Error]
     ) -> "Selection":
-        """Let the job's keys override the defaults, and raise `error` for an array that `where` lacks."""
+        """Apply the job's keys to the defaults. Raise `error` if an array that is needed cannot be had."""
         cameras = {name: _full_name(key, arrays) for name, key in (spec.cameras or defaults.cameras).items()}
         columns: dict[str, Sequence[str]] = {name: [key] for name, key in defaults.actions.items()}
         if spec.actions is not None:
@@ -42,30 +52,64 @@ class Selection:
         if defaults.rewards:
             columns["rewards"] = [defaults.rewards]
 
-        taken = {*cameras.values(), *defaults.actions.values(), *(key for keys in columns.values() for key in keys)}
+        controls = [key for keys in columns.values() for key in keys]
+        taken = {*cameras.values(), *defaults.actions.values(), *controls}
         carried = [key for key in defaults.columns if key not in taken] if spec.columns is None else spec.columns
+        skipped_actions = below(defaults.skipped, ACTIONS) if spec.actions is None else []
         wanted = {
             "`source.cameras`": list(cameras.values()),
-            "`source.actions` (`none` for plain video)": [key for keys in columns.values() for key in keys],
+            "`source.actions` (`none` for plain video)": [*skipped_actions, *controls],
             "`source.columns`": carried,
         }
         for setting, keys in wanted.items():
-            if absent := [key for key in keys if key not in arrays]:
-                raise error(f"{where} has no `{absent[0]}`. It has: {some(sorted(arrays), 20)}. Set {setting}.")
+            for key in (key for key in keys if key not in arrays):
+                if key in defaults.skipped:
+                    raise error(f"{where}: `{key}` cannot be read. {defaults.skipped[key]} Or set {setting}.")
+                raise error(f"{where} has no `{key}`. It has: {some(sorted(arrays), 20)}. Set {setting}.")
         if not cameras:
             raise error(f"{where} has no frames. It has: {some(sorted(arrays), 20)}. Set `source.cameras`.")
-        for key in carried:
-            if list(columns.get(key, ())) != [key]:
-                # Names that we give a meaning to are kept apart, so that the source's own are not mistaken for them.
-                columns[f"source.{key}" if key.split(".")[0] in _RESERVED else key] = [key]
-        return cls(cameras, columns)
 
-    def load(self, read: Callable[[str], np.ndarray]) -> dict[str, np.ndarray]:
-        return {name: _join({key: read(key) for key in keys}) for name, keys in self.columns.items()}
+        # A column that has one of our own field names gets a prefix, so that it is not mistaken for that field.
+        names = {
+            f"source.{key}" if key.split(".")[0] in _RESERVED else key: [key]
+            for key in carried
+            if list(columns.get(key, ())) != [key]
+        }
+        unread = dict.fromkeys(() if spec.cameras else defaults.pictures, OTHER_PICTURES)
+        unread |= defaults.skipped if spec.columns is None else {}
+        unread = {key: why for key, why in unread.items() if key not in taken and key not in carried}
+        return cls(cameras, columns | names, list(names) if spec.columns is None else [], unread)
+
+    def episode(
+        self,
+        cameras: Mapping[str, Camera],
+        read: Callable[[str], np.ndarray],
+        task: str | None = None,
+        split: str | None = None,
+    ) -> Episode:
+        """Load the columns with `read`, which takes an array's key."""
+        columns, unread = {}, dict(self.unread)
+        for name, keys in self.columns.items():
+            try:
+                values = _join({key: read(key) for key in keys})
+            except ColumnError as error:
+                if name not in self.optional:
+                    raise
+                unread[keys[0]] = error.summary
+                continue
+            if name in self.optional and values.dtype.kind not in "biufUS":
+                unread[keys[0]] = unsupported_type(values.dtype)
+            else:
+                columns[name] = values
+        return Episode(cameras, columns, task, split, unread)
+
+
+def unsupported_type(kind: object) -> str:
+    return f"Its type, {kind}, is not supported. Store it as numbers or text."
 
 
 def below(keys: Iterable[str], names: Sequence[str]) -> list[str]:
-    """The array of the first of `names` that exists, or the arrays of that dict."""
+    """The keys that are `name`, `name.<key>` or `name/<key>`, for the first of `names` that has any."""
     found = ([key for key in keys if re.split("[./]", key)[0] == name] for name in names)
     return next(filter(None, found), [])
 
@@ -86,7 +130,7 @@ def is_image(shape: Sequence[int]) -> bool:
 
 
 def _full_name(key: str, arrays: Collection[str]) -> str:
-    """`wrist` is enough for `observation.images.wrist`, where nothing else ends so."""
+    """Expand `wrist` to `observation.images.wrist`, if no other array's name ends in it."""
     matches = [name for name in arrays if name.endswith((f".{key}", f"/{key}")) and not name.startswith("next_")]
     return matches[0] if key not in arrays and len(matches) == 1 else key
 
@@ -94,6 +138,10 @@ def _full_name(key: str, arrays: Collection[str]) -> str:
 def _join(arrays: Mapping[str, np.ndarray]) -> np.ndarray:
     if len(arrays) == 1:
         return next(iter(arrays.values()))
+    if texts := [key for key, array in arrays.items() if array.dtype.kind in "US"]:
+        raise EpisodeError(
+            f"The action column `{texts[0]}` holds text. Correct it, or take it out of `source.actions`."
+        )
     if len({len(array) for array in arrays.values()}) > 1:
         lengths = ", ".join(f"{key} has {len(array)}" for key, array in arrays.items())
         raise EpisodeError(f"The parts of `source.actions` differ in their rows: {lengths}. Join only equal ones.")

@@ -1,4 +1,4 @@
-"""Whose fault an error in reading is: the episode's, the job's, the machine's, or a writer's who is still at it."""
+"""Classify a read error: bad episode, wrong job, machine fault, or a file that is still being written."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ from latentmill.storage import storage_of
 
 @contextmanager
 def classifying_errors(ref: EpisodeRef) -> Iterator[None]:
-    """Turn the many errors that a library can raise for bad bytes into the episode's failure."""
+    """Raise an EpisodeError for any exception, unless the machine, the job or the whole source is at fault."""
     try:
         yield
     except EpisodeError:
@@ -26,8 +26,10 @@ def classifying_errors(ref: EpisodeRef) -> Iterator[None]:
 
 
 def changed_episodes(refs: Iterable[EpisodeRef]) -> set[str]:
-    """Those whose files are no longer what the listing saw."""
+    """The ids of the episodes with a file that changed or vanished since it was listed."""
     refs = list(refs)
     files = {file for ref in refs for file in ref.files}
-    moved = {file for file in files if (now := storage_of(file.uri).stat(file.uri)) is None or now.stamp != file.stamp}
-    return {ref.id for ref in refs if not moved.isdisjoint(ref.files)}
+    changed = {
+        file for file in files if (now := storage_of(file.uri).stat(file.uri)) is None or now.stamp != file.stamp
+    }
+    return {ref.id for ref in refs if not changed.isdisjoint(ref.files)}

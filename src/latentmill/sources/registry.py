@@ -1,4 +1,4 @@
-"""The table of source formats, and detecting which one a source has."""
+"""The table of source formats, and format detection."""
 
 from functools import cache
 from importlib.metadata import entry_points
@@ -22,18 +22,20 @@ FORMATS = {
     "zarr": "latentmill.sources.formats.replay_buffer:ReplayBuffer",
     "dreamer": "latentmill.sources.formats.dreamer:DreamerEpisodes",
     "dreamer_chunks": "latentmill.sources.formats.dreamer:DreamerChunks",
+    "drq": "latentmill.sources.formats.dreamer:DrqEpisodes",
     "rlds": "latentmill.sources.formats.rlds:Rlds",
     "camera_folders": "latentmill.sources.formats.videos:CameraFolders",
     "videos": "latentmill.sources.formats.videos:Videos",
     "episodes": "latentmill.sources.formats.episodes:Episodes",
 }
-FALLBACKS = ("camera_folders", "videos", "episodes")  # a stray file is enough for these, so they come last, in order
+# One stray file is enough for these to match, so they are chosen only if no other format does, and in this order.
+FALLBACKS = ("camera_folders", "videos", "episodes")
 ENTRY_POINTS = "latentmill.sources"
 
 
 @cache
 def formats() -> dict[str, str]:
-    """Ours, and those that other packages add."""
+    """The built-in formats, and those that other packages add."""
     return {point.name: point.value for point in entry_points(group=ENTRY_POINTS)} | FORMATS
 
 
@@ -43,7 +45,7 @@ def source_class(name: str) -> type[Source]:
     try:
         return resolve_name(formats()[name])
     except (ImportError, AttributeError) as error:
-        raise JobError(f"The format `{name}` does not load: {describe(error)}. Mend or remove its package.") from error
+        raise JobError(f"The format `{name}` does not load: {describe(error)}. Fix or remove its package.") from error
 
 
 def detect(spec: SourceSpec, tree: Tree) -> str:
@@ -51,14 +53,14 @@ def detect(spec: SourceSpec, tree: Tree) -> str:
     if spec.format != "auto":
         return spec.format
     found = [name for name in formats() if source_class(name).recognises(tree)]
-    found = [name for name in found if name not in FORMATS] or found  # an installed format refines ours
+    found = [name for name in found if name not in FORMATS] or found  # a plugin wins over a built-in format
     found = [name for name in found if name not in FALLBACKS] or found[:1]
     if len(found) > 1:
         raise JobError(f"{spec.path} could be read as {' or '.join(found)}. Set `source.format` to one of them.")
     if found:
         return found[0]
     if packed := tree.ending(".zst", ".gz", ".tar", ".tgz", ".zip"):
-        raise SourceError(f"{next(iter(packed.values())).uri} is packed. Unpack it, and name the result.")
+        raise SourceError(f"{next(iter(packed.values())).uri} is packed, which is not supported. Unpack it first.")
     expected = "; ".join(source_class(name).looks_for for name in formats())
     raise SourceError(
         f"{spec.path} holds no episodes in a known format. Found: {some(tree.files, 5)}. Looked for: {expected}. "

@@ -1,4 +1,4 @@
-"""What a source format provides."""
+"""The base class of all source formats."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -11,16 +11,17 @@ from latentmill.sources.tree import Tree
 
 
 class Source(ABC):
-    """`episodes` and `read` may run on different machines, so all that passes between them is in the EpisodeRef."""
+    """`episodes` and `read` may run on different machines, so the EpisodeRef must hold all that `read` needs."""
 
     looks_for: ClassVar[str]  # completes "Looked for: ..."
     alignment: ClassVar[Direction] = "leaving"
     reads_in_parallel: ClassVar[bool] = False  # whether several threads may be in `read` at once
-    doubts: ClassVar[tuple[str, ...]] = ()  # what files of this format cannot tell, for `inspect`
+    doubts: ClassVar[tuple[str, ...]] = ()  # what `inspect` asks the user to check for this format
 
     def __init__(self, spec: SourceSpec) -> None:
         self.spec = spec
-        self.warnings: list[str] = []  # what `episodes` passed over
+        self.warnings: list[str] = []  # added by `episodes`, and shown in the run
+        self.known_files: set[str] = set()  # paths that no episode lists but that need no warning, such as metadata
 
     @staticmethod
     @abstractmethod
@@ -31,9 +32,9 @@ class Source(ABC):
 
     @abstractmethod
     def read(self, ref: EpisodeRef) -> Episode:
-        """Any error fails the episode, unless it is the machine's fault, a JobError or a SourceError.
+        """Open an episode. An exception fails it, except that a machine fault, JobError or SourceError ends the run.
 
-        The frames of several episodes are read at once, on other threads, and also after later calls of `read`.
+        Its frames are read later, on other threads, possibly after `read` has opened other episodes.
         """
 
     def close(self) -> None:  # noqa: B027

@@ -1,4 +1,4 @@
-"""The files of a source, from one listing."""
+"""The files of a source, found by listing it once."""
 
 import posixpath
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -8,43 +8,45 @@ from latentmill.config.job import SourceSpec
 from latentmill.core.episode import EpisodeRef
 from latentmill.core.errors import EpisodeError, JobError, SourceError
 from latentmill.core.uris import FileInfo, resolve
+from latentmill.sources import suffixes
 from latentmill.storage import storage_of
+from latentmill.storage.disk import Disk
 
-_ZARR_METADATA = "/.zarray"  # the one hidden file that holds data
+_ZARR_METADATA = "/.zarray"  # the only hidden file that is listed
 
 
 @dataclass(frozen=True)
 class Tree:
-    files: dict[str, FileInfo]  # by their path below the source. Hidden files are left out
+    files: dict[str, FileInfo]  # by their path below the source, without hidden files
     is_one_file: bool
-    beside: dict[str, FileInfo] = field(default_factory=dict)  # by URI: those that `source.side_file` may name
+    beside: dict[str, FileInfo] = field(default_factory=dict)  # side files, which may lie outside the source, by URI
 
     @classmethod
     def scan(cls, spec: SourceSpec) -> "Tree":
-        path, storage = spec.path, storage_of(spec.path)
-        if file := storage.stat(path):
+        path = spec.path
+        if file := storage_of(path).stat(path):
             tree = cls({posixpath.basename(path): file}, is_one_file=True)
         else:
             prefix = path.rstrip("/") + "/"
-            files = {file.uri.removeprefix(prefix): file for file in storage.walk(path)}
+            files = {file.uri.removeprefix(prefix): file for file in _walk(path)}
             if not files:
                 raise JobError(f"The source {path} does not exist, or holds no files. Check the path and its mount.")
             shown = (name for name in files if "/." not in ("/" + name).removesuffix(_ZARR_METADATA))
             tree = cls({name: files[name] for name in shown}, is_one_file=False)
-        if spec.side_file:
-            folder = posixpath.dirname(tree.side_pattern(spec).partition("{")[0]) or "."
-            found, ending = storage_of(folder).walk(folder), spec.side_file.rpartition("}")[2]
-            tree.beside.update((resolve(file.uri), file) for file in found if file.uri.endswith(ending))
+        tree.beside.update((resolve(file.uri), file) for file in tree._side_files(spec))
         return tree
 
-    def side_pattern(self, spec: SourceSpec) -> str:
-        return resolve(spec.side_file or "", posixpath.dirname(spec.path) if self.is_one_file else spec.path)
+    def side_file_of(self, spec: SourceSpec, episode: str) -> str:
+        """The URI that `source.side_file` gives for an episode."""
+        folder, pattern = self._split_side_file(spec)
+        # Fill in the id before normalising the path, or a `..` after `{id}` would remove it.
+        return resolve("./" + pattern.replace("{id}", episode).replace("{name}", posixpath.basename(episode)), folder)
 
     def ending(self, *suffixes: str) -> dict[str, FileInfo]:
         return {name: file for name, file in self.files.items() if name.lower().endswith(suffixes)}
 
     def named(self, *suffixes: str) -> dict[str, FileInfo]:
-        """Like `ending`, but a file that the job names itself may have any suffix."""
+        """Like `ending`, except that a source which is a single file may have any suffix."""
         return self.files if self.is_one_file else self.ending(*suffixes)
 
     def parts(
@@ -53,7 +55,10 @@ class Tree:
         refs_of: Callable[[FileInfo], Iterable[EpisodeRef]],
         id_of: Callable[[str], str] | None = None,
     ) -> Iterator[EpisodeRef]:
-        """The episodes of files that hold several. In a folder, a bad file fails alone, and ids name the file."""
+        """List the episodes of files that each hold several.
+
+        If the source is a folder, each id starts with its file's name, and a bad file becomes one failed episode.
+        """
         for name, info in files.items():
             own_id = (id_of or stem)(name)
             try:
@@ -65,11 +70,41 @@ class Tree:
                 continue
             yield from found if self.is_one_file else (replace(ref, id=f"{own_id}/{ref.id}") for ref in found)
 
+    def _split_side_file(self, spec: SourceSpec) -> tuple[str, str]:
+        """Split `source.side_file` into the folder before its first placeholder, and the rest."""
+        pattern = spec.side_file or ""
+        cut = pattern.partition("{")[0].rfind("/") + 1
+        base = posixpath.dirname(spec.path) if self.is_one_file else spec.path
+        return resolve(pattern[:cut] or ".", base), pattern[cut:]
+
+    def _side_files(self, spec: SourceSpec) -> Iterable[FileInfo]:
+        if not spec.side_file:
+            is_one_video = self.is_one_file and self.ending(*suffixes.VIDEOS) and spec.actions != ()
+            return _existing(stem(spec.path) + suffix for suffix in suffixes.SIDE_FILES if is_one_video)
+        folder, pattern = self._split_side_file(spec)
+        if ".." not in pattern.split("/"):
+            return (file for file in _walk(folder) if file.uri.endswith(pattern.rpartition("}")[2]))
+        # How far `..` climbs depends on the id, which is a video's path or its folder. So look each one up.
+        videos = self.named(*suffixes.VIDEOS)
+        uris = {self.side_file_of(spec, id_of(name)) for name in videos for id_of in (stem, posixpath.dirname)}
+        listed, root = {resolve(file.uri): file for file in self.files.values()}, resolve(spec.path) + "/"
+        outside = (uri for uri in uris - listed.keys() if not uri.startswith(root))
+        return [*(listed[uri] for uri in uris & listed.keys()), *_existing(outside)]
+
 
 def numbered(info: FileInfo, spans: Iterable[tuple[int, int]]) -> list[EpisodeRef]:
-    """`spans` gives the first row and the length of each of a file's episodes."""
+    """Number the episodes of one file. `spans` gives the first row and the length of each."""
     return [EpisodeRef(str(index), (info,), span, span[1]) for index, span in enumerate(spans)]
 
 
 def stem(name: str) -> str:
     return posixpath.splitext(name)[0]
+
+
+def _walk(folder: str) -> list[FileInfo]:
+    storage = storage_of(folder)
+    return storage.walk(folder, broken_links=True) if isinstance(storage, Disk) else storage.walk(folder)
+
+
+def _existing(uris: Iterable[str]) -> list[FileInfo]:
+    return [file for uri in uris if (file := storage_of(uri).stat(uri))]

@@ -12,6 +12,7 @@ from latentmill.core.errors import JobError, MachineError
 from latentmill.core.uris import FileInfo
 
 PARTIAL_PREFIX = ".partial-"
+BROKEN_LINK = "broken link"  # the stamp of a symbolic link whose target does not exist
 
 
 class Disk:
@@ -21,11 +22,11 @@ class Disk:
             return _info(uri, status) if stat.S_ISREG(status.st_mode) else None
         return None
 
-    def walk(self, uri: str) -> list[FileInfo]:
+    def walk(self, uri: str, broken_links: bool = False) -> list[FileInfo]:
         files: list[FileInfo] = []
         with _explained("list", uri):
             _gather(uri, files, links=())
-        return files
+        return files if broken_links else [file for file in files if file.stamp != BROKEN_LINK]
 
     def read(self, uri: str, start: int = 0, size: int | None = None) -> bytes:
         with _explained("read", uri), open(uri, "rb") as file:
@@ -59,13 +60,18 @@ def _info(path: str, status: os.stat_result) -> FileInfo:
 
 
 def _gather(folder: str, files: list[FileInfo], links: tuple[str, ...]) -> None:
-    """Every idle run spends its time here, so nothing is asked of the system twice. `links` led to `folder`."""
+    """Add the files below `folder`. `links` holds the targets of the links that were followed to reach it.
+
+    A run with nothing to do spends most of its time here, so a regular file costs only one system call.
+    """
     try:
         entries = list(os.scandir(folder))
     except (FileNotFoundError, NotADirectoryError):
         return
     for entry in entries:
-        if entry.is_file():
+        if entry.is_symlink() and not os.path.exists(entry.path):
+            files.append(FileInfo(entry.path, 0, 0, BROKEN_LINK))
+        elif entry.is_file():
             try:  # noqa: SIM105
                 files.append(_info(entry.path, entry.stat()))
             except FileNotFoundError:
@@ -75,7 +81,7 @@ def _gather(folder: str, files: list[FileInfo], links: tuple[str, ...]) -> None:
                 _gather(entry.path, files, links)
         elif entry.is_dir():
             target = os.path.realpath(entry.path)
-            if target not in links and not f"{os.path.realpath(folder)}/".startswith(f"{target}/"):  # no circles
+            if target not in links and not f"{os.path.realpath(folder)}/".startswith(f"{target}/"):  # no loops
                 _gather(entry.path, files, (*links, target))
 
 

@@ -1,4 +1,4 @@
-"""Whether float frames run to 1 or to 255. That is a fact of the whole source, which no dark episode can tell."""
+"""Infer whether float frames run to 1 or to 255. One dark episode cannot show that, so several are sampled."""
 
 from collections.abc import Iterator
 from contextlib import closing, suppress
@@ -10,6 +10,7 @@ from latentmill.config.job import SourceSpec
 from latentmill.core.errors import EpisodeError
 from latentmill.core.specs import PixelSpec
 from latentmill.core.text import natural_key
+from latentmill.sources.choice import Choice
 from latentmill.sources.read_errors import classifying_errors
 from latentmill.sources.registry import source_class
 from latentmill.sources.source import Source
@@ -33,7 +34,7 @@ class Pixels:
 
     @cached_property
     def _inferred(self) -> PixelSpec:
-        """One bright value proves 255. For 1 it takes fractions, and nothing brighter, across the source."""
+        """One value well above 1 means 255. Otherwise fractions in two episodes, or exact 255ths in one, mean 1."""
         evidence = 0
         with closing(source_class(self._format)(self._spec)) as source:
             for seen, chunks in enumerate(self._spread_episodes(source), 1):
@@ -50,14 +51,15 @@ class Pixels:
         return self._spec.pixels.model_copy(update={"range": 1 if evidence >= 2 else None})
 
     def _spread_episodes(self, source: Source) -> Iterator[Iterator[np.ndarray]]:
-        """Each episode's float chunks, with the first few episodes taken from all over the source."""
+        """The float frames of each of the job's episodes, in an order that spreads the first few over the source."""
 
         def chunks(index: int) -> Iterator[np.ndarray]:
-            with suppress(EpisodeError), classifying_errors(refs[index]):  # the feed will report it
+            with suppress(EpisodeError), classifying_errors(refs[index]):  # the run reports a bad episode later
                 for camera in source.read(refs[index]).cameras.values():
                     yield from (frames for frames, _ in camera.select(range(camera.count)) if frames.dtype.kind == "f")
 
-        listed = (ref for ref in source.episodes(Tree.scan(self._spec)) if not ref.problem)
+        is_included = Choice(self._spec)
+        listed = (ref for ref in source.episodes(Tree.scan(self._spec)) if is_included(ref.id) and not ref.problem)
         refs = sorted(listed, key=lambda ref: natural_key(ref.id))
         step = -(-len(refs) // SAMPLED_EPISODES)
         return (chunks(index) for start in range(step) for index in range(start, len(refs), step))

@@ -1,10 +1,10 @@
-"""What the source holds now: its episodes, and a cheap stamp for each."""
+"""List a source's episodes, and give each a stamp that changes whenever its files may have."""
 
 import re
 import time
 from collections import Counter
 from contextlib import closing
-from fnmatch import translate
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -14,27 +14,35 @@ from latentmill.core.alignment import Alignment
 from latentmill.core.episode import EpisodeRef
 from latentmill.core.errors import JobError, SourceError
 from latentmill.core.hashing import hash_bytes, hash_json
-from latentmill.core.text import natural_key, some
-from latentmill.sources.registry import detect, source_class
+from latentmill.core.text import count, natural_key, some
+from latentmill.sources.choice import Choice as Choice
+from latentmill.sources.damage import broken_link
+from latentmill.sources.registry import FORMATS, detect, source_class
 from latentmill.sources.tree import Tree
+from latentmill.sources.unread_files import unread_file_warnings
+from latentmill.storage.disk import BROKEN_LINK
+
+# Raise this when a fix to a reader means that published datasets may hold wrong values. It is part of every stamp, so
+# the next run reads each episode once more. Frames that come out the same keep their latents.
+READER_REVISION = 1
 
 
 class Listing:
-    """Lists the files at once, and opens none of them until it is asked for the episodes."""
+    """The constructor lists the source's files. None is opened until the format or the episodes are needed."""
 
     def __init__(self, spec: SourceSpec) -> None:
         self.spec = spec
         self.tree = Tree.scan(spec)
         self._listed_at = time.time()
-        self.warnings: list[str] = []  # known once the episodes are
+        self.warnings: list[str] = []  # filled in when `episodes` is first used
 
     @cached_property
     def hash(self) -> str:
-        """Where this is as it was, so is every episode."""
+        """A hash of all file stamps and source settings. If it is unchanged, no episode has changed."""
         files = sorted(
             f"{name}\0{file.stamp}\0{file.inode}" for name, file in (self.tree.files | self.tree.beside).items()
         )
-        text = "\0".join([RELEASE, self.spec.model_dump_json(exclude={"path"}), *files])
+        text = "\0".join([RELEASE, str(READER_REVISION), self.spec.model_dump_json(exclude={"path"}), *files])
         return hash_bytes(text.encode(errors="surrogateescape"))
 
     @cached_property
@@ -48,13 +56,25 @@ class Listing:
 
     @cached_property
     def episodes(self) -> dict[str, EpisodeRef]:
-        """Those that the job includes, in natural order."""
+        """The episodes that the job includes, in natural order.
+
+        With `missing: keep`, an episode that lacks some of its files is left out, as if all of them were gone.
+        """
         with closing(source_class(self.format)(self.spec)) as source:
             refs = sorted(source.episodes(self.tree), key=lambda ref: natural_key(ref.id))
-            self.warnings = source.warnings
-        _check_ids(refs, self.spec.path)
+        self.warnings = list(source.warnings)
+        if self.format in FORMATS:  # a plugin may use files that it does not list
+            self.warnings += unread_file_warnings(self.tree, self.spec, self.format, refs, source.known_files)
         is_included = Choice(self.spec)
-        episodes = {ref.id: ref for ref in refs if is_included(ref.id)}
+        included = [_with_links_checked(ref) for ref in refs if is_included(ref.id)]
+        _check_ids(included, self.spec.path)
+        if self.spec.missing == "keep" and (gone := [ref for ref in included if ref.files_missing]):
+            self.warnings.append(
+                f"The files of {count(len(gone), 'listed episode')} are gone: {some(ref.id for ref in gone)}. "
+                f"{gone[0].id}: {gone[0].problem}"
+            )
+            included = [ref for ref in included if not ref.files_missing]
+        episodes = {ref.id: ref for ref in included}
         if not episodes and self.spec.missing == "remove":
             raise SourceError(
                 f"{self.spec.path} has no episodes to encode. Found: {some(ref.id for ref in refs)}. "
@@ -64,7 +84,7 @@ class Listing:
 
     @cached_property
     def stamps(self) -> dict[str, str]:
-        settings = hash_json([self.format, self.spec.reading_settings()])
+        settings = hash_json([self.format, self.spec.reading_settings(), READER_REVISION])
         return {ref.id: _stamp(ref, self.spec.path, settings) for ref in self.episodes.values()}
 
     @cached_property
@@ -83,29 +103,20 @@ class Listing:
         return [name for name in ids if name in named]
 
 
-class Choice:
-    """Whether `include` and `exclude` let an episode in. An id also matches itself, whatever characters it has."""
-
-    def __init__(self, spec: SourceSpec) -> None:
-        self._include, self._exclude = (self._compile(patterns) for patterns in (spec.include, spec.exclude))
-
-    def __call__(self, episode: str) -> bool:
-        return bool(self._include.match(episode)) and not self._exclude.match(episode)
-
-    @staticmethod
-    def _compile(patterns: tuple[str, ...]) -> re.Pattern[str]:
-        return re.compile("|".join(rf"{translate(text)}|{re.escape(text)}\Z" for text in patterns) or "(?!)")
-
-
 def selection_of(spec: SourceSpec) -> dict[str, Any]:
     """The settings that all episodes of a version must have been read with."""
     return spec.model_dump(mode="json", include={"cameras", "actions"}, exclude_none=True)
 
 
+def _with_links_checked(ref: EpisodeRef) -> EpisodeRef:
+    broken = next((file for file in ref.files if file.stamp == BROKEN_LINK), None)
+    return replace(ref, problem=broken_link(broken), files_missing=True) if broken else ref
+
+
 def _stamp(ref: EpisodeRef, root: str, settings: str) -> str:
-    # The names count too, since they tell which file is which camera, frame or column.
+    # File names are included because they decide which file is which camera, frame or column.
     files = [(file.uri.removeprefix(root), file.stamp, file.inode) for file in ref.files]
-    return hash_bytes(f"{settings} {ref.at} {files}{ref.notes}".encode())
+    return hash_bytes(f"{settings} {ref.at} {files}{ref.notes}{bool(ref.problem)}".encode())
 
 
 def _check_ids(refs: list[EpisodeRef], path: str) -> None:

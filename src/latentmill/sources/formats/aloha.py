@@ -4,8 +4,10 @@ from collections.abc import Iterator
 
 from latentmill.core.episode import Episode, EpisodeRef
 from latentmill.core.errors import EpisodeError
+from latentmill.sources import suffixes
 from latentmill.sources.columns import Defaults, Selection, is_image, last_part
-from latentmill.sources.readers.hdf5 import SUFFIXES, Hdf5File, layout_of
+from latentmill.sources.formats.hdf5_layout import layout_of
+from latentmill.sources.readers.hdf5 import Hdf5File
 from latentmill.sources.source import Source
 from latentmill.sources.tree import Tree, stem
 
@@ -22,17 +24,19 @@ class Aloha(Source):
         return layout_of(tree) == "aloha"
 
     def episodes(self, tree: Tree) -> Iterator[EpisodeRef]:
-        return (EpisodeRef(stem(name), (file,)) for name, file in tree.named(*SUFFIXES).items())
+        return (EpisodeRef(stem(name), (file,)) for name, file in tree.named(*suffixes.HDF5).items())
 
     def read(self, ref: EpisodeRef) -> Episode:
         file = Hdf5File(ref.files[0])
-        arrays = file.datasets(depth=2)
+        arrays, skipped = file.contents(depth=2)
         pictures = [key for key in arrays if key.startswith("observations/images") or is_image(arrays[key].shape)]
         defaults = Defaults(
             cameras={last_part(key): key for key in pictures if key.startswith("observations/images/")},
             actions={"actions": "action"},
             rewards=None,
             columns=[key for key in arrays if arrays[key].shape and key not in (*pictures, "compress_len")],
+            pictures=pictures,
+            skipped=skipped,
         )
         selection = Selection.of(self.spec, defaults, arrays, file.info.uri, EpisodeError)
-        return Episode({name: file.frames(key) for name, key in selection.cameras.items()}, selection.load(file.array))
+        return selection.episode({name: file.frames(key) for name, key in selection.cameras.items()}, file.array)

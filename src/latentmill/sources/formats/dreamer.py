@@ -1,4 +1,4 @@
-"""Dreamer's `.npz` files: an episode each from dreamerv3-torch, or linked chunks of a replay from dreamerv3."""
+"""Replay buffers in `.npz` files: the episodes of dreamerv3-torch and DrQ-v2, and the linked chunks of dreamerv3."""
 
 import posixpath
 import re
@@ -19,6 +19,7 @@ from latentmill.sources.tree import Tree, stem
 
 _EPISODE = re.compile(r"(.*/)?\d{8}T\w+-\w+-\d+\.npz")
 _CHUNK = re.compile(r"(.*/)?\d{8}T\w+-(?P<own>\w+)-(?P<next>\w+)-(?P<length>\d+)\.npz")
+_AGENT_STATE = "It is the agent's own state. Name it in `source.columns` to carry it."
 
 
 class DreamerEpisodes(Source):
@@ -30,7 +31,7 @@ class DreamerEpisodes(Source):
         names = sorted(tree.ending(".npz"))
         if any(map(_EPISODE.fullmatch, names)):
             return True
-        for name in () if DreamerChunks.recognises(tree) else names[:3]:  # renamed ones are known by their keys
+        for name in () if DreamerChunks.recognises(tree) else names[:3]:  # recognise renamed files by their keys
             with suppress(EpisodeError):
                 return {"image", "action", "discount"} <= read_arrays(tree.files[name], "", False).keys()
         return False
@@ -44,6 +45,24 @@ class DreamerEpisodes(Source):
         return assemble(self.spec, read_arrays(ref.files[0], "", self.spec.trust_pickle), ref.files[0].uri)
 
 
+class DrqEpisodes(DreamerEpisodes):
+    """DrQ-v2 and ExORL have other keys than Dreamer, and the same filler in row 0."""
+
+    looks_for = "DrQ-v2 episodes in .npz files"
+
+    @staticmethod
+    def recognises(tree: Tree) -> bool:
+        names = sorted(tree.ending(".npz"))
+        for name in () if any(map(_EPISODE.fullmatch, names)) or DreamerChunks.recognises(tree) else names[:3]:
+            with suppress(EpisodeError):
+                content = read_arrays(tree.files[name], "", False)
+                if "image" in content or not {"observation", "action", "reward", "discount"} <= content.keys():
+                    return False
+                has_frames = any(len(array.shape) == 4 for array in content.values())
+                return has_frames and not np.atleast_1d(load(content["action"]))[:1].any()
+        return False
+
+
 class DreamerChunks(Source):
     looks_for = "Dreamer replay chunks named <time>-<id>-<next id>-<length>.npz"
 
@@ -53,6 +72,7 @@ class DreamerChunks(Source):
 
     def episodes(self, tree: Tree) -> Iterator[EpisodeRef]:
         """An episode is named after the chunk and row where it starts. A chain may start or stop inside one."""
+        self.known_files.update(filter(_CHUNK.fullmatch, tree.files))  # including earlier, shorter saves of a chunk
         for names in _chains(tree):
             episode: EpisodeRef | None = None
             for name in names:
@@ -74,24 +94,27 @@ class DreamerChunks(Source):
     def read(self, ref: EpisodeRef) -> Episode:
         parts, (start,), left = [], ref.at, ref.frames or 0
         for file in ref.files:
-            own = {key: array[start : start + left] for key, array in self._content(file).items()}
-            parts.append(assemble(self.spec, own, file.uri))
+            content = self._content(file)
+            # Keys with a slash hold the agent's own state.
+            skipped = {key: _AGENT_STATE for key in content if "/" in key and key not in (self.spec.columns or ())}
+            own = {key: array[start : start + left] for key, array in content.items() if key not in skipped}
+            parts.append(assemble(self.spec, own, file.uri, skipped=skipped))
             start, left = 0, left - len(own["is_first"])
         cameras = {name: _joined([part.cameras[name] for part in parts]) for name in parts[0].cameras}
         columns = {key: np.concatenate([part.columns[key] for part in parts]) for key in parts[0].columns}
-        return Episode(cameras, columns)
+        return Episode(cameras, columns, unread=parts[0].unread)
 
     def _content(self, file: FileInfo) -> dict[str, Array]:
-        """Keys with a slash hold the agent's own state."""
         content = read_arrays(file, "", self.spec.trust_pickle)
         if "is_first" not in content:
-            raise EpisodeError(f"{file.uri} has no `is_first`, so its episodes cannot be told apart. Move it away.")
-        asked = self.spec.columns or ()
-        return {key: array for key, array in content.items() if array.shape and ("/" not in key or key in asked)}
+            raise EpisodeError(
+                f"{file.uri} has no `is_first`, so its episodes cannot be told apart. Move it elsewhere."
+            )
+        return {key: array for key, array in content.items() if array.shape}
 
 
 def _chains(tree: Tree) -> Iterator[list[str]]:
-    """Chunks in the order of their links. One that was saved again as it grew counts at its longest."""
+    """Follow the links between chunks. If a chunk was saved several times as it grew, the longest save is used."""
     matches = sorted(filter(None, map(_CHUNK.fullmatch, tree.ending(".npz"))), key=lambda match: int(match["length"]))
     chunks = {(posixpath.dirname(match.string), match["own"]): match for match in matches}
     successors = {(folder, match["next"]) for (folder, _), match in chunks.items()}

@@ -4,13 +4,14 @@ import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 
 from latentmill.core.episode import Episode, EpisodeRef
 from latentmill.core.errors import EpisodeError
 from latentmill.core.text import some
 from latentmill.core.uris import FileInfo, absolute
-from latentmill.sources.assemble import assemble, read_folder, wanted_files
+from latentmill.sources.assemble import FRAME_NAMES, assemble, read_folder, wanted_files
 from latentmill.sources.formats import minerl
 from latentmill.sources.readers import arrays, images
 from latentmill.sources.source import Source
@@ -18,7 +19,8 @@ from latentmill.sources.tree import Tree, stem
 
 _FRAME_FILES = ("frames.npy", "frames.pt")
 _FRAME_FOLDERS = ("frames", "images", "rgb")
-_WHOLE_FILE = -1  # as `at`, which otherwise says how many folders below the episode's its first file lies
+# For a folder, `EpisodeRef.at` is the depth of its first file below it. This value marks an episode that is one file.
+_WHOLE_FILE = -1
 
 
 class Episodes(Source):
@@ -34,7 +36,7 @@ class Episodes(Source):
         with_arrays = {posixpath.dirname(name) for name in tree.files if _is_array_of_an_episode(name)}
         owners = {posixpath.dirname(name): _owner(name, with_arrays) for name in tree.files if images.is_frame(name)}
         whole_files = [name for name in tree.ending(".pt") if posixpath.dirname(name) not in with_arrays]
-        if not (whole_files or with_arrays or owners):  # beside other episodes, an archive is just a stray file
+        if not (whole_files or with_arrays or owners):  # .npz files are episodes only if nothing else is
             whole_files = list(tree.ending(".npz"))
         yield from (EpisodeRef(stem(name), (tree.files[name],), at=(_WHOLE_FILE,)) for name in whole_files)
 
@@ -50,7 +52,12 @@ class Episodes(Source):
             pictures = [] if any(name.lower() in _FRAME_FILES for name in files) else filter(images.is_frame, files)
             used = [*sorted(wanted_files(files, self.spec)), *sorted(pictures)] or sorted(files)
             episode = folder or stem(posixpath.basename(absolute(self.spec.path)))
-            yield EpisodeRef(episode, tuple(files[name] for name in used), at=(used[0].count("/"),))
+            ref = EpisodeRef(episode, tuple(files[name] for name in used), at=(used[0].count("/"),))
+            if not any(map(self._may_hold_frames, used)):
+                where = posixpath.join(self.spec.path, folder).rstrip("/")
+                problem = f"{where} has no frames. It has: {some(used)}. Restore them, or set `source.cameras`."
+                ref = replace(ref, problem=problem, files_missing=True)
+            yield ref
 
     def read(self, ref: EpisodeRef) -> Episode:
         first = ref.files[0]
@@ -68,9 +75,15 @@ class Episodes(Source):
         pictures = {name: partial(images.frames_of, series) for name, series in cameras.items()}
         return assemble(self.spec, minerl.renamed(content), folder, pictures)
 
+    def _may_hold_frames(self, name: str) -> bool:
+        if images.is_frame(name) or name.split(".")[0].lower() in FRAME_NAMES:
+            return True
+        # Any .npz or .pt file may hold the array that the job names.
+        return any(key in name or not name.lower().endswith(".npy") for key in (self.spec.cameras or {}).values())
+
 
 def _is_array_of_an_episode(name: str) -> bool:
-    """Actions alone make an episode too, whose missing frames must not pass unseen."""
+    """A folder with only actions also counts as an episode, so that its missing frames are reported."""
     pattern = r"frames\.(npy|pt)|(action|reward)s?\.(npy|npz|pt)"
     return re.fullmatch(pattern, posixpath.basename(name).lower()) is not None
 

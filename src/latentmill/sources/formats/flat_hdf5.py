@@ -2,19 +2,19 @@
 
 from collections.abc import Iterator
 from contextlib import closing
-
-import h5py
+from itertools import pairwise
 
 from latentmill.config.job import SourceSpec
 from latentmill.core.episode import Episode, EpisodeRef
 from latentmill.core.errors import SourceError
 from latentmill.core.text import some
 from latentmill.core.uris import FileInfo
+from latentmill.sources import suffixes
 from latentmill.sources.columns import Defaults, Selection, is_image
 from latentmill.sources.damage import explained
+from latentmill.sources.formats.hdf5_layout import layout_of
 from latentmill.sources.limits import MAX_EPISODES
-from latentmill.sources.readers.hdf5 import SUFFIXES, Hdf5File, layout_of
-from latentmill.sources.readers.video import VIDEO_SUFFIXES
+from latentmill.sources.readers.hdf5 import Contents, Hdf5File
 from latentmill.sources.source import Source
 from latentmill.sources.tree import Tree, numbered
 
@@ -30,19 +30,19 @@ class FlatHdf5(Source):
 
     @staticmethod
     def recognises(tree: Tree) -> bool:
-        # A file of no known layout is taken for ours, to be told what it lacks, unless it only goes with videos.
+        # Also claim an unknown layout, so that the error says what it lacks. But beside videos it may be a side file.
         layout = layout_of(tree)
-        return layout == "flat" or (layout == "unknown" and not tree.ending(*VIDEO_SUFFIXES))
+        return layout == "flat" or (layout == "unknown" and not tree.ending(*suffixes.VIDEOS))
 
     def episodes(self, tree: Tree) -> Iterator[EpisodeRef]:
-        return tree.parts(tree.named(*SUFFIXES), self._refs)
+        return tree.parts(tree.named(*suffixes.HDF5), self._refs)
 
     def read(self, ref: EpisodeRef) -> Episode:
         file, selection = self._file(ref.files[0])
         offset, length = ref.at
         rows = range(offset, offset + length)
         cameras = {name: file.frames(key, rows) for name, key in selection.cameras.items()}
-        return Episode(cameras, selection.load(lambda key: file.array(key, rows)) if length else {})
+        return selection.episode(cameras, lambda key: file.array(key, rows)) if length else Episode(cameras)
 
     def close(self) -> None:
         self._open = None
@@ -50,35 +50,47 @@ class FlatHdf5(Source):
     def _file(self, info: FileInfo) -> tuple[Hdf5File, Selection]:
         if self._open is None or self._open[0].info != info:
             file = Hdf5File(info)
-            self._open = file, self._select(file.datasets(), info.uri)
+            self._open = file, self._select(file.contents(), info.uri)
         return self._open
 
-    def _select(self, arrays: dict[str, h5py.Dataset], uri: str) -> Selection:
+    def _select(self, contents: Contents, uri: str) -> Selection:
+        arrays = contents.arrays
         images = [key for key, array in arrays.items() if is_image(array.shape)]
         pixels = [key for key in arrays if key == "pixels" or (key.startswith("pixels") and key in images)]
         cameras = list(self.spec.cameras.values()) if self.spec.cameras else pixels or ["pixels"]
         rows = arrays[cameras[0]].shape[:1] if cameras[0] in arrays else None
+        others = [key for key in arrays if key not in (*_INDEX, *images) and arrays[key].shape]
+        uneven = {key: "It does not have a row for each frame." for key in others if arrays[key].shape[:1] != rows}
         defaults = Defaults(
             cameras={key: key for key in cameras},
             actions={"actions": "actions" if "actions" in arrays and "action" not in arrays else "action"},
             rewards=next((key for key in ("reward", "rewards") if key in arrays), None),
-            columns=[key for key in arrays if key not in (*_INDEX, *images) and arrays[key].shape[:1] == rows],
+            columns=[key for key in others if key not in uneven],
+            pictures=images,
+            skipped=contents.skipped | uneven,
         )
         return Selection.of(self.spec, defaults, arrays, uri, SourceError)
 
     def _refs(self, info: FileInfo) -> list[EpisodeRef]:
         with explained(info), closing(Hdf5File(info)) as file:
-            return numbered(info, self._checked_spans(file))
+            refs = numbered(info, self._checked_spans(file))
+        in_order = sorted((ref for ref in refs if ref.frames), key=lambda ref: ref.at)
+        if pairs := [f"{a.id} and {b.id}" for a, b in pairwise(in_order) if b.at[0] < sum(a.at)]:
+            self.warnings.append(
+                f"{info.uri}: the rows of episodes {some(pairs, 3)} overlap. Check `ep_offset` and `ep_len`."
+            )
+        return refs
 
     def _checked_spans(self, file: Hdf5File) -> list[tuple[int, int]]:
         """Each episode's first row and length, checked against every array that will be read."""
-        uri, arrays = file.info.uri, file.datasets()
+        uri, contents = file.info.uri, file.contents()
+        arrays = contents.arrays
         for key in _INDEX:
             if key not in arrays:
                 raise SourceError(
                     f"{uri} has no `{key}`, so its episodes cannot be told apart. It has: {some(file.root, 20)}. "
-                    "Add `ep_offset` and `ep_len`, with each episode's first row and length. Also looked for: "
-                    "robomimic's `data/demo_N`, and ALOHA's `observations/images`."
+                    "Add `ep_offset` and `ep_len`, with each episode's first row and length. Other HDF5 layouts are "
+                    "not supported, except robomimic's `data/demo_N` and ALOHA's `observations/images`."
                 )
             if arrays[key].ndim != 1 or arrays[key].dtype.kind not in "iu" or len(arrays[key]) > MAX_EPISODES:
                 raise SourceError(
@@ -89,7 +101,7 @@ class FlatHdf5(Source):
         if len(offsets) != len(lengths):
             raise SourceError(f"{uri} has {len(offsets)} offsets for {len(lengths)} lengths. Write the file again.")
 
-        selection = self._select(arrays, uri)
+        selection = self._select(contents, uri)
         used = [*selection.cameras.values(), *(key for keys in selection.columns.values() for key in keys)]
         sizes = {key: len(arrays[key]) if arrays[key].ndim else 0 for key in used}
         shortest = min(sizes, key=sizes.__getitem__)

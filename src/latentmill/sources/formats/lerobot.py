@@ -4,6 +4,7 @@ import json
 import math
 import posixpath
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -12,15 +13,19 @@ import pyarrow.parquet as pq
 from latentmill.config.job import SourceSpec
 from latentmill.core.episode import Camera, Episode, EpisodeRef
 from latentmill.core.errors import EpisodeError, SourceError
-from latentmill.core.text import count, some
+from latentmill.core.text import some
 from latentmill.core.uris import FileInfo
-from latentmill.sources.columns import Defaults, Selection, usual_actions
-from latentmill.sources.damage import explained
-from latentmill.sources.formats.lerobot_meta import INFO, Listed, Meta
+from latentmill.sources.columns import Defaults, Selection, unsupported_type, usual_actions
+from latentmill.sources.damage import explained, unsupported
+from latentmill.sources.formats.lerobot_meta import INFO, ListedEpisode, Meta, read_tasks
 from latentmill.sources.readers import images, tables, video
+from latentmill.sources.readers.timing import Timing
 from latentmill.sources.source import Source
 from latentmill.sources.tree import Tree
 from latentmill.storage import storage_of
+
+_DEPTH = "It is a depth map, and the encoders take colour. Name it in `source.cameras` to encode it as a grey picture."
+_SPARE = "The video has more frames than the episode has rows. Only those at the rows' timestamps are read."
 
 
 class LeRobot(Source):
@@ -38,25 +43,23 @@ class LeRobot(Source):
     def episodes(self, tree: Tree) -> Iterator[EpisodeRef]:
         for root in _roots(tree):
             meta = Meta(tree, root)
-            cameras = Defaults({key: key for key in meta.cameras}, {}, None, [])
-            chosen = self.spec.model_copy(update={"actions": None, "columns": None})
-            keys = Selection.of(chosen, cameras, meta.videos + meta.images, meta.file.uri, SourceError).cameras
-            refs = [self._ref(tree, meta, listed, dict(keys)) for listed in meta.episodes]
-            if self.spec.missing == "keep" and (gone := [ref.id for ref in refs if ref.problem]):
-                self.warnings.append(f"The files of {count(len(gone), 'listed episode')} are gone: {some(gone)}.")
-                refs = [ref for ref in refs if not ref.problem]
-            yield from refs
+            cameras = self._cameras(tree, meta)
             data = {name for name in tree.ending(".parquet") if name.startswith(posixpath.join(root, "data/"))}
-            if unlisted := data - {listed.data for listed in meta.episodes}:
-                self.warnings.append(f"No listed episode lies in {some(sorted(unlisted), 3)}, so it is not read.")
+            if unlisted := sorted(data - {listed.data for listed in meta.episodes}):
+                self.warnings.append(f"Not read: {some(unlisted, 3)}. {meta.episode_list} lists no episode there.")
+            self.known_files.update(
+                data, (name for name in tree.files if name.startswith(posixpath.join(root, "meta/")))
+            )
+            self.known_files.update(span.path for listed in meta.episodes for span in listed.videos.values())
+            yield from (self._ref(tree, meta, listed, cameras) for listed in meta.episodes)
 
     def read(self, ref: EpisodeRef) -> Episode:
         notes, data, (index,) = json.loads(ref.notes), ref.files[0], ref.at
-        table = self._table(data)
+        table = self._table(data, notes["pictures"])
         own = np.flatnonzero(table["episode_index"].to_numpy() == index)
         if len(own) != ref.frames or not len(own) or own[-1] - own[0] >= len(own):
             raise EpisodeError(
-                f"{data.uri} has {len(own)} rows for this episode, where meta lists {ref.frames} in one run. "
+                f"{data.uri} has {len(own)} rows for this episode, but meta lists {ref.frames} consecutive rows. "
                 "Copy the dataset again, or list the episode under `source.exclude`."
             )
         rows = range(own[0], own[-1] + 1)
@@ -64,48 +67,91 @@ class LeRobot(Source):
         def column(key: str) -> np.ndarray:
             return tables.to_numpy(table[key].slice(rows.start, len(rows)), f"{data.uri}: `{key}`")
 
-        names, videos = table.column_names, dict(zip(notes["videos"], ref.files[1:], strict=True))
+        names = [column.name for column in table.schema if tables.is_plain(column.type)]
+        skipped = {column.name: unsupported_type(column.type) for column in table.schema if column.name not in names}
         rewards = next((key for key in ("next.reward", "reward") if key in names), None)
-        defaults = Defaults(notes["cameras"], usual_actions(names), rewards, names)
+        defaults = Defaults(notes["cameras"], usual_actions(names), rewards, names, skipped=skipped)
         chosen = self.spec.model_copy(update={"cameras": None})
         selection = Selection.of(chosen, defaults, [*names, *notes["cameras"].values()], data.uri, EpisodeError)
+        videos, unread = dict(zip(notes["videos"], ref.files[1:], strict=False)), dict.fromkeys(notes["depth"], _DEPTH)
 
         def frames(key: str) -> Camera:
             if key not in videos:
                 return images.Pictures(len(rows), lambda: _pictures(data, key, rows))
-            start, stop = notes["videos"][key]
+            if "timestamp" not in names:
+                raise EpisodeError(f"{data.uri} has no `timestamp` column to match its rows to the video. Add one.")
+            start, stop, all_spans = notes["videos"][key]
             times = start + column("timestamp").astype(np.float64).reshape(-1)
-            return video.frames_at(videos[key], video.Timing(times, 1 / notes["fps"], (start, stop or math.inf)))
+            span = start, math.inf if stop is None else stop
+            camera, spare = video.frames_at(videos[key], Timing(times, 1 / notes["fps"], span, all_spans))
+            unread.update({f"spare frames of {key}": _SPARE} if spare else {})
+            return camera
 
+        task = notes["task"]
+        if len(ref.files) > 1 + len(videos) and "task_index" in names:  # the last file is then the table of tasks
+            texts, indices = read_tasks(ref.files[-1]), dict.fromkeys(column("task_index").ravel().tolist())
+            task = "; ".join(texts[number] for number in indices if number in texts) or None
+            if indices.keys() - texts.keys():
+                unread["task"] = f"{posixpath.basename(ref.files[-1].uri)} has no text for its `task_index`."
         cameras = {name: frames(key) for name, key in selection.cameras.items()}
-        return Episode(cameras, selection.load(column), notes["task"], notes["split"])
+        episode = selection.episode(cameras, column, task, notes["split"])
+        return replace(episode, unread={**episode.unread, **unread})
 
     def close(self) -> None:
         self._open = None
 
-    def _ref(self, tree: Tree, meta: Meta, listed: Listed, cameras: dict[str, str]) -> EpisodeRef:
-        """All that meta says of the episode is in its notes, so a change to another's entry leaves its stamp alone."""
+    def _cameras(self, tree: Tree, meta: Meta) -> dict[str, str]:
+        """The feature of each camera that the job reads."""
+        defaults = Defaults({key: key for key in meta.cameras}, {}, None, [])
+        chosen = self.spec.model_copy(update={"actions": None, "columns": None})
+        cameras = Selection.of(chosen, defaults, meta.videos + meta.images, meta.file.uri, SourceError).cameras
+        if not any(listed.data in tree.files for listed in meta.episodes) and tree.ending(".lance"):
+            raise SourceError(str(unsupported(self.spec.path, "it is a LeRobot dataset in Lance tables")))
+        filmed = {key for listed in meta.episodes for key, span in listed.videos.items() if span.path in tree.files}
+        absent = [key for key in cameras.values() if key in meta.videos and key not in filmed]
+        if 0 < len(absent) < len(cameras) and self.spec.missing == "remove":
+            raise SourceError(
+                f"{meta.file.uri} declares the camera `{absent[0]}`, but none of its videos exists. Download them, or "
+                f"set `source.cameras: [{', '.join(key for key in cameras.values() if key not in absent)}]`."
+            )
+        return dict(cameras)
+
+    def _ref(self, tree: Tree, meta: Meta, listed: ListedEpisode, cameras: dict[str, str]) -> EpisodeRef:
+        """The episode's metadata goes into its notes, so that an edit to another episode leaves its stamp unchanged."""
         videos = {key: listed.videos[key] for key in cameras.values() if key in listed.videos}
-        paths = [listed.data, *(path for path, _, _ in videos.values())]
+        paths = [listed.data, *(span.path for span in videos.values())]
         problem = None
         if absent := [posixpath.join(self.spec.path, path) for path in paths if path not in tree.files]:
             problem = (
                 f"It is listed with {listed.length} frames, but {len(absent)} of its {len(paths)} files are missing: "
                 f"{some(absent, 2)}. Download them, or list the episode under `source.exclude`."
             )
-        spans = {key: span for key, (_, *span) in videos.items()}
-        notes = {"cameras": cameras, "videos": spans, "fps": meta.fps, "task": listed.task, "split": listed.split}
+        elif span := next((span for span in videos.values() if span.overlaps is not None), None):
+            problem = (
+                f"The spans of episodes {listed.index} and {span.overlaps} overlap in {tree.files[span.path].uri}. "
+                "Correct `from_timestamp` and `to_timestamp`, or list the episode under `source.exclude`."
+            )
+        notes = {
+            "cameras": cameras,
+            "videos": {key: (span.start, span.stop, span.all_spans) for key, span in videos.items()},
+            "pictures": meta.images,
+            "depth": [] if self.spec.cameras else [key for key in meta.videos + meta.images if key not in meta.cameras],
+            "fps": meta.fps,
+            "task": listed.task,
+            "split": listed.split,
+        }
         files = tuple(tree.files[path] for path in paths if path in tree.files) or (meta.file,)
+        files += (meta.task_file,) if meta.task_file and not listed.task else ()
         name = posixpath.join(meta.root, str(listed.index))
-        return EpisodeRef(name, files, (listed.index,), listed.length, problem, json.dumps(notes))
+        return EpisodeRef(name, files, (listed.index,), listed.length, problem, json.dumps(notes), bool(absent))
 
-    def _table(self, info: FileInfo) -> pa.Table:
-        """Without its pictures."""
+    def _table(self, info: FileInfo, pictures: list[str]) -> pa.Table:
+        """Read a data file, except for the columns of `pictures`. The last file is kept for the next episode."""
         if (opened := self._open) is None or opened[0] != info:
             with explained(info), storage_of(info.uri).open(info.uri) as stream:
                 file = pq.ParquetFile(stream)
-                plain = [column.name for column in file.schema_arrow if tables.is_plain(column.type)]
-                self._open = opened = info, file.read(plain, use_threads=False)
+                names = [name for name in file.schema_arrow.names if name not in pictures]
+                self._open = opened = info, tables.read_columns(file, info, names)
         return opened[1]
 
 
@@ -122,7 +168,7 @@ def _pictures(info: FileInfo, key: str, rows: range) -> Iterator[tuple[FileInfo,
         for batch in file.iter_batches(32, groups, [key], use_threads=False):
             for cell in batch[key][max(0, rows.start - position) : rows.stop - position].to_pylist():
                 if not (cell and cell["bytes"]):
-                    raise EpisodeError(f"{info.uri}: `{key}` holds paths, and no pictures. Save it with them embedded.")
+                    raise EpisodeError(f"{info.uri}: `{key}` holds paths instead of pictures. Embed the pictures.")
                 yield info, cell["bytes"]
             if (position := position + len(batch)) >= rows.stop:
                 return

@@ -1,12 +1,17 @@
-"""The `meta` folder of a LeRobot dataset: which episodes it lists, and where their rows and frames lie."""
+"""Read the `meta` folder of a LeRobot dataset: its episodes, their tasks, and the files that hold them."""
 
 import posixpath
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from latentmill.core.errors import EpisodeError, SourceError, describe
+from latentmill.core.uris import FileInfo
+from latentmill.sources.damage import explained
+from latentmill.sources.formats.lerobot_spans import VideoSpan, check_spans
 from latentmill.sources.readers.tables import read_json, read_parquet
 from latentmill.sources.tree import Tree
 
@@ -14,13 +19,13 @@ INFO = "meta/info.json"
 
 
 @dataclass(frozen=True)
-class Listed:
+class ListedEpisode:
     index: int
     length: int
     task: str | None
     split: str | None
-    data: str  # paths below the source
-    videos: dict[str, tuple[str, float, float | None]]  # camera: path, and its span of seconds there
+    data: str  # the path of its Parquet file, below the source
+    videos: dict[str, VideoSpan]  # by camera
 
 
 class Meta:
@@ -29,37 +34,44 @@ class Meta:
     def __init__(self, tree: Tree, root: str) -> None:
         self.root, self._tree = root, tree
         self.file = tree.files[posixpath.join(root, INFO)]
+        task_files = (tree.files.get(posixpath.join(root, "meta", name)) for name in ("tasks.parquet", "tasks.jsonl"))
+        self.task_file = next(filter(None, task_files), None)
         try:
             self._info = read_json(self.file)
             if not re.fullmatch(r"v(2|3)\.\d+", version := str(self._info["codebase_version"])):
-                raise SourceError(f"{self.file.uri} is LeRobot {version}. Convert it to v2.0, v2.1 or v3.0.")
+                raise SourceError(
+                    f"{self.file.uri} is LeRobot {version}, which is not supported. Convert it to v2.0, v2.1 or v3.0."
+                )
             self.fps = float(self._info["fps"])
             features = self._info["features"]
             self.videos, self.images = ([k for k, f in features.items() if f["dtype"] == d] for d in ("video", "image"))
             self.cameras = [
                 key for key in features if key in self.videos + self.images and not _is_depth(features[key])
             ]
-            self.episodes = list(self._packed() if version.startswith("v3") else self._one_by_one())
+            is_v3 = version.startswith("v3")
+            self.episode_list = posixpath.join(root, "meta/episodes/" if is_v3 else "meta/episodes.jsonl")
+            self.episodes = list(self._v3_episodes() if is_v3 else self._v2_episodes())
+            if is_v3:
+                self._check_shared_videos()
         except EpisodeError as error:
             raise SourceError(str(error)) from None
-        except (LookupError, TypeError, ValueError, AttributeError) as error:
+        except (LookupError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
             cause = f"{error} is missing" if isinstance(error, KeyError) else describe(error)
             raise SourceError(f"{posixpath.dirname(self.file.uri)} is not valid: {cause}. Copy it again.") from None
 
-    def _one_by_one(self) -> Iterator[Listed]:
-        for row in read_json(self._tree.files[posixpath.join(self.root, "meta/episodes.jsonl")]):
+    def _v2_episodes(self) -> Iterator[ListedEpisode]:
+        for row in read_json(self._tree.files[self.episode_list]):
             place = {
                 "episode_index": row["episode_index"],
                 "episode_chunk": row["episode_index"] // self._info["chunks_size"],
             }
-            videos = {key: (self._path("video_path", video_key=key, **place), 0.0, None) for key in self.videos}
+            videos = {key: (self._path("video_path", video_key=key, **place),) for key in self.videos}
             yield self._listed(row, self._path("data_path", **place), videos)
 
-    def _packed(self) -> Iterator[Listed]:
-        folder = posixpath.join(self.root, "meta/episodes/")
-        files = [file for name, file in self._tree.ending(".parquet").items() if name.startswith(folder)]
+    def _v3_episodes(self) -> Iterator[ListedEpisode]:
+        files = [file for name, file in self._tree.ending(".parquet").items() if name.startswith(self.episode_list)]
         if not files:
-            raise KeyError(folder)
+            raise KeyError(self.episode_list)
         for row in (row for file in files for row in read_parquet(file, skip="stats/").to_pylist()):
             videos = {
                 key: (
@@ -71,15 +83,36 @@ class Meta:
             }
             yield self._listed(row, self._path("data_path", **_file_of(row, "data")), videos)
 
-    def _listed(self, row: dict[str, Any], data: str, videos: dict[str, Any]) -> Listed:
+    def _listed(self, row: dict[str, Any], data: str, videos: dict[str, Any]) -> ListedEpisode:
         index, tasks = int(row["episode_index"]), row.get("tasks") or []
         spans = ((name, re.fullmatch(r"(\d+):(\d+)", str(span))) for name, span in self._info.get("splits", {}).items())
         split = next((name for name, span in spans if span and int(span[1]) <= index < int(span[2])), None)
         task = tasks if isinstance(tasks, str) else "; ".join(map(str, tasks))
-        return Listed(index, int(row["length"]), task or None, split, data, videos)
+        length = int(row["length"])
+        video_spans = {key: VideoSpan(index, length, *place) for key, place in videos.items()}
+        return ListedEpisode(index, length, task or None, split, data, video_spans)
+
+    def _check_shared_videos(self) -> None:
+        by_file = defaultdict(list)
+        for episode in self.episodes:
+            for span in episode.videos.values():
+                by_file[span.path].append(span)
+        for spans in by_file.values():
+            check_spans(spans, 1 / self.fps)
 
     def _path(self, template: str, **values: Any) -> str:
         return posixpath.join(self.root, self._info[template].format(**values))
+
+
+@lru_cache(4)
+def read_tasks(file: FileInfo) -> dict[int, str]:
+    """The text of each `task_index`. In Parquet the text is a pandas index, which may have no name."""
+    rows = read_parquet(file).to_pylist() if file.uri.endswith(".parquet") else read_json(file)
+    with explained(file):
+        texts = (
+            (row.get("task_index", n), row.get("task", row.get("__index_level_0__"))) for n, row in enumerate(rows)
+        )
+        return {index: text for index, text in texts if isinstance(text, str)}
 
 
 def _file_of(row: dict[str, Any], prefix: str) -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""MineRL's conventions, which its videos and the folders extracted from them share."""
+"""MineRL's conventions. They apply to its videos, and to folders of frames extracted from them."""
 
 import re
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from latentmill.sources.readers.arrays import Array
 
 
 def steps(content: Mapping[str, Array]) -> int | None:
-    """The S steps of a MineRL episode. Its video starts early, and only the last S + 1 frames count."""
+    """The number of steps S, or None if this is not MineRL. The episode is the last S + 1 frames of its video."""
     controls = [array for name, array in content.items() if re.match(r"(actions\.)?action\$", name)]
     rewards = [content[name] for name in ("reward", "rewards") if name in content]
     lengths = {array.shape[:1] for array in (*controls, *rewards)}

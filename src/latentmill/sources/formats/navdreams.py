@@ -35,7 +35,7 @@ class NavDreams(Source):
     def read(self, ref: EpisodeRef) -> Episode:
         info, (start, length) = ref.files[0], ref.at
         if self._open is None or self._open[0] != info:
-            # A compressed array cannot be entered in the middle, so it is read once for all its episodes.
+            # A compressed array can only be read from its start, so it is loaded once for all its episodes.
             self._open = info, {key: load(array) for key, array in self._content(info).items() if array.shape}
         own = {key: values[start : start + length] for key, values in self._open[1].items()}
         return assemble(self.spec, own, info.uri, also_carried=("labels", "depths"))
@@ -56,6 +56,6 @@ class NavDreams(Source):
 
     def _refs(self, info: FileInfo) -> list[EpisodeRef]:
         dones = load(self._content(info)["dones"])
-        # The file's end closes an episode too, whatever the flag says.
+        # The last episode ends with the file, even if its `dones` is false.
         ends = sorted({0, *(np.flatnonzero(dones) + 1).tolist(), len(dones)})
         return numbered(info, ((start, stop - start) for start, stop in pairwise(ends)))

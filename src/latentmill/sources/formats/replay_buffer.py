@@ -3,7 +3,9 @@
 import json
 import posixpath
 import re
+from collections import Counter, defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
@@ -12,11 +14,14 @@ import numpy as np
 from latentmill.config.job import SourceSpec
 from latentmill.core.episode import Camera, Episode, EpisodeRef, role_of
 from latentmill.core.errors import EpisodeError, SourceError
-from latentmill.core.text import some
+from latentmill.core.text import count, some
 from latentmill.core.uris import FileInfo
+from latentmill.sources import suffixes
 from latentmill.sources.columns import REWARDS, Defaults, Selection, is_image, usual_actions
-from latentmill.sources.limits import MAX_EPISODES
+from latentmill.sources.damage import ColumnError
+from latentmill.sources.limits import MAX_EPISODES, check_size
 from latentmill.sources.readers import video
+from latentmill.sources.readers.timing import Timing
 from latentmill.sources.source import Source
 from latentmill.sources.tree import Tree, stem
 
@@ -25,6 +30,8 @@ if TYPE_CHECKING:
 
 _METADATA = (".zarray", "zarr.json")
 _ENDS = re.compile(r"((?:.*/)?)meta/episode_ends/")
+_MAX_ABSENT_CHUNKS = 1_000_000  # an array that lacks more than this has a wrong shape
+_ABSENT = "Some of its chunks are absent. They may never have been written, or hold only the fill value."
 
 
 class ReplayBuffer(Source):
@@ -32,7 +39,7 @@ class ReplayBuffer(Source):
 
     def __init__(self, spec: SourceSpec) -> None:
         super().__init__(spec)
-        self._arrays: dict[FileInfo, ZarrArray] = {}
+        self._arrays: dict[tuple[FileInfo, bool], ZarrArray] = {}
 
     @staticmethod
     def recognises(tree: Tree) -> bool:
@@ -49,27 +56,27 @@ class ReplayBuffer(Source):
     def read(self, ref: EpisodeRef) -> Episode:
         notes, rows = json.loads(ref.notes), range(ref.at[0], sum(ref.at))
         files = dict(zip(notes["keys"], ref.files, strict=False))
-        selection = Selection(notes["cameras"], notes["columns"])
+        selection = Selection(**notes["selection"])
         cameras: dict[str, Camera] = {}
         for name, key in selection.cameras.items():
             if files[key].uri.endswith(_METADATA):
                 cameras[name] = self.array(files[key]).rows.frames(rows)
-            else:  # a real robot's video runs faster than its rows, whose even step picks the frames
+            else:  # a real robot's video has more frames than rows, so take one for each step of `timestamp`
                 steps = np.diff(self.array(files["timestamp"]).rows.array(rows))
                 step = float(np.median(steps)) if len(steps) else 1
-                cameras[name] = video.frames_at(files[key], video.Timing(np.arange(len(rows)) * step, step))
-        return Episode(cameras, selection.load(lambda key: self.array(files[key]).rows.array(rows)))
+                cameras[name], _ = video.frames_at(files[key], Timing(np.arange(len(rows)) * step, step))
+        return selection.episode(cameras, lambda key: self.array(files[key], key in notes["sparse"]).rows.array(rows))
 
-    def array(self, metadata: FileInfo) -> "ZarrArray":
+    def array(self, metadata: FileInfo, may_be_sparse: bool = False) -> "ZarrArray":
         from latentmill.sources.readers.zarr_arrays import ZarrArray
 
-        if metadata not in self._arrays:
-            self._arrays = dict(list(self._arrays.items())[-64:]) | {metadata: ZarrArray(metadata)}
-        return self._arrays[metadata]
+        if (key := (metadata, may_be_sparse)) not in self._arrays:
+            self._arrays = dict(list(self._arrays.items())[-64:]) | {key: ZarrArray(*key)}
+        return self._arrays[key]
 
 
 class _Buffer:
-    """One group's listing. An episode's files are the chunks that it lies in, so others may change without it."""
+    """Lists one Zarr group. Each episode lists only its own chunks, so a change to other chunks leaves it unchanged."""
 
     def __init__(self, source: ReplayBuffer, tree: Tree, root: str) -> None:
         self._source, self._tree, self._root = source, tree, root
@@ -79,46 +86,95 @@ class _Buffer:
         if ends is None:
             raise EpisodeError(f"{self._where} lacks its .zarray files. Copy it again, with its hidden files.")
         self._ends = source.array(ends)
-        self._arrays = {
-            folder.removeprefix(f"{root}data/"): source.array(file)
-            for folder, file in described.items()
-            if folder.startswith(f"{root}data/") and not any(other.startswith(f"{folder}/") for other in described)
-        }
+        self._arrays: dict[str, ZarrArray] = {}
+        self._unsupported: dict[str, ColumnError] = {}
+        for folder, file in described.items():
+            if folder.startswith(f"{root}data/") and not any(other.startswith(f"{folder}/") for other in described):
+                try:
+                    self._arrays[folder.removeprefix(f"{root}data/")] = source.array(file)
+                except ColumnError as error:
+                    self._unsupported[folder.removeprefix(f"{root}data/")] = error
+        own = (f"{root}data/", f"{root}meta/", f"{root}zarr.json")
+        source.known_files.update(name for name in tree.files if name.startswith(own))
         beside = posixpath.join(posixpath.dirname(root.rstrip("/")), "videos/")
-        found = tree.ending(*video.VIDEO_SUFFIXES).items() if "timestamp" in self._arrays else ()
+        found = tree.ending(*suffixes.VIDEOS).items() if "timestamp" in self._arrays else ()
         self._videos = {stem(name).removeprefix(beside): file for name, file in found if name.startswith(beside)}
 
     def refs(self, prefix: str) -> Iterator[EpisodeRef]:
         selection = self._select()
         keys = [*selection.cameras.values(), *(key for keys in selection.columns.values() for key in keys)]
         keys = list(dict.fromkeys(keys + ["timestamp"] * bool(self._videos)))
-        notes = json.dumps({"keys": keys, "cameras": selection.cameras, "columns": selection.columns})
-        # Zarr does not store a chunk that is all zeros. That is natural for flags and rewards, and for nothing else.
-        sparse = {
-            key
-            for name, parts in selection.columns.items()
-            for key in parts
-            if role_of(name) == "rewards" or (role_of(name) == "column" and self._arrays[key].dtype.kind != "f")
-        }
-        for index, (start, stop) in enumerate(pairwise(self._checked_ends(keys))):
-            heads, chunks, absent = [], [], []
-            for key in keys:
-                if key not in self._arrays:
-                    heads.append(self._videos.get(f"{index}/{key}") or self._ends.metadata)
-                    absent += [] if f"{index}/{key}" in self._videos else [f"videos/{index}/{key}.mp4"]
-                    continue
-                heads.append(self._arrays[key].metadata)
-                for name in self._arrays[key].chunk_names(range(start, stop)):
-                    if file := self._tree.files.get(f"{self._root}data/{key}/{name}"):
-                        chunks.append(file)
-                    elif key not in sparse:
-                        absent.append(f"data/{key}/{name}")
+        sparse, ends = self._sparse_keys(selection), self._checked_ends(keys)
+        self._check_sizes(selection, ends)
+        filled: Counter[str] = Counter()
+        for index, (start, stop) in enumerate(pairwise(ends)):
+            heads, chunks, absent = self._files(keys, index, range(start, stop))
+            filled.update(absent.keys() & sparse)
+            dropped = {name: key for name in selection.optional if (key := selection.columns[name][0]) in absent}
+            dropped = {name: key for name, key in dropped.items() if key not in sparse}
+            own = replace(
+                selection,
+                columns={name: parts for name, parts in selection.columns.items() if name not in dropped},
+                unread={**selection.unread, **dict.fromkeys(dropped.values(), _ABSENT)},
+            )
+            missing = [name for key in absent if key not in (*sparse, *dropped.values()) for name in absent[key]]
             problem = (
-                f"{self._where} lacks {len(absent)} of this episode's {len(absent) + len(chunks)} chunks and videos, "
-                f"which would read as black frames or zeros: {some(absent, 3)}. Copy it again."
+                f"{self._where} lacks {len(missing)} of this episode's {len(missing) + len(chunks)} chunks and videos, "
+                f"which would read as black frames or zeros: {some(missing, 3)}. Copy it again. If they really hold "
+                "only zeros, save the array with `write_empty_chunks`."
             )
             name, rows = posixpath.join(prefix, str(index)), stop - start
-            yield EpisodeRef(name, (*heads, *chunks), (start, rows), rows, problem if absent else None, notes)
+            notes = json.dumps({"keys": keys, "sparse": sparse, "selection": vars(own)})
+            yield EpisodeRef(
+                name, (*heads, *chunks), (start, rows), rows, problem if missing else None, notes, bool(missing)
+            )
+        for key, episodes in sorted(filled.items()):
+            self._source.warnings.append(
+                f"{self._where}: `{key}` has absent chunks in {count(episodes, 'episode')}, which are read as its fill "
+                f"value, {self._arrays[key].fill_value}. That is right unless the copy or the recording is incomplete."
+            )
+
+    def _files(
+        self, keys: list[str], index: int, rows: range
+    ) -> tuple[list[FileInfo], list[FileInfo], dict[str, list[str]]]:
+        """An episode's metadata file or video for each key, its chunk files, and each key's absent files."""
+        heads, chunks, absent = [], [], defaultdict(list)
+        for key in keys:
+            if key not in self._arrays:
+                heads.append(self._videos.get(f"{index}/{key}") or self._ends.metadata)
+                if f"{index}/{key}" not in self._videos:
+                    absent[key].append(f"videos/{index}/{key}.mp4")
+                continue
+            heads.append(self._arrays[key].metadata)
+            for name in self._arrays[key].file_names(rows):
+                if file := self._tree.files.get(f"{self._root}data/{key}/{name}"):
+                    chunks.append(file)
+                else:
+                    absent[key].append(f"data/{key}/{name}")
+        return heads, chunks, dict(absent)
+
+    def _sparse_keys(self, selection: Selection) -> list[str]:
+        """The arrays whose absent chunks are read as the fill value: rewards, and columns of integers or flags.
+
+        By default zarr does not store a chunk that holds only the fill value, and that is common in these arrays.
+        """
+        return [
+            key
+            for name, (key, *_) in selection.columns.items()
+            if role_of(name) == "rewards" or (role_of(name) == "column" and self._arrays[key].dtype.kind != "f")
+            if self._arrays[key].fill_value is not None
+        ]
+
+    def _check_sizes(self, selection: Selection, ends: list[int]) -> None:
+        stored = sum(file.size for name, file in self._tree.files.items() if name.startswith(self._root))
+        longest = max((stop - start for start, stop in pairwise(ends)), default=0)
+        columns = {key for parts in selection.columns.values() for key in parts}
+        for key in self._arrays.keys() & {*columns, *selection.cameras.values()}:
+            array = self._arrays[key]
+            rows_in_memory = max(array.rows.chunk_rows, longest if key in columns else 0)
+            check_size(rows_in_memory * array.rows.row_bytes, array.uri, stored)
+            if (files := array.file_count(range(ends[-1]))) > len(self._tree.files) + _MAX_ABSENT_CHUNKS:
+                raise EpisodeError(f"{array.uri} claims {files:,} chunks, far more than exist. Check its shape.")
 
     def _select(self) -> Selection:
         arrays = {key: array for key, array in self._arrays.items() if array.shape}
@@ -129,15 +185,23 @@ class _Buffer:
             actions=usual_actions(sorted(arrays)),
             rewards=next((key for key in REWARDS if key in arrays), None),
             columns=sorted(arrays.keys() - pictures),
+            pictures=sorted(pictures),
+            skipped={key: error.summary for key, error in self._unsupported.items()},
         )
+        if self._unsupported and not defaults.cameras:
+            raise next(iter(self._unsupported.values()))
         return Selection.of(self._source.spec, defaults, [*arrays, *filmed], f"{self._where}/data", SourceError)
 
     def _checked_ends(self, keys: list[str]) -> list[int]:
         if len(self._ends.shape) != 1 or self._ends.dtype.kind not in "iu" or self._ends.shape[0] > MAX_EPISODES:
-            raise EpisodeError(f"{self._ends.uri} is {self._ends.dtype} {self._ends.shape}. Store one integer each.")
+            raise EpisodeError(
+                f"{self._ends.uri} is {self._ends.dtype} {self._ends.shape}. Store one integer for each episode."
+            )
         ends = [0, *self._ends.rows.array(range(self._ends.shape[0])).tolist()]
         if any(stop <= start for start, stop in pairwise(ends)):
-            raise EpisodeError(f"{self._ends.uri} does not rise, as when one of its chunks is missing. Copy it again.")
+            raise EpisodeError(
+                f"{self._ends.uri} is not increasing, so one of its chunks may be missing. Copy it again."
+            )
         for key in self._arrays.keys() & keys:
             if (rows := self._arrays[key].shape[0]) < ends[-1]:
                 raise EpisodeError(f"{self._arrays[key].uri} has {rows} rows, but the episodes end at {ends[-1]}.")

@@ -1,5 +1,6 @@
 """RLDS datasets as TFDS stores them: one record for each episode, with its steps flattened."""
 
+import math
 import posixpath
 import zlib
 from collections.abc import Iterator
@@ -14,8 +15,8 @@ from latentmill.core.episode import Camera, Episode, EpisodeRef
 from latentmill.core.errors import EpisodeError, SourceError
 from latentmill.core.uris import FileInfo
 from latentmill.sources.columns import Defaults, Selection, is_image, last_part, usual_actions
-from latentmill.sources.damage import damaged, explained
-from latentmill.sources.limits import MAX_ARRAY_BYTES
+from latentmill.sources.damage import damaged, explained, unsupported
+from latentmill.sources.limits import check_size
 from latentmill.sources.readers import arrays, images, tfrecord
 from latentmill.sources.readers.tables import read_json
 from latentmill.sources.readers.tfrecord import Feature, Span
@@ -26,13 +27,15 @@ from latentmill.storage.base import CONCURRENT_REQUESTS
 
 _INFO = "dataset_info.json"
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
+_MAX_RECORDS = 1_000_000  # in one shard
+_NO_FIXED_SHAPE = "It is a nested sequence or has no fixed shape, which is not supported."
 
 
 @dataclass(frozen=True)
 class _Leaf:
     """One step's value, as features.json describes it."""
 
-    kind: str  # tensor, image or text
+    kind: str  # tensor, image, text, classLabel, or `unsupported`
     shape: tuple[int, ...]
     dtype: str
     encoding: str
@@ -56,7 +59,8 @@ class Rlds(Source):
             info, described = (tree.files.get(posixpath.join(folder, name)) for name in (_INFO, "features.json"))
             if not (info and described):
                 where = posixpath.join(self.spec.path, folder).rstrip("/")
-                raise SourceError(f"{where}: RLDS shards need {_INFO} and features.json. Name the folder with all.")
+                raise SourceError(f"{where}: RLDS shards need {_INFO} and features.json. Put them beside the shards.")
+            self.known_files.update(name for name in tree.ending(".json", ".txt") if posixpath.dirname(name) == folder)
             with ThreadPoolExecutor(CONCURRENT_REQUESTS) as pool:
                 for refs in pool.map(partial(_records, tree, described), self._shards(tree, folder, info)):
                     yield from refs
@@ -65,18 +69,21 @@ class Rlds(Source):
         shard, leaves = ref.files[0], _step_leaves(ref.files[1])
         with explained(shard), storage_of(shard.uri).open(shard.uri) as file:
             found = tfrecord.features(file, Span(*ref.at))
-            steps = {key: found[f"steps/{key}"] for key in leaves if f"steps/{key}" in found}
+            skipped = {key: _NO_FIXED_SHAPE for key, leaf in leaves.items() if leaf.kind == "unsupported"}
+            steps = {key: found[f"steps/{key}"] for key in leaves if f"steps/{key}" in found and key not in skipped}
             seen = [key for key in steps if leaves[key].is_picture and leaves[key].shape[-1:] == (3,)]
             defaults = Defaults(
                 cameras={last_part(key): key for key in sorted(seen) if leaves[key].dtype == "uint8"},
                 actions=usual_actions(sorted(steps)),
                 rewards="reward" if "reward" in steps else None,
                 columns=sorted(key for key in steps if not leaves[key].is_picture),
+                pictures=[key for key in steps if leaves[key].is_picture],
+                skipped=skipped,
             )
             selection = Selection.of(self.spec, defaults, steps, shard.uri, EpisodeError)
 
             def values(key: str) -> np.ndarray:
-                return _values(file, steps[key], leaves[key])
+                return _values(file, steps[key], leaves[key], shard, key)
 
             def frames(key: str) -> Camera:
                 if leaves[key].kind != "image":
@@ -86,15 +93,17 @@ class Rlds(Source):
             texts = (values(key) for key in steps if key.endswith("language_instruction") and not leaves[key].shape)
             task = next((str(text[0]) for text in texts if text.dtype.kind == "U" and len(text)), None)
             cameras = {name: frames(key) for name, key in selection.cameras.items()}
-            return Episode(cameras, selection.load(values), task or None, ref.notes)
+            return selection.episode(cameras, values, task or None, ref.notes)
 
     def _shards(self, tree: Tree, folder: str, info: FileInfo) -> Iterator[tuple[str, str, int]]:
-        """Each shard's path, its split, and the episodes that it is said to hold."""
+        """Each shard's path, its split, and the number of episodes that dataset_info.json gives for it."""
         try:
             with explained(info):
                 described = read_json(info)
                 for split in described["splits"]:
                     lengths, words = split["shardLengths"], {"DATASET": described["name"], "SPLIT": split["name"]}
+                    if (most := max(map(int, lengths), default=0)) > _MAX_RECORDS:
+                        raise EpisodeError(f"{info.uri} claims {most:,} episodes in one shard. Check `shardLengths`.")
                     name = partial(split.get("filepathTemplate", _TEMPLATE).format, FILEFORMAT="tfrecord", **words)
                     numbers = (f"{n:05d}" for n in range(len(lengths)))
                     names = (name(SHARD_X_OF_Y=f"{n}-of-{len(lengths):05d}", SHARD_INDEX=n) for n in numbers)
@@ -108,7 +117,7 @@ class Rlds(Source):
 
 
 def _records(tree: Tree, described: FileInfo, shard: tuple[str, str, int]) -> list[EpisodeRef]:
-    """Hop from record to record. Those that are listed and not found are failures."""
+    """List a shard's records by reading their headers. Each expected record that is absent is a failed episode."""
     path, split, listed = shard
     refs: list[EpisodeRef] = []
     info, position = tree.files.get(path), 0
@@ -126,35 +135,41 @@ def _records(tree: Tree, described: FileInfo, shard: tuple[str, str, int]) -> li
     expected = max(listed, len(refs) + bool(info and position < info.size))
     if info and len(refs) < expected:
         problem = str(damaged(info, f"it holds {len(refs)} whole records of {expected}"))
-    return refs + [EpisodeRef(f"{path}/{n}", (info or described,), problem=problem) for n in range(len(refs), expected)]
+    absent = partial(EpisodeRef, files=(info or described,), problem=problem, files_missing=info is None)
+    return refs + [absent(f"{path}/{number}") for number in range(len(refs), expected)]
 
 
 @lru_cache(8)
 def _step_leaves(described: FileInfo) -> dict[str, _Leaf]:
     with explained(described):
-        steps = read_json(described)["featuresDict"]["features"]["steps"]
+        steps = read_json(described).get("featuresDict", {}).get("features", {}).get("steps")
+        if steps is None:
+            raise unsupported(described.uri, "it describes no `steps`, so this dataset is not RLDS")
         return dict(_leaves((steps.get("sequence") or steps["dataset"])["feature"], ""))
 
 
 def _leaves(node: dict[str, Any], name: str) -> Iterator[tuple[str, _Leaf]]:
-    """Nested sequences have no fixed shape, and are left out."""
+    if not node.keys() & {"featuresDict", "tensor", "image", "text", "classLabel"}:
+        yield name, _Leaf("unsupported", (), "", "")
     for key, child in node.get("featuresDict", {}).get("features", {}).items():
         yield from _leaves(child, posixpath.join(name, key))
     for kind in node.keys() & {"tensor", "image", "text", "classLabel"}:
         shape = tuple(int(side) for side in node[kind].get("shape", {}).get("dimensions", ()))
         dtype = node[kind].get("dtype", "string" if kind == "text" else "int64")
-        if kind == "image" or min(shape, default=0) >= 0:
-            yield name, _Leaf(kind, shape, dtype, node[kind].get("encoding", "none"))
+        is_fixed = kind == "image" or min(shape, default=0) >= 0
+        yield name, _Leaf(kind if is_fixed else "unsupported", shape, dtype, node[kind].get("encoding", "none"))
 
 
-def _values(file: BinaryIO, feature: Feature, leaf: _Leaf) -> np.ndarray:
+def _values(file: BinaryIO, feature: Feature, leaf: _Leaf, shard: FileInfo, key: str) -> np.ndarray:
     if feature.kind != tfrecord.BYTES:
         return tfrecord.numbers(file, feature).astype(leaf.dtype).reshape(-1, *leaf.shape)
     parts = [span.read(file) for span in feature.values]
     if leaf.dtype == "string":
         return np.array([part.decode(errors="backslashreplace") for part in parts], str).reshape(-1, *leaf.shape)
     if leaf.encoding == "zlib":
-        parts = [zlib.decompressobj().decompress(part, MAX_ARRAY_BYTES // len(parts)) for part in parts]
+        step_bytes = math.prod(leaf.shape) * np.dtype(leaf.dtype).itemsize
+        check_size(step_bytes * len(parts), f"{shard.uri}: `{key}`", shard.size)
+        parts = [zlib.decompressobj().decompress(part, step_bytes + 1) for part in parts]
     return np.frombuffer(b"".join(parts), leaf.dtype).reshape(len(parts), *leaf.shape)
 
 

@@ -11,9 +11,11 @@ from latentmill.core.episode import Episode, EpisodeRef
 from latentmill.core.errors import EpisodeError
 from latentmill.core.text import natural_key
 from latentmill.core.uris import FileInfo
+from latentmill.sources import suffixes
 from latentmill.sources.columns import Defaults, Selection, is_image, last_part
 from latentmill.sources.damage import explained
-from latentmill.sources.readers.hdf5 import SUFFIXES, Hdf5File, layout_of
+from latentmill.sources.formats.hdf5_layout import layout_of
+from latentmill.sources.readers.hdf5 import Hdf5File
 from latentmill.sources.source import Source
 from latentmill.sources.tree import Tree
 
@@ -30,31 +32,35 @@ class Robomimic(Source):
         return layout_of(tree) == "robomimic"
 
     def episodes(self, tree: Tree) -> Iterator[EpisodeRef]:
-        return tree.parts(tree.named(*SUFFIXES), _demos)
+        return tree.parts(tree.named(*suffixes.HDF5), _demos)
 
     def read(self, ref: EpisodeRef) -> Episode:
         if self._open is None or self._open.info != ref.files[0]:
             self._open = Hdf5File(ref.files[0])
         file, demo = self._open, f"data/{last_part(ref.id)}"
-        file.forget_rows()
-        arrays = file.datasets(demo, depth=1)
+        file.drop_readers()
+        arrays, skipped = file.contents(demo, depth=1)
+        if any(key.startswith("next_obs/") for key in arrays):
+            skipped["next_obs"] = "It repeats `obs` one step later. Name its arrays in `source.columns` to carry them."
         images = [key for key, array in arrays.items() if is_image(array.shape)]
         defaults = Defaults(
             cameras={last_part(key): key for key in images if key.startswith("obs/") and arrays[key].dtype == "u1"},
             actions={"actions": "actions"},
             rewards="rewards" if "rewards" in arrays else None,
             columns=[key for key in arrays if arrays[key].shape and key not in images and "next_obs/" not in key],
+            pictures=[key for key in images if "next_obs/" not in key],
+            skipped=skipped,
         )
         selection = Selection.of(self.spec, defaults, arrays, f"{file.info.uri}: `{demo}`", EpisodeError)
         cameras = {name: file.frames(f"{demo}/{key}") for name, key in selection.cameras.items()}
-        return Episode(cameras, selection.load(lambda key: file.array(f"{demo}/{key}")), **json.loads(ref.notes))
+        return selection.episode(cameras, lambda key: file.array(f"{demo}/{key}"), **json.loads(ref.notes))
 
     def close(self) -> None:
         self._open = None
 
 
 class Libero(Robomimic):
-    looks_for = "LIBERO's variant of those"
+    looks_for = "LIBERO HDF5 files"
     alignment = "arriving"  # it stores the frame that each action returned
     doubts = (
         "LIBERO stores its frames upside down, and they are encoded so. Set `source.pixels.flip: vertical` to see "
@@ -69,7 +75,7 @@ class Libero(Robomimic):
 def _demos(info: FileInfo) -> Iterator[EpisodeRef]:
     with explained(info), closing(Hdf5File(info)) as file:
         if not isinstance(data := file.root.get("data"), h5py.Group):
-            raise EpisodeError(f"{info.uri} has no group `data`, as the other files have. Move it away.")
+            raise EpisodeError(f"{info.uri} has no group `data`, so it is not a robomimic file. Move it elsewhere.")
         task = json.loads(data.attrs.get("problem_info", "{}")).get("language_instruction")
         splits = _splits(file)
         for index, name in enumerate(sorted(data, key=natural_key)):
@@ -79,7 +85,7 @@ def _demos(info: FileInfo) -> Iterator[EpisodeRef]:
 
 
 def _splits(file: Hdf5File) -> dict[str, str]:
-    """A demo may be in several masks, such as `20_percent_train`. Then `train` and `valid` count."""
-    masks = file.datasets("mask") if "mask" in file.root else {}
+    """The split of each demo. If it is in several masks, such as `20_percent_train`, `train` and `valid` win."""
+    masks = file.contents("mask").arrays if "mask" in file.root else {}
     order = sorted(masks, key=lambda name: name in ("train", "valid"))
     return {demo: name for name in order for demo in file.array(f"mask/{name}").astype(str).tolist()}

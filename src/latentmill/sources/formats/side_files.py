@@ -1,21 +1,48 @@
-"""The files beside a video that hold its actions and columns."""
+"""Find and read the files beside a video that hold its actions and other columns."""
 
 import posixpath
+import re
 from collections import defaultdict
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
 
 from latentmill.config.job import SourceSpec
-from latentmill.core.errors import EpisodeError, JobError
+from latentmill.core.errors import EpisodeError, JobError, SourceError
 from latentmill.core.uris import FileInfo
-from latentmill.sources.columns import ACTIONS, REWARDS, is_image
+from latentmill.sources import suffixes
+from latentmill.sources.columns import ACTIONS, REWARDS, below, is_image, unsupported_type
+from latentmill.sources.damage import ColumnError, explained
 from latentmill.sources.formats import minerl
-from latentmill.sources.readers import arrays, hdf5, tables
+from latentmill.sources.readers import arrays, csv_files, hdf5, tables
 from latentmill.sources.readers.arrays import Array
 from latentmill.sources.tree import Tree, stem
 
-SUFFIXES = (".json", ".jsonl", ".csv", ".parquet", ".npy", ".npz", *hdf5.SUFFIXES)
+ACTION_WORD = re.compile(r"(?<![a-z])actions?(?![a-z])", re.IGNORECASE)
 _TASK_KEYS = ("task", "texts", "language_instruction", "instruction")
+_MOST_OPENED = 8  # files that are opened to see whether they hold actions
+
+
+@dataclass
+class SideData:
+    columns: dict[str, Array] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)  # what is not read, and why
+
+    def add(self, key: str, read: Callable[[], np.ndarray]) -> None:
+        try:
+            self.columns[key] = read()
+        except ColumnError as error:
+            self.skipped[key] = error.summary
+
+    @property
+    def task(self) -> str | None:
+        found = (self.columns[key] for key in _TASK_KEYS if key in self.columns)
+        texts = (arrays.load(array) for array in found if array.dtype.kind == "U")
+        return next((str(text.flat[0]) for text in texts if text.size), None) or None
 
 
 class SideFiles:
@@ -23,59 +50,107 @@ class SideFiles:
         self._tree, self._spec = tree, spec
         self._in_folder: dict[str, list[FileInfo]] = defaultdict(list)
         self._by_stem: dict[str, list[FileInfo]] = defaultdict(list)
-        self._by_lower_part: dict[str, list[FileInfo]] = defaultdict(list)
-        for name, file in sorted(tree.ending(*SUFFIXES).items()):
+        self._below_top: dict[str, list[FileInfo]] = defaultdict(list)  # by the stem without its first folder
+        for name, file in sorted(tree.ending(*suffixes.SIDE_FILES).items()):
             self._in_folder[posixpath.dirname(name)].append(file)
             self._by_stem[stem(name)].append(file)
-            self._by_lower_part[stem(name).partition("/")[2]].append(file)
+            self._below_top[stem(name).partition("/")[2]].append(file)
 
     def of(self, episode: str, is_folder: bool) -> list[FileInfo]:
-        """As the job says; or else in its folder, under its name, or under its name in another top folder."""
+        """The file that the job names. Otherwise those in the episode's folder, or with its name in any top folder."""
         if self._spec.side_file:
-            file = self._tree.beside.get(self.named_by_job(episode))
+            file = self._tree.beside.get(self._tree.side_file_of(self._spec, episode))
             return [file] if file else []
+        if self._tree.is_one_file:
+            return list(self._tree.beside.values())
         own = self._by_stem[episode] + (self._in_folder[episode] if is_folder else [])
-        top, _, lower = episode.partition("/")
-        return own or (self._by_lower_part[lower] if lower and "video" in top.lower() else [])
-
-    def named_by_job(self, episode: str) -> str:
-        pattern = self._tree.side_pattern(self._spec)
-        return pattern.replace("{id}", episode).replace("{name}", posixpath.basename(episode))
+        top, _, rest = episode.partition("/")
+        return own or (self._below_top[rest] if rest and "video" in top.lower() else [])
 
 
-def read_side_files(files: Sequence[FileInfo], episode: str, spec: SourceSpec) -> dict[str, Array]:
-    content: dict[str, Array] = {}
+def file_with_actions(files: Mapping[str, FileInfo], spec: SourceSpec) -> FileInfo | None:
+    """A file whose path or keys mention actions. Of files whose names differ only in numbers, one is opened."""
+    kinds: dict[str, FileInfo] = {}
+    for name in sorted(name for name in files if name.lower().endswith(suffixes.COLUMN_DATA)):
+        if ACTION_WORD.search(name):
+            return files[name]
+        kinds.setdefault(re.sub("[0-9]+", "", posixpath.basename(name)), files[name])
+    by_size = sorted(kinds.values(), key=lambda file: -file.size)  # per-step data is larger than metadata
+    return next((file for file in by_size[:_MOST_OPENED] if _has_action_key(file, spec)), None)
+
+
+def _has_action_key(file: FileInfo, spec: SourceSpec) -> bool:
+    with suppress(EpisodeError, SourceError, JobError), explained(file):
+        if file.uri.lower().endswith(suffixes.HDF5):
+            with closing(hdf5.Hdf5File(file)) as opened:
+                return bool(opened.root.visit(ACTION_WORD.search))
+        data = _read(file, stem(posixpath.basename(file.uri)), spec)
+        numeric = (key for key, array in data.columns.items() if array.shape and array.dtype.kind in "biuf")
+        return any(map(ACTION_WORD.search, (*numeric, *data.skipped)))
+    return False
+
+
+def read_side_files(files: Sequence[FileInfo], episode: str, spec: SourceSpec) -> SideData:
+    """A table that cannot be understood fails the episode, unless the other files have all that the job needs."""
+    data, refusal = SideData(), None
     for file in files:
         name = stem(posixpath.basename(file.uri))
-        # A bare array under the episode's own name can only be its actions. Otherwise its file names it.
-        found = _read(file, "actions" if name == posixpath.basename(episode) else name, spec)
-        if twice := [key for key in found.keys() & content.keys() if found[key].shape]:
+        try:
+            # A bare array is named after its file. If the file has the episode's name, the array is the actions.
+            found = _read(file, "actions" if name == posixpath.basename(episode) else name, spec)
+        except ColumnError as error:
+            data.skipped[posixpath.basename(file.uri)], refusal = error.summary, error
+            continue
+        if twice := [key for key in found.columns.keys() & data.columns.keys() if found.columns[key].shape]:
             raise EpisodeError(f"{file.uri} holds `{twice[0]}`, and so does another side file. Set `source.side_file`.")
-        content |= found
-    return content
+        data.columns |= found.columns
+        data.skipped |= found.skipped
+    has_actions = spec.actions is not None or below(data.columns, ACTIONS)
+    if refusal and not (has_actions and data.columns.keys() >= {*(spec.actions or ()), *(spec.columns or ())}):
+        raise refusal
+    return data
 
 
-def task_in(content: dict[str, Array]) -> str | None:
-    texts = (arrays.load(content[key]) for key in _TASK_KEYS if key in content and content[key].dtype.kind == "U")
-    return next((str(text.flat[0]) for text in texts if text.size), None) or None
-
-
-def _read(file: FileInfo, name: str, spec: SourceSpec) -> dict[str, Array]:
+def _read(file: FileInfo, name: str, spec: SourceSpec) -> SideData:
     suffix = posixpath.splitext(file.uri)[1].lower()
-    if suffix in hdf5.SUFFIXES:
-        with closing(hdf5.Hdf5File(file)) as opened:
-            keys = (key for key, array in opened.datasets(depth=3).items() if array.shape and not is_image(array.shape))
-            return {key: opened.array(key) for key in keys}
-    if suffix in (".csv", ".parquet"):
-        table = tables.read_csv(file) if suffix == ".csv" else tables.read_parquet(file)
-        plain = (column.name for column in table.schema if tables.is_plain(column.type))
-        return {key: tables.to_numpy(table[key], f"{file.uri}: `{key}`") for key in plain}
+    if suffix in suffixes.HDF5:
+        return _read_hdf5(file)
+    if suffix == ".csv":
+        return _read_table(csv_files.read_csv(file, [*(spec.actions or ()), *(spec.columns or ())]), file)
+    if suffix == ".parquet":
+        return _read_table(tables.read_parquet(file), file)
     prefix = name if stem(posixpath.basename(file.uri)) in (*ACTIONS, *REWARDS) else ""
     if suffix in (".json", ".jsonl"):
         content = arrays.flatten(tables.read_json(file), prefix)
-    elif suffix in arrays.SUFFIXES:
+    elif suffix in suffixes.ARRAYS:
         content = arrays.read_arrays(file, prefix, spec.trust_pickle)
     else:
-        raise JobError(f"`source.side_file` must end in one of {', '.join(SUFFIXES)} or .pt.")
+        raise JobError(f"`source.side_file` must end in one of {', '.join(suffixes.SIDE_FILES)} or .pt.")
     content = {key or name: values for key, values in content.items()}
-    return minerl.modernised(content) if name == "rendered" else content
+    return SideData(minerl.modernised(content) if name == "rendered" else content)
+
+
+def _read_hdf5(file: FileInfo) -> SideData:
+    with closing(hdf5.Hdf5File(file)) as opened:
+        found, skipped = opened.contents(depth=3)
+        data = SideData(skipped=skipped)
+        for key, array in found.items():
+            if is_image(array.shape):
+                data.skipped[key] = "It holds pictures, and only the videos are read as cameras."
+            elif array.shape:
+                data.add(key, partial(opened.array, key))
+        return data
+
+
+def _read_table(table: pa.Table, file: FileInfo) -> SideData:
+    data = SideData()
+    for key, column in zip(table.column_names, table.columns, strict=True):
+        if not tables.is_plain(column.type):
+            data.skipped[key] = unsupported_type(column.type)
+        elif column.type == pa.string() and any(csv_files.UNDECODED in (text or "") for text in column.to_pylist()):
+            data.skipped[key] = "Its text is not UTF-8. Save the file as CSV UTF-8."
+        elif csv_files.UNDECODED in key:
+            data.skipped[key] = "Its name is not UTF-8. Save the file as CSV UTF-8."
+        else:
+            data.add(key, partial(tables.to_numpy, column, f"{file.uri}: `{key}`"))
+    return data

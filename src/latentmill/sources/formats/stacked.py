@@ -33,7 +33,7 @@ class Stacked(Source):
 
     def episodes(self, tree: Tree) -> Iterator[EpisodeRef]:
         if tree.is_one_file:
-            raise SourceError(f"{self.spec.path} leaves out the actions beside it. Name its folder as the source.")
+            raise SourceError(f"{self.spec.path} is read together with the arrays beside it. Name its folder instead.")
         folders: dict[str, dict[str, FileInfo]] = defaultdict(dict)
         for name, info in sorted(tree.ending(".npy", ".npz").items()):
             folders[posixpath.dirname(name)][posixpath.basename(name)] = info
@@ -55,7 +55,9 @@ class Stacked(Source):
         content = self._content(ref.files)
         episodes = len(content["frames"])
         own = {key: array[ref.at[0]] for key, array in content.items() if array.shape[:1] == (episodes,)}
-        return assemble(self.spec, own, posixpath.dirname(ref.files[0].uri))
+        others = (key for key, array in content.items() if array.shape and key not in own)
+        skipped = dict.fromkeys(others, "Its first axis is not the number of episodes.")
+        return assemble(self.spec, own, posixpath.dirname(ref.files[0].uri), skipped=skipped)
 
     def close(self) -> None:
         self._open = None
@@ -64,7 +66,7 @@ class Stacked(Source):
         if self._open is None or self._open[0] != files:
             content = read_folder({posixpath.basename(file.uri): file for file in files}, self.spec)
             folder, shape = posixpath.dirname(files[0].uri), content["frames"].shape
-            if len(shape) < 4 or shape[0] > MAX_EPISODES:
+            if len(shape) < 4 or 0 in shape[1:] or shape[0] > MAX_EPISODES:
                 raise EpisodeError(f"{folder}/frames.npy is {shape}, not a stack of episodes. Check `source.format`.")
             for key, array in content.items():
                 if key.startswith(("action", "reward")) and array.shape[:1] != shape[:1]:

@@ -8,14 +8,18 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 
-from latentmill.core.episode import Episode, EpisodeRef
+from latentmill.core.episode import Episode, EpisodeRef, role_of
+from latentmill.core.errors import EpisodeError, SourceError
 from latentmill.core.text import natural_key, some
 from latentmill.core.uris import FileInfo, absolute
+from latentmill.sources import suffixes
 from latentmill.sources.assemble import assemble
+from latentmill.sources.choice import Choice
 from latentmill.sources.columns import ACTIONS, REWARDS, below
 from latentmill.sources.formats import minerl
-from latentmill.sources.formats.side_files import SideFiles, read_side_files, task_in
+from latentmill.sources.formats.side_files import ACTION_WORD, SideFiles, file_with_actions, read_side_files
 from latentmill.sources.readers import images, video
+from latentmill.sources.readers.arrays import Array
 from latentmill.sources.source import Source
 from latentmill.sources.tree import Tree, stem
 
@@ -24,6 +28,7 @@ Cameras = dict[str, FileInfo]
 MOST_CAMERAS = 8
 _CAMERA_WORD = re.compile("cam|wrist|hand|head|front|side|left|right|top|view|rgb|^recording$|^video$", re.IGNORECASE)
 _EPISODE_WORD = re.compile(r"(ep|episode|clip|demo|traj|run|take|video|rollout)[-_ ]?\d", re.IGNORECASE)
+_ACTIONS_ADVICE = "Name them in `source.actions`, or set `source.actions: none` for plain video."
 
 
 class Videos(Source):
@@ -32,54 +37,78 @@ class Videos(Source):
 
     @staticmethod
     def recognises(tree: Tree) -> bool:
-        """Unless the videos only illustrate frames that are stored in another way."""
-        videos = len(tree.ending(*video.VIDEO_SUFFIXES))
+        """False if the videos look like previews of frames that are stored as arrays or pictures."""
+        videos = len(tree.ending(*suffixes.VIDEOS))
         has_arrays = any(posixpath.basename(name).lower() in ("frames.npy", "frames.pt") for name in tree.files)
         pictures = sum(map(images.is_frame, tree.files))
         return videos > 0 and not has_arrays and len(tree.ending(".pt")) <= videos and pictures <= 4 * videos
 
     def episodes(self, tree: Tree) -> Iterator[EpisodeRef]:
-        videos = tree.named(*video.VIDEO_SUFFIXES)
+        videos = tree.named(*suffixes.VIDEOS)
         return self._refs(tree, [(stem(name), {"frames": file}) for name, file in videos.items()], [], False)
 
     def read(self, ref: EpisodeRef) -> Episode:
         names = json.loads(ref.notes)
         side_files = ref.files[len(names) :]
-        content = read_side_files(side_files, ref.id, self.spec)
-        steps = minerl.steps(content)
+        side = read_side_files(side_files, ref.id, self.spec)
+        steps = minerl.steps(side.columns)
         last = None if steps is None else steps + 1
         cameras = {name: video.all_frames(file, last) for name, file in zip(names, ref.files, strict=False)}
-        # Side files also hold lists that have no row for each moment, such as the paths of the videos.
-        content, least = minerl.renamed(content), min((frames.count for frames in cameras.values()), default=0) - 1
+
+        # Side files also hold short lists, such as the paths of the videos. Those are not columns.
+        content, frames = minerl.renamed(side.columns), min((camera.count for camera in cameras.values()), default=0)
         asked = {
             *below(content, ACTIONS),
             *below(content, REWARDS),
             *(self.spec.actions or ()),
             *(self.spec.columns or ()),
         }
-        rows = {key: array for key, array in content.items() if key in asked or array.shape[:1] >= (max(least, 2),)}
+        short = {key for key, array in content.items() if array.shape and len(array) < max(frames - 1, 2)} - asked
+        skipped = {key: "It has fewer rows than the video has frames." for key in short if _is_numeric(content[key])}
+        rows = {key: array for key, array in content.items() if key not in short}
         where = (side_files or ref.files)[0].uri
-        episode = assemble(self.spec, rows, where, {name: partial(cameras.__getitem__, name) for name in names})
-        return replace(episode, task=task_in(content))
+        openers = {name: partial(cameras.__getitem__, name) for name in names}
+        episode = assemble(self.spec, rows, where, openers, skipped=side.skipped | skipped)
+        if self.spec.actions is None and "actions" not in map(role_of, episode.columns):
+            episode = _without_actions(episode, [key for key, array in rows.items() if _is_numeric(array)], where)
+        return replace(episode, task=side.task)
+
+    def _id(self, path: str) -> str:
+        """An episode at the top of the source is named after the source."""
+        return path or stem(posixpath.basename(absolute(self.spec.path)))
 
     def _refs(
         self, tree: Tree, found: list[tuple[str, Cameras]], expected: list[str], are_folders: bool
     ) -> Iterator[EpisodeRef]:
-        finder = SideFiles(tree, self.spec)
+        finder, is_included = SideFiles(tree, self.spec), Choice(self.spec)
         side_files = {episode: finder.of(episode, are_folders) for episode, _ in found}
-        most_have_one = 2 * sum(map(bool, side_files.values())) > len(found)
-        is_needed = bool(self.spec.side_file) or (most_have_one and self.spec.actions != ())
+        if self.spec.actions is None and not self.spec.side_file:
+            self._check_no_actions_are_missed(tree, side_files)
+        has_one = [bool(files) for episode, files in side_files.items() if is_included(self._id(episode))]
+        is_needed = bool(self.spec.side_file) or (2 * sum(has_one) > len(has_one) and self.spec.actions != ())
         for episode, cameras in found:
             problem, first = None, next(iter(cameras.values())).uri
             if absent := [name for name in expected if name not in cameras]:
                 problem = f"{posixpath.dirname(first)} has no video `{absent[0]}`. Restore it, or set `source.cameras`."
             elif is_needed and not side_files[episode]:
-                lacking = finder.named_by_job(episode) if self.spec.side_file else "as most others have"
+                lacking = tree.side_file_of(self.spec, episode) if self.spec.side_file else "unlike most other videos"
                 problem = f"{first} has no side file, {lacking}. Restore it, or check `source.side_file`."
             used = {name: cameras[name] for name in expected if name in cameras} or cameras
-            name = episode or stem(posixpath.basename(absolute(self.spec.path)))
-            yield EpisodeRef(
-                name, (*used.values(), *side_files[episode]), problem=problem, notes=json.dumps(list(used))
+            files, notes = (*used.values(), *side_files[episode]), json.dumps(list(used))
+            yield EpisodeRef(self._id(episode), files, problem=problem, notes=notes, files_missing=bool(problem))
+
+    def _check_no_actions_are_missed(self, tree: Tree, side_files: Mapping[str, list[FileInfo]]) -> None:
+        """Refuse to read plain video if the actions lie in a file that is not matched to any episode."""
+        used, choice = {file for files in side_files.values() for file in files}, Choice(self.spec)
+        matched = {name: file for name, file in tree.files.items() if file in used}
+        others = {name: file for name, file in tree.files.items() if file not in used and not choice.excludes(name)}
+        if not (missed := file_with_actions(others, self.spec)):
+            return
+        if not (any(name.lower().endswith(".npy") for name in matched) or file_with_actions(matched, self.spec)):
+            raise SourceError(
+                f"{missed.uri} seems to hold actions, but its layout is not supported, so they cannot be matched to "
+                "the videos. If each episode has such a file, name it with `source.side_file`. To encode the videos "
+                "without actions, set `source.actions: none`."
             )
 
 
@@ -88,7 +117,7 @@ class CameraFolders(Videos):
 
     @staticmethod
     def recognises(tree: Tree) -> bool:
-        """By names that recur in most folders, or that speak of cameras. `source.format` settles any other case."""
+        """True if the same video names recur in most folders, or if they are camera names such as `wrist`."""
         if tree.is_one_file or not Videos.recognises(tree):
             return False
         folders = _folders(tree)
@@ -101,22 +130,40 @@ class CameraFolders(Videos):
 
     def episodes(self, tree: Tree) -> Iterator[EpisodeRef]:
         folders = _folders(tree)
-        expected = list(self.spec.cameras.values()) if self.spec.cameras else _usual_cameras(folders)
-        unread = {name for cameras in folders.values() for name in cameras} - set(expected)
+        is_included = Choice(self.spec)
+        included = {folder: cameras for folder, cameras in folders.items() if is_included(self._id(folder))}
+        expected = list(self.spec.cameras.values()) if self.spec.cameras else _usual_cameras(included)
+        self.known_files.update(tree.ending(*suffixes.VIDEOS))
+        unread = {name for cameras in included.values() for name in cameras} - set(expected)
         if unread and expected and not self.spec.cameras:
             self.warnings.append(f"Few episodes have the videos {some(sorted(unread))}, so they are not read.")
         return self._refs(tree, list(folders.items()), expected, True)
 
 
+def _is_numeric(array: Array) -> bool:
+    return bool(array.shape) and array.dtype.kind in "biuf"
+
+
+def _without_actions(episode: Episode, columns: list[str], where: str) -> Episode:
+    """No column has a usual name for actions. Fail if one has a similar name, and warn if any could be the actions."""
+    is_action_file = ACTION_WORD.fullmatch(stem(posixpath.basename(where)))
+    if similar := columns if is_action_file else list(filter(ACTION_WORD.search, columns)):
+        raise EpisodeError(f"{where} seems to hold actions in {some(similar)}. {_ACTIONS_ADVICE}")
+    if not columns:
+        return episode
+    reason = f"The side file has columns, but none is called `action` or `actions`. {_ACTIONS_ADVICE}"
+    return replace(episode, unread={**episode.unread, "actions": reason})
+
+
 def _folders(tree: Tree) -> dict[str, Cameras]:
     folders: dict[str, Cameras] = defaultdict(dict)
-    for name, file in sorted(tree.ending(*video.VIDEO_SUFFIXES).items()):
+    for name, file in sorted(tree.ending(*suffixes.VIDEOS).items()):
         folders[posixpath.dirname(name)][stem(posixpath.basename(name))] = file
     return folders
 
 
 def _usual_cameras(folders: Mapping[str, Cameras]) -> list[str]:
-    """Those in most folders. Of two folders, one is enough if the other has nothing else."""
+    """The names in more than half of the folders. Exactly half is enough if one folder has all the names."""
     times = Counter(name for cameras in folders.values() for name in cameras)
     is_nested = max(map(len, folders.values()), default=0) == len(times)
     usual = (name for name, n in times.items() if 2 * n > len(folders) or (is_nested and 2 * n == len(folders)))

@@ -1,4 +1,4 @@
-"""Arrays in .npy, .npz and .pt files, read a few rows at a time and with nothing unpickled."""
+"""Read .npy, .npz and .pt files a few rows at a time. Nothing is unpickled unless the job allows it."""
 
 import io
 import math
@@ -17,21 +17,20 @@ from latentmill.core.episode import Frames
 from latentmill.core.errors import EpisodeError
 from latentmill.core.uris import FileInfo, is_remote
 from latentmill.sources.damage import explained
-from latentmill.sources.limits import CHUNK_BYTES, check_frame_shape, check_size
+from latentmill.sources.limits import CHUNK_BYTES, check_expansion, check_frame_shape, check_size
 from latentmill.storage import storage_of
-
-SUFFIXES = (".npy", ".npz", ".pt")
 
 
 @dataclass(frozen=True)
 class Stored:
-    """An array that is still in its file, in row-major order."""
+    """A row-major array in a file, which is read on demand."""
 
     name: str
     shape: tuple[int, ...]
     dtype: np.dtype
     offset: int
     open: Callable[[], AbstractContextManager[IO[bytes]]]
+    file_size: int
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -59,7 +58,7 @@ class Stored:
             return self._read(file, self.shape)
 
     def _read(self, file: IO[bytes], shape: tuple[int, ...]) -> np.ndarray:
-        check_size(size := math.prod(shape) * self.dtype.itemsize, self.name)
+        check_size(size := math.prod(shape) * self.dtype.itemsize, self.name, self.file_size)
         return np.frombuffer(file.read(size), self.dtype).reshape(shape)
 
 
@@ -68,6 +67,11 @@ Array = Stored | np.ndarray
 
 def load(array: Array) -> np.ndarray:
     return array.load() if isinstance(array, Stored) else array
+
+
+def is_ragged(array: Array) -> bool:
+    """Whether `flatten` could not stack this array's steps. The array then holds a message instead of values."""
+    return array.dtype.hasobject and not array.shape
 
 
 def frames_of(array: Array, where: str) -> Frames:
@@ -81,12 +85,15 @@ def frames_of(array: Array, where: str) -> Frames:
 
 
 def read_arrays(info: FileInfo, name: str, trust_pickle: bool) -> dict[str, Array]:
-    """A file's one array as `name`, or its several as `<name>.<key>`."""
+    """Open a file's arrays. A single array gets the key `name`, and several get `<name>.<key>`."""
     if info.uri.lower().endswith(".pt"):
-        return flatten(read_torch(info, trust_pickle), name)
+        tensors = flatten(read_torch(info, trust_pickle), name)
+        for key, tensor in tensors.items():  # an expanded tensor is stored as one value, whatever its shape
+            check_expansion(load(tensor).nbytes, f"{info.uri}: `{key}`", info.size)
+        return tensors
     with explained(info):
         if info.uri.lower().endswith(".npy"):
-            return _npy(partial(storage_of(info.uri).open, info.uri), info.size, info.uri, name, trust_pickle)
+            return _npy(info, partial(storage_of(info.uri).open, info.uri), info.size, info.uri, name, trust_pickle)
         with _archive(info) as archive:
             sizes = {item.filename: item.file_size for item in archive.infolist() if item.filename.endswith(".npy")}
         arrays: dict[str, Array] = {}
@@ -94,14 +101,15 @@ def read_arrays(info: FileInfo, name: str, trust_pickle: bool) -> dict[str, Arra
             key = member.removesuffix(".npy")
             # `np.savez(path, array)` names its one array arr_0.
             full_name = name if name and len(sizes) == 1 and key in ("arr_0", name) else f"{name}.{key}".lstrip(".")
-            arrays |= _npy(partial(_member, info, member), size, f"{info.uri}: `{key}`", full_name, trust_pickle)
+            where = f"{info.uri}: `{key}`"
+            arrays |= _npy(info, partial(_member, info, member), size, where, full_name, trust_pickle)
         return arrays
 
 
 def read_torch(info: FileInfo, trust_pickle: bool) -> Any:
     import torch
 
-    # NumPy arrays of numbers are plain data, which torch's safe loader takes once it is told so.
+    # NumPy arrays of numbers run no code, but torch's safe loader accepts them only if their types are listed.
     numbers = [type(np.dtype(code)) for code in "?bBhHiIlLqQefdUS"]
     builders = [np.zeros(1).__reduce__()[0], np.float32(0).__reduce__()[0]]
     older = [(builder, f"numpy.core.multiarray.{builder.__name__}") for builder in builders]  # type: ignore[union-attr]
@@ -120,15 +128,15 @@ def read_torch(info: FileInfo, trust_pickle: bool) -> Any:
 
 
 def flatten(value: Any, name: str = "") -> dict[str, Array]:
-    """The arrays in tensors, dicts and lists of steps, under dotted names. A list of dicts gives a dict of arrays."""
+    """Convert nested tensors, dicts and lists to arrays with dotted names. A list of dicts gives a dict of arrays."""
     if isinstance(value, Mapping):
         parts = (flatten(item, f"{name}.{key}" if name else str(key)) for key, item in value.items())
         return {key: array for part in parts for key, array in part.items()}
     if isinstance(value, list | tuple) and value:
-        with suppress(ValueError):  # plain numbers, as in JSON, need no walking through
+        with suppress(ValueError):  # NumPy converts nested lists of numbers much faster
             if _is_number(value) and (numbers := np.array(value)).dtype.kind in "biuf":
                 return {name: numbers}
-        steps = [flatten(step, name) for step in value]
+        steps = [flatten(_nan_for_null(step), name) for step in value]
         return {key: _stack(key, steps) for key in dict.fromkeys(key for step in steps for key in step)}
     if hasattr(value, "detach"):
         value = (value.float() if "bfloat16" in str(value.dtype) else value).detach().numpy()
@@ -136,12 +144,21 @@ def flatten(value: Any, name: str = "") -> dict[str, Array]:
     return {name: np.asarray(value)} if is_data else {}
 
 
+def _nan_for_null(step: Any) -> Any:
+    """Keep the place of a null in a step's vector, so that the vector is not read as a shorter one."""
+    if isinstance(step, Mapping):
+        return {key: _nan_for_null(item) for key, item in step.items()}
+    if isinstance(step, list) and any(item is None for item in step) and any(map(_is_number, step)):
+        return [math.nan if item is None else item for item in step]
+    return step
+
+
 def _is_number(value: Any) -> bool:
     return _is_number(value[0]) if isinstance(value, list) and value else isinstance(value, int | float)
 
 
 def _stack(key: str, steps: list[dict[str, Array]]) -> np.ndarray:
-    """Only the last step may lack a value. Otherwise the result is the complaint, raised if the job reads it."""
+    """Stack one key of all steps. Only the last step may lack it; see `is_ragged` for the result otherwise."""
     present = [index for index, step in enumerate(steps) if key in step]
     rows = [load(steps[index][key]) for index in present]
     if present != list(range(len(present))) or len(present) < len(steps) - 1 or len({r.shape for r in rows}) > 1:
@@ -150,7 +167,12 @@ def _stack(key: str, steps: list[dict[str, Array]]) -> np.ndarray:
 
 
 def _npy(
-    open_file: Callable[[], AbstractContextManager[IO[bytes]]], size: int, where: str, name: str, trust_pickle: bool
+    info: FileInfo,
+    open_file: Callable[[], AbstractContextManager[IO[bytes]]],
+    size: int,
+    where: str,
+    name: str,
+    trust_pickle: bool,
 ) -> dict[str, Array]:
     with open_file() as file:
         is_first_version = np.lib.format.read_magic(file) == (1, 0)
@@ -167,8 +189,8 @@ def _npy(
             "Copy it again."
         )
     if is_column_major:
-        return {name: Stored(where, shape[::-1], dtype, offset, open_file).load().T}
-    return {name: Stored(where, shape, dtype, offset, open_file)}
+        return {name: Stored(where, shape[::-1], dtype, offset, open_file, info.size).load().T}
+    return {name: Stored(where, shape, dtype, offset, open_file, info.size)}
 
 
 @contextmanager

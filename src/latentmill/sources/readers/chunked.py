@@ -1,4 +1,4 @@
-"""Reading the rows of an array that is stored in chunks, each chunk once, from any number of threads."""
+"""Read rows of a chunked array from any number of threads, and decompress each chunk only once."""
 
 import math
 import threading
@@ -10,12 +10,20 @@ import numpy as np
 from latentmill.core.episode import Frames
 from latentmill.core.errors import EpisodeError
 from latentmill.core.machine import spare_threads
+from latentmill.sources.damage import ColumnError
 from latentmill.sources.limits import CHUNK_BYTES, check_frame_shape, check_size
+
+
+def never_written(name: str, row: int) -> ColumnError:
+    return ColumnError(
+        f"{name} was never written from row {row}. Record the episode again, or list it under `source.exclude`.",
+        "Some of its rows were never written, and would read as the fill value.",
+    )
 
 
 @dataclass
 class _Shared:
-    """A block that several episodes lie in. The first of them to come loads it."""
+    """A block of chunks that holds rows of several episodes. The first thread that needs it loads it."""
 
     rows_left: int
     values: np.ndarray | None = None
@@ -30,22 +38,24 @@ class ChunkedRows:
         dtype: np.dtype,
         chunk_rows: int,
         load: Callable[[int, int], np.ndarray],
+        file_size: int | None = None,
     ) -> None:
-        """`load` gets a start and a stop on the edges of chunks."""
-        self._name, self.shape, self._chunk_rows, self._load = name, shape, chunk_rows, load
-        self._row_bytes = max(1, math.prod(shape[1:]) * dtype.itemsize)
-        check_size(chunk_rows * self._row_bytes, f"{name}: one chunk")
-        self._block_rows = max(1, CHUNK_BYTES // (chunk_rows * self._row_bytes)) * chunk_rows
+        """`load(start, stop)` reads rows. It is only called with whole chunks."""
+        self._file_size = file_size
+        self.name, self.shape, self.chunk_rows, self._load = name, shape, chunk_rows, load
+        self.row_bytes = max(1, math.prod(shape[1:]) * dtype.itemsize)
+        check_size(chunk_rows * self.row_bytes, f"{name}: one chunk", file_size)
+        self._block_rows = max(1, CHUNK_BYTES // (chunk_rows * self.row_bytes)) * chunk_rows
         self._shared: dict[int, _Shared] = {}  # by first row, oldest first
-        self._most_shared = 2 * spare_threads()  # each reading thread's episode has two ends
+        self._most_shared = 2 * spare_threads()  # each thread's episode can share a block at both ends
         self._lock = threading.Lock()
 
     def frames(self, rows: range) -> Frames:
-        check_frame_shape(self.shape[1:], self._name)
+        check_frame_shape(self.shape[1:], self.name)
         return Frames(len(rows), lambda: self.read(rows))
 
     def array(self, rows: range) -> np.ndarray:
-        check_size(len(rows) * self._row_bytes, self._name)
+        check_size(len(rows) * self.row_bytes, self.name, self._file_size)
         return np.concatenate(list(self.read(rows)) or [self._load(0, 0)])
 
     def read(self, rows: range) -> Iterator[np.ndarray]:
@@ -53,9 +63,9 @@ class ChunkedRows:
             start, stop = max(first, rows.start), min(first + self._block_rows, rows.stop)
             try:
                 values = self._block(first, stop - start)
-            except EpisodeError:  # the bad chunk may be a neighbour's
-                first = start - start % self._chunk_rows
-                values = self._load(first, min(stop + -stop % self._chunk_rows, self.shape[0]))
+            except EpisodeError:  # the bad chunk may belong to another episode, so load only our own
+                first = start - start % self.chunk_rows
+                values = self._load(first, min(stop + -stop % self.chunk_rows, self.shape[0]))
             yield values[start - first : stop - first]
 
     def _block(self, first: int, rows_taken: int) -> np.ndarray:

@@ -1,15 +1,15 @@
-"""Decompressing a chunk straight into its place, without the interpreter's lock and never beyond its size."""
+"""Decompress an HDF5 chunk into a given array. The decoders release the GIL and never write past the array's end."""
 
 import zlib
 from collections.abc import Callable
 
 import numpy as np
 
-Decoder = Callable[[memoryview, np.ndarray], None]  # into a flat array of bytes
+Decoder = Callable[[memoryview, np.ndarray], None]  # the target is a flat array of bytes
 
 
-def fills(decode: Decoder, data: memoryview, target: np.ndarray) -> bool:
-    """Whether the data was sound, and held exactly the contiguous `target`."""
+def try_decode(decode: Decoder, data: memoryview, target: np.ndarray) -> bool:
+    """Decode into the contiguous `target`. Return False if the data is corrupt or has another size."""
     try:
         decode(data, target.reshape(-1).view(np.uint8))
     except (ValueError, RuntimeError, OSError, zlib.error):
@@ -33,15 +33,7 @@ def inflate(data: memoryview, target: np.ndarray) -> None:
 def unblosc(data: memoryview, target: np.ndarray) -> None:
     from numcodecs import blosc
 
-    # The library trusts both sizes in the header.
+    # Blosc does not check the two sizes in the header against the buffers.
     if [int.from_bytes(data[at : at + 4], "little") for at in (4, 12)] != [len(target), len(data)]:
         raise ValueError
     blosc.decompress(data, target)
-
-
-def unzstd(data: memoryview, target: np.ndarray) -> None:
-    import pyarrow as pa
-
-    stream = pa.CompressedInputStream(pa.BufferReader(data), "zstd")  # numcodecs would not say how much it wrote
-    if stream.readinto(target) != len(target) or stream.read(1):
-        raise ValueError

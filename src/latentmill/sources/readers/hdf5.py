@@ -1,12 +1,12 @@
-"""Reading HDF5 files from a disk or a bucket, whatever their layout."""
+"""Read arrays from an HDF5 file on a disk or in a bucket."""
 
+import math
 import weakref
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing, suppress
 from dataclasses import replace
-from functools import lru_cache, partial
-from itertools import islice
-from typing import BinaryIO, Literal
+from functools import partial
+from typing import BinaryIO, NamedTuple
 
 import h5py
 import numpy as np
@@ -15,91 +15,126 @@ from latentmill.core.episode import Camera
 from latentmill.core.errors import EpisodeError, SourceError, describe, raise_if_machine_fault
 from latentmill.core.uris import FileInfo
 from latentmill.sources.columns import is_image
-from latentmill.sources.damage import explained
+from latentmill.sources.damage import ColumnError, explained
 from latentmill.sources.readers import images
-from latentmill.sources.readers.chunked import ChunkedRows
+from latentmill.sources.readers.chunked import ChunkedRows, never_written
 from latentmill.sources.readers.hdf5_chunks import DirectReader, Loader
-from latentmill.sources.tree import Tree
 from latentmill.storage import storage_of
 
-SUFFIXES = (".h5", ".hdf5", ".hdf")
-Layout = Literal["flat", "robomimic", "libero", "aloha", "unknown"]
+
+class Contents(NamedTuple):
+    arrays: dict[str, h5py.Dataset]
+    skipped: dict[str, str]  # groups and links that are not followed, and why
+
+
+class _Reader(NamedTuple):
+    rows: ChunkedRows
+    written: set[int] | None  # the first rows of the chunks that were written; None if all were
 
 
 class Hdf5File:
-    """Frames may be read after a source has moved on to another file, so it closes itself once nothing needs it."""
+    """The file closes when the last reference goes, since frames may be read after the source opened another."""
 
     def __init__(self, info: FileInfo) -> None:
         self.info = info
-        self._rows: dict[str, ChunkedRows] = {}
+        self._readers: dict[str, _Reader] = {}
         self._direct = DirectReader(info)
-        # Through a file object HDF5 takes no lock, which would stop a collector from appending.
-        stream = storage_of(info.uri).open(info.uri)
-        try:
-            with explained(info):
+        with explained(info):
+            # Given a file object, HDF5 takes no file lock. A lock would stop a recorder from appending.
+            stream = storage_of(info.uri).open(info.uri)
+            try:
                 self.root = h5py.File(stream, "r")
-        except BaseException:
-            stream.close()
-            raise
+            except BaseException:
+                stream.close()
+                raise
         self.close = weakref.finalize(self, _close, self.root, stream)
 
-    def datasets(self, group: str = "/", depth: int = 0) -> dict[str, h5py.Dataset]:
-        """The arrays in a group, and in `depth` levels below it, by their path from there."""
-        found, members = {}, self.root[group]
+    def contents(self, group: str = "/", depth: int = 0) -> Contents:
+        """The arrays in a group and in `depth` levels below it, by their path from that group."""
+        found, members = Contents({}, {}), self.root[group]
         for name in members:
-            if isinstance(members.get(name, getlink=True), h5py.ExternalLink) or (
-                getattr(member := members[name], "is_virtual", False)
-            ):
+            link = members.get(name, getlink=True)
+            if isinstance(link, h5py.SoftLink) and members.get(name) is None:
+                found.skipped[name] = "It is a link to nothing. Restore its target."
+            elif isinstance(link, h5py.ExternalLink) or getattr(member := members[name], "is_virtual", False):
                 raise SourceError(
                     f"{self.info.uri}: `{name}` lies in other files, where a change would go unnoticed. "
                     "Name the folder of those files as the source."
                 )
-            if isinstance(member, h5py.Dataset):
-                found[name] = member
-            elif depth and isinstance(member, h5py.Group):
-                found |= {f"{name}/{key}": array for key, array in self.datasets(member.name, depth - 1).items()}
+            elif isinstance(member, h5py.Dataset):
+                found.arrays[name] = member
+            elif isinstance(member, h5py.Group) and depth:
+                inner = self.contents(member.name, depth - 1)
+                found.arrays.update((f"{name}/{key}", array) for key, array in inner.arrays.items())
+                found.skipped.update((f"{name}/{key}", why) for key, why in inner.skipped.items())
+            elif isinstance(member, h5py.Group) and len(member):
+                found.skipped[name] = "It is a group, nested deeper than this format reads. Move its arrays up."
         return found
 
     def frames(self, key: str, rows: range | None = None) -> Camera:
-        """Of pixels, or of one encoded picture in each row."""
-        reader = self._reader(key)
+        """A camera from an array of pixels, or from an array with one JPEG or PNG in each row."""
+        reader = self._reader(key).rows
         rows = range(reader.shape[0]) if rows is None else rows
 
         def pictures() -> Iterator[tuple[FileInfo, bytes]]:
             return ((self.info, bytes(row)) for chunk in reader.read(rows) for row in chunk)
 
         if len(reader.shape) < 3 and _holds_pictures(self.root[key]):
+            self._check_written(key, rows)
             return images.Pictures(len(rows), pictures)
         frames = reader.frames(rows)
-        return replace(frames, chunks=lambda: self._while_open(frames.chunks()))
+        self._check_written(key, rows)
+        return replace(frames, chunks=lambda: self._keeping_open(frames.chunks()))
 
     def array(self, key: str, rows: range | None = None) -> np.ndarray:
         if rows is None and not self.root[key].shape:
             return np.asarray(self.root[key])
-        values = self._reader(key).array(range(len(self.root[key])) if rows is None else rows)
+        reader = self._reader(key).rows
+        rows = range(reader.shape[0]) if rows is None else rows
+        self._check_written(key, rows)
+        values = reader.array(rows)
         if values.dtype.kind == "O" and h5py.check_string_dtype(self.root[key].dtype):
             return np.char.decode(values.astype(bytes), "utf-8", "backslashreplace")
         return values
 
-    def forget_rows(self) -> None:
-        """For a layout in which no two episodes share an array."""
-        self._rows = {}
+    def drop_readers(self) -> None:
+        """Free the cached chunks. A format whose episodes share no array calls this between episodes."""
+        self._readers = {}
 
-    def _while_open(self, chunks: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
-        """The generator holds on to `self`."""
+    def _keeping_open(self, chunks: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
+        """This generator refers to `self`, which keeps the file open while it runs."""
         yield from chunks
 
-    def _reader(self, key: str) -> ChunkedRows:
-        if key not in self._rows:
+    def _reader(self, key: str) -> _Reader:
+        if key not in self._readers:
             dataset, name = self.root[key], f"{self.info.uri}: `{key}`"
-            if dataset.size and not dataset.chunks and not dataset.id.get_storage_size():
-                raise EpisodeError(f"{name} was never written. Record it again.")
             _load_filters(dataset, name)
             direct = self._direct.loader(dataset) if is_image(dataset.shape) else None
-            load = partial(_load, dataset, name, direct)
-            chunk_rows = dataset.chunks[0] if dataset.chunks else 1
-            self._rows[key] = ChunkedRows(name, dataset.shape, dataset.dtype, chunk_rows, load)
-        return self._rows[key]
+            load, chunk_rows = partial(_load, dataset, name, direct), (dataset.chunks or (1,))[0]
+            rows = ChunkedRows(name, dataset.shape, dataset.dtype, chunk_rows, load, self.info.size)
+            self._readers[key] = _Reader(rows, _written_chunks(dataset))
+        return self._readers[key]
+
+    def _check_written(self, key: str, rows: range) -> None:
+        """HDF5 returns the fill value for a chunk that was never written, and raises no error."""
+        reader, written = self._reader(key)
+        if written is not None and rows:
+            for first in range(rows.start - rows.start % reader.chunk_rows, rows.stop, reader.chunk_rows):
+                if first not in written:
+                    raise never_written(reader.name, max(first, rows.start))
+
+
+def _written_chunks(dataset: h5py.Dataset) -> set[int] | None:
+    if not dataset.size:
+        return None
+    if not dataset.chunks:
+        return None if dataset.id.get_storage_size() else set()
+    grid = [-(-size // step) for size, step in zip(dataset.shape, dataset.chunks, strict=True)]
+    if dataset.id.get_num_chunks() == math.prod(grid):
+        return None
+    first_rows: list[int] = []
+    dataset.id.chunk_iter(lambda chunk: first_rows.append(chunk.chunk_offset[0]))
+    return {row for row, chunks in Counter(first_rows).items() if chunks == math.prod(grid[1:])}
 
 
 def _load_filters(dataset: h5py.Dataset, name: str) -> None:
@@ -109,32 +144,14 @@ def _load_filters(dataset: h5py.Dataset, name: str) -> None:
         if not h5py.h5z.filter_avail(number):
             import hdf5plugin  # noqa: F401  (registers Blosc, Zstandard and the other filters)
         if not h5py.h5z.filter_avail(number):
-            raise EpisodeError(f"{name} uses HDF5 filter {number}, which is not supported. Save it with gzip or Blosc.")
+            problem = f"uses HDF5 filter {number}, which is not supported. Save it with gzip or Blosc."
+            raise ColumnError(f"{name} {problem}", f"It {problem}")
 
 
 def _holds_pictures(dataset: h5py.Dataset) -> bool:
-    """JPEG or PNG in rows that are padded with zeros, or are of any length."""
+    """Whether each row is a JPEG or PNG, either padded with zeros or of variable length."""
     is_bytes = (dataset.ndim, dataset.dtype) == (2, np.uint8) or (dataset.ndim == 1 and dataset.dtype.kind in "OSV")
     return is_bytes and dataset.size > 0 and bytes(dataset[0]).startswith((b"\xff\xd8\xff", b"\x89PNG"))
-
-
-def layout_of(tree: Tree) -> Layout | None:
-    """That of the first HDF5 file that tells; None if there is no such file."""
-    files = [tree.files[name] for name in sorted(tree.ending(*SUFFIXES))]
-    layouts = (layout for file in islice(files, 8) if (layout := _layout(file)) != "unknown")
-    return next(layouts, "unknown") if files else None
-
-
-@lru_cache(16)
-def _layout(info: FileInfo) -> Layout:
-    with suppress(EpisodeError), explained(info), closing(Hdf5File(info)) as file:
-        if "ep_len" in file.root or "ep_offset" in file.root:
-            return "flat"
-        if "observations/images" in file.root or "observations/qpos" in file.root:
-            return "aloha"
-        if isinstance(data := file.root.get("data"), h5py.Group) and any(name.startswith("demo") for name in data):
-            return "libero" if "problem_info" in data.attrs else "robomimic"
-    return "unknown"
 
 
 def _close(root: h5py.File, stream: BinaryIO) -> None:
@@ -146,25 +163,10 @@ def _load(dataset: h5py.Dataset, name: str, direct: Loader | None, start: int, s
     if direct and (values := direct(start, stop)) is not None:
         return values
     try:
-        values = dataset[start:stop]
+        return dataset[start:stop]
     except OSError as error:
         raise_if_machine_fault(error, f"Reading {name}")
         raise EpisodeError(
             f"{name} has a corrupt chunk in rows {start} to {stop - 1}: {describe(error)}. "
             "Copy the file again, or list the episode under `source.exclude`."
         ) from None
-    if dataset.chunks and values.dtype.kind in "iuf" and is_image(values.shape):
-        _check_written(dataset, name, values, start)
-    return values
-
-
-def _check_written(dataset: h5py.Dataset, name: str, frames: np.ndarray, start: int) -> None:
-    """A chunk that was never written reads as blank frames, without an error."""
-    for row in range(0, len(frames), dataset.chunks[0]):
-        corner = (start + row,) + (0,) * (frames.ndim - 1)
-        is_blank = frames[row].flat[0] == dataset.fillvalue and (frames[row] == frames[row].flat[0]).all()
-        if is_blank and dataset.id.get_chunk_info_by_coord(corner).byte_offset is None:
-            raise EpisodeError(
-                f"{name} was never written from row {start + row}. "
-                "Record the episode again, or list it under `source.exclude`."
-            )

@@ -1,4 +1,4 @@
-"""Fetching and decompressing HDF5 chunks ourselves. h5py would do both under one lock, on one core."""
+"""Fetch and decompress HDF5 chunks without h5py, whose global lock would limit both to one thread."""
 
 import math
 from collections.abc import Callable
@@ -9,25 +9,24 @@ import numpy as np
 
 from latentmill.core.uris import FileInfo, is_remote
 from latentmill.sources.readers import codecs
-from latentmill.sources.readers.buffers import Buffers
 from latentmill.storage import storage_of
 from latentmill.storage.ranges import SharedReader
 
-Loader = Callable[[int, int], np.ndarray | None]  # None leaves these rows to h5py, which can say what is wrong
+# Reads the rows from start to stop. If it returns None, h5py reads them instead and reports what is wrong.
+Loader = Callable[[int, int], np.ndarray | None]
 
 _DECODERS = {(): codecs.copy, (1,): codecs.inflate, (32001,): codecs.unblosc}  # by the numbers of HDF5's filters
 
 
 class DirectReader:
-    """Of one file."""
+    """Reads the datasets of one file."""
 
     def __init__(self, info: FileInfo) -> None:
         storage = storage_of(info.uri)
         self._fetch = SharedReader(storage, info).read if is_remote(info.uri) else partial(storage.read, info.uri)
-        self._buffers = Buffers()
 
     def loader(self, dataset: h5py.Dataset) -> Loader | None:
-        """For plain numbers in chunks of whole rows, with gzip, Blosc or no filter."""
+        """Return None unless the dataset holds plain numbers in chunks of whole rows, with gzip, Blosc or no filter."""
         settings = dataset.id.get_create_plist()
         decode = _DECODERS.get(tuple(settings.get_filter(index)[0] for index in range(settings.get_nfilters())))
         is_plain = dataset.dtype.kind in "iuf" and dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype)
@@ -61,11 +60,11 @@ class DirectReader:
         wanted = [place for row in range(start, stop, chunk[0]) if (place := places.get(row))]
         if not wanted or len(wanted) * chunk[0] < stop - start:
             return None
-        values, fetch = self._buffers.empty((len(wanted), *chunk), dtype), self._fetch
+        values, fetch = np.empty((len(wanted), *chunk), dtype), self._fetch
         low, high = min(offset for offset, _, _ in wanted), max(offset + size for offset, size, _ in wanted)
         together = memoryview(fetch(low, high - low)) if high - low <= 4 * values.nbytes else None  # in one request
         for (offset, size, is_unfiltered), target in zip(wanted, values, strict=True):
             data = memoryview(fetch(offset, size)) if together is None else together[offset - low : offset - low + size]
-            if not codecs.fills(codecs.copy if is_unfiltered else decode, data, target):
+            if not codecs.try_decode(codecs.copy if is_unfiltered else decode, data, target):
                 return None
         return values.reshape(-1, *chunk[1:])[: stop - start]

@@ -13,34 +13,33 @@ from latentmill.core.episode import FrameChunk
 from latentmill.core.errors import EpisodeError
 from latentmill.core.text import natural_key
 from latentmill.core.uris import FileInfo
-from latentmill.sources.damage import explained
+from latentmill.sources import suffixes
+from latentmill.sources.damage import explained, other_format, unsupported
 from latentmill.sources.limits import check_frame_shape
 from latentmill.sources.readers.selection import in_chunks, only_wanted
 from latentmill.sources.tree import stem
 from latentmill.storage import storage_of
 
-SUFFIXES = (".png", ".jpg", ".jpeg")
-
 
 def is_frame(name: str) -> bool:
     """A picture with no number, such as preview.png, is not one of the frames."""
-    return name.lower().endswith(SUFFIXES) and re.search("[0-9]", name.rpartition("/")[2]) is not None
+    return name.lower().endswith(suffixes.PICTURES) and re.search("[0-9]", name.rpartition("/")[2]) is not None
 
 
 def series(files: Mapping[str, FileInfo]) -> dict[str, list[FileInfo]]:
-    """The pictures of one folder in order, by what their names share: `rgb` for rgb_0.png and rgb_1.png."""
+    """Group the pictures of one folder by their name without its number (`rgb` for rgb_0.png), and sort each group."""
     groups: dict[str, dict[str, FileInfo]] = defaultdict(dict)
-    # Where a frame is there twice, the PNG comes last and stays.
+    # If a frame exists as both PNG and JPEG, the PNG sorts last and replaces the JPEG.
     for name in sorted(files, key=lambda name: name.lower().endswith(".png")):
         groups[re.sub(r"[-_. ]*[0-9]+[-_. ]*(?=\D*$)", "", stem(name), count=1)][stem(name)] = files[name]
-    if len(groups) > 1 and all(len(group) == 1 for group in groups.values()):  # as with times in the names
+    if len(groups) > 1 and all(len(group) == 1 for group in groups.values()):  # such as names that are times
         groups = {"": {name: file for group in groups.values() for name, file in group.items()}}
     return {key: [group[name] for name in sorted(group, key=natural_key)] for key, group in groups.items()}
 
 
 @dataclass(frozen=True)
 class Pictures:
-    """Only the wanted pictures are decoded."""
+    """A camera of encoded pictures. Only the selected ones are decoded."""
 
     count: int
     read: Callable[[], Iterable[tuple[FileInfo, bytes]]]  # the bytes of each PNG or JPEG, and the file that holds them
@@ -67,11 +66,16 @@ def frames_of(files: Sequence[FileInfo]) -> Pictures:
 
 
 def _decode(data: bytes, uri: str) -> np.ndarray:
-    """RGB uint8 [H, W, 3], from a grey, palette, RGBA or 16-bit picture too."""
-    from PIL import Image
+    """Decode to upright RGB uint8 [H, W, 3]. The picture may also be grey, RGBA or 16-bit, or have a palette."""
+    from PIL import Image, ImageOps
 
+    if not data.startswith((b"\xff\xd8", b"\x89PNG")) and (kind := other_format(data)):
+        raise unsupported(uri, f"it holds a {kind} picture")
     with Image.open(io.BytesIO(data), formats=("PNG", "JPEG")) as image:
         check_frame_shape((image.height, image.width), uri)
+        image.load()  # a PNG may have its EXIF data after the pixels
+        if "exif" in image.info:
+            ImageOps.exif_transpose(image, in_place=True)
         if image.mode == "RGB":
             return np.asarray(image)
         if image.mode.startswith("I"):  # Pillow's own conversion clips at 255
@@ -81,11 +85,11 @@ def _decode(data: bytes, uri: str) -> np.ndarray:
 
 
 def _check_numbers(files: Sequence[FileInfo]) -> None:
-    """One lost frame could go unnoticed, since T and T - 1 action rows both fit T frames."""
+    """Refuse a gap in consecutive numbers. Counting rows would miss one lost frame, since T - 1 actions also fit."""
     numbers = [int(re.findall("[0-9]+", stem(file.uri))[-1]) for file in files]
     steps = [after - before for before, after in pairwise(numbers)]
     if 2 * steps.count(1) >= len(steps):
         for index, step in enumerate(steps):
             if step > 1 or step == 0:
                 problem = f"Frame {numbers[index] + 1} is missing after" if step else "A second frame has the number of"
-                raise EpisodeError(f"{problem} {files[index].uri}. Mend that, or number the frames anew.")
+                raise EpisodeError(f"{problem} {files[index].uri}. Fix that, or renumber the frames.")

@@ -1,59 +1,68 @@
-"""Columns from JSON, JSON lines, CSV and Parquet."""
+"""Read JSON, JSON lines and Parquet, and convert Arrow columns to NumPy."""
 
-import io
 import json
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from latentmill.core.errors import EpisodeError
+from latentmill.core.errors import EpisodeError, describe
 from latentmill.core.uris import FileInfo
-from latentmill.sources.damage import explained
+from latentmill.sources.damage import ColumnError, damaged, explained
 from latentmill.sources.limits import check_size
 from latentmill.storage import storage_of
 
+_TEXT = (pa.string(), pa.large_string(), pa.string_view())
 
-def read_json(info: FileInfo) -> Any:
-    """Of JSON lines, a list."""
+
+def read_text(info: FileInfo, errors: str = "strict") -> str:
+    """Decode UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
     with explained(info):
         data = _bytes(info)
+    try:
+        return data.decode(json.detect_encoding(data), errors)
+    except UnicodeDecodeError as error:
+        raise EpisodeError(f"{info.uri} is not UTF-8 text, at byte {error.start:,}. Save it as UTF-8.") from None
+
+
+def read_json(info: FileInfo) -> Any:
+    """A file of JSON lines gives a list."""
+    text = read_text(info)
+    try:
         if info.uri.lower().endswith(".jsonl"):
-            return [json.loads(line) for line in data.splitlines() if line.strip()]
-        return json.loads(data)
+            return [json.loads(line) for line in text.replace("\r", "\n").split("\n") if line.strip()]
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise damaged(info, f"it is not valid JSON ({describe(error)})") from None
 
 
 def read_parquet(info: FileInfo, skip: str | None = None) -> pa.Table:
-    """Without the columns whose names start with `skip`."""
+    """Read all columns except those whose names start with `skip`."""
     with explained(info):
         file = pq.ParquetFile(pa.BufferReader(_bytes(info)))
-        return file.read([name for name in file.schema_arrow.names if not (skip and name.startswith(skip))])
+        return read_columns(
+            file, info, [name for name in file.schema_arrow.names if not (skip and name.startswith(skip))]
+        )
 
 
-def read_csv(info: FileInfo) -> pa.Table:
-    from pyarrow import csv
-
-    with explained(info):
-        data = _bytes(info)
-        header, _, body = data.partition(b"\n")
-        delimiter = max(",;\t", key=lambda char: header.count(char.encode()))
-        point = "," if delimiter != "," and b"." not in body else "."  # as spreadsheets write in much of Europe
-        options = {
-            "parse_options": csv.ParseOptions(delimiter=delimiter),
-            "convert_options": csv.ConvertOptions(decimal_point=point),
-        }
-        table = csv.read_csv(io.BytesIO(data), **options)
-        return table.rename_columns([name.strip() for name in table.column_names])
+def read_columns(file: pq.ParquetFile, info: FileInfo, names: Collection[str]) -> pa.Table:
+    """Read these columns. The field `x` of a struct `action` becomes the column `action.x`."""
+    groups = map(file.metadata.row_group, range(file.num_row_groups))
+    values = sum(group.column(index).num_values for group in groups for index in range(group.num_columns))
+    check_size(values * 4, info.uri, info.size)  # most values take four bytes or more
+    table = file.read(list(names), use_threads=False)
+    while any(map(pa.types.is_struct, table.schema.types)):
+        table = table.flatten()
+    return table
 
 
 def is_plain(kind: pa.DataType) -> bool:
-    """Numbers or text, or lists of them."""
+    """Whether a column holds numbers or text, or lists of them."""
     if hasattr(kind, "storage_type") or hasattr(kind, "value_type"):
         return is_plain(getattr(kind, "storage_type", None) or kind.value_type)
-    return (
-        pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind in (pa.bool_(), pa.string(), pa.large_string())
-    )
+    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind in (pa.bool_(), *_TEXT)
 
 
 def to_numpy(column: pa.ChunkedArray, name: str) -> np.ndarray:
@@ -62,10 +71,13 @@ def to_numpy(column: pa.ChunkedArray, name: str) -> np.ndarray:
     while hasattr(values, "value_lengths"):
         lengths = values.value_lengths().unique().to_pylist()
         if len(lengths) > 1 or values.null_count:
-            raise EpisodeError(f"{name} has rows of different lengths. Leave it out with `source.columns`.")
+            problem = "has rows of different lengths, which is not supported. Pad them to one length."
+            raise ColumnError(f"{name} {problem}", f"It {problem}")
         values, shape = values.flatten(), [*shape, lengths[0] if lengths else 0]
-    if values.type in (pa.string(), pa.large_string()):
-        return np.array(values.fill_null("").to_pylist(), str).reshape(shape)
+    if pa.types.is_dictionary(values.type):
+        values = values.dictionary_decode()
+    if values.type in _TEXT:
+        return np.array([text or "" for text in values.to_pylist()], str).reshape(shape)
     return values.to_numpy(zero_copy_only=False).reshape(shape)
 
 

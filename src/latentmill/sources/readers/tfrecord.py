@@ -1,4 +1,4 @@
-"""TFRecord files of `tf.train.Example` messages, without TensorFlow. Values stay in the file until asked for."""
+"""Read TFRecord files of `tf.train.Example` messages without TensorFlow. Values are read on demand."""
 
 import struct
 from collections.abc import Iterator
@@ -34,7 +34,7 @@ def payload_size(header: bytes) -> int:
 
 
 def features(file: BinaryIO, payload: Span) -> dict[str, Feature]:
-    """Check a record, and say where each of its features lies."""
+    """Verify a record's checksum, and return the position of each of its features."""
     crc = 0
     for start in range(0, payload.size, CHUNK_BYTES):
         crc = _crc(crc, Span(payload.start + start, min(CHUNK_BYTES, payload.size - start)).read(file))
@@ -50,7 +50,7 @@ def features(file: BinaryIO, payload: Span) -> dict[str, Feature]:
 
 
 def numbers(file: BinaryIO, feature: Feature) -> np.ndarray:
-    """float32 or int64, flat."""
+    """Read a numeric feature as a flat float32 or int64 array."""
     data = b"".join(span.read(file) for span in feature.values)
     if feature.kind == FLOATS:
         return np.frombuffer(data, "<f4")
@@ -63,7 +63,7 @@ def numbers(file: BinaryIO, feature: Feature) -> np.ndarray:
 
 
 def _fields(file: BinaryIO, message: Span) -> Iterator[tuple[int, Span]]:
-    """Each field of a protobuf message: its number, and where its value lies."""
+    """Yield the number and the position of each field of a protobuf message."""
     position, end = message.start, message.start + message.size
     while position < end:
         file.seek(position)

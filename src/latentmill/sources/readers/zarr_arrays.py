@@ -1,4 +1,4 @@
-"""Zarr arrays, read by the zarr library through our own storage. Plainly stored frames bypass it, and its copy."""
+"""Read a Zarr array with the zarr library, which gets its chunks through our storage."""
 
 import asyncio
 import io
@@ -6,7 +6,6 @@ import itertools
 import math
 import posixpath
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -15,69 +14,85 @@ from zarr.abc.store import OffsetByteRequest, RangeByteRequest, Store
 
 from latentmill.core.errors import EpisodeError, describe, raise_if_machine_fault
 from latentmill.core.uris import FileInfo
-from latentmill.sources.damage import damaged, explained
-from latentmill.sources.readers import codecs
-from latentmill.sources.readers.buffers import Buffers
-from latentmill.sources.readers.chunked import ChunkedRows
+from latentmill.sources.damage import ColumnError, damaged
+from latentmill.sources.readers.chunked import ChunkedRows, never_written
 from latentmill.sources.readers.tables import read_json
 from latentmill.storage import storage_of
 
-_DECODERS = {(): codecs.copy, ("blosc",): codecs.unblosc, ("zstd",): codecs.unzstd}
-
 
 class ZarrArray:
-    def __init__(self, metadata: FileInfo) -> None:
+    def __init__(self, metadata: FileInfo, may_be_sparse: bool = False) -> None:
+        """With `may_be_sparse`, a chunk that is absent from a shard is read as the fill value."""
         self.metadata, self.uri = metadata, posixpath.dirname(metadata.uri)
-        described = read_json(metadata)
-        if "pickle" in str(described).lower():
-            raise EpisodeError(f"{self.uri} holds Python objects, and unpickling them can run any code. Save numbers.")
-        with explained(metadata):
-            self._array: Any = zarr.Array.from_dict(zarr.storage.StorePath(_Files(self.uri)), described)
+        self._array = _open(metadata)
         self.shape, self.dtype = self._array.shape, self._array.dtype
-        self._stored = self._array.shards or self._array.chunks  # the shape of what one file holds
-        self._decode, self._buffers = _decoder(described, self._array), Buffers()
+        self.fill_value = self._array.metadata.fill_value
+        self._file_shape = self._array.shards or self._array.chunks  # the part of the array that one file holds
+        self._checks_shards = bool(self._array.shards) and not may_be_sparse
         self.rows = ChunkedRows(self.uri, self.shape, self.dtype, (*self._array.chunks, 1)[0], self._load)
 
-    def chunk_names(self, rows: range) -> Iterator[str]:
-        """The files that hold these rows."""
-        first = range(rows.start // self._stored[0], -(-rows.stop // self._stored[0]))
-        others = (range(-(-size // step)) for size, step in zip(self.shape[1:], self._stored[1:], strict=True))
-        return map(self._array.metadata.encode_chunk_key, itertools.product(first, *others))
+    def file_count(self, rows: range) -> int:
+        return math.prod(map(len, self._grid(rows, self._file_shape)))
+
+    def file_names(self, rows: range) -> Iterator[str]:
+        """The names of the chunk or shard files that hold these rows."""
+        return map(self._array.metadata.encode_chunk_key, itertools.product(*self._grid(rows, self._file_shape)))
+
+    def _grid(self, rows: range, cell: tuple[int, ...]) -> list[range]:
+        others = (range(-(-size // step)) for size, step in zip(self.shape[1:], cell[1:], strict=True))
+        return [range(rows.start // cell[0], -(-rows.stop // cell[0])), *others]
 
     def _load(self, start: int, stop: int) -> np.ndarray:
-        if self._decode and (values := self._load_directly(self._decode, start, stop)) is not None:
-            return values
         try:
             values = self._array[start:stop]
         except Exception as error:
             raise_if_machine_fault(error, f"Reading {self.uri}")
-            files = (storage_of(self.uri).stat(f"{self.uri}/{name}") for name in self.chunk_names(range(start, stop)))
+            files = (storage_of(self.uri).stat(f"{self.uri}/{name}") for name in self.file_names(range(start, stop)))
             raise damaged(next(filter(None, files), self.metadata), describe(error)) from None
+        if self._checks_shards and values.dtype.kind in "biuf":
+            self._check_written(values, start)
         return np.array(values.tolist(), str) if values.dtype.kind in "OT" else values
 
-    def _load_directly(self, decode: codecs.Decoder, start: int, stop: int) -> np.ndarray | None:
-        """None leaves these rows to zarr, which knows what an absent chunk means and can say what is wrong."""
-        uris = [f"{self.uri}/{name}" for name in self.chunk_names(range(start, stop))]
-        values = self._buffers.empty((len(uris), *self._stored), self.dtype)
-        with suppress(FileNotFoundError):
-            chunks = (memoryview(storage_of(uri).read(uri)) for uri in uris)
-            if all(codecs.fills(decode, data, target) for data, target in zip(chunks, values, strict=True)):
-                return values.reshape(-1, *self.shape[1:])[: stop - start]
-        return None
+    def _check_written(self, values: np.ndarray, start: int) -> None:
+        """A listing cannot show that a shard lacks a chunk. So look up each chunk that reads as the fill value."""
+        chunk = self._array.chunks
+        for position in itertools.product(*self._grid(range(start, start + len(values)), chunk)):
+            corner = np.multiply(position, chunk)
+            corner[0] -= start
+            part = values[tuple(map(slice, corner, corner + chunk))]
+            if self._is_fill(part.flat[0]) and self._is_fill(part) and not self._is_in_its_shard(position):
+                raise never_written(self.uri, position[0] * chunk[0])
+
+    def _is_fill(self, values: Any) -> bool:
+        return bool(np.all(np.isnan(values) if np.isnan(self.fill_value) else values == self.fill_value))
+
+    def _is_in_its_shard(self, position: tuple[int, ...]) -> bool:
+        """A shard's index has an offset and a size for each chunk. Both have all bits set if the chunk is absent."""
+        per_shard = np.floor_divide(self._file_shape, self._array.chunks)
+        shard, inner = np.divmod(position, per_shard)
+        uri = f"{self.uri}/{self._array.metadata.encode_chunk_key(tuple(shard.tolist()))}"
+        if (file := storage_of(uri).stat(uri)) is None:
+            return False
+        settings = self._array.metadata.codecs[0].to_dict()["configuration"]
+        checksum_bytes = 4 * sum(codec["name"] == "crc32c" for codec in settings["index_codecs"])
+        index = 0 if settings["index_location"] == "start" else file.size - 16 * per_shard.prod() - checksum_bytes
+        entry = int(index + 16 * np.ravel_multi_index(tuple(inner), tuple(per_shard)))
+        return storage_of(uri).read(uri, entry, 16) != b"\xff" * 16
 
 
-def _decoder(described: dict[str, Any], array: Any) -> codecs.Decoder | None:
-    """For bytes in large chunks of whole rows, with at most a compressor. zarr fetches small chunks side by side."""
-    if array.dtype != np.uint8 or array.chunks[1:] != array.shape[1:] or math.prod(array.chunks) < 2**20:
-        return None
-    if array.metadata.zarr_format == 2:
-        steps = [*(described.get("filters") or ()), *filter(None, [described.get("compressor")])]
-        return _DECODERS.get(tuple(step["id"] for step in steps)) if array.metadata.order == "C" else None
-    first, *others = (codec.to_dict()["name"] for codec in array.metadata.codecs)
-    return _DECODERS.get(tuple(others)) if first == "bytes" else None
+def _open(metadata: FileInfo) -> Any:
+    uri, described = posixpath.dirname(metadata.uri), read_json(metadata)
+    if "pickle" in str(described).lower():
+        raise EpisodeError(f"{uri} holds Python objects, and unpickling them can run any code. Save numbers.")
+    try:
+        return zarr.Array.from_dict(zarr.storage.StorePath(_ChunkStore(uri)), described)
+    except Exception as error:  # the JSON is well-formed, so zarr does not know something in it, such as a codec
+        raise_if_machine_fault(error, f"Reading {uri}")
+        problem = f"is not supported: zarr says {describe(error)}. Save it with Blosc or Zstandard."
+        raise ColumnError(f"{uri} {problem}", f"It {problem}") from None
 
 
-class _Files(Store):
+class _ChunkStore(Store):
     supports_writes = supports_deletes = supports_listing = False
 
     def __init__(self, root: str) -> None:
@@ -104,7 +119,7 @@ class _Files(Store):
         return storage.read(uri, max(0, info.size - part.suffix) if info else 0)
 
     def _unused(self, *arguments: Any, **options: Any) -> Any:
-        """zarr requires these of every store, and calls none of them to read an array's chunks."""
+        """Every zarr store must define these methods, but reading an array's chunks calls none of them."""
         raise io.UnsupportedOperation("this store only reads chunks")
 
     get_partial_values = exists = set = delete = list = list_prefix = list_dir = _unused
