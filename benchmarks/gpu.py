@@ -25,7 +25,8 @@ import families
 import latentmill
 import peers
 from latentmill.cli.drawing import draw_episodes
-from latentmill.encoders.runtime.precision import MAX_ERROR, relative_error
+from latentmill.core.precision import DEFAULT_TOLERANCE as MAX_ERROR
+from latentmill.encoders.runtime.precision import relative_error
 from measure import print_table, timed_run
 
 EXACT = 1e-3  # the error allowed in float32, next to the variation between frames

@@ -25,7 +25,8 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from latentmill.config.job import Request
 from latentmill.core.machine import spare_threads
 from latentmill.pipeline.encoding.background import in_background
-from latentmill.pipeline.encoding.reader import Chunk, Feed
+from latentmill.pipeline.encoding.memory import MemoryBudget
+from latentmill.pipeline.encoding.reader import Chunk, Reader
 from latentmill.pipeline.planning.jobs import load_job
 from latentmill.pipeline.planning.plan import make_plan
 from measure import TRIVIAL, Targets, in_turn, isolated, print_table, spread, stopwatch
@@ -107,7 +108,7 @@ def feed(root: Path) -> Iterator[int]:
     plan = make_plan(
         load_job({"source": {"path": root}, "store": root, "datasets": {"set": TRIVIAL}}), Request(), "run"
     )
-    for item in in_background(Feed(plan).read, plan.episodes, spare_threads(), 4):
+    for item in in_background(Reader(plan, lambda: False, MemoryBudget()).read, plan.episodes, spare_threads(), 4):
         assert isinstance(item, Chunk) or not item.error, item.error
         yield len(item.frames) if isinstance(item, Chunk) else 0
 

@@ -1,4 +1,4 @@
-"""A crew of child flow runs, on the workers of Prefect's pools."""
+"""Starting, watching and stopping child flow runs on Prefect's work pools."""
 
 import time
 from collections.abc import Callable, Collection, Mapping
@@ -10,7 +10,7 @@ from uuid import UUID
 from httpx import HTTPError
 from prefect import get_run_logger, runtime
 from prefect.client.orchestration import SyncPrefectClient
-from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId, WorkerFilter
+from prefect.client.schemas.filters import DeploymentFilter, FlowFilter, FlowRunFilter, FlowRunFilterId, WorkerFilter
 from prefect.client.schemas.objects import FlowRun, StateType
 from prefect.deployments import run_deployment
 from prefect.exceptions import ObjectNotFound
@@ -21,14 +21,26 @@ from latentmill.fleet.pools import Status
 from latentmill.fleet.work_queue import Assignment
 
 PAGE = 200  # rows in one of the server's answers
-LOOK_AROUND_SECONDS = 10
-LONGEST_START = timedelta(minutes=30)  # a run that its worker took, and died with, would stay pending for ever
+POOL_CHECK_SECONDS = 10
+LONGEST_START = timedelta(minutes=30)  # a run whose worker died while starting it would stay pending for ever
 _ONLINE = WorkerFilter.model_validate({"status": {"any_": ["ONLINE"]}})
 _RAISED = "Flow run encountered an exception: "
 
 
 def child_deployment(name: str, pool: str) -> str:
     return f"{name} on {pool}"
+
+
+def has_child_deployments(client: SyncPrefectClient) -> bool:
+    """Whether this run can fan out: whether `latentmill deploy` made child deployments for its deployment."""
+    if not runtime.deployment.id:
+        return False
+    prefix = child_deployment(str(runtime.deployment.name), "")
+    found = client.read_deployments(
+        flow_filter=FlowFilter.model_validate({"name": {"any_": ["encode-shards"]}}),
+        deployment_filter=DeploymentFilter.model_validate({"name": {"like_": prefix}}),
+    )
+    return any(deployment.name.startswith(prefix) for deployment in found)
 
 
 class Children:
@@ -40,19 +52,19 @@ class Children:
         self._name = str(runtime.deployment.name)
         self._runs: dict[str, FlowRun] = {}
         self._unserved: list[str] = []
-        self._next_look = 0.0
+        self._next_check = 0.0
 
-    def start(self, pool: str, ticket: Assignment) -> None:
+    def start(self, pool: str, assignment: Assignment) -> None:
         try:
             run = run_deployment(
                 f"encode-shards/{child_deployment(self._name, pool)}",
-                parameters={"ticket": ticket.model_dump(mode="json"), "parent": runtime.flow_run.id},
-                flow_run_name=child_deployment(self._name, ticket.child),
+                parameters={"ticket": assignment.model_dump(mode="json"), "parent": runtime.flow_run.id},
+                flow_run_name=child_deployment(self._name, assignment.child),
                 timeout=0,
             )
         except ObjectNotFound:
             raise JobError(f"{self._name} is not deployed on the pool `{pool}`. Run `latentmill deploy`.") from None
-        self._runs[ticket.child] = cast(FlowRun, run)
+        self._runs[assignment.child] = cast(FlowRun, run)
 
     def poll(self, children: Collection[str]) -> dict[str, Status]:
         ids = [self._runs[child].id for child in children]
@@ -73,8 +85,8 @@ class Children:
             self._client.set_flow_run_state(run.id, ending(message="Its parent has no more work for it."))
 
     def unserved(self) -> Collection[str]:
-        if time.monotonic() >= self._next_look:
-            self._next_look = time.monotonic() + LOOK_AROUND_SECONDS
+        if time.monotonic() >= self._next_check:
+            self._next_check = time.monotonic() + POOL_CHECK_SECONDS
             with suppress(HTTPError):
                 before, self._unserved = self._unserved, [pool for pool in self.slots if not self._is_served(pool)]
                 for pool in set(self._unserved) - set(before):

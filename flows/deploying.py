@@ -29,12 +29,12 @@ from latentmill.core.hashing import hash_json
 from latentmill.core.uris import absolute
 from latentmill.encoders.weights.factory import find_source
 from latentmill.flows.children import child_deployment
-from latentmill.flows.display import TAG
 from latentmill.flows.encoding import encode, encode_shards
 from latentmill.pipeline.planning.jobs import load_job, read_draft
 
+TAG = "latentmill"  # the automation watches the runs that have it
 AUTOMATION = "latentmill: notice dead workers"
-HEARTBEAT_SECONDS = 30  # Prefect's shortest. Three missed ones mean death
+HEARTBEAT_SECONDS = 30  # the shortest that Prefect allows. A run that misses three counts as crashed
 
 
 @dataclass
@@ -98,7 +98,7 @@ def _ensure_pool(client: SyncPrefectClient, name: str) -> str:
 def _ensure_deployment(
     client: SyncPrefectClient, flow: Flow[..., Any], name: str, pool: str, **settings: Any
 ) -> dict[str, str]:
-    """Applying a deployment resets its scheduled runs, so its version is a hash that tells when that is needed."""
+    """Applying a deployment resets its scheduled runs. Its version is a hash, so that an unchanged one is skipped."""
     settings |= {"job_variables": {"env": {"PREFECT_FLOWS_HEARTBEAT_FREQUENCY": str(HEARTBEAT_SECONDS)}}}
     version = f"{RELEASE}+{hash_json([pool, settings.get('parameters')])[:12]}"
     try:
@@ -112,7 +112,7 @@ def _ensure_deployment(
 
 
 def _ensure_automation(client: SyncPrefectClient) -> str:
-    """A run whose worker died with it would stay `Running` for ever."""
+    """Without it, a run whose worker died would stay `Running` for ever."""
     if client.read_automations_by_name(AUTOMATION):
         return "unchanged"
     signs_of_life = ("heartbeat", "Completed", "Failed", "Cancelled", "Crashed", "TimedOut")
@@ -144,6 +144,8 @@ def _unshared(job: Job) -> Iterator[str]:
         paths[f"weights of {name}"] = spec.weights or ""
         if factory := getattr(spec, "factory", None):
             paths[f"factory of {name}"] = str(find_source(factory, job.folder))
+    if job.checks.lab_schema:
+        paths["schema"] = str(find_source(job.checks.lab_schema, job.folder))
     for what, path in paths.items():
         if os.path.isabs(path):
             yield f"Other machines may not see the {what}, {path}. Mount it at that path on each, or use s3://."

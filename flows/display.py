@@ -11,29 +11,25 @@ from typing import cast
 from uuid import UUID
 
 from httpx import HTTPError
-from prefect import get_run_logger, runtime
+from prefect import get_run_logger, runtime, task
 from prefect.artifacts import (
     create_markdown_artifact,
     create_progress_artifact,
     create_table_artifact,
     update_progress_artifact,
 )
+from prefect.client.schemas import State
+from prefect.states import Failed
 
 from latentmill.core.report import DatasetReport, RunReport
 from latentmill.core.text import count, printable
 from latentmill.pipeline.planning.plan import Plan
 from latentmill.report.summary import summary
-from latentmill.tasks.steps import failed_episode
+from latentmill.tasks import UNCACHED
 
-TAG = "latentmill"
 MOST_FAILED_TASKS = 50
 MOST_IN_COMMAND = 1000
 PROGRESS_SECONDS = 5
-
-
-def is_deployed() -> bool:
-    """Whether this run is of a deployment that `latentmill deploy` made, and so has pools to fan out to."""
-    return bool(runtime.deployment.id) and TAG in runtime.flow_run.tags
 
 
 def run_name() -> str:
@@ -76,11 +72,17 @@ def _show_failures(name: str, dataset: DatasetReport) -> None:
     create_table_artifact(rows, key="failed-episodes", description=f"Every failed episode of {_inline(name)}")
     for failure in dataset.failed[:MOST_FAILED_TASKS]:
         reason = f"failed to {failure['stage']} for {name}: {failure['reason']}"
-        failed_episode(printable(failure["episode"]), printable(reason), return_state=True)
+        _failed_episode(printable(failure["episode"]), printable(reason), return_state=True)
+
+
+@task(name="failed episode", task_run_name="episode {episode}", **UNCACHED)
+def _failed_episode(episode: str, reason: str) -> State[None]:
+    """Does no work. It leaves a failed task run under the episode's name, which is where people look in the UI."""
+    return Failed(message=reason)
 
 
 def _retry_command(dataset: DatasetReport) -> Iterator[str]:
-    if not (dataset.failed and is_deployed()):
+    if not (dataset.failed and runtime.deployment.id):
         return
     given = {name: runtime.flow_run.parameters.get(name) for name in ("overrides", "as_name")}
     # A blocked run may have left more to do than its failures, so it is run whole.

@@ -26,7 +26,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("support")
 
-from support.needs import ROOT, lacking  # noqa: E402
+from support.needs import ROOT  # noqa: E402
 from support.servers import Moto, SeaweedFS  # noqa: E402
 
 
@@ -35,13 +35,23 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.name != "test_fleet.py")
 
 
+def outside_data(name):
+    """It is no part of the repository, so its tests skip without it, also in CI."""
+    if not (folder := ROOT.parent / "shared" / name).is_dir():
+        pytest.skip(f"needs the files in ../shared/{name}")
+    return folder
+
+
 @pytest.fixture(scope="session")
 def reference():
-    """Checkpoints, episodes and the outputs to reproduce, which lie outside the repository."""
-    folder = ROOT.parent / "shared" / "reference"
-    if not folder.is_dir():
-        lacking("the reference outputs in ../shared/reference")
-    return folder
+    """Checkpoints, episodes and the outputs to reproduce."""
+    return outside_data("reference")
+
+
+@pytest.fixture(scope="session")
+def real():
+    """Datasets that other people published."""
+    return outside_data("real")
 
 
 @pytest.fixture(scope="session")

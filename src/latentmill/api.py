@@ -13,7 +13,7 @@ from latentmill.core.report import RunReport
 from latentmill.core.uris import is_remote
 from latentmill.pipeline.planning.jobs import load_job, short_job
 from latentmill.pipeline.planning.plan import Plan
-from latentmill.pipeline.run import Steps, run_job
+from latentmill.pipeline.run import Stages, run_job
 from latentmill.reading.cache import Cache
 from latentmill.reading.disk_cache import DiskCache
 from latentmill.store.version import Version
@@ -47,7 +47,7 @@ def run(
         raise JobError(f"The batch size cannot be {batch_size}. Give 1 or more, or leave it out.")
     request = Request.checked(force=force, episodes=episodes, limit_episodes=limit_episodes)
     encode = partial(_encode_here, device=device, batch_size=batch_size, progress=progress)
-    return run_job(load_job(job, overrides, as_name), request, Steps(encode), dry_run)
+    return run_job(load_job(job, overrides, as_name), request, Stages(encode), dry_run)
 
 
 def open(
@@ -65,7 +65,7 @@ def open(
 def _devices(names: str | None) -> list[str]:
     if names is None:
         return []
-    from latentmill.encoders.runtime.device import devices_named
+    from latentmill.encoders.runtime.devices import devices_named
 
     return devices_named(names)
 
@@ -79,8 +79,8 @@ def _encode_here(plan: Plan, device: str | None, batch_size: int | None, progres
     devices = _devices(device)
     with closing(Progress(plan, progress)) as bar:
         if len(devices) > 1:
-            with closing(Processes(devices, batch_size)) as crew:
-                return dispatch(plan, crew, bar.show_finished)
+            with closing(Processes(devices, batch_size)) as pools:
+                return dispatch(plan, pools, bar.show_finished)
         with closing(Worker(plan, devices[0] if devices else None, batch_size)) as worker:
             worker.encode(plan.episodes, bar)
     return []

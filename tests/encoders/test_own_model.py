@@ -8,7 +8,7 @@ import torch
 
 import latentmill
 from support import models
-from support.calls import SUMS, job, publish, run, save_job
+from support.calls import SUMS, counts, job, publish, run, save_job
 from support.data import draw_many, sums_of, write_folders
 from support.needs import ROOT
 
@@ -74,7 +74,8 @@ def test_editing_the_factory_s_file_encodes_again_with_the_new_code(source):
 def test_a_broken_model_fails_the_run_and_blames_no_episode(source, out, returned, complaint):
     with pytest.raises(latentmill.Error, match=complaint):
         run(own_job(source, returned))
-    assert not out.exists()
+    assert not list(out.glob("*/log/*.json"))
+    assert counts(run(own_job(source, "frames[:, 0, 0]"))) == (3, 0, 0, 0)
 
 
 def test_the_example_plugs_in_a_model_in_under_20_lines(tmp_path, monkeypatch):

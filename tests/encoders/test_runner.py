@@ -1,9 +1,8 @@
-"""Batching, memory and precision."""
+"""Batching, running out of memory, and the executors."""
 
-import itertools
 import tempfile
-import time
-from contextlib import closing
+import threading
+from contextlib import closing, nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -12,51 +11,49 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes, arrays
 
 import latentmill
 from latentmill.core.recipe import Recipe
 from latentmill.encoders.encoder import Encoder
-from latentmill.encoders.runtime import precision
+from latentmill.encoders.runtime import batching, outputs
+from latentmill.encoders.runtime.batching import CameraStream, ContextBatcher, VideoBatcher
+from latentmill.encoders.runtime.executors import CudaExecutor
+from latentmill.encoders.runtime.outputs import Output, moments_of
 from latentmill.encoders.runtime.runner import Runner
 from latentmill.pipeline.encoding import writer
 from latentmill.transforms.resize import Resize
-from support.calls import SUMS, command, job, publish, run
+from support import checkpoints
+from support.calls import SUMS, assert_holds, job, publish, run
 from support.data import draw, draw_many, sums_of, write_folders
 from support.models import Lambda
+from support.needs import DEVICES
 
-DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
-RECIPE = Recipe(encoder="python", revision=1, weights=None, options={}, dtype="float32", precision="auto")
-FAMILIES = {
-    "lewm": {"weights": "lewm/model", "resize": "none"},
-    "cosmos": {"weights": "cosmos/encoder_state.pt"},
-    "navdreams": {"weights": "navdreams/transformer", "output": "sequence"},
-    "gaussian": {"weights": "vae/vae.pt"},
-    "vq": {"weights": "vq/iris_last.pt"},
-}
+RECIPE = Recipe(encoder="python", revision=1, weights=None, options={}, dtype="float32", precision="float32")
 
 
-def encode(function, episodes, device, batch_size):
+def runner_of(function, device, batch_size):
     encoder = Encoder(Lambda(lambda frames: {"latents": function(frames)}), Resize(), reentrant=False)
-    with closing(Runner(encoder, RECIPE, torch.device(device), batch_size)) as runner:
-        tracks = [runner.track(len(episode["frames"]), {}) for episode in episodes]
-        for track, episode in zip(tracks, episodes, strict=True):
-            track.feed(episode["frames"])
-        runner.flush()
-        return [track.result()["latents"] for track in tracks]
+    return closing(Runner(encoder, RECIPE, torch.device(device), batch_size))
 
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_batches_are_packed_across_episodes_and_reach_the_device_as_bytes(device):
-    batches, episodes = [], draw_many(3, 1, 9, 4)
-    outputs = encode(lambda x: batches.append((len(x), x.dtype)) or x.sum((2, 3)), episodes, device, 5)
-    assert sorted(batches) == [(size, torch.uint8) for size in (2, 5, 5, 5)]
-    for output, episode in zip(outputs, episodes, strict=True):
-        np.testing.assert_array_equal(output, sums_of(episode["frames"]))
+    seen, frames = [], {CameraStream(frames=length): draw(length)["frames"] for length in (3, 1, 9, 4)}
+    found = {stream: [] for stream in frames}
+    with runner_of(lambda x: seen.append((len(x), x.dtype)) or x.sum((2, 3)), device, 5) as runner:
+        batches = [batch for item in frames.items() for batch in runner.batcher.add(*item)]
+        for batch in [*batches, *runner.batcher.flush()]:
+            for stream, result in zip(batch.parts, runner.submit(batch).result(), strict=True):
+                found[stream].append(result["latents"].values)
+    assert seen == [(size, torch.uint8) for size in (5, 5, 5, 2)]
+    for stream, parts in found.items():
+        np.testing.assert_array_equal(np.concatenate(parts), sums_of(frames[stream]))
 
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_batch_shrinks_for_good_after_memory_runs_out(device):
-    refused = []
+    refused, frames = [], draw(70)["frames"]
 
     def model(frames, fits=5):
         if len(frames) > fits:
@@ -64,107 +61,124 @@ def test_the_batch_shrinks_for_good_after_memory_runs_out(device):
             raise torch.OutOfMemoryError
         return frames.sum((2, 3))
 
-    [output] = encode(model, episodes := draw_many(70), device, 16)
-    np.testing.assert_array_equal(output, sums_of(episodes[0]["frames"]))
+    with runner_of(model, device, 16) as runner:
+        np.testing.assert_array_equal(runner.encode(frames, {})["latents"], sums_of(frames))
     assert refused == [16, 8]
-    with pytest.raises(latentmill.Error, match="out of memory on one frame"):
-        encode(lambda frames: model(frames, fits=0), episodes, device, 16)
+    with (
+        runner_of(lambda x: model(x, fits=0), device, 16) as runner,
+        pytest.raises(latentmill.Error, match="one frame"),
+    ):
+        runner.encode(frames, {})
 
 
-def family_latents(reference, family, episodes, precision="float32", **flags):
-    dataset = FAMILIES[family] | {"encoder": family, "dtype": "float32", "precision": precision}
-    dataset["weights"] = reference / dataset["weights"]
-    with tempfile.TemporaryDirectory() as scratch:
-        uri = run(job(write_folders(Path(scratch, "source"), episodes), scratch, dataset), **flags).uri
-        return [next(iter(episode.values())) for episode in latentmill.open(uri)]
+def batches_of(batcher, chunks):
+    numbers, stream = np.arange(sum(chunks), dtype=np.uint8)[:, None], CameraStream(frames=sum(chunks))
+    found = [batch for part in np.split(numbers, np.cumsum(chunks)[:-1]) for batch in batcher.add(stream, part)]
+    assert not stream.waiting
+    return [(batch, np.concatenate(batch.chunks)[:, 0].tolist()) for batch in found]
 
 
-def with_states(length, seed):
-    episode = draw(length, seed)
-    return {"frames": episode["frames"], "actions": episode["state"], "robotstates": episode["actions"]}
+@settings(max_examples=100)
+@given(st.lists(st.integers(1, 9), min_size=1, max_size=6), st.integers(1, 8), st.none() | st.integers(1, 20))
+def test_a_video_model_gets_1_plus_ks_frames_and_then_multiples_of_s(chunks, stride, chunk_frames):
+    frames, batches = sum(chunks), [numbers for _, numbers in batches_of(VideoBatcher(stride, chunk_frames), chunks)]
+    assert [number for batch in batches for number in batch] == [
+        *range(frames),
+        *[frames - 1] * (-(frames - 1) % stride),
+    ]
+    sizes = [len(batches[0]) - 1, *map(len, batches[1:])]
+    assert not any(size % stride for size in sizes)
+    assert max(sizes) <= max(chunk_frames, stride) if chunk_frames else len(sizes) == 1
+
+
+def test_a_video_model_s_chunks_are_bounded_by_host_memory(monkeypatch):
+    monkeypatch.setattr(batching, "MOST_BATCH_BYTES", 9)
+    assert [len(numbers) for _, numbers in batches_of(VideoBatcher(4, 1000), [25])] == [9, 8, 8]
+
+
+@settings(max_examples=100)
+@given(st.lists(st.integers(1, 9), min_size=1, max_size=6), st.integers(0, 8), st.integers(1, 12))
+def test_a_context_model_gets_each_frame_once_after_its_history(chunks, history, most):
+    new = []
+    for batch, numbers in batches_of(ContextBatcher(history, most), chunks):
+        assert (batch.history, numbers[0]) == (min(history, len(new)), batch.start)
+        assert numbers[: batch.history] == new[len(new) - batch.history :]
+        new += numbers[batch.history :]
+    assert new == list(range(sum(chunks)))
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("family", FAMILIES)
-@settings(max_examples=6)
-@given(st.lists(st.integers(1, 45), min_size=2, max_size=4), st.integers(1, 50), st.integers(1, 3), st.data())
-def test_latents_depend_on_no_batch_shard_or_neighbour(reference, family, device, lengths, batch, shard, data):
-    episodes = [with_states(length, seed) for seed, length in enumerate(lengths)]
-    index = data.draw(st.integers(0, len(lengths) - 1))
-    [alone] = family_latents(reference, family, [episodes[index]], device="cpu")
-    with mock.patch.object(writer, "SHARD_EPISODES", shard):
-        together = family_latents(reference, family, episodes, batch_size=batch, device=device)[index]
-    # These LeWM weights magnify float32 rounding a hundredfold.
-    np.testing.assert_allclose(
-        together, alone, rtol=1e-3 if family == "lewm" else 0, atol=2e-3 if family == "lewm" else 1e-4
-    )
+@given(
+    st.sampled_from(["float16", "float32", "int64", "uint8"]), array_shapes(max_dims=3), st.integers(1, 9), st.data()
+)
+def test_statistics_on_the_device_are_numpy_s(device, dtype, shape, block, data):
+    values = data.draw(arrays(dtype, shape, elements=st.integers(200, 250)))
+    table = values.reshape(-1, shape[-1] if len(shape) > 1 else 1).astype(np.float64)
+    with mock.patch.object(outputs, "_CPU_BLOCK_VALUES", block):
+        found = moments_of(torch.from_numpy(values.copy()).to(device)).cpu()
+    np.testing.assert_allclose(found, [table.mean(0), table.var(0), table.min(0), table.max(0)], rtol=1e-11)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_every_family_keeps_within_the_tolerance_where_there_is_a_choice(reference, family, monkeypatch):
-    episodes = [with_states(9, seed) for seed in range(2)]
-    exact = np.concatenate(family_latents(reference, family, episodes)).astype(float)
-    monkeypatch.setattr(precision, "native_precisions", lambda device: ["float16"])
-    monkeypatch.setattr(precision, "time", each_try_is_faster())
-    chosen = np.concatenate(family_latents(reference, family, episodes, precision="auto"))
-    assert np.sqrt(np.mean((chosen - exact) ** 2)) <= 0.012 * np.sqrt(exact.var(0).mean())
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
+def test_the_statistics_show_a_value_that_is_not_finite(bad):
+    values = torch.zeros(3000, 200, dtype=torch.float16)
+    values[2777, 5] = bad
+    assert not moments_of(values)[2:].isfinite().all()
 
 
-def each_try_is_faster():
-    ticks = itertools.count(1)
-    return mock.Mock(perf_counter=lambda: -1 / next(ticks))
+@pytest.mark.slow
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", checkpoints.FAMILIES)
+def test_latents_depend_on_no_batch_shard_or_neighbour(tmp_path, family, device):
+    tiny = checkpoints.FAMILIES[family](tmp_path / "weights")
+
+    @settings(max_examples=3)
+    @given(st.lists(st.integers(1, 21), min_size=2, max_size=3), st.integers(1, 25), st.integers(1, 3))
+    def check(lengths, batch, shard):
+        episodes = tiny.episodes(*lengths)
+        with tempfile.TemporaryDirectory() as scratch, mock.patch.object(writer, "SHARD_EPISODES", shard):
+            spec = job(write_folders(Path(scratch, "source"), episodes), scratch, tiny.dataset)
+            cache = latentmill.open(run(spec, batch_size=batch, device=device).uri)
+            for stored, episode in zip(cache, episodes, strict=True):
+                for name, expected in tiny.expected(episode).items():
+                    np.testing.assert_allclose(stored[name], expected, rtol=1e-3, atol=2e-4)
+
+    check()
 
 
 def test_a_run_leaves_torch_s_settings_as_they_were(tmp_path, out):
-    def settings():
-        return torch.get_num_threads(), torch.is_grad_enabled(), torch.backends.cudnn.conv.fp32_precision
-
-    before = settings()
-    with precision.without_tf32():
-        assert torch.backends.cudnn.conv.fp32_precision == "ieee"
+    before = torch.get_num_threads(), torch.is_grad_enabled()
     Runner(Encoder(torch.nn.Identity(), Resize()), RECIPE, torch.device("cpu")).close()
     publish(write_folders(tmp_path / "source", draw_many(3)), out)
-    assert settings() == before
+    assert (torch.get_num_threads(), torch.is_grad_enabled()) == before
 
 
-@pytest.mark.parametrize(
-    ("errors", "seconds", "chosen"),
-    [
-        ({"float16": 0.006, "bfloat16": 0.048}, {"float32": 0.06, "float16": 0.03}, "float16"),
-        ({"float16": 0.006, "bfloat16": 0.007}, {"float32": 0.06, "float16": 0.03}, "bfloat16"),
-        ({"float16": np.nan, "bfloat16": 0.02}, {"float32": 0.06}, "float32"),
-        ({"float16": 0.001, "bfloat16": 0.001}, {"float16": 0.03, "bfloat16": 0.03}, "float32"),
-    ],
-)
-def test_auto_takes_the_fastest_precision_whose_error_is_small_next_to_the_variation(errors, seconds, chosen):
-    random, clock = np.random.default_rng(0), [0.0]
-    exact = 1000 + random.normal(size=(32, 64))  # what the frames share hides any error from cosine similarity
-
-    def model(name):
-        clock[0] += seconds.get(name, 0.01)
-        return {"latents": exact + errors.get(name, 0) * random.normal(size=exact.shape)}
-
-    with mock.patch.object(time, "perf_counter", lambda: clock[0]):
-        assert precision.choose(model, ["float16", "bfloat16"]) == chosen
+def test_episodes_of_many_frame_sizes_all_get_through(tmp_path, out):
+    episodes = [draw(3, seed, size=(8 + seed % 11, 8)) for seed in range(24)]
+    assert_holds(latentmill.open(run(job(write_folders(tmp_path / "source", episodes), out, SUMS)).uri), episodes)
 
 
-def test_tokens_and_frames_that_do_not_vary_stay_in_float32():
-    for outputs in (np.arange(12).reshape(4, 3), np.ones((4, 3))):
-        assert precision.choose(lambda _, outputs=outputs: {"latents": outputs}, ["float16"]) == "float32"
+def test_the_cuda_executor_s_order_of_calls_with_stand_ins_for_streams_and_events(monkeypatch):
+    """It shows the protocol on any machine. That CUDA honours it is for the tests on a GPU."""
+    calls, empty = [], torch.empty
 
+    def note(what):
+        calls.append((threading.current_thread().name.split("-")[1].partition("_")[0], what))
 
-def test_the_chosen_precision_is_used_and_recorded(tmp_path, out, monkeypatch):
-    monkeypatch.setattr(precision, "native_precisions", lambda device: ["float16"])
-    monkeypatch.setattr(precision, "time", each_try_is_faster())
-    source = write_folders(tmp_path / "source", draw_many(9, 9))
-    dataset = SUMS | {"factory": "support.models:convolutional", "input": "float"}
-    exact, fast = publish(source, out / "a", dataset | {"precision": "float32"}), publish(source, out / "b", dataset)
-    assert 0 < np.abs(fast[0]["latents"] - exact[0]["latents"]).max() < 2e-3
-    assert '"precision":"float16"' in next(out.glob("b/set/receipts/*")).read_text()
-    assert "computed in  float16" in command("show", fast.uri).stdout
-
-
-def test_a_precision_that_the_hardware_only_emulates_is_refused(tmp_path, out, monkeypatch):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": True})
-    with pytest.raises(latentmill.Error, match="not native to this CPU"):
-        run(job(write_folders(tmp_path / "source", draw_many(2)), out, SUMS | {"precision": "bfloat16"}), device="cpu")
+    event = mock.Mock(record=lambda: note("record"), synchronize=lambda: note("wait on the host"))
+    monkeypatch.setattr(torch.cuda, "Event", lambda blocking: event)
+    monkeypatch.setattr(torch.cuda, "Stream", lambda device: mock.Mock(wait_event=lambda _: note("wait on the stream")))
+    monkeypatch.setattr(torch.cuda, "stream", lambda stream: note("own stream") or nullcontext())
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
+    monkeypatch.setattr(torch, "empty", lambda size, dtype, pin_memory: note("pin") or empty(size, dtype=dtype))
+    frames = draw(5)["frames"]
+    with closing(CudaExecutor(torch.device("cpu"))) as executor:
+        [result] = executor.submit(
+            lambda x: note("model") or [{"x": Output(x, x[0])}], [frames[:2], frames[2:]]
+        ).result()
+    np.testing.assert_array_equal(result["x"].values, frames)
+    assert calls == [
+        *(("upload", what) for what in ("pin", "own stream", "record", "wait on the host")),
+        *(("compute", what) for what in ("model", "record")),
+        *(("download", what) for what in ("own stream", "wait on the stream", "record", "wait on the host")),
+    ]

@@ -1,10 +1,15 @@
 """Sharing a run among children: real processes where their deaths matter, and threads where only the loop does."""
 
+import re
+import socket
+import subprocess
 import threading
 from contextlib import closing
 from functools import partial
+from unittest import mock
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -12,13 +17,14 @@ import latentmill
 from latentmill.config.job import Request
 from latentmill.core.episode import EpisodeRef
 from latentmill.core.errors import JobError, MachineError
-from latentmill.fleet import dispatch, shards
-from latentmill.fleet import work_queue as board
+from latentmill.fleet import dispatch, shards, work_queue
 from latentmill.fleet.child import take_shards
 from latentmill.fleet.pools import Status
+from latentmill.fleet.processes import Processes
 from latentmill.pipeline.planning.jobs import load_job
 from latentmill.pipeline.planning.plan import Plan, make_plan
-from latentmill.pipeline.run import Steps, run_job
+from latentmill.pipeline.run import Stages, run_job
+from latentmill.report.summary import dataset_summary
 from latentmill.store.folder import Folder
 from support.calls import SUMS, assert_holds, command, counts, job, run, save_job
 from support.data import draw_many, write_folders, write_hdf5
@@ -33,15 +39,15 @@ class Threads:
         self.slots, self.behaviours, self.statuses = dict.fromkeys(behaviours, 1), behaviours, {}
         self.threads = []
 
-    def start(self, pool, ticket):
+    def start(self, pool, assignment):
         def work():
             try:
-                take_shards(ticket, lambda: True, self.behaviours[pool])
-                self.statuses[ticket.child] = Status("finished")
+                take_shards(assignment, lambda: True, self.behaviours[pool])
+                self.statuses[assignment.child] = Status("finished")
             except Ending as ending:
-                self.statuses[ticket.child] = Status(*ending.args)
+                self.statuses[assignment.child] = Status(*ending.args)
 
-        self.statuses[ticket.child] = Status("running" if self.behaviours[pool] else "waiting")
+        self.statuses[assignment.child] = Status("running" if self.behaviours[pool] else "waiting")
         if self.behaviours[pool]:
             self.threads.append(threading.Thread(target=work, daemon=True))
             self.threads[-1].start()
@@ -70,12 +76,12 @@ def ends(state, worker, shard, on=None):
     worker.encode(shard)
 
 
-def run_on(crew, spec):
-    steps = Steps(lambda plan: dispatch.dispatch(plan, crew, lambda finished: None))
+def run_on(pools, spec):
+    stages = Stages(lambda plan: dispatch.dispatch(plan, pools, lambda finished: None))
     try:
-        return run_job(load_job(spec), Request(), steps).datasets["set"]
+        return run_job(load_job(spec), Request(), stages).datasets["set"]
     finally:
-        for thread in crew.threads:
+        for thread in pools.threads:
             thread.join()
 
 
@@ -107,15 +113,15 @@ def test_a_posted_plan_comes_back_the_same(tmp_path, out):
     plan = make_plan(
         load_job(job(source, out, dataset, actions="none", min_age="0s", pixels={"range": 1})), Request(), "r"
     )
-    with closing(board.WorkQueue.post(plan, [plan.episodes], 0)) as posted:
-        assert board.WorkQueue.find(posted.ticket("child")).plan == plan
-    assert board.WorkQueue.find(posted.ticket("late")) is None
+    with closing(work_queue.WorkQueue.post(plan, [plan.episodes], 0)) as posted:
+        assert work_queue.WorkQueue.find(posted.assignment("child")).plan == plan
+    assert work_queue.WorkQueue.find(posted.assignment("late")) is None
     assert posted.claim("late") is None
 
 
 def test_a_child_that_claims_as_the_round_ends_gets_nothing_and_leaves_nothing(spec, out, monkeypatch):
     plan, create = make_plan(load_job(spec), Request(), "run"), Folder.create
-    posted = board.WorkQueue.post(plan, [plan.episodes], 0)
+    posted = work_queue.WorkQueue.post(plan, [plan.episodes], 0)
     monkeypatch.setattr(Folder, "create", lambda *arguments: posted.close() or create(*arguments))
     assert posted.claim("late") is None
     assert not Folder(str(out / "set")).list("plans")
@@ -160,15 +166,16 @@ def test_a_child_with_other_weights_or_code_takes_no_shard(tmp_path, out, monkey
     (weights := tmp_path / "weights.txt").write_text("1")
     spec = job(write_hdf5(tmp_path / "a.h5", draw_many(2)), out, SUMS | {"weights": weights})
     plan = make_plan(load_job(spec), Request(), "run")
-    posted = board.WorkQueue.post(plan, [plan.episodes], 0)
-    ticket = posted.ticket("child")
-    weights.write_text("2") if differing == "weights" else monkeypatch.setattr(board, "RELEASE", "9.9")
+    posted = work_queue.WorkQueue.post(plan, [plan.episodes], 0)
+    assignment = posted.assignment("child")
+    weights.write_text("2") if differing == "weights" else monkeypatch.setattr(work_queue, "RELEASE", "9.9")
     with pytest.raises(JobError, match=r"not those that the run planned|has latentmill 9\.9"):
-        take_shards(ticket, lambda: True)
+        take_shards(assignment, lambda: True)
     posted.refresh()
     assert posted.owners == {}
 
 
+@pytest.mark.slow
 def test_a_process_for_each_device_quarantines_the_episode_that_kills_it(tmp_path, out):
     episodes = draw_many(3, 4, 5, 2, 6)
     episodes[2]["frames"][1, 0, 0, 0] = 255
@@ -181,8 +188,53 @@ def test_a_process_for_each_device_quarantines_the_episode_that_kills_it(tmp_pat
     assert not run(spec).published  # in this process, which it would kill if it were tried again
 
 
+@pytest.mark.slow
 def test_a_wrong_job_on_several_devices_exits_2(tmp_path, out):
     spec = job(write_hdf5(tmp_path / "a.h5", draw_many(3, 4)), out, SUMS | {"options": {"unknown": 1}})
     result = command("run", save_job(tmp_path / "job.yaml", spec), "--device", "cpu,cpu")
     assert (result.exit_code, "unexpected keyword argument 'unknown'" in result.stderr) == (2, True)
     assert "no device `cuda:99`" in command("run", tmp_path / "job.yaml", "--device", "cpu,cuda:99").stderr
+
+
+def test_two_preemptions_set_no_episode_aside(tmp_path, out):
+    deaths = ["killed", "killed"]
+
+    def preempted(worker, shard):
+        if deaths:
+            raise Ending(deaths.pop(), "preempted")
+        worker.encode(shard)
+
+    report = run_on(Threads(a=preempted), job(write_hdf5(tmp_path / "a.h5", draw_many(3)), out))
+    assert (counts(report), deaths) == ((1, 0, 0, 0), [])
+
+
+def test_the_summary_shows_each_child_s_device(spec):
+    report = run_on(Threads(a=healthy, b=healthy), spec)
+    assert {worker["device"].partition(":")[0] for worker in report.workers.values()} <= {"cpu", "cuda"}
+    [line] = (line for line in dataset_summary(report, dry_run=False) if "Encoded on" in line)
+    assert all(re.match("[ab] #1 on ", name) and name in line for name in report.workers)
+
+
+def test_a_worker_with_no_gpu_refuses_a_job_that_asks_for_one(spec, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    plan = make_plan(load_job(spec | {"deploy": {"device": "cuda"}}), Request(), "run")
+    queue = work_queue.WorkQueue.post(plan, [plan.episodes], 0)
+    with pytest.raises(JobError, match=f"gpu #2 on {socket.gethostname()} finds no GPU.*`deploy.device: cuda`"):
+        take_shards(queue.assignment("gpu #2"), lambda: True)
+    queue.refresh()
+    assert queue.owners == {}
+    assert run(spec | {"deploy": {"device": "cuda"}}).encoded == 30  # the key concerns the pools alone
+
+
+@pytest.mark.parametrize(
+    ("device", "visible", "expected"),
+    [("cuda:1", None, ("cuda:0", "1")), ("cuda:1", "4, GPU-7", ("cuda:0", "GPU-7")), ("cpu", "4", ("cpu", ""))],
+)
+def test_a_child_process_sees_only_its_own_gpu(monkeypatch, device, visible, expected):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible) if visible else monkeypatch.delenv(
+        "CUDA_VISIBLE_DEVICES", False
+    )
+    monkeypatch.setattr(subprocess, "Popen", started := mock.Mock())
+    with closing(Processes([device], None)) as pools:
+        pools.start(device, mock.Mock(child="child", model_dump_json=lambda: "{}"))
+    assert (started.call_args.args[0][4], started.call_args.kwargs["env"]["CUDA_VISIBLE_DEVICES"]) == expected

@@ -42,8 +42,9 @@ def test_the_flow_publishes_what_run_does_with_a_task_for_each_shard(server, tmp
     state = encode(path, return_state=True)
     assert counts(state.result().datasets["set"]) == (5, 0, 0, 0)
     assert_holds(latentmill.open(out / "set"), episodes)
-    names = ["encode episode 4", "encode episodes 0 to 1", "encode episodes 2 to 3", "plan", "publish set"]
-    assert completed_tasks(server, state, 5) == names
+    names = ["plan", "validate set", "publish set", "announce set"]
+    names += ["encode-shard episodes 0 to 1", "encode-shard episodes 2 to 3", "encode-shard episode 4"]
+    assert completed_tasks(server, state, 7) == sorted(names)
     assert not latentmill.run(path).datasets["set"].published
     assert counts(encode(path, force=True, episodes=["3"]).datasets["set"]) == (1, 4, 0, 0)
 

@@ -10,7 +10,7 @@ import pytest
 
 import latentmill
 from latentmill.pipeline.encoding import writer
-from latentmill.pipeline.planning import listing, plan
+from latentmill.pipeline.planning import listing, stamps
 from latentmill.sources.formats.episodes import Episodes
 from latentmill.storage.disk import Disk
 from support.calls import LENIENT, SUMS, assert_holds, command, counts, files_below, job, run, save_job
@@ -247,7 +247,7 @@ class TestFolders:
 
         assert not is_tried()
         assert is_tried(episodes=["ep_4"])
-        for module in (plan, listing):
+        for module in (stamps, listing):
             monkeypatch.setattr(module, "RELEASE", "9.9")
         assert is_tried()
         assert not is_tried()

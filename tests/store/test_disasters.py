@@ -22,6 +22,7 @@ from support.children import start_run
 from support.data import draw, draw_many, write_folder, write_folders
 from support.servers import SeaweedFS, fill, small_disk
 
+pytestmark = pytest.mark.slow
 KILLS = 50
 
 
@@ -86,20 +87,22 @@ def test_a_killed_run_s_finished_shards_are_adopted(tmp_path, store):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_saves_the_finished_episodes_and_says_how_to_go_on(tmp_path, out, stop):
+def test_a_signal_ends_a_model_that_hangs_and_saves_the_finished_episodes(tmp_path, out, stop):
     (tmp_path / "stalling.py").write_text(
         "import os, time\nfrom support.models import Lambda, channel_sums\n"
         "def load(weights):\n"
         "    def encode(frames):\n"
         "        if len(calls) >= 5 and 'STALL' in os.environ:\n"
         "            print('stalled', flush=True)\n"
-        "            time.sleep(1)\n"
+        "            time.sleep(600)\n"
         "        return calls.append(1) or channel_sums(frames)\n"
         "    calls = []\n"
         "    return Lambda(encode)\n"
     )
     source = write_folders(tmp_path / "source", episodes := draw_many(*[5] * 100))
-    path = save_job(tmp_path / "job.yaml", job(source, out, SUMS | {"factory": "stalling:load"}))
+    path = save_job(
+        tmp_path / "job.yaml", job(source, out, SUMS | {"factory": "stalling:load", "precision": "float32"})
+    )
     # A shell would leave SIGINT ignored in a job that it put in the background.
     script = "import signal as s; s.signal(2, s.default_int_handler)"
     script += "; import latentmill.__main__"
@@ -138,13 +141,13 @@ def test_eight_racing_publishers_lose_nothing_and_never_go_back(tmp_path, store)
 
 
 def test_the_loser_of_a_race_fails_if_the_winner_brought_another_recipe(tmp_path, out, monkeypatch):
-    def commit_late(*arguments):
+    def publish_late(*arguments):
         monkeypatch.undo()
         run(described, overrides={"source.frame_stride": 2})
-        return publish.Commit(*arguments)
+        return publish.write_stamps(*arguments)
 
     described = job(write_folders(tmp_path / "source", draw_many(4)), out)
-    monkeypatch.setattr(publish, "Commit", commit_late)
+    monkeypatch.setattr(publish, "write_stamps", publish_late)
     with pytest.raises(latentmill.Error, match="with another recipe meanwhile"):
         run(described)
     assert latentmill.open(out / "set").recipe["frame_stride"] == 2

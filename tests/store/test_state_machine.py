@@ -56,6 +56,7 @@ class Store(RuleBasedStateMachine):
         self.seeds = itertools.count()
         self.on_moment = lambda kind: None
         self.cleanup.enter_context(mock.patch.object(writer, "SHARD_EPISODES", 2))
+        self.cleanup.enter_context(mock.patch.object(writer, "MOST_WRITING_THREADS", 1))  # so that moments repeat
         self.cleanup.enter_context(mock.patch("os.fsync"))
         # A rival runs inside the other's call, so it would wait for Python 3.11's lock on each cached property.
         for member in (member for kind in (Version, Reusable) for member in vars(kind).values()):

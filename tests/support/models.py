@@ -106,3 +106,18 @@ def thumbnail(weights):
 
 def constant(weights):
     return Lambda(lambda frames: torch.arange(6.0).view(1, 2, 3).repeat(len(frames), 1, 1))
+
+
+def one_short(weights):
+    return Lambda(lambda frames: channel_sums(frames)[1:])
+
+
+def raising(weights, error="RuntimeError"):
+    """Like `sums`, but raises on a frame whose first pixel is 255."""
+
+    def encode(frames):
+        if (frames[..., 0, 0, 0] == 255).any():
+            raise {"RuntimeError": RuntimeError, "memory": torch.OutOfMemoryError}[error]("on purpose")
+        return channel_sums(frames)
+
+    return Lambda(encode)

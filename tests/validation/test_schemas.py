@@ -6,41 +6,81 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from pandera.errors import SchemaError
 
 import latentmill
+from latentmill.pipeline.encoding import episode
 from latentmill.pipeline.publishing.contents import Contents
-from support.calls import SUMS, job, publish, run, save_job
+from latentmill.validation import checks
+from latentmill.validation.measuring import MeasuredArray, latent_facts
+from support.calls import SUMS, command, job, publish, run, save_job
 from support.data import draw_many, write_folders
 
 
-def assert_only_the_second_fails(cache, reason):
+def assert_only_the_second_fails(cache, reason, check):
     assert cache.episode_ids == ["ep_0", "ep_2"]
     [failure] = cache.failures
     assert (failure["episode"], failure["stage"]) == ("ep_1", "validate")
     assert reason in failure["reason"]
+    assert failure["reason"].endswith(f"(failed check: {check}).")
     with pytest.raises(KeyError, match="It failed"):
         cache["ep_1"]
 
 
-@pytest.mark.parametrize(
-    ("fault", "reason"),
-    [
-        ("nan", "mu: NaN in row 0 of 6"),
-        ("infinity", "mu: infinity in row 0 of 6"),
-        ("overflow", "overflow float16: set `dtype: float32`"),
-        ("steps", "mu: has 5 steps, but 6 frames at a time stride of 1 make 6"),
-        ("empty", "mu: has the shape (6, 0), which holds nothing"),
-        ("dtype", "mu: is bool"),
-        ("unpaired", "mu: has the shape (6, 3), but `logvar` has (6, 2)"),
-        ("alone", "`logvar` is missing"),
-        ("width", "its rows are float16 (2,), but those of most episodes are float16 (3,)"),
-    ],
-)
-def test_bad_outputs(tmp_path, out, fault, reason):
+def faulty_job(tmp_path, out, fault):
     episodes = draw_many(5, 6, 7)
     episodes[1]["frames"][0, 0, 0, 0] = 255
     model = {"factory": "support.models:faulty", "options": {"fault": fault}, "time_stride": 1, "dtype": "float16"}
-    assert_only_the_second_fails(publish(write_folders(tmp_path / "source", episodes), out, SUMS | model), reason)
+    return job(write_folders(tmp_path / "source", episodes), out, SUMS | model)
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize(
+    ("fault", "check", "reason"),
+    [
+        ("nan", "finite", "mu: NaN in row 0 of 6"),
+        ("infinity", "finite", "mu: infinity in row 0 of 6"),
+        ("overflow", "finite", "overflow float16: set `dtype: float32`"),
+        ("steps", "t_lat_formula", "mu: has 5 steps, but 6 frames at a time stride of 1 make 6"),
+        ("empty", "latent_shape", "mu: has the shape (6, 0), which holds nothing"),
+        ("dtype", "latent_dtype", "mu: is bool"),
+        ("unpaired", "mu_logvar_alignment", "mu: has the shape (6, 3), but `logvar` has (6, 2)"),
+        ("alone", "mu_logvar_alignment", "`logvar` is missing"),
+        ("width", "same_shape_and_dtype", "its rows are float16 (2,), but those of most episodes are float16 (3,)"),
+    ],
+)
+def test_bad_outputs(tmp_path, out, monkeypatch, fault, check, reason, streamed):
+    if streamed:
+        monkeypatch.setattr(episode, "STREAMED_BYTES", 0)
+    assert_only_the_second_fails(latentmill.open(run(faulty_job(tmp_path, out, fault)).uri), reason, check)
+    assert not list(out.rglob(".partial*"))
+
+
+@pytest.mark.parametrize(
+    ("fault", "check"), [("nan", "finite"), ("steps", "t_lat_formula"), ("unpaired", "mu_logvar_alignment")]
+)
+def test_pandera_raises_the_error_and_nothing_else_refuses_the_episode(tmp_path, out, monkeypatch, fault, check):
+    failed, fail = [], episode.EncodedEpisode.fail
+    monkeypatch.setattr(episode.EncodedEpisode, "fail", lambda self, error: failed.append(error) or fail(self, error))
+    run(spec := faulty_job(tmp_path, out, fault))
+    [error] = failed
+    assert (type(error.__cause__), error.__cause__.check.name) == (SchemaError, check)
+    monkeypatch.setattr(checks, "run_pandera", lambda schema, data: [])
+    monkeypatch.setattr(checks, "_column_violations", checks._column_violations.__wrapped__)
+    assert run(spec, as_name="unchecked", episodes=["ep_1"]).failed == []
+
+
+def test_a_frame_model_that_returns_a_step_too_few_fails_the_formula(tmp_path, out):
+    spec = job(write_folders(tmp_path / "source", draw_many(5, 6)), out, SUMS | {"factory": "support.models:one_short"})
+    with pytest.raises(latentmill.Error, match=r"has 4 steps, but 5 frames.*failed check: t_lat_formula"):
+        run(spec)
+
+
+def test_a_token_outside_the_vocabulary_fails():
+    tokens = MeasuredArray(2, 1, np.dtype("int64"), (3,))
+    tokens.add(np.array([[0, 1, 2], [3, 4, 16]]), 0, 16)
+    assert not checks.check_latents(list(latent_facts("a", {"tokens": tokens}, "float16", 17)))
+    assert "in_vocabulary" in str(checks.check_latents(list(latent_facts("a", {"tokens": tokens}, "float16", 16)))["a"])
 
 
 def with_value(row, value):
@@ -50,31 +90,38 @@ def with_value(row, value):
 
 
 @pytest.mark.parametrize(
-    ("name", "values", "reason"),
+    ("name", "values", "check", "reason"),
     [
-        ("actions", with_value(2, np.nan), "actions: NaN in row 2 of 6"),
-        ("actions", with_value(0, np.nan), "actions: NaN in row 0 of 6"),
-        ("actions", with_value([4, 5], np.nan), "actions: NaN in row 4"),
-        ("actions", with_value(5, np.inf), "actions: infinity in row 5 of 6"),
-        ("rewards", np.array([0, -np.inf, 0, 0, 0]), "rewards: infinity in row 1 of 5"),
-        ("actions", np.zeros((4, 2), np.float32), "actions: has 4 rows for 6 frames, which need 5 to 6"),
-        ("actions", np.zeros((7, 2), np.float32), "actions: has 7 rows for 6 frames"),
-        ("actions", np.zeros((16, 2), np.float32), "set `source.rows_per_frame: 3`"),
-        ("actions", np.zeros((6, 2), np.complex64), "not rows of numbers or text"),
-        ("actions", np.float32(1), "not rows of numbers or text"),
-        (
-            "actions",
-            np.zeros((6, 3), np.float32),
-            "its rows are float32 (3,), but those of most episodes are float32 (2,)",
-        ),
-        ("state", np.zeros((6, 3), np.int8), "its rows are int8 (3,), but those of most episodes are float64 (3,)"),
-        ("state", np.zeros(6, "datetime64[s]"), "state: is datetime64[s] (6,), not rows of numbers or text"),
+        ("actions", with_value(2, np.nan), "finite", "actions: NaN in row 2 of 6"),
+        ("actions", with_value(0, np.nan), "finite", "actions: NaN in row 0 of 6"),
+        ("actions", with_value([4, 5], np.nan), "finite", "actions: NaN in row 4"),
+        ("actions", with_value(5, np.inf), "finite", "actions: infinity in row 5 of 6"),
+        ("rewards", np.array([0, -np.inf, 0, 0, 0]), "finite", "rewards: infinity in row 1 of 5"),
+        ("actions", np.zeros((4, 2), np.float32), "rows_fit_frames", "has 4 rows for 6 frames, which need 5 to 6"),
+        ("actions", np.zeros((7, 2), np.float32), "rows_fit_frames", "actions: has 7 rows for 6 frames"),
+        ("actions", np.zeros((16, 2), np.float32), "rows_fit_frames", "set `source.rows_per_frame: 3`"),
+        ("actions", np.zeros((6, 2), np.complex64), "column_dtype", "not rows of numbers or text"),
+        ("actions", np.float32(1), "column_dtype", "not rows of numbers or text"),
+        ("actions", np.array(["1", "2", "ERR", "4", "5", "6"]), "numeric_actions", "text, such as 'ERR' in row 2"),
+        ("actions", np.zeros((6, 3), np.float32), "same_shape_and_dtype", "(3,), but those of most episodes are"),
+        ("state", np.zeros(6, "datetime64[s]"), "column_dtype", "state: is datetime64[s] (6,), not rows of numbers"),
     ],
 )
-def test_bad_columns(tmp_path, out, name, values, reason):
+def test_bad_columns(tmp_path, out, name, values, check, reason):
     episodes = draw_many(5, 6, 7)
     episodes[1][name] = values
-    assert_only_the_second_fails(publish(write_folders(tmp_path / "source", episodes), out, columns="state"), reason)
+    cache = publish(write_folders(tmp_path / "source", episodes), out, columns="state")
+    assert_only_the_second_fails(cache, reason, check)
+
+
+@pytest.mark.parametrize("values", [np.zeros((6, 3), np.int8), np.zeros((6, 5))])
+def test_a_carried_column_that_differs_is_left_out_by_name(tmp_path, out, values):
+    episodes = draw_many(5, 6, 7)
+    episodes[1]["state"] = values
+    report = run(job(write_folders(tmp_path / "source", episodes), out))
+    assert ["state" in stored for stored in latentmill.open(report.uri)] == [True, False, True]
+    assert any("`state` is left out" in warning and "ep_1" in warning for warning in report.warnings)
+    assert "`state` is left out" in command("show", report.uri).output
 
 
 def without(row, name):
@@ -89,23 +136,23 @@ def with_other_actions(row):
 @pytest.mark.parametrize(
     ("spoil", "complaint"),
     [
-        (lambda a, b: [a, replace(b, id=a.id)], "check of `id`"),
-        (lambda a, b: [a, replace(b, length=0)], "check of `length`"),
-        (lambda a, b: [a, without(b, "latents.frames")], "ep_1 fails the table's check of `has_every_latent`"),
-        (lambda a, b: [a, replace(b, length=9)], "ep_1 fails the table's check of `steps_follow_length`"),
-        (lambda a, b: [a, with_other_actions(b)], "ep_1 fails the table's check of `fields_agree`"),
-        (lambda a, b: [], "no episodes"),
+        (lambda a, b: [a, replace(b, id=a.id)], "check `unique_id`"),
+        (lambda a, b: [a, replace(b, length=0)], "check `has_frames`"),
+        (lambda a, b: [a, without(b, "latents.frames")], "ep_1 fails the table's check `has_every_latent`"),
+        (lambda a, b: [a, replace(b, length=9)], "ep_1 fails the table's check `t_lat_formula`"),
+        (lambda a, b: [a, with_other_actions(b)], "ep_1 fails the table's check `fields_agree`"),
     ],
 )
 def test_a_bad_table_publishes_nothing(tmp_path, out, monkeypatch, spoil, complaint):
-    rows = Contents.rows.fget
-    monkeypatch.setattr(Contents, "rows", property(lambda contents: spoil(*rows(contents))))
+    rows = Contents.records.fget
+    monkeypatch.setattr(Contents, "records", property(lambda self: spoil(*rows(self)) if self.episodes else []))
     with pytest.raises(latentmill.Error, match=complaint):
         run(job(write_folders(tmp_path / "source", draw_many(3, 4)), out))
     with pytest.raises(FileNotFoundError):
         latentmill.open(out / "set")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setting", ["PANDERA_VALIDATION_ENABLED=False", "PANDERA_VALIDATION_DEPTH=SCHEMA_ONLY"])
 def test_no_variable_switches_the_checks_off(tmp_path, out, monkeypatch, setting):
     monkeypatch.setenv(*setting.split("="))
@@ -113,4 +160,4 @@ def test_no_variable_switches_the_checks_off(tmp_path, out, monkeypatch, setting
     episodes[1]["actions"][2] = np.nan
     path = save_job(tmp_path / "job.yaml", job(write_folders(tmp_path / "source", episodes), out))
     subprocess.run([sys.executable, "-m", "latentmill", "run", path], check=True)
-    assert_only_the_second_fails(latentmill.open(out / "set"), "NaN in row 2")
+    assert_only_the_second_fails(latentmill.open(out / "set"), "NaN in row 2", "finite")

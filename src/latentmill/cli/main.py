@@ -18,6 +18,7 @@ from latentmill.cli.run import run
 from latentmill.cli.verify import verify
 from latentmill.core import RELEASE
 from latentmill.core.errors import Error
+from latentmill.core.machine import exit_now
 from latentmill.core.text import printable
 
 
@@ -58,4 +59,9 @@ def main() -> None:
 
     signal.signal(signal.SIGTERM, terminate)
     atexit.register(collector.freeze)  # skips Python's final garbage collection, which takes a second
-    cli(prog_name="latentmill")
+    try:
+        cli(prog_name="latentmill")
+    except SystemExit as ending:
+        if ending.code in (128 + signal.SIGINT, 128 + signal.SIGTERM):
+            exit_now(int(ending.code))
+        raise

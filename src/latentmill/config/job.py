@@ -8,7 +8,8 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError
 
 from latentmill.core.errors import JobError
-from latentmill.core.specs import ClipSpec, Direction, PixelSpec, Precision, Section, Size, as_list
+from latentmill.core.precision import Precision
+from latentmill.core.specs import ClipSpec, Direction, PixelSpec, Section, Size, as_list
 
 Key = tuple[str | int, ...]  # the path to a value in a job, such as ("source", "path")
 

@@ -48,6 +48,12 @@ class Alignment:
         """The numbers of action rows that fit so many frames."""
         return range((source_frames - 1) * self.rows_per_frame, source_frames * self.rows_per_frame + 1)
 
+    def rate_that_fits(self, rows: int, source_frames: int) -> int | None:
+        """The `rows_per_frame` under which so many action rows would fit, if they do not fit under this one."""
+        rate = -(-rows // source_frames)
+        fits = rate and rows in Alignment(rows_per_frame=rate).fitting_rows(source_frames)
+        return rate if fits and rows not in self.fitting_rows(source_frames) else None
+
     def steps(self, frames: int, time_stride: int) -> np.ndarray:
         """The last source row that each latent step has seen, int64 [T_lat], for `frames` encoded frames."""
         last_frames = np.minimum(np.arange(latent_steps(frames, time_stride), dtype=np.int64) * time_stride, frames - 1)

@@ -33,6 +33,13 @@ class EpisodeError(Error):
         self.stage = stage
 
 
+class ModelError(EpisodeError):
+    """The model raised an error, or ran out of memory, on one episode."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason, "encode")
+
+
 class MachineError(Error):
     """The network, a disk or a device failed. It ends the run and never counts against an episode."""
 
@@ -49,6 +56,12 @@ class BlockedError(Error):
     """A check on a dataset as a whole failed, so it was not published."""
 
     report: RunReport | None = None
+
+    @classmethod
+    def of(cls, report: RunReport) -> "BlockedError":
+        error = cls(" ".join(dataset.blocked for dataset in report.datasets.values() if dataset.blocked))
+        error.report = report
+        return error
 
 
 # The error numbers that a malformed or missing file can cause. Any other means that the machine is at fault.

@@ -5,7 +5,8 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 from latentmill.core.hashing import hash_json
-from latentmill.core.specs import ClipSpec, PixelSpec, Precision, Size
+from latentmill.core.precision import Precision
+from latentmill.core.specs import ClipSpec, PixelSpec, Size
 
 _FACTS = {"files", "full_scaling", "causal"}  # recorded, and left out of the hash
 

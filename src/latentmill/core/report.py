@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 from typing_extensions import TypedDict
 
+from latentmill.core.precision import Precision, PrecisionTrial
+
 Stage = Literal["read", "encode", "validate"]
 
 
@@ -12,6 +14,12 @@ class Failure(TypedDict):
     episode: str
     stage: Stage
     reason: str
+
+
+class WorkerReport(TypedDict):
+    device: str
+    precision: Precision
+    trials: list[PrecisionTrial]
 
 
 @dataclass
@@ -29,6 +37,7 @@ class DatasetReport:
     warnings: list[str] = field(default_factory=list)
     blocked: str | None = None  # why nothing was published
     seconds: dict[str, float] = field(default_factory=dict)  # where the workers' time went, added up
+    workers: dict[str, WorkerReport] = field(default_factory=dict)  # those that ran the model, by name
 
 
 @dataclass

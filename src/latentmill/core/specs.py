@@ -28,7 +28,6 @@ def _as_size(value: Any) -> Any:
 
 Size = Annotated[tuple[int, int] | Literal["none"], BeforeValidator(_as_size)]
 Direction = Literal["leaving", "arriving"]
-Precision = Literal["float32", "tf32", "float16", "bfloat16"]
 
 
 class PixelSpec(Section):

@@ -13,97 +13,99 @@ from latentmill.fleet.shards import cut
 from latentmill.fleet.work_queue import WorkQueue
 from latentmill.pipeline.planning.plan import Plan
 
-MOST_ROUNDS = 10  # isolating an episode takes four
-PATIENCE_SECONDS = 120.0  # with no worker anywhere: enough for one to be restarted
-SPARE_CHILDREN = 2  # beyond its slots, that a pool may lose in vain before it gets no more
+MOST_ROUNDS = 10  # quarantining an episode takes four
+PATIENCE_SECONDS = 120.0  # how long to wait with no worker in any pool: enough for one to be restarted
+SPARE_CHILDREN = 2  # a pool is given up once its slots and so many more children have finished no shard
 
 
-def dispatch(plan: Plan, crew: WorkerPools, observe: Callable[[Collection[str]], None]) -> list[str]:
+def dispatch(plan: Plan, pools: WorkerPools, observe: Callable[[Collection[str]], None]) -> list[str]:
     """Leave a receipt for every episode, and return warnings. `observe` is shown the finished episodes."""
-    return _Dispatch(plan, crew, observe).run()
+    return _Dispatch(plan, pools, observe).run()
 
 
 class _Dispatch:
-    def __init__(self, plan: Plan, crew: WorkerPools, observe: Callable[[Collection[str]], None]) -> None:
-        self._plan, self._crew, self._observe = plan, crew, observe
+    def __init__(self, plan: Plan, pools: WorkerPools, observe: Callable[[Collection[str]], None]) -> None:
+        self._plan, self._pools, self._observe = plan, pools, observe
         self._pool_of: dict[str, str] = {}  # every child so far
         self._alive: dict[str, Status] = {}  # those of this round
         self._ended: dict[str, Status] = {}
-        self._in_vain: Counter[str] = Counter()
+        self._wasted: Counter[str] = Counter()  # children of each pool since the last that finished a shard
         self._last_fault = Status("failed", "its children ended without taking a shard")
         self._served_at = time.monotonic()
         self._warnings: dict[str, None] = {}
 
     def run(self) -> list[str]:
-        shards, suspects = cut(self._plan, sum(self._crew.slots.values())), RetryTracker(self._plan)
+        shards, retries = cut(self._plan, sum(self._pools.slots.values())), RetryTracker(self._plan)
         for number in range(MOST_ROUNDS):
-            with closing(WorkQueue.post(self._plan, shards, number)) as board:
-                self._see_through(board)
-            left = [(shards[index], self._ended.get(board.owners[index])) for index in board.unfinished()]
-            if not (left and (shards := suspects.next_shards(left))):
+            with closing(WorkQueue.post(self._plan, shards, number)) as queue:
+                self._run_round(queue)
+            unfinished = [(shards[index], self._ended.get(queue.owners[index])) for index in queue.unfinished()]
+            if not (unfinished and (shards := retries.next_shards(unfinished))):
                 self._observe([ref.id for ref in self._plan.episodes])
                 return list(self._warnings)
         raise self._failure()
 
-    def _see_through(self, board: WorkQueue) -> None:
-        """Until each shard is finished, or its child is dead."""
+    def _run_round(self, queue: WorkQueue) -> None:
+        """Return once each shard is finished, or its child is dead."""
         is_over = False
         try:
             while not is_over:
-                self._fill_slots(board)
-                time.sleep(self._crew.poll_seconds)
-                self._look(board)
-                owners = [board.owners.get(index) for index in board.unfinished()]
+                self._fill_slots(queue)
+                time.sleep(self._pools.poll_seconds)
+                self._poll(queue)
+                owners = [queue.owners.get(index) for index in queue.unfinished()]
                 is_over = all(owner in self._ended for owner in owners)
         finally:
             for child, status in self._alive.items():
                 if status.state == "waiting" or not is_over:  # otherwise it finds nothing to take, and ends
-                    self._crew.stop(child)
+                    self._pools.stop(child)
             self._alive = {}
 
-    def _fill_slots(self, board: WorkQueue) -> None:
-        free_shards = len(board.shards) - len(board.owners)
-        pools = {pool: n for pool, n in self._crew.slots.items() if self._in_vain[pool] < n + SPARE_CHILDREN}
-        busy = {board.owners.get(index) for index in board.unfinished()}
-        for pool, slots in pools.items():
+    def _fill_slots(self, queue: WorkQueue) -> None:
+        free_shards = len(queue.shards) - len(queue.owners)
+        usable = {pool: n for pool, n in self._pools.slots.items() if self._wasted[pool] < n + SPARE_CHILDREN}
+        busy = {queue.owners.get(index) for index in queue.unfinished()}
+        for pool, slots in usable.items():
             own = [child for child in self._alive if self._pool_of[child] == pool]
             for _ in range(min(slots - len(own), free_shards - sum(child not in busy for child in own))):
                 child = f"{pool} #{sum(other == pool for other in self._pool_of.values()) + 1}"
-                self._crew.start(pool, board.ticket(child))
+                self._pools.start(pool, queue.assignment(child))
                 self._pool_of[child], self._alive[child] = pool, Status("waiting")
         if not self._alive:
             raise self._failure()
 
-    def _look(self, board: WorkQueue) -> None:
-        statuses = self._crew.poll(self._alive)
-        board.refresh()  # second, so that it shows all that an ended child did
+    def _poll(self, queue: WorkQueue) -> None:
+        statuses = self._pools.poll(self._alive)
+        queue.refresh()  # after the poll, so that it shows all that an ended child did
         self._alive = {child: status for child, status in statuses.items() if status.is_alive}
         for child in statuses.keys() - self._alive.keys():
-            self._note_end(child, statuses[child], board)
-        pending = {ref.id for index in board.unfinished() for ref in board.shards[index]}
+            self._note_end(child, statuses[child], queue)
+        pending = {ref.id for index in queue.unfinished() for ref in queue.shards[index]}
         self._observe([ref.id for ref in self._plan.episodes if ref.id not in pending])
         self._check_served()
 
-    def _note_end(self, child: str, status: Status, board: WorkQueue) -> None:
+    def _note_end(self, child: str, status: Status, queue: WorkQueue) -> None:
         self._ended[child], pool = status, self._pool_of[child]
-        claimed = {index for index, owner in board.owners.items() if owner == child}
+        claimed = {index for index, owner in queue.owners.items() if owner == child}
         if status.state != "finished":
             self._last_fault = status
             self._warnings[f"A child in `{pool}` {_ENDINGS[status.state]}: {status.message}"] = None
-        is_suspects_doing = board.is_retry and claimed and status.state == "killed"
-        if claimed & board.done:
-            self._in_vain[pool] = 0
-        elif status.state == "refused":  # and would again
-            self._in_vain[pool] += 1 + SPARE_CHILDREN
-        elif not is_suspects_doing and (claimed or len(board.owners) < len(board.shards)):
-            self._in_vain[pool] += 1
+        is_episode_at_fault = queue.is_retry and claimed and status.state == "killed"
+        if claimed & queue.done:
+            self._wasted[pool] = 0
+        elif status.state == "refused":  # the next child would too
+            self._wasted[pool] += 1 + SPARE_CHILDREN
+        elif not is_episode_at_fault and (claimed or len(queue.owners) < len(queue.shards)):
+            self._wasted[pool] += 1
 
     def _check_served(self) -> None:
-        unserved = self._crew.unserved()
+        unserved = self._pools.unserved()
         for pool in unserved:
             self._warnings[f"The work pool `{pool}` had no worker, or was paused."] = None
-        hopes = (s.state == "running" or self._pool_of[child] not in unserved for child, s in self._alive.items())
-        if not self._alive or any(hopes):
+        can_progress = (
+            s.state == "running" or self._pool_of[child] not in unserved for child, s in self._alive.items()
+        )
+        if not self._alive or any(can_progress):
             self._served_at = time.monotonic()
         elif time.monotonic() - self._served_at > PATIENCE_SECONDS:
             raise MachineError(
@@ -117,7 +119,7 @@ class _Dispatch:
             return JobError(fault.message)
         return MachineError(
             f"The workers keep failing, and the finished shards are saved. The last one {_ENDINGS[fault.state]}: "
-            f"{fault.message.rstrip('.')}. Mend that, and run again."
+            f"{fault.message.rstrip('.')}. Fix that, and run again."
         )
 
 

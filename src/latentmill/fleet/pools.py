@@ -6,7 +6,7 @@ from typing import Literal, Protocol
 
 from latentmill.fleet.work_queue import Assignment
 
-# `refused` and `failed` raised an error, of the job or of the machine. `killed` had no chance to.
+# A `refused` child raised a JobError, and a `failed` one another error. A `killed` one ended without raising any.
 State = Literal["waiting", "running", "finished", "refused", "failed", "killed"]
 
 
@@ -24,11 +24,11 @@ class WorkerPools(Protocol):
     slots: Mapping[str, int]  # of each pool
     poll_seconds: float
 
-    def start(self, pool: str, ticket: Assignment) -> None: ...
+    def start(self, pool: str, assignment: Assignment) -> None: ...
 
     def poll(self, children: Collection[str]) -> dict[str, Status]: ...
 
     def stop(self, child: str) -> None: ...
 
     def unserved(self) -> Collection[str]:
-        """The pools in which nothing would start a child."""
+        """The pools that have no worker to start a child."""

@@ -1,4 +1,4 @@
-"""A crew on this machine: one process for each device, with no server."""
+"""Worker pools on this machine, with no server: one process for each device."""
 
 import os
 import signal
@@ -10,9 +10,9 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from latentmill.core.errors import Error, JobError, describe
-from latentmill.core.machine import cores
+from latentmill.core.machine import cores, exit_now
 from latentmill.fleet.pools import Status
-from latentmill.fleet.startup import import_for_good
+from latentmill.fleet.startup import import_worker_modules
 from latentmill.fleet.work_queue import Assignment
 
 _SAVING_SECONDS = 30
@@ -29,14 +29,16 @@ class Processes:
         share = str(max(1, cores() // len(devices)))
         self._environment = os.environ | {"OMP_NUM_THREADS": share, "PYTHONPATH": os.pathsep.join(sys.path)}
 
-    def start(self, pool: str, ticket: Assignment) -> None:
+    def start(self, pool: str, assignment: Assignment) -> None:
         # Not multiprocessing, which would run the caller's script again.
-        last_words = Path(self._scratch.name, str(len(self._children)))
-        arguments = [ticket.model_dump_json(), pool, self._batch_size or 0, os.getpid(), last_words]
+        error_file = Path(self._scratch.name, str(len(self._children)))
+        device, visible = _own_gpu(pool)
+        environment = self._environment | {"CUDA_VISIBLE_DEVICES": visible}
+        arguments = [assignment.model_dump_json(), device, self._batch_size or 0, os.getpid(), error_file]
         command = [sys.executable, "-m", __name__, *map(str, arguments)]
         # In a session of its own, so that Ctrl-C reaches it once, through us. Our stdout is for --json alone.
-        process = subprocess.Popen(command, env=self._environment, stdout=2, start_new_session=True)
-        self._children[ticket.child] = process, last_words
+        process = subprocess.Popen(command, env=environment, stdout=2, start_new_session=True)
+        self._children[assignment.child] = process, error_file
 
     def poll(self, children: Collection[str]) -> dict[str, Status]:
         return {child: _status(*self._children[child]) for child in children}
@@ -56,29 +58,41 @@ class Processes:
         self._scratch.cleanup()
 
 
-def _status(process: subprocess.Popen[bytes], last_words: Path) -> Status:
+def _own_gpu(device: str) -> tuple[str, str]:
+    """The device as its child names it, and the child's CUDA_VISIBLE_DEVICES.
+
+    A child that saw every GPU would take memory on the first whenever a library called `.cuda()`.
+    """
+    if device == "cpu":
+        return device, ""
+    index, listed = device.removeprefix("cuda:"), os.environ.get("CUDA_VISIBLE_DEVICES")
+    return "cuda:0", listed.split(",")[int(index)].strip() if listed else index
+
+
+def _status(process: subprocess.Popen[bytes], error_file: Path) -> Status:
     if (code := process.poll()) is None:
         return Status("running")
-    if last_words.exists():
-        return Status("refused" if code == JobError.exit_status else "failed", last_words.read_text())
+    if error_file.exists():
+        return Status("refused" if code == JobError.exit_status else "failed", error_file.read_text())
     if code:
         return Status("killed", (code < 0 and signal.strsignal(-code)) or f"exit status {code}")
     return Status("finished")
 
 
-def _child(ticket: str, device: str, batch_size: str, parent: str, last_words: str) -> int:
+def _child(assignment: str, device: str, batch_size: str, parent: str, error_file: str) -> int:
     try:
-        import_for_good()
+        import_worker_modules()
         from latentmill.fleet.child import take_shards
 
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # which saves the finished episodes
-        told = Assignment.model_validate_json(ticket)
-        take_shards(told, lambda: os.getppid() == int(parent), device=device, batch_size=int(batch_size) or None)
+        parsed = Assignment.model_validate_json(assignment)
+        take_shards(parsed, lambda: os.getppid() == int(parent), device=device, batch_size=int(batch_size) or None)
     except (Exception, KeyboardInterrupt) as error:
-        Path(last_words).write_text(str(error) if isinstance(error, Error) else describe(error))
+        Path(error_file).write_text(str(error) if isinstance(error, Error) else describe(error))
         return getattr(error, "exit_status", 1)
     return 0
 
 
 if __name__ == "__main__":
-    sys.exit(_child(*sys.argv[1:]))
+    if status := _child(*sys.argv[1:]):
+        exit_now(status)

@@ -1,46 +1,49 @@
-"""What becomes of the episodes that a dead child had in hand."""
+"""Retry the episodes of a crashed worker, and quarantine one that crashes it repeatedly."""
 
 from collections import Counter
 from collections.abc import Iterator
 
+from latentmill.core import RELEASE
 from latentmill.core.episode import EpisodeRef
 from latentmill.core.report import Failure
 from latentmill.fleet.pools import Status
 from latentmill.fleet.shards import Shard
-from latentmill.pipeline.planning.plan import Plan
+from latentmill.pipeline.planning.plan import DatasetPlan, Plan
 from latentmill.store import receipts
-from latentmill.store.folder import Folder
+from latentmill.store.folder import Folder, encode_record
+from latentmill.store.records import Outcome, Receipt
+
+CRASHES_BEFORE_ISOLATING = 2  # these may be preemptions, even if the shard has only one episode
+CRASHES_ALONE = 2
 
 
 class RetryTracker:
-    """A first death is taken for the machine's. After a second, each episode runs alone, and two more condemn it."""
+    """After two crashes, each episode of a shard runs alone. After two more, that episode is quarantined."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._deaths: Counter[str] = Counter()
-        self._deaths_alone: Counter[str] = Counter()
+        self._crashes: Counter[str] = Counter()
 
-    def next_shards(self, left: list[tuple[Shard, Status | None]]) -> list[Shard]:
-        """`left` has each unfinished shard, and how its child ended."""
+    def next_shards(self, unfinished: list[tuple[Shard, Status | None]]) -> list[Shard]:
+        """Takes each unfinished shard with the way its child ended, and returns the shards to run next."""
         saved = {name: self._saved(dataset.uri) for name, dataset in self._plan.datasets.items()}
 
-        def lacking(ref: EpisodeRef) -> list[str]:
+        def lacking(ref: EpisodeRef) -> list[DatasetPlan]:
             datasets = self._plan.datasets.items()
-            return [name for name, dataset in datasets if ref.id in dataset.to_read and ref.id not in saved[name]]
+            return [dataset for name, dataset in datasets if ref.id in dataset.to_read and ref.id not in saved[name]]
 
         shards: list[Shard] = []
-        for shard, ending in left:
+        for shard, ending in unfinished:
             if ending and ending.state == "killed":
-                self._deaths.update(ref.id for ref in shard)
-                self._deaths_alone[shard[0].id] += len(shard) == 1
-                if self._deaths_alone[shard[0].id] == 2:
+                self._crashes.update(ref.id for ref in shard)
+                if self._crashes[shard[0].id] == CRASHES_BEFORE_ISOLATING + CRASHES_ALONE:
                     self._quarantine(shard[0], lacking(shard[0]), ending.message)
                     continue
-            shards += self._parts([ref for ref in shard if lacking(ref)])
+            shards += self._split([ref for ref in shard if lacking(ref)])
         return shards
 
-    def _parts(self, shard: Shard) -> Iterator[Shard]:
-        if any(self._deaths[ref.id] > 1 for ref in shard):
+    def _split(self, shard: Shard) -> Iterator[Shard]:
+        if any(self._crashes[ref.id] >= CRASHES_BEFORE_ISOLATING for ref in shard):
             yield from ([ref] for ref in shard)
         elif shard:
             yield shard
@@ -50,14 +53,16 @@ class RetryTracker:
         own = (path for path in folder.list("receipts") if receipts.is_from(path, self._plan.run, self._plan.attempt))
         return {outcome.episode for receipt in receipts.read_all(folder, own).values() for outcome in receipt.outcomes}
 
-    def _quarantine(self, ref: EpisodeRef, datasets: list[str], how: str) -> None:
-        from latentmill.pipeline.encoding.writer import Finished, ShardWriter
-
+    def _quarantine(self, ref: EpisodeRef, datasets: list[DatasetPlan], how: str) -> None:
+        """Write the receipt that the episode's worker could not."""
+        plan = self._plan
         reason = (
             f"It killed its process twice when encoded alone ({how.rstrip('.')}). Check {ref.files[0].uri}, "
             "give the workers more memory, or list the episode under `source.exclude`."
         )
-        for name in datasets:
-            writer = ShardWriter(self._plan, self._plan.datasets[name])
-            writer.add(Finished(ref, failure=Failure(episode=ref.id, stage="encode", reason=reason)))
-            writer.flush()
+        failure = Failure(episode=ref.id, stage="encode", reason=reason)
+        outcome = Outcome(episode=ref.id, stamp=plan.stamps[ref.id], failure=failure)
+        for dataset in datasets:
+            receipt = Receipt(run=plan.run, release=RELEASE, recipe=dataset.recipe.hash, outcomes=[outcome])
+            name = receipts.new_name(plan.run, plan.attempt, dataset.recipe.hash)
+            Folder(dataset.uri).write(receipts.receipt_path(name), encode_record(receipt))

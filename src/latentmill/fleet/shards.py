@@ -12,7 +12,7 @@ FINEST = 128  # the last shards are this fraction of a slot's work; smaller ones
 
 
 def cut(plan: Plan, slots: int) -> list[Shard]:
-    """Runs of neighbours. With several slots they shrink towards the end, so that all finish together."""
+    """Shards of consecutive episodes. With several slots they shrink towards the end, so that all finish together."""
     costs = plan.costs()
     left = total = sum(costs.values())
     shards: list[Shard] = [[]]

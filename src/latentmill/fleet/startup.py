@@ -4,8 +4,8 @@ import gc
 from importlib import import_module
 
 
-def import_for_good() -> None:
-    """What PyTorch and pandera make is never garbage, and searching it costs a child seconds."""
+def import_worker_modules() -> None:
+    """Import PyTorch and pandera with the garbage collector off. Scanning their objects would cost a child seconds."""
     gc.disable()
     try:
         for module in ("latentmill.fleet.child", "latentmill.encoders.runtime.runner"):

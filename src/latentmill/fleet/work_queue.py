@@ -1,4 +1,4 @@
-"""One round of shards, posted in the dataset's `plans` folder, where children claim them by create-if-absent."""
+"""The work queue: one round of shards in the dataset's `plans` folder. Children claim them by create-if-absent."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -16,7 +16,7 @@ from latentmill.store.records import FileRef
 
 
 class Assignment(BaseModel):
-    """All that a child is told. It stays small whatever the plan's size."""
+    """What a child needs to find the work queue. It is a flow parameter, so it is small and its names are fixed."""
 
     child: str
     dataset: str
@@ -25,17 +25,17 @@ class Assignment(BaseModel):
 
 
 @dataclass
-class _Posting:
+class _Round:
     plan: Plan
     sizes: list[int]  # episodes in each shard
     is_retry: bool
 
 
 class WorkQueue:
-    def __init__(self, folder: Folder, file: FileRef, posting: _Posting) -> None:
-        self.plan, self.is_retry = posting.plan, posting.is_retry
-        episodes = iter(posting.plan.episodes)
-        self.shards = [list(islice(episodes, size)) for size in posting.sizes]
+    def __init__(self, folder: Folder, file: FileRef, contents: _Round) -> None:
+        self.plan, self.is_retry = contents.plan, contents.is_retry
+        episodes = iter(contents.plan.episodes)
+        self.shards = [list(islice(episodes, size)) for size in contents.sizes]
         self.owners: dict[int, str] = {}  # as of the last `refresh`, like `done`
         self.done: set[int] = set()
         self._folder, self._file = folder, file
@@ -45,61 +45,65 @@ class WorkQueue:
     def post(cls, plan: Plan, shards: list[Shard], number: int) -> "WorkQueue":
         folder = Folder(next(iter(plan.datasets.values())).uri)
         listed = replace(plan, episodes=[ref for shard in shards for ref in shard])
-        posting = _Posting(listed, [len(shard) for shard in shards], is_retry=number > 0)
+        contents = _Round(listed, [len(shard) for shard in shards], is_retry=number > 0)
         path = f"plans/{plan.run}.{plan.attempt}.{number}.json"
-        return cls(folder, folder.write(path, TypeAdapter(_Posting).dump_json(posting)), posting)
+        return cls(folder, folder.write(path, TypeAdapter(_Round).dump_json(contents)), contents)
 
     @classmethod
-    def find(cls, ticket: Assignment) -> "WorkQueue | None":
+    def find(cls, assignment: Assignment) -> "WorkQueue | None":
         """None if the round is already over."""
-        if ticket.release != RELEASE:
+        if assignment.release != RELEASE:
             raise JobError(
-                f"This worker has latentmill {RELEASE}, and the plan is from {ticket.release}. Install that."
+                f"This worker has latentmill {RELEASE}, and the plan is from {assignment.release}. Install that."
             )
-        folder = Folder(ticket.dataset)
+        folder = Folder(assignment.dataset)
         try:
-            data = folder.read_checked(ticket.posting)
+            data = folder.read_checked(assignment.posting)
         except DamageError:
             if not folder.list("log"):
-                raise JobError(f"This worker cannot see {ticket.dataset}. Mount it, or use an s3:// store.") from None
-            if folder.has(ticket.posting.path):
+                raise JobError(
+                    f"This worker cannot see {assignment.dataset}. Mount it, or use an s3:// store."
+                ) from None
+            if folder.has(assignment.posting.path):
                 raise
             return None
-        return cls(folder, ticket.posting, TypeAdapter(_Posting).validate_json(data))
+        return cls(folder, assignment.posting, TypeAdapter(_Round).validate_json(data))
 
-    def ticket(self, child: str) -> Assignment:
+    def assignment(self, child: str) -> Assignment:
         return Assignment(child=child, dataset=self._folder.uri, posting=self._file, release=RELEASE)
 
     def claim(self, child: str) -> int | None:
-        """Take the first shard that nobody has."""
+        """Claim the first free shard, and return its number."""
         listed = self._folder.list("plans")
         if self._file.path not in listed:
             return None
-        free = (index for index in range(len(self.shards)) if self._mark(index, "claim") not in listed)
-        index = next((index for index in free if self._folder.create(self._mark(index, "claim"), child.encode())), None)
+        free = (index for index in range(len(self.shards)) if self._marker(index, "claim") not in listed)
+        index = next(
+            (index for index in free if self._folder.create(self._marker(index, "claim"), child.encode())), None
+        )
         if index is not None and not self._folder.has(self._file.path):  # the round ended since the listing
-            self._folder.delete({self._mark(index, "claim")})
+            self._folder.delete({self._marker(index, "claim")})
             return None
         return index
 
     def finish(self, index: int) -> None:
-        self._folder.create(self._mark(index, "done"), b"done")
+        self._folder.create(self._marker(index, "done"), b"done")
 
     def refresh(self) -> None:
         listed = self._folder.list("plans")
         for index in self.unfinished():
-            if index not in self.owners and self._mark(index, "claim") in listed:
-                self.owners[index] = self._folder.read(self._mark(index, "claim")).decode()
-            if index in self.owners and self._mark(index, "done") in listed:
+            if index not in self.owners and self._marker(index, "claim") in listed:
+                self.owners[index] = self._folder.read(self._marker(index, "claim")).decode()
+            if index in self.owners and self._marker(index, "done") in listed:
                 self.done.add(index)
 
     def unfinished(self) -> Iterator[int]:
         return (index for index in range(len(self.shards)) if index not in self.done)
 
     def close(self) -> None:
-        with suppress(Error):  # gc removes what stays
-            self._folder.delete({self._file.path})  # first, or a late child would take the shards for free ones
+        with suppress(Error):  # gc removes whatever is left
+            self._folder.delete({self._file.path})  # first, or a late child would see the shards as unclaimed
             self._folder.delete({path for path in self._folder.list("plans") if path.startswith(self._prefix)})
 
-    def _mark(self, index: int, kind: str) -> str:
+    def _marker(self, index: int, kind: str) -> str:
         return f"{self._prefix}{index}.{kind}"

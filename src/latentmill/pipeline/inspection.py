@@ -18,8 +18,7 @@ from latentmill.pipeline.encoding.pixel_range import Pixels
 from latentmill.pipeline.planning.listing import Listing
 from latentmill.sources.read_errors import classifying_errors
 from latentmill.sources.registry import source_class
-from latentmill.validation.rules import fitting_rate
-from latentmill.validation.schemas import checked_columns
+from latentmill.validation.checks import checked_columns
 
 SAMPLED_EPISODES = 8
 
@@ -77,7 +76,7 @@ class _Sample:
         for name, values in episode.columns.items():
             found.columns[name] = f"{'text' if values.dtype.kind in 'US' else values.dtype} {values.shape[1:]}"
             if role_of(name) == "actions" and values.ndim and frames:
-                self.rate = self.rate or fitting_rate(len(values), frames, self._listing.alignment)
+                self.rate = self.rate or self._listing.alignment.rate_that_fits(len(values), frames)
         if not frames:
             raise EpisodeError("It has no frames. List it under `source.exclude`.")
         for name, camera in episode.cameras.items():

@@ -11,7 +11,7 @@ from latentmill.core.hashing import hash_bytes
 from latentmill.core.uris import resolve
 from latentmill.encoders.encoder import Model
 from latentmill.encoders.families import FAMILIES
-from latentmill.encoders.runtime.device import choose_device
+from latentmill.encoders.runtime.devices import choose_device
 from latentmill.encoders.runtime.precision import native_precisions
 from latentmill.encoders.runtime.runner import Runner
 from latentmill.encoders.weights.factory import find_source
@@ -44,12 +44,10 @@ class LiveEncoder:
         if frames.dtype != np.uint8 or frames.ndim != 4 or frames.shape[3] != 3 or not frames.size:
             raise JobError(f"The frames are {frames.dtype} {frames.shape}. Give uint8 (T, H, W, 3).")
         rgb = to_rgb(frames, self._recipe.pixels.model_copy(update={"channels": "last"}))
-        # A runner changes torch's threads and TF32 while it is open, and the caller's own model should not notice.
-        with closing(Runner(self._encoder, self._recipe, self._device, one_lane=True)) as runner:
-            track = runner.track(len(rgb), {name: _as_array(values) for name, values in columns.items()})
-            track.feed(rgb)
-            runner.flush()
-            return {name: self._encoder.as_stored(values) for name, values in track.result().items()}
+        # A runner changes torch's thread count while it is open, and the caller's own model should not notice.
+        with closing(Runner(self._encoder, self._recipe, self._device, in_parallel=False)) as runner:
+            outputs = runner.encode(rgb, {name: _as_array(values) for name, values in columns.items()})
+        return {name: self._encoder.as_stored(values) for name, values in outputs.items()}
 
 
 def _check_factory(manifest: Manifest, trust: bool) -> None:

@@ -9,18 +9,18 @@ import numpy as np
 
 from latentmill.config.job import Checks, Request
 from latentmill.core.errors import BlockedError, ChangedError, JobError
-from latentmill.encoders.runtime.precision import MAX_ERROR
+from latentmill.core.precision import DEFAULT_TOLERANCE
 from latentmill.pipeline.encoding.worker import Worker
 from latentmill.pipeline.planning.listing import Listing
 from latentmill.pipeline.planning.plan import Plan
-from latentmill.pipeline.run import Steps, run_job
+from latentmill.pipeline.run import Stages, run_job
 from latentmill.report.origin import NAME, check_recipe, job_of
 from latentmill.report.sample import evenly_spaced
 from latentmill.store.records import EpisodeRecord
 from latentmill.store.shards import read_slice
 from latentmill.store.version import Version, by_episode
 
-TOLERANCE = 2 * MAX_ERROR  # `precision: auto` was chosen on other frames
+MARGIN = 2  # over the tolerance of `precision: auto`, which was measured on other frames
 BFLOAT16_TOLERANCE = 0.1  # where the job asked for it
 
 
@@ -36,14 +36,14 @@ class _Stored:
     """One source episode in a version."""
 
     version: Version
-    rows: list[EpisodeRecord]
+    records: list[EpisodeRecord]
 
     @property
     def outline(self) -> list[tuple[int, set[str]]]:
-        return [(row.length, set(row.slices)) for row in self.rows]
+        return [(record.length, set(record.slices)) for record in self.records]
 
     def read(self, name: str) -> np.ndarray:
-        return np.concatenate([read_slice(self.version.folder, row.slices[name]) for row in self.rows])
+        return np.concatenate([read_slice(self.version.folder, record.slices[name]) for record in self.records])
 
 
 def check_parity(version: Version, episodes: int, job_file: str | None) -> Parity:
@@ -52,25 +52,27 @@ def check_parity(version: Version, episodes: int, job_file: str | None) -> Parit
         raise JobError(
             f"{version.uri} was encoded by the Python code {recipe.options['factory']}. To run it, give --job."
         )
-    parity = Parity(BFLOAT16_TOLERANCE if recipe.precision == "bfloat16" else TOLERANCE)
+    parity = Parity(
+        BFLOAT16_TOLERANCE if recipe.precision == "bfloat16" else MARGIN * (recipe.tolerance or DEFAULT_TOLERANCE)
+    )
     try:
         check_recipe(version, job)
     except ChangedError as error:
         parity.problems.append(str(error))
         return parity
-    published, listed = by_episode(version.rows), Listing(job.source).episodes
+    published, listed = by_episode(version.records), Listing(job.source).episodes
     if not (chosen := evenly_spaced([name for name in published if name in listed], episodes)):
         raise JobError(f"{job.source.path} has none of the episodes of {version.uri}. Name their source with --job.")
     exact = job.datasets[NAME].model_copy(update={"dtype": "float32", "precision": "float32"})
     with tempfile.TemporaryDirectory(prefix="latentmill-") as store:
         trial = job.model_copy(update={"store": store, "datasets": {NAME: exact}, "checks": Checks(max_failed="0")})
         try:
-            again = Version.named(run_job(trial, Request(episodes=tuple(chosen)), Steps(_encode)).datasets[NAME].uri)
+            again = Version.named(run_job(trial, Request(episodes=tuple(chosen)), Stages(_encode)).datasets[NAME].uri)
         except BlockedError as error:
             parity.problems.append(f"Encoded again, {str(error).partition('was not published: ')[2]}")
             return parity
-        for episode, rows in by_episode(again.rows).items():
-            _compare(parity, episode, _Stored(version, published[episode]), _Stored(again, rows))
+        for episode, records in by_episode(again.records).items():
+            _compare(parity, episode, _Stored(version, published[episode]), _Stored(again, records))
     return parity
 
 
@@ -87,7 +89,9 @@ def _compare(parity: Parity, episode: str, old: _Stored, new: _Stored) -> None:
     errors = dict(_errors(old, new))
     parity.errors[episode] = error = max(errors.values())
     if not error <= parity.tolerance:
-        cause = "Its source has changed" if old.rows[0].content != new.rows[0].content else "Its frames are the same"
+        cause = (
+            "Its source has changed" if old.records[0].content != new.records[0].content else "Its frames are the same"
+        )
         worst = max(errors, key=errors.__getitem__)
         parity.problems.append(
             f"Episode {episode}: `{worst}` is off by {error:.1%}. {cause}. Run the job with --force."
@@ -96,7 +100,7 @@ def _compare(parity: Parity, episode: str, old: _Stored, new: _Stored) -> None:
 
 def _errors(old: _Stored, new: _Stored) -> Iterator[tuple[str, float]]:
     """For latents, the RMS error beyond rounding over their spread. For all else, the share that differs."""
-    for name, first in old.rows[0].slices.items():
+    for name, first in old.records[0].slices.items():
         stored, exact = old.read(name), new.read(name)
         if first.field.role != "latent" or stored.shape != exact.shape:
             yield name, float(stored.tobytes() != exact.tobytes())

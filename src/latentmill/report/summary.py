@@ -1,13 +1,15 @@
 """A run's report as lines for people."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
-from latentmill.core.report import DatasetReport, RunReport
-from latentmill.core.text import count, some
+from latentmill.core.precision import LEAST_SPEEDUP
+from latentmill.core.report import DatasetReport, RunReport, WorkerReport
+from latentmill.core.text import count, natural_key, some
 
 MOST_FAILURES_SHOWN = 10
-# The last two run beside the others, so they only hold a run up where they are the largest.
+# Each stage's label, and the advice if it took longest. The last two run beside the others.
 _STAGES = {
     "loading": ("loading the model", None),
     "frames": (
@@ -42,6 +44,7 @@ def dataset_summary(dataset: DatasetReport, dry_run: bool) -> Iterator[str]:
     else:
         yield f"Published {dataset.uri}: {totals}." if dataset.published else f"{dataset.uri} is up to date: {totals}."
     yield from details(dataset)
+    yield from _devices(dataset.workers)
     if dataset.frames:
         yield from _time_spent(dataset.seconds)
 
@@ -53,6 +56,30 @@ def details(dataset: DatasetReport) -> Iterator[str]:
         yield f"  And {rest:,} more failed. `latentmill show` or --json lists all."
     yield from _grouped(dataset.deferred, "left for the next run, ")
     yield from (f"  Warning: {warning}" for warning in dataset.warnings)
+
+
+def _devices(workers: Mapping[str, WorkerReport]) -> Iterator[str]:
+    alike = defaultdict(list)
+    for name in sorted(workers, key=natural_key):
+        alike[workers[name]["device"], workers[name]["precision"]].append(name)
+    for (device, precision), names in alike.items():
+        yield f"  Encoded on {device} in {precision} by {some(names, most=len(names))}."
+        yield from _precision_choice(workers[names[0]])
+
+
+def _precision_choice(worker: WorkerReport) -> Iterator[str]:
+    speedup = 1.0
+    for trial in worker["trials"]:
+        if trial["precision"] == worker["precision"]:
+            speedup = trial["speedup"]
+            yield f"    That is {speedup:.1f} times as fast as float32, with an error of {trial['error']:.2%}."
+    for trial in sorted(worker["trials"], key=lambda trial: trial["error"]):
+        if trial["speedup"] >= speedup * LEAST_SPEEDUP and trial["error"] < 1:
+            tolerance, gain = math.ceil(trial["error"] * 100) / 100, trial["speedup"] / speedup
+            yield (
+                f"    With `tolerance: {tolerance:g}` the model would run {gain:.1f} times as fast, in "
+                f"{trial['precision']}, with an error of {trial['error']:.2%}."
+            )
 
 
 def _time_spent(seconds: Mapping[str, float]) -> Iterator[str]:

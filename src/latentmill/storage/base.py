@@ -1,10 +1,23 @@
 """The interface that every storage backend implements."""
 
+from collections.abc import Sequence
 from typing import BinaryIO, Protocol
 
 from latentmill.core.uris import FileInfo
 
 CONCURRENT_REQUESTS = 8
+
+
+class Upload(Protocol):
+    """A file that is written in parts, and appears whole or not at all."""
+
+    def write(self, number: int, offset: int, buffers: Sequence[memoryview]) -> None:
+        """Write one part, from any thread and in any order. Parts count from 0."""
+
+    def finish(self) -> bool:
+        """Make the file appear. Return False, and change nothing, if it exists."""
+
+    def discard(self) -> None: ...
 
 
 class Storage(Protocol):
@@ -22,6 +35,8 @@ class Storage(Protocol):
 
     def create(self, uri: str, data: bytes) -> bool:
         """Write a file whole or not at all. Return False, and change nothing, if it exists."""
+
+    def start_upload(self, uri: str) -> Upload: ...
 
     def delete(self, uris: list[str]) -> None:
         """Delete those of the files that exist."""

@@ -3,15 +3,13 @@
 import errno
 import os
 import stat
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
-from latentmill.core.errors import JobError, MachineError
 from latentmill.core.uris import FileInfo
+from latentmill.storage.partial_file import PartialFile, disk_failure
 
-PARTIAL_PREFIX = ".partial-"
 BROKEN_LINK = "broken link"  # the stamp of a symbolic link whose target does not exist
 
 
@@ -38,15 +36,15 @@ class Disk:
             return open(uri, "rb")
 
     def create(self, uri: str, data: bytes) -> bool:
-        folder = os.path.dirname(uri) or "."
+        file = PartialFile(uri)
         try:
-            _make_folder(folder)
-            while (created := _write_and_link(data, folder, uri)) is None:
-                pass
-            _sync(folder)
-        except OSError as error:
-            raise _failure("write", uri, error) from error
-        return created
+            file.write(0, 0, [memoryview(data)])
+            return file.finish()
+        finally:
+            file.discard()
+
+    def start_upload(self, uri: str) -> PartialFile:
+        return PartialFile(uri)
 
     def delete(self, uris: list[str]) -> None:
         for uri in uris:
@@ -85,55 +83,6 @@ def _gather(folder: str, files: list[FileInfo], links: tuple[str, ...]) -> None:
                 _gather(entry.path, files, (*links, target))
 
 
-def _write_and_link(data: bytes, folder: str, target: str) -> bool | None:
-    """Whether `target` was created; None if gc took the partial file for a dead writer's."""
-    partial = os.path.join(folder, PARTIAL_PREFIX + uuid.uuid4().hex)
-    try:
-        with open(partial, "xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        return _link(partial, target)
-    finally:
-        with suppress(FileNotFoundError):
-            os.unlink(partial)
-
-
-def _link(partial: str, target: str) -> bool | None:
-    # A hard link, unlike a rename, refuses to replace its target.
-    try:
-        os.link(partial, target)
-    except FileExistsError:
-        return os.path.exists(partial) and os.path.samefile(partial, target)  # NFS may have repeated our own request
-    except FileNotFoundError:
-        return None
-    except OSError as error:
-        if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
-            raise
-        raise JobError(
-            f"Cannot write {target}: its file system has no hard links, which safe publishing needs. "
-            "Choose a store on another disk, or an s3:// URI."
-        ) from error
-    return True
-
-
-def _make_folder(folder: str) -> None:
-    if not os.path.isdir(folder):
-        parent = os.path.dirname(folder) or "."
-        _make_folder(parent)
-        os.makedirs(folder, exist_ok=True)
-        _sync(parent)
-
-
-def _sync(folder: str) -> None:
-    """A new name survives a power cut only once its folder is synced."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
 @contextmanager
 def _explained(verb: str, path: str) -> Iterator[None]:
     try:
@@ -141,9 +90,4 @@ def _explained(verb: str, path: str) -> Iterator[None]:
     except (FileNotFoundError, NotADirectoryError):
         raise FileNotFoundError(errno.ENOENT, "No such file", path) from None
     except OSError as error:
-        raise _failure(verb, error.filename or path, error) from error
-
-
-def _failure(verb: str, path: str, error: OSError) -> MachineError:
-    fix = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Check the path and its permissions"
-    return MachineError(f"Cannot {verb} {path}: {error.strerror}. {fix}, then run again.")
+        raise disk_failure(verb, error.filename or path, error) from error

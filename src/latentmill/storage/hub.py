@@ -11,6 +11,7 @@ from huggingface_hub import HfFileSystem
 
 from latentmill.core.errors import JobError, MachineError, describe
 from latentmill.core.uris import FileInfo
+from latentmill.storage.base import Upload
 from latentmill.storage.ranges import open_ranged
 
 
@@ -48,6 +49,9 @@ class Hub:
         return open_ranged(self, info)
 
     def create(self, uri: str, data: bytes) -> bool:
+        raise _read_only(uri)
+
+    def start_upload(self, uri: str) -> Upload:
         raise _read_only(uri)
 
     def delete(self, uris: list[str]) -> None:

@@ -4,7 +4,7 @@ import errno
 import functools
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO, TypeVar
 
@@ -33,7 +33,7 @@ def connect() -> "Bucket":
 
 @functools.cache
 def _connection(process: int, settings: object) -> "Bucket":
-    """One for each process, since s3fs does not survive a fork, and for each set of AWS variables."""
+    """One connection for each set of AWS variables, and for each process, since s3fs does not survive a fork."""
     try:
         return Bucket()
     except (boto.BotoCoreError, ValueError) as error:
@@ -44,8 +44,9 @@ class Bucket:
     def __init__(self) -> None:
         # With the listings cache, s3fs would miss what other writers add.
         self._fs = s3fs.S3FileSystem(use_listings_cache=False, skip_instance_cache=True)
-        # Reads stay on the caller's thread. h5py reads under a lock, which s3fs's thread may need to collect garbage.
-        self._reader = Session().create_client("s3", config=Config(max_pool_connections=4 * CONCURRENT_REQUESTS))
+        # Reads and parts go through botocore, on the caller's thread. s3fs would sign and hash them all on its one
+        # thread, which can also deadlock with h5py's lock when it collects garbage.
+        self._client = Session().create_client("s3", config=Config(max_pool_connections=8 * CONCURRENT_REQUESTS))
         self._has_answered = False
 
     def stat(self, uri: str) -> FileInfo | None:
@@ -77,7 +78,7 @@ class Bucket:
         request = {"Bucket": bucket, "Key": key}
         if start or size:
             request["Range"] = f"bytes={start}-{'' if size is None else start + size - 1}"
-        return self._call("read", uri, lambda: self._reader.get_object(**request)["Body"].read(), {"InvalidRange": b""})
+        return self._call("read", uri, lambda: self._client.get_object(**request)["Body"].read(), {"InvalidRange": b""})
 
     def open(self, uri: str) -> BinaryIO:
         if (info := self.stat(uri)) is None:
@@ -91,6 +92,15 @@ class Bucket:
 
         # A request whose reply was lost is sent again, and is then refused because of its own first attempt.
         return self._call("write", uri, put, refusals={"PreconditionFailed": False}) or self.read(uri) == data
+
+    def start_upload(self, uri: str) -> "_MultipartUpload":
+        return _MultipartUpload(self, uri)
+
+    def send(self, uri: str, operation: str, refusals: dict[str, Any] | None = None, **request: Any) -> Any:
+        """Make one of botocore's requests to write the object `uri`."""
+        bucket, key = _split(uri)
+        method = getattr(self._client, operation)
+        return self._call("write", uri, lambda: method(Bucket=bucket, Key=key, **request), refusals)
 
     def delete(self, uris: list[str]) -> None:
         def delete(uri: str) -> None:
@@ -124,6 +134,32 @@ class Bucket:
             else:
                 self._has_answered = True
                 return result
+
+
+class _MultipartUpload:
+    def __init__(self, bucket: Bucket, uri: str) -> None:
+        self._bucket, self._uri = bucket, uri
+        self._id = bucket.send(uri, "create_multipart_upload")["UploadId"]
+        self._tags: dict[int, str] = {}
+        self._sizes: dict[int, int] = {}
+
+    def write(self, number: int, offset: int, buffers: Sequence[memoryview]) -> None:
+        request = {"UploadId": self._id, "PartNumber": number + 1, "Body": b"".join(buffers)}
+        if (reply := self._bucket.send(self._uri, "upload_part", {"NoSuchUpload": None}, **request)) is None:
+            raise MachineError(f"The server has dropped the upload of {self._uri}. Run again.")
+        self._tags[number + 1], self._sizes[number + 1] = reply["ETag"], sum(map(len, buffers))
+
+    def finish(self) -> bool:
+        parts = [{"PartNumber": number, "ETag": tag} for number, tag in sorted(self._tags.items())]
+        request = {"UploadId": self._id, "MultipartUpload": {"Parts": parts}, "IfNoneMatch": "*"}
+        refusals = {"PreconditionFailed": None, "NoSuchUpload": None}
+        if self._bucket.send(self._uri, "complete_multipart_upload", refusals, **request):
+            return True
+        # If a reply was lost, the repeated request is refused. Uploads have random names, so the file is then ours.
+        return (found := self._bucket.stat(self._uri)) is not None and found.size == sum(self._sizes.values())
+
+    def discard(self) -> None:
+        self._bucket.send(self._uri, "abort_multipart_upload", {"NoSuchUpload": None}, UploadId=self._id)
 
 
 def _split(uri: str) -> tuple[str, str]:

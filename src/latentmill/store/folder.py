@@ -12,7 +12,9 @@ from latentmill.core.errors import DamageError, Error, JobError, MachineError, d
 from latentmill.core.hashing import hash_bytes
 from latentmill.core.uris import FileInfo, absolute, is_remote
 from latentmill.storage import storage_of
-from latentmill.storage.disk import PARTIAL_PREFIX, Disk
+from latentmill.storage.base import Upload
+from latentmill.storage.disk import Disk
+from latentmill.storage.partial_file import PARTIAL_PREFIX
 from latentmill.store.records import FORMAT, FileRef, Record
 
 R = TypeVar("R", bound=Record)
@@ -75,16 +77,20 @@ class Folder:
         return storage_of(self._root).create(self.locate(path), data)
 
     def write(self, path: str, data: bytes) -> FileRef:
-        """Write a file under a name that nobody else has."""
+        """Write a file whose name is unique."""
         if not self.create(path, data):
             raise MachineError(f"{self.uri}/{path} already exists, though its name is random. Run again.")
         return FileRef(path=path, checksum=hash_bytes(data))
+
+    def start_upload(self, path: str) -> Upload:
+        self._probe()
+        return storage_of(self._root).start_upload(self.locate(path))
 
     def delete(self, paths: set[str]) -> None:
         storage_of(self._root).delete([self.locate(path) for path in sorted(paths)])
 
     def delete_partial_files(self, before: float) -> None:
-        """What killed writers left on a disk. A writer who is still alive writes its file again."""
+        """Delete what killed writers left on a disk. A writer that is still alive then writes its file again."""
         if not is_remote(self._root):
             files = (file for file in Disk().walk(self._root) if file.uri.rpartition("/")[2].startswith(PARTIAL_PREFIX))
             Disk().delete([file.uri for file in files if file.modified < before])

@@ -1,8 +1,9 @@
-"""Receipts: how they and their shards are named, and which of them a run may build on."""
+"""Receipts: how they and their shard files are named, and which of them a run may build on."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import chain
 
 from latentmill.core.errors import DamageError
 from latentmill.storage.base import CONCURRENT_REQUESTS
@@ -12,7 +13,7 @@ from latentmill.store.records import Entry, EpisodeRecord, Receipt
 
 
 def new_name(run: str, attempt: int, recipe_hash: str) -> str:
-    """The name tells whose receipt it is, so that a listing is enough to pass over the others."""
+    """The name holds the run and the recipe, so that a listing is enough to find a run's receipts."""
     return f"{run}.{attempt}.{unique_name().rpartition('-')[2]}.{recipe_hash[:8]}"
 
 
@@ -37,7 +38,7 @@ def may_have_recipe(path: str, recipe_hash: str) -> bool:
 
 
 def read_all(folder: Folder, paths: Iterable[str]) -> dict[str, Receipt]:
-    """Those that can be read. A receipt that is gone or damaged only costs its work again."""
+    """Skips a receipt that is gone or damaged. Its episodes are then encoded again."""
 
     def read(path: str) -> Receipt | None:
         with suppress(DamageError):
@@ -50,11 +51,33 @@ def read_all(folder: Folder, paths: Iterable[str]) -> dict[str, Receipt]:
 
 
 def soundness_check(folder: Folder, entry: Entry) -> Callable[[Iterable[EpisodeRecord]], bool]:
-    """A test of whether rows keep clear of all that the log, up to `entry`, names as condemned or damaged."""
+    """A test that records use nothing that the log, up to `entry`, names as condemned or damaged."""
     condemned, damaged = log.condemned(folder, entry), set(entry.damaged)
 
-    def is_sound(rows: Iterable[EpisodeRecord]) -> bool:
-        slices = (stored for row in rows for stored in row.slices.values())
+    def is_sound(records: Iterable[EpisodeRecord]) -> bool:
+        slices = (stored for record in records for stored in record.slices.values())
         return not (condemned or damaged) or not any(s.file in condemned or s.place in damaged for s in slices)
 
     return is_sound
+
+
+def reuse_check(
+    folder: Folder, entry: Entry, episodes: Sequence[list[EpisodeRecord]]
+) -> Callable[[list[EpisodeRecord]], bool]:
+    """A test that one of these episodes is sound, and uses no shard file that is missing or cut short."""
+    is_sound, sizes = soundness_check(folder, entry), shard_sizes(folder) if episodes else {}
+    cut = {path for path, end in needed_sizes(chain(*episodes)).items() if sizes.get(path, 0) < end}
+    return lambda records: is_sound(records) and not (cut and cut & needed_sizes(records).keys())
+
+
+def shard_sizes(folder: Folder) -> dict[str, int]:
+    return {path: file.size for path, file in folder.list("shards").items()}
+
+
+def needed_sizes(records: Iterable[EpisodeRecord]) -> dict[str, int]:
+    """The least size that each shard file of these records must have."""
+    ends: dict[str, int] = {}
+    for record in records:
+        for stored in record.slices.values():
+            ends[stored.file] = max(ends.get(stored.file, 0), stored.offset + stored.size)
+    return ends

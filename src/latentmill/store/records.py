@@ -1,5 +1,6 @@
 """The records of the stored format. Changing one changes what every released reader must understand."""
 
+import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
@@ -10,9 +11,9 @@ from pydantic import BaseModel, ConfigDict
 
 from latentmill.core.alignment import Alignment, Follows
 from latentmill.core.episode import Role
+from latentmill.core.precision import Precision, PrecisionTrial
 from latentmill.core.recipe import Recipe
 from latentmill.core.report import Failure
-from latentmill.core.specs import Precision
 from latentmill.core.statistics import Moments
 
 FORMAT = 1
@@ -37,7 +38,7 @@ class Field:
 
 @dataclass(frozen=True, slots=True)
 class Slice:
-    """One episode's rows of one field, inside a shard."""
+    """One episode's rows of one field, inside a shard file."""
 
     field: Field
     file: str
@@ -70,6 +71,8 @@ class EpisodeRecord:
     frozen: list[str]  # the cameras whose picture stands still, to the episode's end
     black: list[str]
     only_output: str | None  # the hash of the encoder's output, if it is the same at every step
+    # A sentence for each camera, column or file of the source episode that is not stored.
+    unread: list[str] = dataclasses.field(default_factory=list)
 
     def latents(self) -> Iterator[tuple[str, Slice]]:
         return ((name, piece) for name, piece in self.slices.items() if piece.field.role == "latent")
@@ -106,27 +109,30 @@ class Statistics(Record):
 
 
 class Outcome(Record):
-    """What a worker made of one source episode: rows or a failure."""
+    """What a worker made of one source episode: its episode records (`rows`), or a failure."""
 
     episode: str
     stamp: str | None  # None if it changed while it was read: its latents can then only be found by their content
     encoded_frames: int = 0  # 0 where the latents were reused
     rows: list[EpisodeRecord] = []
     failure: Failure | None = None
+    model_failed: bool = False  # whether the failure is an error that the model raised
 
 
 class Receipt(Record):
-    """Written after its shards. A shard without one does not exist."""
+    """Written after its shard files. A shard file without a receipt is never used."""
 
     format: int = FORMAT
     run: str
     release: str
     recipe: str
-    device: str | None  # None where no model ran
-    precision: Precision | None
+    device: str | None = None  # None where no model ran
+    precision: Precision | None = None
     outcomes: list[Outcome]
-    statistics: dict[str, Statistics]  # of this receipt's own latent shard
-    seconds: dict[str, float]  # where the worker's time went since its last receipt
+    statistics: dict[str, Statistics] = {}  # of the latents that were written for this receipt
+    seconds: dict[str, float] = {}  # where the worker's time went since its last receipt
+    worker: str | None = None  # its name and host
+    trials: list[PrecisionTrial] = []
 
 
 class FileRef(Record):
@@ -161,6 +167,8 @@ class Manifest(Record):
     weights: str | None
     subfolder: str | None  # of the weights
     job_folder: str  # where a `python` factory was looked for
+    source_warnings: list[str] = []  # what the listing found and did not read
+    lab_schema: str | None = None  # a hash of the `checks.schema` that every episode has passed
 
     def stored_name(self, name: str) -> str:
         """With one camera, readers know `latents.<camera>` as `latents`."""
@@ -169,7 +177,7 @@ class Manifest(Record):
 
 
 class Entry(Record):
-    """One step of the log, with the whole state after it."""
+    """One entry of the log, with the whole state after it."""
 
     format: int = FORMAT
     number: int = 0

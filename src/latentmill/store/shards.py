@@ -1,6 +1,7 @@
-"""Shards: safetensors files with one tensor per field, and the episodes end to end."""
+"""Shard files: safetensors files with one tensor per field, and the episodes end to end."""
 
 import json
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -45,15 +46,17 @@ class Piece:
 
 
 def write_shard(folder: Folder, path: str, episodes: Sequence[Mapping[str, Piece]]) -> list[dict[str, Slice]]:
-    """Write the episodes, whose pieces of one name share a field, and return where each piece lies."""
+    """Write the episodes into one file, and return where each piece lies. Pieces of one name must have one Field."""
     parts = defaultdict(list)
     for episode in episodes:
         for name, piece in episode.items():
             parts[name].append(piece.data)
     if not parts:
         return [{} for _ in episodes]
-    data, offsets = _serialised(parts)
-    folder.write(path, data)
+    names = sorted(parts, key=lambda name: (-parts[name][0].itemsize, name))  # so that each tensor is aligned
+    shapes = {name: (sum(map(len, parts[name])), *parts[name][0].shape[1:]) for name in names}
+    header, offsets = safetensors_header({name: (parts[name][0].dtype, shapes[name]) for name in names})
+    folder.write(path, b"".join([header, *(raw_bytes(part) for name in names for part in parts[name])]))
     starts = dict.fromkeys(parts, 0)
 
     def place(name: str, piece: Piece) -> Slice:
@@ -65,21 +68,21 @@ def write_shard(folder: Folder, path: str, episodes: Sequence[Mapping[str, Piece
     return [{name: place(name, piece) for name, piece in episode.items()} for episode in episodes]
 
 
-def _serialised(parts: Mapping[str, list[np.ndarray]]) -> tuple[bytes, dict[str, int]]:
-    """The file, and where each tensor starts. The safetensors library would copy the data four times."""
-    names = sorted(parts, key=lambda name: (-parts[name][0].itemsize, name))  # so that each is aligned
-    tensors: dict[str, Any] = {}
+def safetensors_header(tensors: Mapping[str, tuple[np.dtype, tuple[int, ...]]]) -> tuple[bytes, dict[str, int]]:
+    """The header for tensors that follow in this order, and the offset of each in the file.
+
+    The safetensors library can neither write a file in parts, nor write one without copying its data four times.
+    """
+    described: dict[str, Any] = {}
     end = 0
-    for name in names:
-        first, start, end = parts[name][0], end, end + sum(part.nbytes for part in parts[name])
-        dtype = "BOOL" if first.dtype == bool else f"{first.dtype.kind.upper()}{8 * first.itemsize}"
-        shape = [sum(map(len, parts[name])), *first.shape[1:]]
-        tensors[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
-    text = json.dumps(tensors, separators=(",", ":")).encode()
+    for name, (dtype, shape) in tensors.items():
+        start, end = end, end + dtype.itemsize * math.prod(shape)
+        kind = "BOOL" if dtype.kind == "b" else f"{dtype.kind.upper()}{8 * dtype.itemsize}"
+        described[name] = {"dtype": kind, "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(described, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     header = len(text).to_bytes(8, "little") + text
-    data = b"".join([header, *(raw_bytes(part) for name in names for part in parts[name])])
-    return data, {name: len(header) + tensors[name]["data_offsets"][0] for name in names}
+    return header, {name: len(header) + tensor["data_offsets"][0] for name, tensor in described.items()}
 
 
 def read_slice(folder: Folder, stored: Slice) -> np.ndarray:

@@ -22,6 +22,7 @@ EPISODE_COLUMNS = {
     "frozen": pa.list_(pa.string()),
     "black": pa.list_(pa.string()),
     "only_output": pa.string(),
+    "unread": pa.list_(pa.string()),  # older tables lack it
 }
 _SLICE_MEMBERS = {
     "file": pa.string(),
@@ -60,7 +61,7 @@ def to_records(table: pa.Table, fields: Mapping[str, Field]) -> list[EpisodeReco
 def _record(cells: dict[str, Any], fields: Mapping[str, Field]) -> EpisodeRecord:
     members = {name: cells[_FIELD_PREFIX + name] for name in fields}
     slices = {name: Slice(fields[name], **stored) for name, stored in members.items() if stored}
-    return EpisodeRecord(**{name: cells[name] for name in EPISODE_COLUMNS}, slices=slices)
+    return EpisodeRecord(**{name: cells[name] for name in EPISODE_COLUMNS if name in cells}, slices=slices)
 
 
 def slices_of(table: pa.Table, field: str) -> dict[str, pa.ChunkedArray]:

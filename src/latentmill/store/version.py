@@ -58,10 +58,6 @@ class Version:
     def records(self) -> list[EpisodeRecord]:
         return to_records(self.table, self.manifest.fields)
 
-    @property
-    def rows(self) -> list[EpisodeRecord]:
-        return self.records
-
     @cached_property
     def stamps(self) -> dict[str, str]:
         return read_stamps(self.folder, self.manifest.stamps)

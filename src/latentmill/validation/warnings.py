@@ -1,7 +1,8 @@
-"""What is valid in a version, and yet probably wrong. It takes only the table and the statistics."""
+"""Warnings: what is valid in a version, and yet probably wrong. They need only its table and its manifest."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 import numpy as np
 
@@ -11,25 +12,39 @@ from latentmill.store.records import EpisodeRecord, Manifest
 from latentmill.store.version import by_episode
 
 
-def warnings_of(rows: Sequence[EpisodeRecord], manifest: Manifest) -> list[str]:
-    episodes = [clips[0] for clips in by_episode(rows).values()]
-    return [*_still(episodes), *_duplicates(episodes), *_constant_actions(manifest), *_absent(episodes, manifest)]
+def warnings_of(records: Sequence[EpisodeRecord], manifest: Manifest) -> list[str]:
+    episodes = [clips[0] for clips in by_episode(records).values()]
+    findings = (
+        _frozen_cameras(episodes),
+        _duplicates(episodes),
+        _constant_actions(manifest),
+        _absent(episodes, manifest),
+    )
+    return [*manifest.source_warnings, *_unread(episodes), *chain(*findings)]
 
 
-def _still(episodes: list[EpisodeRecord]) -> Iterator[str]:
+def _unread(episodes: list[EpisodeRecord]) -> Iterator[str]:
     found = defaultdict(list)
-    for row in episodes:
-        for camera in row.black:
-            found[f"The camera `{camera}` is black"].append(row.episode)
-        for camera in row.frozen:
-            found[f"The camera `{camera}` is frozen, for half of the time or more,"].append(row.episode)
+    for record in episodes:
+        for note in record.unread:
+            found[note].append(record.episode)
+    return (f"{note}. That concerns {count(len(ids), 'episode')}: {some(ids)}." for note, ids in found.items())
+
+
+def _frozen_cameras(episodes: list[EpisodeRecord]) -> Iterator[str]:
+    found = defaultdict(list)
+    for record in episodes:
+        for camera in record.black:
+            found[f"The camera `{camera}` is black"].append(record.episode)
+        for camera in record.frozen:
+            found[f"The camera `{camera}` is frozen, for half of the time or more,"].append(record.episode)
     return (f"{finding} in {count(len(ids), 'episode')}: {some(ids)}." for finding, ids in found.items())
 
 
 def _duplicates(episodes: list[EpisodeRecord]) -> Iterator[str]:
     alike = defaultdict(list)
-    for row in episodes:
-        alike[row.content].append(row.episode)
+    for record in episodes:
+        alike[record.content].append(record.episode)
     if groups := [" = ".join(ids[:4] + ["..."] * (len(ids) > 4)) for ids in alike.values() if len(ids) > 1]:
         yield f"The frames of {count(len(episodes) - len(alike), 'episode')} duplicate another's: {some(groups)}."
 
@@ -44,5 +59,5 @@ def _constant_actions(manifest: Manifest) -> Iterator[str]:
 
 def _absent(episodes: list[EpisodeRecord], manifest: Manifest) -> Iterator[str]:
     for name in manifest.fields:
-        if lacking := [row.episode for row in episodes if name not in row.slices]:
+        if lacking := [record.episode for record in episodes if name not in record.slices]:
             yield f"`{name}` is absent from {count(len(lacking), 'episode')}: {some(lacking)}."

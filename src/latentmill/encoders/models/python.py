@@ -27,16 +27,8 @@ class FrameModel(nn.Module):
 
     def forward(self, frames: Tensor) -> dict[str, Tensor]:
         if self.options.input == "uint8":
-            outputs = self.call(frames.permute(0, 2, 3, 1).contiguous())
-        else:
-            outputs = self._call_on_floats(frames)
-        for name, output in outputs.items():
-            if output.shape[:1] != frames.shape[:1]:
-                raise JobError(
-                    f"{self.options.factory} returned `{name}` of shape {tuple(output.shape)} for {len(frames)} "
-                    "frames. Return a row for each frame, or set `time_stride` for a video model."
-                )
-        return outputs
+            return self.call(frames.permute(0, 2, 3, 1).contiguous())
+        return self._call_on_floats(frames)
 
     def _call_on_floats(self, frames: Tensor) -> dict[str, Tensor]:
         if self.channels_last:
@@ -44,7 +36,7 @@ class FrameModel(nn.Module):
                 return self.call(frames.contiguous(memory_format=torch.channels_last) / 255)
             except torch.OutOfMemoryError:
                 raise
-            except RuntimeError:  # as `view` raises there
+            except RuntimeError:  # as a module that calls `view` does with channels last
                 self._lay_out(channels_last=False)
         return self.call(frames.contiguous() / 255)
 

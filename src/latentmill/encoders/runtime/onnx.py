@@ -1,4 +1,7 @@
-"""Running a model on ONNX Runtime, whose packed matrix products beat PyTorch's on a CPU. It is an optional extra."""
+"""Running a model on ONNX Runtime, an optional extra whose matrix products are faster than PyTorch's on a CPU.
+
+OpenVINO measured no faster, and `torch.compile` gained 2% on a CPU after a minute of compiling.
+"""
 
 import contextlib
 import copy
@@ -16,7 +19,6 @@ from torch import Tensor, nn
 from latentmill.core import RELEASE
 from latentmill.core.hashing import hash_json
 from latentmill.core.machine import cache_folder
-from latentmill.encoders.runtime.device import Arrays
 from latentmill.storage.disk import Disk
 
 Forward = Callable[[Tensor], dict[str, Tensor]]
@@ -30,15 +32,18 @@ def is_installed() -> bool:
     return all(map(find_spec, ("onnxruntime", "onnxscript")))
 
 
-def exported(model: nn.Module, example: Tensor, name: str, threads: int, is_long: Callable[[], bool]) -> Forward | None:
-    """The model for batches shaped like `example`; None if that would not pay, or fails. `name` tells models apart."""
+def exported(model: nn.Module, example: Tensor, name: str, threads: int, job_seconds: float) -> Forward | None:
+    """The model for batches shaped like `example`. None if the export fails, or if the job is too short to repay it.
+
+    `name` identifies the model in the disk cache, and `job_seconds` is how long PyTorch would take.
+    """
     path = (
         cache_folder("onnx")
         / f"{hash_json([name, example.shape, str(example.dtype), RELEASE, torch.__version__])}.onnx"
     )
     try:
         if not path.exists():
-            if not is_long():
+            if job_seconds <= SECONDS_THAT_REPAY_AN_EXPORT:
                 return None
             Disk().create(str(path), _export(model, example))
         return _load(path, threads)
@@ -49,8 +54,8 @@ def exported(model: nn.Module, example: Tensor, name: str, threads: int, is_long
         return None
 
 
-def agrees(outputs: dict[str, Tensor], exact: Arrays) -> bool:
-    """Each latent within a small share of their deviation, and each token exactly."""
+def agrees(outputs: dict[str, Tensor], exact: dict[str, np.ndarray]) -> bool:
+    """Whether each latent is within a small share of the latents' deviation, and each token is the same."""
     allowed = {name: TOLERANCE * values.std() * (values.dtype.kind == "f") for name, values in exact.items()}
     return all((np.abs(outputs[name].numpy() - values) <= allowed[name]).all() for name, values in exact.items())
 

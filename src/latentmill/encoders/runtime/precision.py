@@ -1,61 +1,57 @@
-"""Choosing the arithmetic: the fastest whose error is small next to the variation between frames."""
+"""The precisions that a model can compute in, and choosing the fastest one whose error is small enough."""
 
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+import re
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import cache
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
 from latentmill.core.errors import JobError
-from latentmill.core.specs import Precision
-from latentmill.encoders.runtime.device import Arrays
+from latentmill.core.precision import LEAST_SPEEDUP, Precision, PrecisionTrial
 
-MAX_ERROR = 0.01
+_CPU_FLAGS: dict[Precision, set[str]] = {
+    "float16": {"avx512_fp16", "amx_fp16", "asimdhp"},
+    "bfloat16": {"avx512_bf16", "amx_bf16", "bf16"},
+}
+_TF32_SWITCHES = threading.Lock()  # they hold for the whole process, in which several models may run
 
 
 def native_precisions(device: torch.device) -> list[Precision]:
     """The reduced precisions that the hardware computes itself. Emulated ones are many times slower than float32."""
     if device.type == "cuda":
         major, _ = torch.cuda.get_device_capability(device)
-        half, brain = major >= 7, major >= 8
-    else:
-        has = torch.cpu.get_capabilities().get
-        half = bool(has("avx512_fp16") or has("amx_fp16") or has("fp16_arith"))
-        brain = bool(has("avx512_bf16") or has("amx_bf16") or has("bf16"))
-    offered: dict[Precision, bool] = {"float16": half, "bfloat16": brain}
-    return [precision for precision, is_native in offered.items() if is_native]
+        return ["tf32", "float16", "bfloat16"] if major >= 8 else ["float16"] if major >= 7 else []
+    return [precision for precision, flags in _CPU_FLAGS.items() if flags & _cpu_flags()]
 
 
 def check_native(precision: Precision, device: torch.device) -> None:
-    if precision != "float32" and precision not in native_precisions(device):
+    """`tf32` only permits TF32, so hardware without it computes in float32."""
+    if precision in ("float16", "bfloat16") and precision not in native_precisions(device):
         raise JobError(
             f"`precision: {precision}` is not native to this {device.type.upper()}, where it would be many times "
             "slower than float32. Set `precision: auto`, or run on other hardware."
         )
 
 
-def choose(encode: Callable[[Precision], Arrays], candidates: Sequence[Precision]) -> Precision:
-    """`encode` runs the model on the same few real frames each time."""
-    exact = encode("float32")
-    if any(values.dtype.kind != "f" for values in exact.values()):
-        return "float32"  # a token has no small error
-    good = [precision for precision in candidates if relative_error(encode(precision), exact) <= MAX_ERROR]
-    if not good:
-        return "float32"
-
-    def seconds(precision: Precision) -> float:
-        start = time.perf_counter()
-        encode(precision)
-        return time.perf_counter() - start
-
-    return min(["float32", *good], key=lambda precision: min(seconds(precision), seconds(precision)))
+def choose(trials: Sequence[PrecisionTrial], tolerance: float) -> Precision:
+    """From the most exact to the least, take each one that is clearly faster and within the tolerance."""
+    chosen: Precision = "float32"
+    speedup = 1.0
+    for trial in sorted(trials, key=lambda trial: trial["error"]):
+        if trial["error"] <= tolerance and trial["speedup"] >= speedup * LEAST_SPEEDUP:
+            chosen, speedup = trial["precision"], trial["speedup"]
+    return chosen
 
 
-def relative_error(outputs: Arrays, exact: Arrays) -> float:
-    """The RMS error over the RMS distance of the frames from their mean, for the worst field.
+def relative_error(outputs: Mapping[str, np.ndarray], exact: Mapping[str, np.ndarray]) -> float:
+    """The RMS error over the RMS distance of the frames from their mean, for the worst output.
 
-    Measured against the latents' own size, as cosine similarity does, errors hide behind what all frames share.
+    Cosine similarity measures errors against the latents' own size. What all frames share would then hide them.
     """
     worst = 0.0
     for name, values in exact.items():
@@ -65,21 +61,38 @@ def relative_error(outputs: Arrays, exact: Arrays) -> float:
     return worst
 
 
-def computing_in(precision: Precision, device: torch.device) -> AbstractContextManager[object]:
-    if precision == "float32":
-        return torch.autocast(device.type, enabled=False)
-    return torch.autocast(device.type, getattr(torch, precision))
+@contextmanager
+def computing_in(precision: Precision, device: torch.device) -> Iterator[None]:
+    is_half = precision in ("float16", "bfloat16")
+    with (
+        allowing_tf32(precision != "float32") if device.type == "cuda" else nullcontext(),
+        torch.autocast(device.type, getattr(torch, precision) if is_half else None, enabled=is_half),
+    ):
+        yield
 
 
 @contextmanager
-def without_tf32() -> Iterator[None]:
-    """By default CUDA convolutions keep only 10 bits of a float32's mantissa."""
-    settings = (torch.backends.cuda.matmul, torch.backends.cudnn.conv)  # type: ignore[attr-defined]
-    before = [setting.fp32_precision for setting in settings]
-    for setting in settings:
-        setting.fp32_precision = "ieee"
-    try:
-        yield
-    finally:
-        for setting, value in zip(settings, before, strict=True):
-            setting.fp32_precision = value
+def allowing_tf32(allowed: bool) -> Iterator[None]:
+    """Sets `allow_tf32`. After setting the newer `fp32_precision`, a model that reads `allow_tf32` would raise."""
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    with _TF32_SWITCHES:
+        before = _uses_tf32(matmul), _uses_tf32(getattr(cudnn, "conv", cudnn))
+        matmul.allow_tf32 = cudnn.allow_tf32 = allowed
+        try:
+            yield
+        finally:
+            matmul.allow_tf32, cudnn.allow_tf32 = before
+
+
+def _uses_tf32(switch: Any) -> bool:
+    """Reads the newer setting where torch has it, since that works whichever of the two the caller has set."""
+    newer = getattr(switch, "fp32_precision", None)
+    return switch.allow_tf32 if newer is None else newer == "tf32"
+
+
+@cache
+def _cpu_flags() -> frozenset[str]:
+    """As Linux lists them. Elsewhere the CPU computes in float32."""
+    text = path.read_text() if (path := Path("/proc/cpuinfo")).exists() else ""
+    listed = re.search(r"^(?:flags|Features)\s*:(.*)", text, re.MULTILINE)
+    return frozenset(listed[1].split() if listed else ())

@@ -37,21 +37,26 @@ def find_source(factory: str, folder: str) -> Path:
         origin = spec and spec.origin
     if not (origin and origin.endswith(".py") and os.path.isfile(origin)):
         raise JobError(
-            f"The factory {factory} has no source file. Put {name.replace('.', '/')}.py beside the job file, "
+            f"{factory} has no source file. Put {name.replace('.', '/')}.py beside the job file, "
             "or install its package."
         )
     return Path(origin)
 
 
-def import_factory(factory: str, folder: str) -> Callable[..., Any]:
-    name, _, function = factory.partition(":")
-    path = find_source(factory, folder)
+def import_source(reference: str, folder: str) -> ModuleType:
+    """The module of `module:name`, as its file is now."""
+    name, path = reference.partition(":")[0], find_source(reference, folder)
     sys.path.extend(entry for entry in _search_path(folder) if entry not in sys.path)  # for its own imports
     module = sys.modules.get(name)
     if module is None or (name != "__main__" and not _is_current(module, path)):
         module = _execute(name, path)
+    return module
+
+
+def import_factory(factory: str, folder: str) -> Callable[..., Any]:
+    module, function = import_source(factory, folder), factory.partition(":")[2]
     if not callable(found := getattr(module, function, None)):
-        raise JobError(f"{path} has no function `{function}`. Check `factory`.")
+        raise JobError(f"{module.__file__} has no function `{function}`. Check `factory`.")
     return found
 
 

@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 def in_background(produce: Callable[[S], Iterator[T]], inputs: Iterable[S], threads: int, ahead: int) -> Generator[T]:
-    """The items of each input, a few ahead of the consumer. Those of different inputs may be interleaved."""
+    """Yield the items that `produce` gives for each input. Items of different inputs may be interleaved."""
     ready: queue.Queue[tuple[T] | BaseException | None] = queue.Queue(ahead)
     waiting = deque(inputs)
     is_wanted = True
@@ -44,7 +44,7 @@ def in_background(produce: Callable[[S], Iterator[T]], inputs: Iterable[S], thre
                 yield item[0]
     finally:
         is_wanted = False
-        deadline = time.monotonic() + 3  # one may be waiting out a server, and Ctrl-C should not
+        deadline = time.monotonic() + 3  # a thread may be waiting for a server, and Ctrl-C must not wait for it
         for thread in running:
             thread.join(max(0, deadline - time.monotonic()))
 

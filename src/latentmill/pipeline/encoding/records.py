@@ -1,101 +1,86 @@
-"""From an episode's columns and the encoder's outputs to checked rows."""
+"""From an encoded episode to its episode records: one for the episode, or one for each clip."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-import numpy as np
-
-from latentmill.core.alignment import Alignment, Column, clip_spans
+from latentmill.core.alignment import Alignment, Column
 from latentmill.core.episode import role_of
 from latentmill.core.errors import EpisodeError
-from latentmill.core.recipe import Recipe
-from latentmill.pipeline.encoding.reader import Reading
-from latentmill.pipeline.encoding.writer import DraftRow
+from latentmill.core.hashing import hash_json
+from latentmill.pipeline.encoding.episode import EncodedEpisode
 from latentmill.store.records import EpisodeRecord
 from latentmill.store.shards import Piece
-from latentmill.validation.frozen_frames import only_output
-from latentmill.validation.schemas import check_latents
-
-if TYPE_CHECKING:
-    from latentmill.encoders.encoder import Encoder
-
-Outputs = Mapping[str, Mapping[str, np.ndarray]]  # camera: name: [T_lat, ...]
 
 
-@dataclass(frozen=True)
-class RowMaker:
-    dataset: str
-    recipe: Recipe
-    alignment: Alignment
-    encoder_columns: tuple[str, ...]
+@dataclass
+class Draft:
+    """A record with the slices that are already stored, and the pieces that are yet to be written."""
 
-    def spans(self, reading: Reading) -> list[range]:
-        return clip_spans(reading.frames, self.recipe.clip)
+    record: EpisodeRecord
+    latents: dict[str, Piece] = field(default_factory=dict)
+    columns: dict[str, Piece] = field(default_factory=dict)
 
-    def beside_frames(self, reading: Reading, span: range) -> dict[str, np.ndarray]:
-        """A row for each frame of the span, of those of the encoder's columns that have one."""
-        columns = {name: reading.columns[name] for name in self.encoder_columns if name in reading.columns}
-        whole = {name: column.values for name, column in columns.items() if len(column.values) == reading.source_frames}
-        return {name: values[:: self.alignment.frame_stride][span.start : span.stop] for name, values in whole.items()}
 
-    def encoded(self, reading: Reading, clips: Sequence[Outputs], encoder: "Encoder") -> list[DraftRow]:
-        time_stride = encoder.time_stride or 1
-        drafts = []
-        for span, cameras in zip(self.spans(reading), clips, strict=True):
-            draft = self._draft(reading, span, time_stride)
-            for camera, outputs in cameras.items():
-                check_latents(outputs, len(span), time_stride, self.recipe.dtype, encoder.vocabulary)
-                draft.latents |= dict(_latent_pieces(camera, outputs, encoder))
-            if clash := draft.latents.keys() & draft.columns.keys():
-                raise EpisodeError(f"`{min(clash)}` is a column and an output. Set `source.columns`.", "validate")
-            draft.row = replace(
-                draft.row,
-                frozen=[camera for camera, seen in reading.stillness.items() if seen.is_frozen],
-                black=[camera for camera, seen in reading.stillness.items() if seen.is_black],
-                only_output=only_output([piece.data for piece in draft.latents.values()]),
-            )
-            drafts.append(draft)
-        return drafts
+def drafts_of(episode: EncodedEpisode, alignment: Alignment) -> list[Draft]:
+    return (_reused if episode.is_reused else _encoded)(episode, alignment)
 
-    def reused(self, reading: Reading) -> list[DraftRow]:
-        """Keep the stored latents, and the stored columns too if they are still the same."""
-        drafts = []
-        for span, old in zip(self.spans(reading), reading.reused[self.dataset], strict=True):
-            draft = self._draft(reading, span, old.time_stride)
-            latents = dict(old.latents())
-            is_same = draft.columns.keys() == old.slices.keys() - latents.keys() and all(
-                piece.is_stored_as(old.slices[name]) for name, piece in draft.columns.items()
-            )
-            seen: dict[str, Any] = {"frozen": old.frozen, "black": old.black, "only_output": old.only_output}
-            row = replace(draft.row, slices=old.slices if is_same else latents, **seen)
-            drafts.append(DraftRow(row, columns={} if is_same else draft.columns))
-        return drafts
 
-    def _draft(self, reading: Reading, span: range, time_stride: int) -> DraftRow:
-        pieces = {"steps": Piece.of(Column(self.alignment.steps(len(span), time_stride)), "steps")}
-        for name, column in reading.columns.items():
-            pieces[name] = Piece.of(self.alignment.cut(column, span) if self.recipe.clip else column, role_of(name))
-        episode, first_frame = reading.ref.id, span.start * self.alignment.frame_stride
-        row = EpisodeRecord(
-            id=f"{episode}#{first_frame}" if self.recipe.clip else episode,
-            episode=episode,
-            first_frame=first_frame,
-            length=len(span),
-            time_stride=time_stride,
-            content=reading.contents[self.dataset],
-            task=reading.task,
-            split=reading.split,
-            slices={},
-            frozen=[],
-            black=[],
-            only_output=None,
+def _encoded(episode: EncodedEpisode, alignment: Alignment) -> list[Draft]:
+    reading, fields = episode.reading, episode.fields
+    if clash := {field.name for field in fields} & reading.columns.keys():
+        raise EpisodeError(f"`{min(clash)}` is both a column and an output. Set `source.columns`.", "validate")
+    streamed = {field.name: field.slices(field.file) for field in fields if field.file}
+    drafts = []
+    for clip, span in enumerate(episode.spans):
+        draft = _draft(episode, span, episode.model.runner.encoder.time_stride or 1, alignment)
+        draft.latents = {field.name: field.piece(clip) for field in fields if not field.file}
+        only_outputs = [field.only_output(clip) for field in fields]
+        draft.record = replace(
+            draft.record,
+            slices={name: slices[clip] for name, slices in streamed.items()},
+            frozen=[camera for camera in reading.cameras if camera in reading.frozen],
+            black=[camera for camera in reading.cameras if camera in reading.black],
+            only_output=hash_json(only_outputs) if all(only_outputs) else None,
         )
-        return DraftRow(row, columns=pieces)
+        drafts.append(draft)
+    return drafts
 
 
-def _latent_pieces(camera: str, outputs: Mapping[str, np.ndarray], encoder: "Encoder") -> Iterator[tuple[str, Piece]]:
-    for name, values in outputs.items():
-        grid = (values.shape[1], values.shape[2]) if encoder.grids else None
-        stored = Column(encoder.as_stored(values))
-        yield f"{name}.{camera}", Piece.of(stored, "latent", camera=camera, grid=grid, vocabulary=encoder.vocabulary)
+def _reused(episode: EncodedEpisode, alignment: Alignment) -> list[Draft]:
+    """Keep the stored latents, and the stored columns too if they are still the same."""
+    drafts = []
+    for span, old in zip(episode.spans, episode.reading.reused[episode.model.name], strict=True):
+        draft = _draft(episode, span, old.time_stride, alignment)
+        latents = dict(old.latents())
+        is_same = draft.columns.keys() == old.slices.keys() - latents.keys() and all(
+            piece.is_stored_as(old.slices[name]) for name, piece in draft.columns.items()
+        )
+        seen: dict[str, Any] = {"frozen": old.frozen, "black": old.black, "only_output": old.only_output}
+        record = replace(draft.record, slices=old.slices if is_same else latents, **seen)
+        drafts.append(Draft(record, columns={} if is_same else draft.columns))
+    return drafts
+
+
+def _draft(episode: EncodedEpisode, span: range, time_stride: int, alignment: Alignment) -> Draft:
+    """With the columns, and no latents."""
+    reading, is_clip = episode.reading, episode.model.recipe.clip is not None
+    pieces = {"steps": Piece.of(Column(alignment.steps(len(span), time_stride)), "steps")}
+    for name, column in reading.columns.items():
+        pieces[name] = Piece.of(alignment.cut(column, span) if is_clip else column, role_of(name))
+    first_frame = span.start * alignment.frame_stride
+    record = EpisodeRecord(
+        id=f"{reading.ref.id}#{first_frame}" if is_clip else reading.ref.id,
+        episode=reading.ref.id,
+        first_frame=first_frame,
+        length=len(span),
+        time_stride=time_stride,
+        content=reading.contents[episode.model.name],
+        task=reading.task,
+        split=reading.split,
+        slices={},
+        frozen=[],
+        black=[],
+        only_output=None,
+        unread=[f"`{name}` is not read: {why.rstrip('.')}" for name, why in reading.unread.items()],
+    )
+    return Draft(record, columns=pieces)

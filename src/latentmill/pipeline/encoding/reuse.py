@@ -18,7 +18,7 @@ class Reusable:
         return self._has_version or bool(self._plan.receipts)
 
     def find(self, episode: str, content: str) -> list[EpisodeRecord] | None:
-        """The episode's own rows where they still hold, since only those leave the version as it is."""
+        """Records with this content. The episode's own are preferred, since they leave the version unchanged."""
         candidates = self._by_content.get(content, {})
         return candidates.get(episode) or next(iter(candidates.values()), None)
 
@@ -28,8 +28,8 @@ class Reusable:
         unpublished = receipts.read_all(folder, self._plan.receipts).values()
         groups = [outcome.rows for receipt in unpublished for outcome in receipt.outcomes if outcome.rows]
         if self._has_version and (current := Version.current(folder, self._plan.base)):
-            groups += by_episode(current.rows).values()
+            groups += by_episode(current.records).values()
         index: dict[str, dict[str, list[EpisodeRecord]]] = {}
-        for rows in filter(receipts.soundness_check(folder, self._plan.base), groups):
-            index.setdefault(rows[0].content, {})[rows[0].episode] = rows
+        for records in filter(receipts.reuse_check(folder, self._plan.base, groups), groups):
+            index.setdefault(records[0].content, {})[records[0].episode] = records
         return index

@@ -103,6 +103,11 @@ class Listing:
         return [name for name in ids if name in named]
 
 
+def recorded_settings(spec: SourceSpec) -> dict[str, Any]:
+    """The keys that a version records beside the path and format. Only a job can give trust, and never a dataset."""
+    return spec.model_dump(mode="json", exclude_defaults=True, exclude={"path", "format", "trust_pickle"})
+
+
 def selection_of(spec: SourceSpec) -> dict[str, Any]:
     """The settings that all episodes of a version must have been read with."""
     return spec.model_dump(mode="json", include={"cameras", "actions"}, exclude_none=True)

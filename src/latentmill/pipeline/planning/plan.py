@@ -4,20 +4,18 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from latentmill.config.job import Job, Request
-from latentmill.core import RELEASE
 from latentmill.core.alignment import Alignment
 from latentmill.core.episode import EpisodeRef
 from latentmill.core.errors import DamageError, JobError
 from latentmill.core.recipe import Recipe
-from latentmill.pipeline.planning.jobs import dataset_uri, find_weights, recipe_of
+from latentmill.core.uris import absolute
+from latentmill.pipeline.planning.jobs import dataset_uri, find_weights, lab_schema_hash, recipe_of
 from latentmill.pipeline.planning.listing import Choice, Listing, selection_of
+from latentmill.pipeline.planning.stamps import failure_stamp, has_failed, is_provisional, provisional_stamp
 from latentmill.store import log, receipts
 from latentmill.store.folder import Folder
 from latentmill.store.records import Entry, Manifest
 from latentmill.store.version import Version, by_episode
-
-MISFIT = "misfit"  # the stamp of an episode that failed only by differing from the others
-_FAILED = " failed in "
 
 
 @dataclass
@@ -27,13 +25,20 @@ class DatasetPlan:
     weights: str | None  # pinned, so that every worker finds the same
     base: Entry  # the log's head when the source was listed
     base_recipe: str | None = None
-    carries_over: bool = False  # whether the current version's episodes can stand beside new ones, unread
+    carries_over: bool = False  # whether the current version's episodes may be kept without reading them
     to_read: dict[str, str] = field(default_factory=dict)  # episodes to read, and why
-    adopted: dict[str, str] = field(default_factory=dict)  # episodes that an unpublished receipt has, and which
+    adopted: dict[str, str] = field(default_factory=dict)  # episodes that are in an unpublished receipt, and its path
     receipts: list[str] = field(default_factory=list)  # the unpublished receipts that workers may build on
     deferred: dict[str, str] = field(default_factory=dict)
     removed: list[str] = field(default_factory=list)
     expired: list[str] = field(default_factory=list)  # gone from the source, and kept by `missing: keep`
+    stranded: list[str] = field(default_factory=list)  # likewise, but removed since the settings have changed
+    has_new_schema: bool = False  # whether the published episodes have yet to pass `checks.schema`
+    needs_refresh: bool = False  # whether the manifest is out of date, even if no episode changes
+
+    @property
+    def is_idle(self) -> bool:
+        return self.carries_over and not (self.to_read or self.adopted or self.removed or self.needs_refresh)
 
 
 @dataclass
@@ -49,6 +54,7 @@ class Plan:
     episodes: list[EpisodeRef]  # all that some dataset has to read, in the order in which they are stored
     stamps: dict[str, str]  # of those episodes
     warnings: list[str] = field(default_factory=list)  # about the source
+    lab_schema: str | None = None  # the hash of `checks.schema`
 
     def costs(self) -> dict[str, int]:
         """Each episode's share of the work: frames where the listing knows them all, or else bytes of its files."""
@@ -59,7 +65,7 @@ class Plan:
 
 def make_plan(job: Job, request: Request, run: str, attempt: int = 0) -> Plan:
     while True:
-        # The logs come first. Whoever writes the next entry has then listed the source later than the last writer.
+        # Read the logs before listing the source. The next entry's writer then has a later listing than the last's.
         heads = {name: log.head(Folder(dataset_uri(job, name))) for name in job.datasets}
         try:
             return _plan_from(heads, job, request, run, attempt)
@@ -69,7 +75,7 @@ def make_plan(job: Job, request: Request, run: str, attempt: int = 0) -> Plan:
 
 
 def _plan_from(heads: dict[str, Entry], job: Job, request: Request, run: str, attempt: int) -> Plan:
-    listing = Listing(job.source)
+    listing, lab_schema = Listing(job.source), lab_schema_hash(job)
     datasets, settled = {}, []
     for name, spec in job.datasets.items():
         weights = find_weights(spec)
@@ -79,25 +85,28 @@ def _plan_from(heads: dict[str, Entry], job: Job, request: Request, run: str, at
         )
         current = Version.current(Folder(plan.uri), plan.base)
         plan.base_recipe = current.manifest.recipe.hash if current else None
-        is_plain = not (request.force or request.narrowed or plan.base.needs_healing)
+        if current:
+            plan.has_new_schema = current.manifest.lab_schema != lab_schema
+            plan.needs_refresh = plan.has_new_schema or current.manifest.source != absolute(job.source.path)
+        is_plain = not (request.force or request.narrowed or plan.base.needs_healing or plan.needs_refresh)
         if current and is_plain and (plan.base_recipe, current.manifest.listing) == (recipe.hash, listing.hash):
             plan.carries_over = True
             settled.append(current.manifest)
         else:
             _compare(plan, current, listing, request, run)
-    begin = partial(Plan, run, attempt, job, request, listing.hash, datasets=datasets)
+    begin = partial(Plan, run, attempt, job, request, listing.hash, datasets=datasets, lab_schema=lab_schema)
     if len(settled) == len(datasets):
-        return begin(settled[0].source_format, settled[0].alignment, episodes=[], stamps={})
+        same = settled[0]
+        return begin(same.source_format, same.alignment, episodes=[], stamps={}, warnings=same.source_warnings)
+    if job.checks.lab_schema:
+        from latentmill.validation.lab_schema import load_schema  # imports pandera, which an idle run saves
+
+        load_schema(job.checks.lab_schema, job.folder)  # so that a mistake in it shows before any encoding
     needed = [ref for name, ref in listing.episodes.items() if any(name in plan.to_read for plan in datasets.values())]
     file_order = {uri: index for index, uri in enumerate(dict.fromkeys(ref.files[0].uri for ref in needed))}
     needed.sort(key=lambda ref: (file_order[ref.files[0].uri], ref.at))
     stamps = {ref.id: listing.stamps[ref.id] for ref in needed}
     return begin(listing.format, listing.alignment, episodes=needed, stamps=stamps, warnings=listing.warnings)
-
-
-def failure_stamp(stamp: str) -> str:
-    """A newer release may be able to read what this one could not."""
-    return stamp + _FAILED + RELEASE
 
 
 def _compare(plan: DatasetPlan, current: Version | None, listing: Listing, request: Request, run: str) -> None:
@@ -118,7 +127,7 @@ def _compare(plan: DatasetPlan, current: Version | None, listing: Listing, reque
             return "new"
         if request.force or changes or episode in damaged:
             return "forced" if request.force else f"other {', '.join(changes)}" if changes else "damaged"
-        if before in (failure_stamp(now), MISFIT):
+        if before in (failure_stamp(now), provisional_stamp(now)):
             return "failed before" if request.episodes is not None else None
         return None if before == now else "its files or the job's source keys changed"
 
@@ -126,10 +135,11 @@ def _compare(plan: DatasetPlan, current: Version | None, listing: Listing, reque
     reasons = {episode: why for episode in ids if (why := reason(episode))}
     if not request.narrowed:
         _find_absent(plan, known, listing, damaged)
-    if reasons or plan.removed:
-        reasons |= {episode: "failed before" for episode in ids if known.get(episode) == MISFIT}
+    if reasons or plan.removed or plan.has_new_schema:
+        reasons |= {episode: "failed before" for episode in ids if is_provisional(known.get(episode, ""))}
     plan.deferred = {episode: "younger than `source.min_age`" for episode in reasons if episode in listing.too_young}
     plan.to_read = {episode: why for episode, why in reasons.items() if episode not in plan.deferred}
+    plan.needs_refresh |= current is not None and current.manifest.source_warnings != listing.warnings
     if plan.to_read:
         _adopt(plan, current, listing, request.force, run)
 
@@ -148,33 +158,34 @@ def _damaged_episodes(current: Version, entry: Entry) -> set[str]:
     if not entry.needs_healing:
         return set()
     is_sound = receipts.soundness_check(current.folder, entry)
-    return {episode for episode, rows in by_episode(current.rows).items() if not is_sound(rows)}
+    return {episode for episode, records in by_episode(current.records).items() if not is_sound(records)}
 
 
 def _find_absent(plan: DatasetPlan, known: dict[str, str], listing: Listing, damaged: set[str]) -> None:
     is_included = Choice(listing.spec)
-    may_keep = listing.spec.missing == "keep" and plan.carries_over
     for episode, stamp in known.items():
         # A file that is still being written is listed under its own name, in place of the episodes inside.
         if episode in listing.episodes or (plan.carries_over and episode.rpartition("/")[0] in listing.too_young):
             continue
-        is_whole = episode not in damaged and stamp != MISFIT and _FAILED not in stamp
-        (plan.expired if may_keep and is_whole and is_included(episode) else plan.removed).append(episode)
+        is_whole = episode not in damaged and not has_failed(stamp)
+        is_kept = listing.spec.missing == "keep" and is_whole and is_included(episode)
+        (plan.expired if is_kept and plan.carries_over else plan.removed).append(episode)
+        if is_kept and not plan.carries_over:
+            plan.stranded.append(episode)
 
 
 def _adopt(plan: DatasetPlan, current: Version | None, listing: Listing, force: bool, run: str) -> None:
-    """Take over what crashed, blocked or outraced runs finished. An unmoved stamp spares even the reading."""
+    """Take over episodes that an earlier run finished and did not publish. If the stamp is the same, none is read."""
     folder = Folder(plan.uri)
     used_up = set(current.manifest.receipts if current else ())
     paths = (path for path in folder.list("receipts") if receipts.may_have_recipe(path, plan.recipe.hash))
     paths = (path for path in paths if path not in used_up and (not force or receipts.is_from(path, run)))
-    is_sound = receipts.soundness_check(folder, plan.base)
-    for path, receipt in receipts.read_all(folder, paths).items():
-        if receipt.recipe != plan.recipe.hash:
-            continue
-        plan.receipts.append(path)
-        for outcome in receipt.outcomes:
-            is_current = outcome.episode in plan.to_read and outcome.stamp == listing.stamps[outcome.episode]
-            if is_current and outcome.rows and is_sound(outcome.rows):
-                plan.adopted[outcome.episode] = path
-                del plan.to_read[outcome.episode]
+    found = {path: own for path, own in receipts.read_all(folder, paths).items() if own.recipe == plan.recipe.hash}
+    plan.receipts = list(found)
+    outcomes = [(path, outcome) for path, receipt in found.items() for outcome in receipt.outcomes if outcome.rows]
+    is_reusable = receipts.reuse_check(folder, plan.base, [outcome.rows for _, outcome in outcomes])
+    for path, outcome in outcomes:
+        is_current = outcome.episode in plan.to_read and outcome.stamp == listing.stamps[outcome.episode]
+        if is_current and is_reusable(outcome.rows):
+            plan.adopted[outcome.episode] = path
+            del plan.to_read[outcome.episode]

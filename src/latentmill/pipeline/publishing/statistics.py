@@ -1,12 +1,13 @@
 """A version's statistics, over exactly the rows that it publishes."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import numpy as np
 
+from latentmill.core.alignment import Alignment
 from latentmill.core.statistics import Moments, Quantiles
 from latentmill.store import receipts
 from latentmill.store.folder import Folder
@@ -18,65 +19,75 @@ T = TypeVar("T")
 Named = tuple[str, Slice]
 
 
-def compute_statistics(folder: Folder, rows: Sequence[EpisodeRecord], last: Version | None) -> dict[str, Statistics]:
-    latents = _latent_moments(folder, rows, last)
+def compute_statistics(
+    folder: Folder, records: Sequence[EpisodeRecord], alignment: Alignment, last: Version | None
+) -> dict[str, Statistics]:
+    latents = _latent_moments(folder, records, last)
     columns: dict[str, Moments] = {}
     quantiles: dict[str, Quantiles] = defaultdict(Quantiles)
     # Quantiles cannot be merged, so the columns, which are small, are read again.
-    slices = (item for row in rows for item in row.slices.items() if item[1].field.role != "latent")
-    for name, values in _read(folder, _by_file(item for item in slices if item[1].field.has_statistics).values()):
+    slices = (item for record in records for item in record.slices.items() if item[1].field.role != "latent")
+    fillers = set(_starting_with_filler(records)) if alignment.direction == "arriving" else set()
+    for name, values in _read(folder, (item for item in slices if item[1].field.has_statistics), fillers):
         _add(columns, name, Moments.of(values))
         quantiles[name].add(values)
     statistics = {name: Statistics.of(moments) for name, moments in latents.items()}
     return statistics | {name: Statistics.of(moments, quantiles[name].result()) for name, moments in columns.items()}
 
 
-def _latent_moments(folder: Folder, rows: Sequence[EpisodeRecord], last: Version | None) -> dict[str, Moments]:
-    """From the last version if it only grows, from a shard's receipt if all of it is live, or else from its rows."""
+def _starting_with_filler(records: Sequence[EpisodeRecord]) -> Iterator[Slice]:
+    """When actions arrive at their frame, none led to the episode's first frame. A row 0 only fills that place."""
+    for record in records:
+        for stored in record.slices.values() if record.first_frame == 0 else ():
+            if stored.field.role in ("actions", "rewards") and stored.first_row == 0:
+                yield stored
+
+
+def _latent_moments(folder: Folder, records: Sequence[EpisodeRecord], last: Version | None) -> dict[str, Moments]:
+    """From the last version if it only grows, from a receipt if all of its latents are used, or else from the files."""
     totals: dict[str, Moments] = {}
-    live = Counter(item for row in rows for item in row.latents())
-    before = Counter(item for row in last.rows for item in row.latents()) if last else None
+    live = Counter(item for record in records for item in record.latents())
+    before = Counter(item for record in last.records for item in record.latents()) if last else None
     if last and before and before <= live:
         live -= before
-        totals = {name: last.manifest.statistics[name].moments() for name, _ in last.rows[0].latents()}
-    files = _by_file(live.elements())
-    partial = []
-    for batch in _batches(list(files), 64):
-        found = receipts.read_all(folder, map(receipts.receipt_of, batch))
-        for file in batch:
-            receipt = found.get(receipts.receipt_of(file))
-            outcomes = [outcome for outcome in receipt.outcomes if outcome.encoded_frames] if receipt else []
-            written = Counter(item for outcome in outcomes for row in outcome.rows for item in row.latents())
-            if receipt and written == Counter(files[file]):
-                for name, statistics in receipt.statistics.items():
+        totals = {name: last.manifest.statistics[name].moments() for name, _ in last.records[0].latents()}
+    by_receipt = _grouped(live.elements(), lambda stored: receipts.receipt_of(stored.file))
+    to_read = []
+    for paths in _batches(list(by_receipt), 64):
+        found = receipts.read_all(folder, paths)
+        for path in paths:
+            outcomes = [outcome for outcome in found[path].outcomes if outcome.encoded_frames] if path in found else []
+            written = Counter(item for outcome in outcomes for record in outcome.rows for item in record.latents())
+            if written == Counter(by_receipt[path]):
+                for name, statistics in found[path].statistics.items():
                     _add(totals, name, statistics.moments())
             else:
-                partial.append(files[file])
-    for name, values in _read(folder, partial):
+                to_read += by_receipt[path]
+    for name, values in _read(folder, to_read):
         _add(totals, name, Moments.of(values))
     return totals
 
 
-def _read(folder: Folder, files: Iterable[list[Named]]) -> Iterator[tuple[str, np.ndarray]]:
-    """Each field's rows in each file, a few files at a time."""
+def _read(folder: Folder, slices: Iterable[Named], fillers: Collection[Slice] = ()) -> Iterator[tuple[str, np.ndarray]]:
+    """Each field's rows in each file, a few files at a time. The first row of each of the `fillers` is left out."""
 
-    def read(slices: list[Named]) -> dict[str, np.ndarray]:
+    def read(in_file: list[Named]) -> dict[str, np.ndarray]:
         arrays = defaultdict(list)
-        for (name, _), values in zip(slices, read_slices(folder, [stored for _, stored in slices]), strict=True):
-            arrays[name].append(values)
+        for (name, stored), values in zip(in_file, read_slices(folder, [item[1] for item in in_file]), strict=True):
+            arrays[name].append(values[1:] if fillers and stored in fillers else values)
         return {name: np.concatenate(parts) for name, parts in arrays.items()}
 
     with ThreadPoolExecutor(4) as pool:
-        for batch in _batches(list(files), 4):
-            for arrays in pool.map(read, batch):
+        for files in _batches(list(_grouped(slices, lambda stored: stored.file).values()), 4):
+            for arrays in pool.map(read, files):
                 yield from arrays.items()
 
 
-def _by_file(slices: Iterable[Named]) -> dict[str, list[Named]]:
-    files = defaultdict(list)
+def _grouped(slices: Iterable[Named], key: Callable[[Slice], str]) -> dict[str, list[Named]]:
+    groups = defaultdict(list)
     for name, stored in slices:
-        files[stored.file].append((name, stored))
-    return files
+        groups[key(stored)].append((name, stored))
+    return groups
 
 
 def _batches(items: list[T], size: int) -> Iterator[list[T]]:

@@ -1,0 +1,119 @@
+"""Trying a loaded model on a few real frames, to settle `precision: auto` and whether to use ONNX Runtime."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+
+import numpy as np
+import torch
+
+from latentmill.core.episode import FrameChunk, Yuv
+from latentmill.core.errors import EpisodeError
+from latentmill.core.precision import DEFAULT_TOLERANCE, Precision, PrecisionTrial
+from latentmill.encoders.runtime import onnx, precision
+from latentmill.encoders.runtime.batching import Batch, CameraStream, FrameBatcher, VideoBatcher
+from latentmill.encoders.runtime.executors import CpuExecutor
+from latentmill.encoders.runtime.runner import Runner
+
+Arrays = dict[str, np.ndarray]
+
+_LONG_ENOUGH_SECONDS = 0.25  # a call that takes this long is timed only once
+
+
+def calibrate(runner: Runner, sample: Callable[[], Sequence[FrameChunk]], frames_to_come: int) -> list[PrecisionTrial]:
+    """Adjust the runner, and return the precisions that were tried. `sample` gives frames of several episodes."""
+    encoder, recipe = runner.encoder, runner.recipe
+    has_choice = recipe.precision == "auto" and not (encoder.vocabulary or encoder.context)
+    candidates = precision.native_precisions(runner.device) if has_choice else []
+    may_export = runner.device.type == "cpu" and encoder.suits_onnx and onnx.is_installed()
+    if not (candidates or may_export) or not (samples := sample()):
+        return []
+    try:
+        return _calibrate(_Probe(runner, samples), candidates, may_export, frames_to_come)
+    except EpisodeError:
+        # The run will name the episodes that the model fails on. Go on with the others.
+        samples = [chunk for chunk in samples if _Probe(runner, [chunk]).works()]
+    with suppress(EpisodeError):
+        return _calibrate(_Probe(runner, samples), candidates, may_export, frames_to_come) if samples else []
+    return []
+
+
+class _Probe:
+    def __init__(self, runner: Runner, samples: Sequence[FrameChunk]) -> None:
+        self.runner = runner
+        self.frames = np.concatenate([sample.frames for sample in samples])
+        self._yuv: Yuv | None = samples[0].yuv
+
+    def encode(self, arithmetic: Precision, frames: np.ndarray) -> Arrays:
+        """In the batches that the run will use, and with float32 outputs. A video model takes them as one video."""
+        runner, parts = self.runner, []
+        stream = CameraStream(frames=len(frames), yuv=self._yuv)
+        for batch in [*runner.batcher.add(stream, frames), *runner.batcher.flush()]:
+            parts.append(self._run(batch, arithmetic))
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+    def works(self) -> bool:
+        with suppress(EpisodeError):
+            return bool(self.encode("float32", self.frames))
+        return False
+
+    def full_batch(self) -> np.ndarray:
+        """The sampled frames, repeated or thinned to the size of a real batch. A GPU times a small one wrongly."""
+        batcher, size = self.runner.batcher, len(self.frames)
+        if isinstance(batcher, FrameBatcher):
+            size = batcher.capacity(self.frames[0], self._yuv)
+        elif isinstance(batcher, VideoBatcher) and batcher.chunk_frames:
+            size = min(size, batcher.chunk_frames + 1)
+        return self.frames[np.linspace(0, len(self.frames) - 1, size).astype(int)]
+
+    def seconds(self, arithmetic: Precision) -> float:
+        """The best of a few calls, since the first also chooses kernels and allocates memory."""
+        frames, times = self.full_batch(), list[float]()
+        while len(times) < 3 and (sum(times) < _LONG_ENOUGH_SECONDS or self.runner.device.type == "cuda"):
+            started = time.perf_counter()
+            self.encode(arithmetic, frames)
+            times.append(time.perf_counter() - started)
+        return min(times)
+
+    def _run(self, batch: Batch[CameraStream], arithmetic: Precision) -> Arrays:
+        compute = partial(self.runner.forward, batch, arithmetic, "float32")
+        # Copies, since a model may write into its input.
+        [outputs] = self.runner.executor.submit(compute, [chunk.copy() for chunk in batch.chunks]).result()
+        if isinstance(outputs, EpisodeError):
+            raise outputs
+        return {name: output.values for name, output in outputs.items()}
+
+
+def _calibrate(probe: _Probe, candidates: list[Precision], may_export: bool, to_come: int) -> list[PrecisionTrial]:
+    runner = probe.runner
+    trials = list(_trials(probe, candidates)) if candidates else []
+    if trials:
+        runner.precision = precision.choose(trials, runner.recipe.tolerance or DEFAULT_TOLERANCE)
+    if may_export and runner.precision == "float32":
+        _try_onnx(probe, to_come)
+    return trials
+
+
+def _trials(probe: _Probe, candidates: list[Precision]) -> Iterator[PrecisionTrial]:
+    exact = probe.encode("float32", probe.frames)
+    if any(values.dtype.kind != "f" for values in exact.values()):
+        return  # a token is either right or wrong
+    seconds = probe.seconds("float32")
+    for candidate in candidates:
+        with suppress(EpisodeError):  # not every model runs under autocast
+            error = precision.relative_error(probe.encode(candidate, probe.frames), exact)
+            if 0 < error < np.inf:  # with no error at all, the model has ignored the setting
+                yield PrecisionTrial(precision=candidate, error=error, speedup=seconds / probe.seconds(candidate))
+
+
+def _try_onnx(probe: _Probe, frames_to_come: int) -> None:
+    runner, frames = probe.runner, probe.full_batch()
+    if not isinstance(executor := runner.executor, CpuExecutor):
+        return
+    started, exact = time.perf_counter(), probe.encode("float32", frames)
+    job_seconds = (time.perf_counter() - started) / len(frames) / executor.threads * frames_to_come
+    example = runner.forward.transform(torch.from_numpy(frames), None)
+    forward = onnx.exported(runner.encoder.model, example, runner.recipe.hash, executor.cores_each, job_seconds)
+    if forward and onnx.agrees(forward(example), exact):
+        runner.forward.exported[example.shape] = forward

@@ -1,0 +1,114 @@
+"""Moving a batch to the device, running a function on it there, and bringing the results back."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from latentmill.core.errors import MachineError, describe
+from latentmill.encoders.runtime.outputs import Results, map_results
+
+Compute = Callable[[Tensor], Results[Tensor]]
+
+_MOST_CPU_THREADS = 16  # more would only wait for the GIL
+
+
+class Executor(Protocol):
+    most_in_flight: int  # batches that it takes to keep the device busy
+
+    def submit(self, compute: Compute, chunks: Sequence[np.ndarray]) -> Future[Results[np.ndarray]]:
+        """Run `compute` on the uint8 chunks, joined into one tensor. Never waits."""
+
+    def close(self) -> None:
+        """Does not wait for running batches, so that a model which hangs cannot keep a run from ending."""
+
+
+class CpuExecutor:
+    """A thread for each core. A small batch on each is faster than a large one on all, as it stays in the cache."""
+
+    def __init__(self, in_parallel: bool, may_overwrite: bool) -> None:
+        """`may_overwrite` says that nothing else reads the chunks, so a model may get them without a copy."""
+        self._all_cores = torch.get_num_threads()
+        self.threads = min(self._all_cores, _MOST_CPU_THREADS) if in_parallel else 1
+        self.cores_each = max(1, self._all_cores // self.threads)
+        self.most_in_flight = 2 * self.threads
+        self._may_overwrite = may_overwrite
+        self._pool = ThreadPoolExecutor(self.threads, "latentmill-compute", initializer=self._start_thread)
+
+    def submit(self, compute: Compute, chunks: Sequence[np.ndarray]) -> Future[Results[np.ndarray]]:
+        return self._pool.submit(self._run, compute, chunks)
+
+    def close(self) -> None:
+        self._pool.shutdown(wait=False, cancel_futures=True)
+        torch.set_num_threads(self._all_cores)
+
+    def _start_thread(self) -> None:
+        torch.get_num_threads()  # a thread's first call into torch would otherwise undo the next line
+        torch.set_num_threads(self.cores_each)
+
+    def _run(self, compute: Compute, chunks: Sequence[np.ndarray]) -> Results[np.ndarray]:
+        needs_no_copy = self._may_overwrite and len(chunks) == 1 and chunks[0].flags.writeable
+        with torch.inference_mode():
+            results = compute(torch.from_numpy(chunks[0] if needs_no_copy else np.concatenate(chunks)))
+            return map_results(Tensor.numpy, results)
+
+
+class CudaExecutor:
+    """Three threads with a stream each, so that one batch is uploaded and one downloaded while a third is computed.
+
+    The model runs only on the default stream, from one thread, as it would in a plain script. A tensor is used on
+    several streams, so it is kept alive until its batch is back on the host. No memory is then reused too early.
+    """
+
+    most_in_flight = 4
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._upload_stream, self._download_stream = torch.cuda.Stream(device), torch.cuda.Stream(device)
+        self._uploader, self._computer, self._downloader = (
+            ThreadPoolExecutor(1, f"latentmill-{name}", initializer=torch.cuda.set_device, initargs=(device,))
+            for name in ("upload", "compute", "download")
+        )
+
+    def submit(self, compute: Compute, chunks: Sequence[np.ndarray]) -> Future[Results[np.ndarray]]:
+        uploaded = self._uploader.submit(self._upload, chunks)
+        launched = self._computer.submit(self._launch, compute, uploaded)
+        return self._downloader.submit(self._download, launched)
+
+    def close(self) -> None:
+        for pool in (self._uploader, self._computer, self._downloader):
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _upload(self, chunks: Sequence[np.ndarray]) -> Tensor:
+        # torch caches pinned memory, so only the first batches allocate any.
+        pinned = torch.empty((sum(map(len, chunks)), *chunks[0].shape[1:]), dtype=torch.uint8, pin_memory=True)
+        np.concatenate(chunks, out=pinned.numpy())
+        with torch.cuda.stream(self._upload_stream):
+            frames = pinned.to(self._device, non_blocking=True)
+            _record_event().synchronize()  # `pinned` may be reused once this function returns
+        return frames
+
+    def _launch(self, compute: Compute, uploaded: Future[Tensor]) -> tuple[Tensor, Results[Tensor], torch.cuda.Event]:
+        frames = uploaded.result()
+        with torch.inference_mode():
+            return frames, compute(frames), _record_event()
+
+    def _download(self, launched: Future[tuple[Tensor, Results[Tensor], torch.cuda.Event]]) -> Results[np.ndarray]:
+        try:
+            _frames, results, computed = launched.result()
+            with torch.inference_mode(), torch.cuda.stream(self._download_stream):
+                self._download_stream.wait_event(computed)
+                pinned = map_results(lambda tensor: tensor.to("cpu", non_blocking=True), results)
+                _record_event().synchronize()
+        except RuntimeError as error:  # CUDA reports a kernel's fault at a later call, often this one
+            raise MachineError(f"{self._device} failed: {describe(error)}. Check the GPU, and run again.") from error
+        return map_results(Tensor.numpy, pinned)
+
+
+def _record_event() -> torch.cuda.Event:
+    event = torch.cuda.Event(blocking=True)  # waiting for it sleeps, which leaves the core to the decoders
+    event.record()
+    return event

@@ -1,0 +1,54 @@
+"""What comes back from the device: an encoder's outputs, each with its per-channel statistics."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from latentmill.core.errors import EpisodeError
+
+A = TypeVar("A", Tensor, np.ndarray)
+B = TypeVar("B", Tensor, np.ndarray)
+
+_CPU_BLOCK_VALUES = 2**18  # keeps the float64 copy in the processor's cache
+
+
+@dataclass(frozen=True)
+class Output(Generic[A]):
+    values: A  # [steps, ...], in the stored dtype if they are floats
+    moments: A  # float64 [4, C]: mean, variance, minimum and maximum. The last two show any NaN or infinity
+
+
+# One entry for each camera stream in a batch: its outputs by name, or why the model failed on it.
+Results = list[dict[str, Output[A]] | EpisodeError]
+
+
+def map_results(function: Callable[[A], B], results: Results[A]) -> Results[B]:
+    return [
+        result
+        if isinstance(result, EpisodeError)
+        else {name: Output(function(output.values), function(output.moments)) for name, output in result.items()}
+        for result in results
+    ]
+
+
+def moments_of(values: Tensor) -> Tensor:
+    """Reduce [steps, ..., C] or [steps] to float64 [4, C], in one pass and without waiting for the device."""
+    if not values.numel() or values.is_complex():  # the schemas refuse these
+        return values.new_zeros((4, 0), dtype=torch.float64)
+    table = values.reshape(-1, values.shape[-1] if values.ndim > 1 else 1)
+    # Measured from the first row, the variance loses no digits to a large mean.
+    origin = table[0].double()
+    sums = []
+    for block in table.split(len(table) if table.is_cuda else max(1, _CPU_BLOCK_VALUES // table.shape[1])):
+        exact = block.float() if block.itemsize <= 2 else block.double()  # from float16, two steps are faster than one
+        low, high = exact.amin(0), exact.amax(0)
+        gaps = exact.to(torch.float64, copy=exact is block).sub_(origin)
+        sums.append(torch.stack([gaps.sum(0), gaps.square_().sum(0), low, high]))
+    total, squares, low, high = torch.stack(sums, 1)
+    mean_gap = total.sum(0) / len(table)
+    variance = (squares.sum(0) / len(table) - mean_gap.square()).clamp_(min=0)
+    return torch.stack([origin + mean_gap, variance, low.amin(0), high.amax(0)])

@@ -1,0 +1,100 @@
+"""One latent field of one episode as it arrives from the device: measured, and then kept or streamed to the store."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from latentmill.core.alignment import Column, latent_steps
+from latentmill.core.hashing import Hasher, hash_bytes, raw_bytes
+from latentmill.core.statistics import Moments
+from latentmill.store.records import Field, Slice
+from latentmill.store.shards import Piece
+from latentmill.store.streaming import StreamedFile
+from latentmill.validation.measuring import MeasuredArray
+
+if TYPE_CHECKING:
+    from latentmill.encoders.encoder import Encoder
+    from latentmill.encoders.runtime.outputs import Output
+
+OpenFile = Callable[[str, np.dtype, tuple[int, ...]], StreamedFile]  # takes a tensor's name, dtype and shape
+
+
+@dataclass
+class _Clip:
+    measured: MeasuredArray
+    expected_steps: int
+    only_step: np.ndarray | None = None  # while all of its steps are the same
+    kept: list[np.ndarray] = field(default_factory=list)  # if they are not streamed
+    hasher: Hasher = field(default_factory=Hasher)  # if they are
+
+
+class LatentField:
+    """One output of the encoder for one camera, over all clips of the episode. They arrive in order."""
+
+    def __init__(
+        self,
+        name: str,
+        camera: str,
+        first: np.ndarray,
+        spans: Sequence[range],
+        encoder: "Encoder",
+        open: OpenFile | None,
+    ) -> None:
+        """`first` are its first steps, which tell the shape and dtype."""
+        stored, stride = encoder.as_stored(first[:1]), encoder.time_stride or 1
+        grid = (first.shape[1], first.shape[2]) if encoder.grids else None
+        self.name = f"{name}.{camera}"
+        self.field = Field("latent", stored.dtype.name, stored.shape[1:], camera, grid, encoder.vocabulary)
+        self.clips = [
+            _Clip(MeasuredArray(len(span), stride, first.dtype, first.shape[1:]), latent_steps(len(span), stride))
+            for span in spans
+        ]
+        self.moments: Moments | None = None
+        self.kept_bytes = 0
+        steps = sum(clip.expected_steps for clip in self.clips)
+        self.file = open(self.name, stored.dtype, (steps, *stored.shape[1:])) if open else None
+        self._encoder = encoder
+
+    def add(self, number: int, output: "Output[np.ndarray]") -> None:
+        """Take the next steps of the clip with that number."""
+        clip, (mean, variance, low, high) = self.clips[number], output.moments
+        is_first = not clip.measured.steps
+        clip.measured.add(output.values, low.min(initial=np.inf), high.max(initial=-np.inf))
+        if clip.measured.other_step_shape or clip.measured.steps > clip.expected_steps or not mean.size:
+            return  # these have no place in the file, and the schema will refuse the episode
+        values = self._encoder.as_stored(output.values)
+        count = values.size // len(mean)
+        moments = Moments(count, np.full(len(mean), float(count)), mean, variance, low, high)
+        self.moments = moments if self.moments is None else self.moments + moments
+        step = values[0].copy() if is_first else clip.only_step
+        is_constant = step is not None and np.array_equal(step, values[-1]) and (values == step).all()
+        clip.only_step = step if is_constant else None
+        if self.file:
+            clip.hasher.update(raw_bytes(values))
+            self.file.append(values)
+        else:
+            clip.kept.append(values)
+            self.kept_bytes += values.nbytes
+
+    def only_output(self, number: int) -> str | None:
+        """The hash of a clip's step, if all of its steps are the same."""
+        return None if (step := self.clips[number].only_step) is None else hash_bytes(np.asarray(step))
+
+    def piece(self, number: int) -> Piece:
+        """A clip's steps, if they were kept."""
+        details = {"camera": self.field.camera, "grid": self.field.grid, "vocabulary": self.field.vocabulary}
+        return Piece.of(Column(np.concatenate(self.clips[number].kept)), "latent", **details)
+
+    def slices(self, file: StreamedFile) -> list[Slice]:
+        """Where each clip's steps lie, if they were streamed."""
+        step_bytes = np.dtype(self.field.dtype).itemsize * math.prod(self.field.shape)
+        slices, start = [], 0
+        for clip in self.clips:
+            offset, steps = file.data_offset + start * step_bytes, clip.expected_steps
+            checksum = clip.hasher.hexdigest()
+            slices.append(Slice(self.field, file.path, offset, steps * step_bytes, start, steps, 0, checksum, None))
+            start += steps
+        return slices

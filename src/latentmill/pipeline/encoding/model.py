@@ -1,0 +1,107 @@
+"""One dataset's encoder in a worker. It is loaded only when an episode needs it, and only once."""
+
+import math
+import socket
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from latentmill.core.episode import EpisodeRef, FrameChunk
+from latentmill.core.errors import EpisodeError, JobError, MachineError, ModelError
+from latentmill.core.report import WorkerReport
+from latentmill.encoders.weights.files import Weights
+from latentmill.pipeline.encoding.clock import Clock
+from latentmill.pipeline.encoding.memory import MemoryBudget
+from latentmill.pipeline.encoding.reader import Reader
+from latentmill.pipeline.planning.jobs import find_weights, options_of, recipe_of
+from latentmill.pipeline.planning.plan import Plan
+
+if TYPE_CHECKING:  # a run that only reuses latents imports no torch
+    import torch
+
+    from latentmill.encoders.runtime.runner import Runner
+
+USUAL_FRAMES = 100  # in an episode whose length the listing does not tell
+PROBE_EPISODES, PROBE_FRAMES = 8, 32
+PROBE_SHARE, PROBE_REACH = 0.05, 1000  # it decodes at most this share of the job, and so far into an episode
+MOST_FAILURES_FIRST = 16  # episodes that the model may fail on before it has succeeded on any
+
+
+class DatasetModel:
+    def __init__(
+        self, plan: Plan, name: str, device: Callable[[], "torch.device"], batch_size: int | None, memory: MemoryBudget
+    ) -> None:
+        self.name, self.recipe = name, plan.datasets[name].recipe
+        self.columns = options_of(plan.job.datasets[name]).columns  # that the encoder reads beside the frames
+        self.clock = Clock()
+        self.report: WorkerReport | None = None  # once it is calibrated
+        self._plan, self._device, self._batch_size, self._memory = plan, device, batch_size, memory
+        self._failures: int | None = 0  # None once it has succeeded
+
+    @cached_property
+    def weights(self) -> Weights | None:
+        job = self._plan.job
+        spec = job.datasets[self.name].model_copy(update={"weights": self._plan.datasets[self.name].weights})
+        weights = find_weights(spec)
+        if recipe_of(spec, job, weights).hash != self.recipe.hash:
+            raise JobError(
+                f"The weights or code of `{self.name}` on {socket.gethostname()} are not those that the run planned "
+                "with. Give every machine the same files, and run again."
+            )
+        return weights
+
+    @cached_property
+    def runner(self) -> "Runner":
+        from latentmill.encoders.encoder import Model
+        from latentmill.encoders.runtime.runner import Runner
+
+        job, clip = self._plan.job, self.recipe.clip
+        encoder = Model(self.recipe, self.weights, job.folder).load()
+        if encoder.time_stride:
+            self._memory.add_video_model(clip.frames if clip else encoder.chunk_frames or math.inf)
+        batch_size = self._batch_size or getattr(job.datasets[self.name], "chunk_frames", None)
+        is_only_reader = len(self._plan.datasets) == 1 and not clip
+        return Runner(encoder, self.recipe, self._device(), batch_size, may_overwrite=is_only_reader)
+
+    def prepare(self, reader: Reader, refs: Sequence[EpisodeRef]) -> None:
+        """Load the model, and calibrate it on `refs`. If other episodes killed the process, these would be blamed."""
+        if self.report:
+            return
+        with self.clock("loading"):
+            from latentmill.encoders.runtime.calibration import calibrate
+            from latentmill.encoders.runtime.devices import describe_device
+
+            to_read = self._plan.datasets[self.name].to_read
+            frames = sum(ref.frames or USUAL_FRAMES for ref in self._plan.episodes if ref.id in to_read)
+            trials = calibrate(self.runner, lambda: _probe(reader, refs, frames), frames)
+        self.report = WorkerReport(
+            device=describe_device(self.runner.device), precision=self.runner.precision, trials=trials
+        )
+
+    def note_outcome(self, episode: str, error: EpisodeError | None) -> None:
+        """Stop early if the model fails on everything."""
+        if error is None:
+            self._failures = None
+        elif isinstance(error, ModelError) and self._failures is not None:
+            self._failures += 1
+            if self._failures == MOST_FAILURES_FIRST:
+                raise MachineError(
+                    f"The model failed on all of its first {self._failures} episodes. {episode}: {error}"
+                )
+
+    def close(self) -> None:
+        if "runner" in vars(self):
+            self.runner.close()
+
+
+def _probe(reader: Reader, refs: Sequence[EpisodeRef], frames_to_come: int) -> list[FrameChunk]:
+    """Frames of one size from episodes far apart, and from all over each. On a fixed camera, neighbours hardly vary."""
+    chosen = refs[:: max(1, len(refs) // PROBE_EPISODES)][:PROBE_EPISODES]
+    reach = min(max(PROBE_FRAMES, int(frames_to_come * PROBE_SHARE / len(chosen))), PROBE_REACH)
+    samples = []
+    for ref in chosen:
+        with suppress(EpisodeError):  # the read stage will report it
+            samples.append(reader.sample(ref, PROBE_FRAMES // len(chosen), reach))
+    kinds = [(sample.frames.shape[1:], sample.yuv) for sample in samples]
+    return [sample for sample, kind in zip(samples, kinds, strict=True) if kind == kinds[0]]

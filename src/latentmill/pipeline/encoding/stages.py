@@ -1,0 +1,138 @@
+"""The stages between reading and writing. Each takes the items of the one before it, and keeps their order.
+
+Frames and latents travel in chunks. An `EncodedEpisode` follows its last chunk, to say that the episode is complete.
+"""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from latentmill.core.errors import EpisodeError
+from latentmill.encoders.runtime.batching import MOST_BATCH_BYTES, Batch
+from latentmill.pipeline.encoding.episode import ClipStream, EncodedEpisode
+from latentmill.pipeline.encoding.model import DatasetModel
+from latentmill.pipeline.encoding.reader import Chunk, Reading
+
+if TYPE_CHECKING:
+    from latentmill.encoders.runtime.outputs import Output, Results
+
+_MOST_BYTES_IN_FLIGHT = 4 * MOST_BATCH_BYTES  # only batches of whole videos can reach this
+
+
+class ClipFrames(NamedTuple):
+    stream: ClipStream
+    frames: np.ndarray
+
+
+class ClipLatents(NamedTuple):
+    stream: ClipStream
+    outputs: "dict[str, Output[np.ndarray]] | EpisodeError"
+
+
+def select_frames(
+    items: Iterable[Chunk | Reading], start: Callable[[str, Reading], EncodedEpisode]
+) -> Iterator[ClipFrames | EncodedEpisode]:
+    """Give each dataset the frames that it needs, clip by clip. `start` begins a dataset's work on an episode."""
+    unfinished: dict[Reading, list[EncodedEpisode]] = {}
+    asked = time.perf_counter()
+    for item in items:
+        waited, reading = time.perf_counter() - asked, item.reading if isinstance(item, Chunk) else item
+        if reading not in unfinished:
+            unfinished[reading] = [start(name, reading) for name in reading.datasets]
+        for episode in unfinished[reading] if isinstance(item, Chunk) else unfinished.pop(reading):
+            episode.model.clock.add("frames", waited)
+            if isinstance(item, Reading):
+                yield episode
+            elif not (episode.is_reused or episode.error):
+                yield from map(ClipFrames._make, episode.cut(item))
+        asked = time.perf_counter()
+
+
+def make_batches(
+    items: Iterable[ClipFrames | EncodedEpisode], prepare: Callable[[DatasetModel], None]
+) -> Iterator[Batch[ClipStream] | EncodedEpisode]:
+    """Gather frames into batches. `prepare` loads a model when its first frames arrive."""
+    models: set[DatasetModel] = set()
+    waiting: list[EncodedEpisode] = []  # their last frames are in a batch that is not full yet
+    for item in items:
+        if isinstance(item, EncodedEpisode):
+            if _has_frames_waiting(item):
+                waiting.append(item)
+            else:
+                yield item
+            continue
+        if (model := item.stream.episode.model) not in models:
+            prepare(model)
+            models.add(model)
+        if batches := list(model.runner.batcher.add(item.stream, item.frames)):
+            yield from batches
+            yield from (episode for episode in waiting if not _has_frames_waiting(episode))
+            waiting = list(filter(_has_frames_waiting, waiting))
+    for model in models:
+        yield from model.runner.batcher.flush()
+    yield from waiting
+
+
+def run_batches(items: Iterable[Batch[ClipStream] | EncodedEpisode]) -> Iterator[ClipLatents | EncodedEpisode]:
+    """Keep a few batches on the device, and give out each one's latents as soon as those before it are out."""
+    queue: deque[_Running | EncodedEpisode] = deque()
+    running: deque[_Running] = deque()
+
+    def take_first() -> Iterable[ClipLatents | EncodedEpisode]:
+        first = queue.popleft()
+        return [first] if isinstance(first, EncodedEpisode) else running.popleft().wait()
+
+    for item in items:
+        if isinstance(item, EncodedEpisode):
+            queue.append(item)
+        else:
+            running.append(_Running.start(item))
+            queue.append(running[-1])
+        while queue and (isinstance(queue[0], EncodedEpisode) or queue[0].results.done() or _is_too_much(running)):
+            yield from take_first()
+    while queue:
+        yield from take_first()
+
+
+def collect_latents(items: Iterable[ClipLatents | EncodedEpisode]) -> Iterator[EncodedEpisode]:
+    """Measure each chunk of latents, send a large episode's on to the store, and yield the complete episodes."""
+    for item in items:
+        if isinstance(item, ClipLatents):
+            with item.stream.episode.model.clock("writing"):
+                item.stream.episode.add(item.stream, item.outputs)
+            continue
+        item.release_frames()
+        if item.outputs or item.error:
+            item.model.note_outcome(item.reading.ref.id, item.error)
+        yield item
+
+
+class _Running(NamedTuple):
+    model: DatasetModel
+    streams: list[ClipStream]
+    frame_bytes: int
+    results: "Future[Results[np.ndarray]]"
+
+    @classmethod
+    def start(cls, batch: Batch[ClipStream]) -> "_Running":
+        streams = list(batch.parts)
+        model = streams[0].episode.model
+        return cls(model, streams, sum(chunk.nbytes for chunk in batch.chunks), model.runner.submit(batch))
+
+    def wait(self) -> Iterator[ClipLatents]:
+        with self.model.clock("model"):
+            return map(ClipLatents, self.streams, self.results.result())
+
+
+def _has_frames_waiting(episode: EncodedEpisode) -> bool:
+    return any(episode.model.runner.batcher.holds(stream) for stream in episode.streams.values())
+
+
+def _is_too_much(running: deque[_Running]) -> bool:
+    if len(running) > running[-1].model.runner.executor.most_in_flight:
+        return True
+    return len(running) > 1 and sum(batch.frame_bytes for batch in running) > _MOST_BYTES_IN_FLIGHT

@@ -1,0 +1,106 @@
+"""Changes between two versions that stop a publish, or that the run warns of. Each episode may be valid on its own."""
+
+from collections.abc import Iterator, Sequence
+
+from latentmill.config.job import Checks, allowance
+from latentmill.core.errors import BlockedError
+from latentmill.core.report import DatasetReport
+from latentmill.core.text import count, some
+from latentmill.pipeline.planning.plan import DatasetPlan
+from latentmill.pipeline.publishing.contents import Contents
+from latentmill.store.records import Outcome
+from latentmill.validation.frozen_frames import has_motion
+
+
+def check_model_works(old: Contents, outcomes: Sequence[Outcome]) -> None:
+    """However few the episodes, a model that failed on all of them is more likely at fault than they are."""
+    fresh = [outcome for outcome in outcomes if outcome.model_failed and outcome.episode not in old.failures]
+    if fresh and (failure := fresh[0].failure) and not any(outcome.encoded_frames for outcome in outcomes):
+        raise BlockedError(
+            f"the model failed on every episode that it was given ({len(fresh):,}). If they are at fault, list them "
+            f"under `source.exclude`. Episode {failure['episode']}: {failure['reason'].rstrip('.')}"
+        )
+
+
+def check_failures(checks: Checks, old: Contents, new: Contents, tried: int) -> None:
+    fresh = [failure for failure in new.sorted_failures if failure["episode"] not in old.failures]
+    if len(fresh) > (allowed := allowance(checks.max_failed, tried)):
+        raise BlockedError(
+            f"{len(fresh):,} of {count(tried, 'episode')} failed, and `checks.max_failed` allows {allowed:,}. Repair "
+            "or exclude them, or publish the others with --set checks.max_failed=100%. "
+            f"The first is episode {fresh[0]['episode']}: {fresh[0]['reason'].rstrip('.')}"
+        )
+
+
+def check_removals(checks: Checks, dataset: DatasetPlan, old: Contents, new: Contents) -> None:
+    arrived = {records[0].content for episode, records in new.episodes.items() if episode not in old.episodes}
+    lost = [
+        name for name, records in old.episodes.items() if name not in new.stamps and records[0].content not in arrived
+    ]
+    allowed = allowance(checks.max_removed, len(old.episodes))
+    removal = f"of its {count(len(old.episodes), 'episode')} would be removed"
+    if_meant = "run once with --set checks.max_removed=100%"
+    if (kept := [name for name in dataset.stranded if name not in new.stamps]) and allowed < len(old.episodes):
+        raise BlockedError(
+            f"{len(kept):,} {removal} ({some(kept, 5)}): `missing: keep` has kept them, but their source is gone, so "
+            f"they cannot be encoded with the new settings. Publish with --as NAME, or to lose them, {if_meant}"
+        )
+    if len(lost) > allowed:
+        raise BlockedError(
+            f"{len(lost):,} {removal} ({some(lost, 5)}), and `checks.max_removed` allows {allowed:,}. Check that the "
+            f"whole source is there. If the removal is meant, {if_meant}"
+        )
+
+
+def check_same_source(checks: Checks, old: Contents, new: Contents, earlier_path: str) -> Iterator[str]:
+    """For a source at another path. The same data has the same content there, and other data replaces episodes."""
+    present = {records[0].content for records in new.episodes.values()}
+    replaced = [name for name, own in old.episodes.items() if name in new.episodes and own[0].content not in present]
+    change = (
+        f"it was made from {earlier_path}, and the new source has other frames for {count(len(replaced), 'episode')}"
+    )
+    if len(replaced) > allowance(checks.max_removed, len(old.episodes)):
+        raise BlockedError(
+            f"{change} of the same name ({some(replaced, 5)}). Publish with --as NAME, or to replace them, run once "
+            "with --set checks.max_removed=100%"
+        )
+    if replaced:
+        yield f"Episodes were replaced: {change}: {some(replaced)}."
+
+
+def check_nothing_vanished(old: Contents, new: Contents, is_job_changed: bool) -> Iterator[str]:
+    """Only the job may take actions or a camera out of a dataset. Any other column that vanishes is a warning."""
+    before, after = old.fields, new.fields
+    cameras = {field.camera for field in after.values()}
+    gone = {name: field for name, field in before.items() if name not in after}
+    essential = [f"`{name}`" for name, field in gone.items() if field.role == "actions"]
+    essential += dict.fromkeys(
+        f"the camera `{f.camera}`" for f in gone.values() if f.camera and f.camera not in cameras
+    )
+    if essential and not is_job_changed:
+        raise BlockedError(
+            f"the last version has {some(essential)}, and no episode would now. Restore the source's files, or if "
+            "this is meant, say so with `source.actions` (which may be `none`) or `source.cameras`"
+        )
+    others = [f"`{name}`" for name, field in gone.items() if field.role in ("rewards", "column")]
+    if essential or (others and not is_job_changed):
+        yield f"The last version has {some(essential + others)}, and this one does not."
+
+
+def check_outputs_vary(old: Contents, new: Contents) -> None:
+    published = {next(record.latents())[1].file for record in old.records}
+    records = [record for record in new.records if next(record.latents())[1].file not in published]
+    outputs = {record.only_output for record in records}
+    if len(outputs) == 1 and None not in outputs and any(map(has_motion, records)):
+        frames = count(sum(record.length for record in records), "frame")
+        raise BlockedError(
+            f"the encoder gave one and the same output for all {frames} of this run, though they differ. "
+            "Check its weights, and that it expects pixels in the range that it gets"
+        )
+
+
+def check_not_empty(new: Contents, report: DatasetReport) -> None:
+    if not new.episodes:
+        causes = [(failure["episode"], failure["reason"]) for failure in report.failed] + list(report.deferred.items())
+        first = f". Episode {causes[0][0]}: {causes[0][1].rstrip('.')}" if causes else ""
+        raise BlockedError(f"it would have no episodes{first}")

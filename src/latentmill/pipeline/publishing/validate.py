@@ -1,0 +1,107 @@
+"""Putting the next version together from the receipts, and checking that it is whole and fits the schemas."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+
+from latentmill.core.errors import BlockedError
+from latentmill.core.report import DatasetReport, RunReport
+from latentmill.core.uris import absolute
+from latentmill.pipeline.planning.listing import recorded_settings
+from latentmill.pipeline.planning.plan import DatasetPlan, Plan
+from latentmill.pipeline.publishing import guards
+from latentmill.pipeline.publishing.contents import Contents
+from latentmill.pipeline.publishing.gathering import Gathered, gather, standing_report
+from latentmill.storage.base import CONCURRENT_REQUESTS
+from latentmill.store import receipts
+from latentmill.store.folder import Folder
+from latentmill.store.version import Version
+
+
+@dataclass(frozen=True)
+class Change:
+    contents: Contents
+    gathered: Gathered
+    is_new_version: bool  # if not, only stamps, failures or warnings have changed
+
+
+@dataclass(frozen=True)
+class Validated:
+    """What `publish` takes. Nothing else can make a version."""
+
+    plan: Plan
+    name: str
+    current: Version | None
+    report: DatasetReport
+    change: Change | None  # None if there is nothing to write
+
+
+def validate(plan: Plan, name: str) -> Validated:
+    """Raises BlockedError, which carries the dataset's report, if the version must not be published."""
+    dataset = plan.datasets[name]
+    current = Version.current(Folder(dataset.uri), dataset.base)
+    report = standing_report(dataset, current)
+    if current and dataset.is_idle and not plan.attempt:
+        return Validated(plan, name, current, report, None)
+
+    gathered = gather(plan, dataset, report)
+    old = Contents.of(current)
+    new = old.updated(dataset, gathered.outcomes)
+    tried = _reject_episodes(plan, dataset, old, new) | {outcome.episode for outcome in gathered.outcomes}
+    report.reused = len(new.episodes.keys() - gathered.encoded)
+    report.removed = len(old.episodes.keys() - new.stamps.keys())
+    report.failed = new.sorted_failures
+    try:
+        guards.check_model_works(old, gathered.outcomes)
+        guards.check_failures(plan.job.checks, old, new, len(tried))
+        guards.check_removals(plan.job.checks, dataset, old, new)
+        guards.check_not_empty(new, report)
+        _check_whole(dataset, new)
+        guards.check_outputs_vary(old, new)
+        if current:
+            report.warnings += _compare_sources(plan, current, old, new)
+    except BlockedError as error:
+        report.blocked = f"{dataset.uri} was not published: {error}."
+        raise BlockedError.of(RunReport({name: report}, 0)) from error.__cause__
+    is_new_version = new.episodes != old.episodes or not dataset.carries_over
+    has_changed = is_new_version or new != old or dataset.needs_refresh
+    return Validated(plan, name, current, report, Change(new, gathered, is_new_version) if has_changed else None)
+
+
+def _reject_episodes(plan: Plan, dataset: DatasetPlan, old: Contents, new: Contents) -> set[str]:
+    """Apply the schemas that a worker cannot. Returns the episodes that the lab's schema looked at."""
+    # These import pandera, which takes a second that an idle run saves.
+    from latentmill.pipeline.publishing.layouts import reconcile_layouts
+
+    reconcile_layouts(new)
+    if not plan.job.checks.lab_schema:
+        return set()
+    from latentmill.validation.lab_schema import check_record, load_schema
+
+    check = partial(check_record, load_schema(plan.job.checks.lab_schema, plan.job.folder), Folder(dataset.uri))
+    passed = {} if dataset.has_new_schema else old.episodes
+    records = [record for name, own in new.episodes.items() if own != passed.get(name) for record in own]
+    with ThreadPoolExecutor(CONCURRENT_REQUESTS) as pool:
+        for record, error in zip(records, pool.map(check, records), strict=True):
+            if error:
+                new.reject(record.episode, error)
+    return {record.episode for record in records}
+
+
+def _check_whole(dataset: DatasetPlan, new: Contents) -> None:
+    from latentmill.validation.checks import check_files, check_table
+    from latentmill.validation.facts import FileFacts
+
+    records = new.records
+    check_table(records, new.fields)
+    sizes, needed = receipts.shard_sizes(Folder(dataset.uri)), receipts.needed_sizes(records)
+    check_files(dataset.uri, [FileFacts(path, sizes.get(path, 0), end) for path, end in needed.items()])
+
+
+def _compare_sources(plan: Plan, current: Version, old: Contents, new: Contents) -> list[str]:
+    """Returns warnings."""
+    source, manifest = plan.job.source, current.manifest
+    warnings = list(guards.check_nothing_vanished(old, new, recorded_settings(source) != manifest.source_settings))
+    if absolute(source.path) != manifest.source:
+        warnings += guards.check_same_source(plan.job.checks, old, new, manifest.source)
+    return warnings

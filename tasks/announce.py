@@ -1,0 +1,38 @@
+"""The `announce` task."""
+
+from prefect import get_run_logger, task
+from prefect.deployments import run_deployment
+from prefect.events import emit_event
+from prefect.exceptions import ObjectNotFound, PrefectHTTPStatusError
+
+from latentmill.core.errors import Error, describe
+from latentmill.store.version import Version
+from latentmill.tasks import UNCACHED
+
+
+@task(name="announce", task_run_name="announce {dataset}", **UNCACHED)
+def announce(version: Version, dataset: str, training: str | None = None) -> None:
+    """Start the `training` deployment on a new version, and emit the event `latentmill.published`."""
+    manifest = version.manifest
+    if training:
+        try:
+            run_deployment(
+                training,
+                parameters={"uri": version.uri},
+                flow_run_name=f"{dataset} v{manifest.version}",
+                idempotency_key=manifest.commit,  # so that a repeated announcement starts nothing
+                as_subflow=False,
+                timeout=0,
+            )
+        except (ObjectNotFound, PrefectHTTPStatusError) as error:
+            cause = "there is no such deployment" if isinstance(error, ObjectNotFound) else describe(error)
+            raise Error(
+                f"{version.uri} is published, but `{training}` did not start: {cause}. Deploy it with a parameter "
+                "`uri`. The next run then starts it."
+            ) from None
+        get_run_logger().info("Started %s on %s.", training, version.uri)
+    emit_event(
+        "latentmill.published",
+        {"prefect.resource.id": f"latentmill.dataset.{dataset}", "prefect.resource.name": dataset},
+        payload={"uri": version.uri, "version": manifest.version, "commit": manifest.commit},
+    )

@@ -1,0 +1,13 @@
+"""The `plan` task."""
+
+from prefect import task
+
+from latentmill.config.job import Job, Request
+from latentmill.pipeline.planning.plan import Plan, make_plan
+from latentmill.tasks import UNCACHED
+
+
+@task(name="plan", task_run_name="plan", **UNCACHED)
+def plan(job: Job, request: Request, run: str, attempt: int) -> Plan:
+    """List the source, compare it with each dataset's current version, and decide which episodes to read."""
+    return make_plan(job, request, run, attempt)
