@@ -69,11 +69,13 @@ def report(uri: str, out: str, job: str | None, as_json: bool) -> None:
 
 
 def describe_version(version: "Version") -> Iterator[str]:
-    from latentmill.reading.description import facts, field_table
+    from latentmill.reading.description import facts, field_table, unread_parts
 
     manifest = version.manifest
     yield f"{version.uri}: {count(manifest.episodes, 'episode')}, {count(manifest.frames, 'frame')}"
     yield from (*table(facts(manifest)), "", *table(field_table(version)))
+    if unread := unread_parts(version):
+        yield from ("", "Not stored:", *(f"  {note}" for note in unread))
     if manifest.failures:
         yield from ("", f"{count(len(manifest.failures), 'episode')} failed:")
         yield from (f"  {failed['episode']} ({failed['stage']}): {failed['reason']}" for failed in manifest.failures)

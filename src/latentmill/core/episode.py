@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -85,6 +85,7 @@ class Episode:
     task: str | None = None
     split: str | None = None
     unread: Mapping[str, str] = field(default_factory=dict)  # a camera, column or file: why it is not read
+    metadata: Mapping[str, Any] = field(default_factory=dict)  # facts about the whole episode, as JSON values
 
 
 def check_frame_count(read: int, expected: int, where: str = "A camera") -> None:

@@ -8,7 +8,7 @@ import torch
 
 from latentmill.core.errors import JobError
 from latentmill.encoders.encoder import Model
-from latentmill.encoders.runtime.device import choose_device
+from latentmill.encoders.runtime.devices import choose_device
 from latentmill.reading.live import _checked_weights
 from latentmill.store.records import Manifest
 

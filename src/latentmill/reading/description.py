@@ -1,8 +1,10 @@
 """Describe a version's recipe and fields, for `latentmill show` and the report."""
 
+from collections import Counter
+
 import numpy as np
 
-from latentmill.core.text import some
+from latentmill.core.text import count, some
 from latentmill.reading.cache import Cache
 from latentmill.store.records import Manifest, Statistics
 from latentmill.store.version import Version
@@ -28,6 +30,13 @@ def field_table(version: Version) -> list[tuple[str, ...]]:
     for name, (stored, field) in zip(Cache(version).fields, version.manifest.fields.items(), strict=True):
         lines.append((name, field.dtype, str(field.shape), *_overall(version.manifest.statistics.get(stored))))
     return lines
+
+
+def unread_parts(version: Version) -> list[str]:
+    """Return a sentence for each file, camera or column of the source that the version lacks."""
+    has_notes = "unread" in version.table.column_names
+    notes = Counter(version.table["unread"].combine_chunks().flatten().to_pylist() if has_notes else ())
+    return [*version.manifest.source_warnings, *(f"{note} ({count(n, 'episode')})." for note, n in notes.items())]
 
 
 def _overall(statistics: Statistics | None) -> tuple[str, str, str, str, str]:

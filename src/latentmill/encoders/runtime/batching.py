@@ -9,6 +9,8 @@ import numpy as np
 from latentmill.core.episode import Yuv
 
 MOST_BATCH_BYTES = 128 * 2**20  # on the host
+_MOST_CPU_OUTPUT_BYTES = 16 * 2**20
+_FIRST_BATCH_FRAMES = 8  # until the size of the outputs is known
 _MOST_FILLING = 8  # batches, each for one size of frame
 # A batch that the model finishes in less time costs as much to hand over as to compute.
 _QUICK_SECONDS, _MOST_QUICK_BYTES, _ENOUGH_QUICK_BYTES = 0.002, 16 * 2**20, 2**20
@@ -66,15 +68,18 @@ class FrameBatcher:
         self._size, self._pixels, self._resized = size, pixels, resized
         self._filling: dict[object, tuple[Batch[Any], int]] = {}  # each with the room that it has left
         self._quick_frames = 0
+        self._most_frames = _FIRST_BATCH_FRAMES
 
     def capacity(self, frame: np.ndarray, yuv: Yuv | None) -> int:
         height, width = self._resized or (frame.shape[0] * 2 // 3 if yuv else frame.shape[0], frame.shape[1])
         frames = max(self._pixels // (height * width), min(self._quick_frames, _MOST_QUICK_BYTES // frame.nbytes))
-        return self._size or max(1, min(frames, MOST_BATCH_BYTES // frame.nbytes))
+        return self._size or max(1, min(frames, MOST_BATCH_BYTES // frame.nbytes, self._most_frames))
 
-    def note_time(self, frames: int, seconds: float) -> None:
-        """Batches grow while the model is very quick."""
-        if seconds < _QUICK_SECONDS and not self._size:
+    def learn(self, frames: int, output_bytes: int, cpu_seconds: float | None) -> None:
+        """From a batch that has run. Large outputs keep batches small, and a very quick model makes them grow."""
+        most_bytes = MOST_BATCH_BYTES if cpu_seconds is None else _MOST_CPU_OUTPUT_BYTES
+        self._most_frames = most_bytes * frames // output_bytes
+        if cpu_seconds is not None and cpu_seconds < _QUICK_SECONDS and not self._size:
             self._quick_frames = max(self._quick_frames, 2 * frames)
 
     def add(self, stream: S, frames: np.ndarray) -> Iterator[Batch[S]]:

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
 
 import numpy as np
 import torch
@@ -47,10 +46,9 @@ class _Probe:
 
     def encode(self, arithmetic: Precision, frames: np.ndarray) -> Arrays:
         """In the batches that the run will use, and with float32 outputs. A video model takes them as one video."""
-        runner, parts = self.runner, []
-        stream = CameraStream(frames=len(frames), yuv=self._yuv)
-        for batch in [*runner.batcher.add(stream, frames), *runner.batcher.flush()]:
-            parts.append(self._run(batch, arithmetic))
+        batcher, stream = self.runner.batcher, CameraStream(frames=len(frames), yuv=self._yuv)
+        batches = [*batcher.add(stream, frames.copy()), *batcher.flush()]  # a model may write into its input
+        parts = [self._run(batch, arithmetic) for batch in batches]
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
     def works(self) -> bool:
@@ -77,9 +75,7 @@ class _Probe:
         return min(times)
 
     def _run(self, batch: Batch[CameraStream], arithmetic: Precision) -> Arrays:
-        compute = partial(self.runner.forward, batch, arithmetic, "float32")
-        # Copies, since a model may write into its input.
-        [outputs] = self.runner.executor.submit(compute, [chunk.copy() for chunk in batch.chunks]).result()
+        [outputs] = self.runner.submit(batch, arithmetic).result()
         if isinstance(outputs, EpisodeError):
             raise outputs
         return {name: output.values for name, output in outputs.items()}
@@ -108,9 +104,11 @@ def _trials(probe: _Probe, candidates: list[Precision]) -> Iterator[PrecisionTri
 
 
 def _try_onnx(probe: _Probe, frames_to_come: int) -> None:
-    runner, frames = probe.runner, probe.full_batch()
+    runner = probe.runner
     if not isinstance(executor := runner.executor, CpuExecutor):
         return
+    probe.encode("float32", probe.frames[:1])  # the batch size depends on the size of the outputs
+    frames = probe.full_batch()
     started, exact = time.perf_counter(), probe.encode("float32", frames)
     job_seconds = (time.perf_counter() - started) / len(frames) / executor.threads * frames_to_come
     example = runner.forward.transform(torch.from_numpy(frames), None)

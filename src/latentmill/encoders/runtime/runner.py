@@ -4,6 +4,7 @@ import time
 from collections.abc import Mapping
 from concurrent.futures import Future
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -59,14 +60,16 @@ class Runner:
             cores = self.executor.cores_each
         self.batcher = self._make_batcher(batch_size, encoder.batch_pixels * cores)
 
-    def submit(self, batch: Batch[Any]) -> Future[Results[np.ndarray]]:
-        return self.executor.submit(partial(self._compute, batch), batch.chunks)
+    def submit(self, batch: Batch[Any], trial: Precision | None = None) -> Future[Results[np.ndarray]]:
+        """With `trial`, compute in that precision and give float32 outputs."""
+        precision, dtype = (trial, "float32") if trial else (self.precision, self.recipe.dtype)
+        return self.executor.submit(partial(self._compute, batch, precision, dtype), batch.chunks)
 
     def encode(self, frames: np.ndarray, columns: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Map one video, RGB uint8 [T, H, W, 3], to its outputs, a batch at a time."""
         stream = CameraStream(frames=len(frames), columns=columns)
         parts = []
-        for batch in [*self.batcher.add(stream, frames), *self.batcher.flush()]:
+        for batch in chain(self.batcher.add(stream, frames), self.batcher.flush()):
             [outputs] = self.submit(batch).result()
             if isinstance(outputs, EpisodeError):
                 raise outputs
@@ -86,10 +89,13 @@ class Runner:
             return ContextBatcher(encoder.context.steps - 1)
         return FrameBatcher(batch_size, pixels, encoder.resize.size)
 
-    def _compute(self, batch: Batch[Any], frames: Tensor) -> Results[Tensor]:
+    def _compute(self, batch: Batch[Any], precision: Precision, dtype: str, frames: Tensor) -> Results[Tensor]:
         started = time.perf_counter()
-        results = self.forward(batch, self.precision, self.recipe.dtype, frames)
-        # A GPU has only queued the work by now, and an exported model takes one batch size.
-        if isinstance(self.batcher, FrameBatcher) and not (frames.is_cuda or self.forward.exported):
-            self.batcher.note_time(len(frames), time.perf_counter() - started)
+        results = self.forward(batch, precision, dtype, frames)
+        size = sum(output.values.nbytes for own in results if isinstance(own, dict) for output in own.values())
+        if (
+            size and isinstance(self.batcher, FrameBatcher) and not self.forward.exported
+        ):  # an export has one batch size
+            # A GPU has only queued the work by now, so its time says nothing.
+            self.batcher.learn(len(frames), size, None if frames.is_cuda else time.perf_counter() - started)
         return results
