@@ -55,6 +55,8 @@ def relative_error(outputs: Mapping[str, np.ndarray], exact: Mapping[str, np.nda
     """
     worst = 0.0
     for name, values in exact.items():
+        if outputs[name].shape != values.shape:
+            return np.inf
         values = values.astype(np.float64)
         error, variation = np.mean((outputs[name] - values) ** 2), np.mean(values.var(axis=0))
         worst = max(worst, float(np.sqrt(error / variation)) if variation > 0 and np.isfinite(error) else np.inf)

@@ -95,7 +95,7 @@ class Runner:
         size = sum(output.values.nbytes for own in results if isinstance(own, dict) for output in own.values())
         if (
             size and isinstance(self.batcher, FrameBatcher) and not self.forward.exported
-        ):  # an export has one batch size
-            # A GPU has only queued the work by now, so its time says nothing.
+        ):
+            # An export takes one batch size. A GPU has only queued the work by now, so its time says nothing.
             self.batcher.learn(len(frames), size, None if frames.is_cuda else time.perf_counter() - started)
         return results
