@@ -7,7 +7,7 @@ MODULES := $(shell find src flows tasks -name '*.py' | sort | cksum | cut -d' ' 
 INSTALLED := .venv/installed-$(MODULES)
 WEED := .venv/seaweedfs/bin/weed
 
-.PHONY: setup demo fleet test lint seaweedfs constraints
+.PHONY: setup demo fleet test test-fast lint seaweedfs constraints
 
 setup: $(INSTALLED)
 
@@ -25,6 +25,9 @@ fleet: setup seaweedfs
 
 test: setup
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+test-fast: setup
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
 
 lint: setup
 	$(BIN)/ruff check .

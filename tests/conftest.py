@@ -30,8 +30,15 @@ from support.needs import ROOT  # noqa: E402
 from support.servers import Moto, SeaweedFS  # noqa: E402
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` chooses
 def pytest_collection_modifyitems(items):
     """The fleet's tests take longest and mostly wait, so they start first, and the rest run beside them."""
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if {"seaweedfs", "server", "reference", "real"} & set(item.fixturenames) or parameters.get(
+            "store"
+        ) == "seaweedfs":
+            item.add_marker(pytest.mark.slow)
     items.sort(key=lambda item: item.path.name != "test_fleet.py")
 
 

@@ -13,6 +13,7 @@ from support import formats
 from support.calls import command
 from support.needs import ROOT, hub_model
 
+pytestmark = pytest.mark.slow
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"(<!-- (?:run by|not run): .+ -->\n)?```(sh|python|yaml)\n((?s:.*?))```")
 

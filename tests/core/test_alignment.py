@@ -42,7 +42,7 @@ def test_the_actions_between_two_latents_lead_from_one_to_the_other(
     with tempfile.TemporaryDirectory() as scratch:
         cache = publish(write_folders(Path(scratch, "source"), [episode]), scratch, dataset, **keys)
         covered = set()
-        for stored, row in zip(cache, Version.named(cache.uri).rows, strict=True):
+        for stored, row in zip(cache, Version.named(cache.uri).records, strict=True):
             seen, steps = stored["latents"][:, 0].astype(int), stored["steps"]
             np.testing.assert_array_equal(steps, (seen - row.first_frame) * rate)
             np.testing.assert_array_equal(stored["number"][steps // rate], seen)

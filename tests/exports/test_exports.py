@@ -54,7 +54,7 @@ def test_nothing_is_overwritten_without_force(tmp_path, out, folder):
 @pytest.mark.parametrize("layout", ["lewm", "cosmos"])
 def test_an_export_that_fails_half_way_leaves_no_file(tmp_path, out, folder, layout):
     uri = run(job(write_hdf5(tmp_path / "a.h5", draw_many(3, 4)), out)).uri
-    stored = Version.named(uri).rows[1].slices["actions"]
+    stored = Version.named(uri).records[1].slices["actions"]
     flip_bit(out / "set" / stored.file, stored.offset)
     assert command("export", uri, folder, "--layout", layout).exit_code == 1
     assert not files_below(folder)

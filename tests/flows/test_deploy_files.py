@@ -45,7 +45,7 @@ def test_the_slurm_script_gives_each_task_a_worker_with_one_slot(tmp_path):
         ({"schedule": "0 2 * * *", "timezone": "Paris"}, "a zone such as Europe/Paris"),
         ({"pools": {"gpu": 0}}, "`deploy.pools.gpu` cannot be"),
         ({"pools": {"latentmill": 1}}, "would wait for itself"),
-        ({"name": "a/b"}, "Prefect takes no name with"),
+        ({"name": "a/b"}, "Prefect does not allow"),
         ({"then": {"sets": "a/b"}}, "Did you mean `set`?"),
         ({"then": {"set": "train"}}, "write flow/deployment"),
     ],

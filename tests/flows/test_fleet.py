@@ -20,6 +20,7 @@ from support.calls import SUMS, assert_holds, joined, run, save_job
 from support.data import draw, write_folder
 from support.fleet import Fleet, browser_page, eventually
 
+pytestmark = pytest.mark.slow
 ODD_NAME = "<img src=x onerror=alert(1)> **b** [a](b) `c` | _d_ &amp;"
 
 

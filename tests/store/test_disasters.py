@@ -115,7 +115,7 @@ def test_a_signal_ends_a_model_that_hangs_and_saves_the_finished_episodes(tmp_pa
         _, said = process.communicate(timeout=60)
     assert (process.returncode, said) == (
         128 + stop,
-        "Stopped. Finished episodes are saved: run the same command again to go on.\n",
+        "Stopped. Finished episodes are saved: run the same command again to continue.\n",
     )
     assert 4 <= run(path).reused < 12  # five were through, and the signal may land while one is handed over
     assert_settles(path, episodes)

@@ -10,7 +10,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from hypothesis import Phase, settings
+from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -66,14 +66,14 @@ class Store(RuleBasedStateMachine):
             self.cleanup.enter_context(mock.patch.object(Disk, name, self.watched(name, getattr(Disk, name))))
 
     def watched(self, name, real):
-        def operation(disk, target, *arguments):
+        def operation(disk, target, *arguments, **options):
             if name == "delete":
                 for uri in target:
                     self.on_moment("write")
                     real(disk, [uri])
                 return None
             if not target.startswith(self.folder.uri):
-                return real(disk, target, *arguments)
+                return real(disk, target, *arguments, **options)
             self.on_moment("write" if name == "create" else "read")
             result = real(disk, target, *arguments)
             if name == "create":
@@ -205,10 +205,12 @@ class Store(RuleBasedStateMachine):
 SEARCH = settings(max_examples=50, stateful_step_count=20)
 
 
+@pytest.mark.slow
 def test_the_store_holds_through_anything():
     run_state_machine_as_test(Store, settings=SEARCH)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("step", "other"),
     [
@@ -231,7 +233,16 @@ def test_every_moment_of_each_crash_and_race(step, other):
             store.every_offered_version_is_whole_and_right()
 
 
-def test_the_machine_catches_a_store_that_ignores_what_gc_condemned(monkeypatch):
-    monkeypatch.setattr(log, "condemned", lambda folder, entry: set())
-    with pytest.raises(latentmill.Error, match="is missing"):
-        run_state_machine_as_test(Store, settings=settings(SEARCH, phases=[Phase.generate], report_multiple_bugs=False))
+@pytest.mark.parametrize("ignores_condemned", [False, True])
+def test_the_invariant_catches_a_store_that_ignores_what_gc_condemned(ignores_condemned):
+    with (store := Store()).cleanup:
+        store.start()
+        with mock.patch.object(log, "append", side_effect=Crash), suppress(Crash):
+            store.run()  # leaves shard files that no version has
+        with mock.patch.object(Folder, "delete", side_effect=Crash), suppress(Crash):
+            store.gc()  # condemns them, and deletes nothing
+        with mock.patch.object(log, "condemned", lambda folder, entry: set()) if ignores_condemned else nullcontext():
+            store.run()
+        store.gc()
+        with pytest.raises(latentmill.Error, match="is missing") if ignores_condemned else nullcontext():
+            store.every_offered_version_is_whole_and_right()

@@ -102,7 +102,7 @@ def test_diff(described, tmp_path, out):
 
 @pytest.mark.parametrize("field", ["latents.frames", "actions"])
 def test_a_flipped_bit_is_named_by_reads_and_by_verify_and_then_healed(described, out, field):
-    stored = Version.named(out / "set").rows[1].slices[field]
+    stored = Version.named(out / "set").records[1].slices[field]
     flip_bit(out / "set" / stored.file, stored.offset + 3)
     cache = latentmill.open(out / "set")
     with pytest.raises(latentmill.Error, match=f"{stored.file} does not match its checksum"):

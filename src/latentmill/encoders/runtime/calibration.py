@@ -1,7 +1,7 @@
 """Trying a loaded model on a few real frames, to settle `precision: auto` and whether to use ONNX Runtime."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -83,7 +83,7 @@ class _Probe:
 
 def _calibrate(probe: _Probe, candidates: list[Precision], may_export: bool, to_come: int) -> list[PrecisionTrial]:
     runner = probe.runner
-    trials = list(_trials(probe, candidates)) if candidates else []
+    trials = _trials(probe, candidates) if candidates else []
     if trials:
         runner.precision = precision.choose(trials, runner.recipe.tolerance or DEFAULT_TOLERANCE)
     if may_export and runner.precision == "float32":
@@ -91,16 +91,21 @@ def _calibrate(probe: _Probe, candidates: list[Precision], may_export: bool, to_
     return trials
 
 
-def _trials(probe: _Probe, candidates: list[Precision]) -> Iterator[PrecisionTrial]:
+def _trials(probe: _Probe, candidates: list[Precision]) -> list[PrecisionTrial]:
     exact = probe.encode("float32", probe.frames)
     if any(values.dtype.kind != "f" for values in exact.values()):
-        return  # a token is either right or wrong
-    seconds = probe.seconds("float32")
+        return []  # a token is either right or wrong
+    errors: dict[Precision, float] = {}
     for candidate in candidates:
         with suppress(EpisodeError):  # not every model runs under autocast
-            error = precision.relative_error(probe.encode(candidate, probe.frames), exact)
-            if 0 < error < np.inf:  # with no error at all, the model has ignored the setting
-                yield PrecisionTrial(precision=candidate, error=error, speedup=seconds / probe.seconds(candidate))
+            errors[candidate] = precision.relative_error(probe.encode(candidate, probe.frames), exact)
+    # With no error at all, the model has ignored the setting.
+    if not (errors := {name: error for name, error in errors.items() if 0 < error < np.inf}):
+        return []
+    seconds = probe.seconds("float32")
+    return [
+        PrecisionTrial(precision=name, error=errors[name], speedup=seconds / probe.seconds(name)) for name in errors
+    ]
 
 
 def _try_onnx(probe: _Probe, frames_to_come: int) -> None:

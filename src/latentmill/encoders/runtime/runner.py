@@ -93,9 +93,7 @@ class Runner:
         started = time.perf_counter()
         results = self.forward(batch, precision, dtype, frames)
         size = sum(output.values.nbytes for own in results if isinstance(own, dict) for output in own.values())
-        if (
-            size and isinstance(self.batcher, FrameBatcher) and not self.forward.exported
-        ):
+        if size and isinstance(self.batcher, FrameBatcher) and not self.forward.exported:
             # An export takes one batch size. A GPU has only queued the work by now, so its time says nothing.
             self.batcher.learn(len(frames), size, None if frames.is_cuda else time.perf_counter() - started)
         return results

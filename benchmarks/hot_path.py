@@ -1,0 +1,160 @@
+"""The host's side of the usual job, with an encoder that costs nothing: storing patch latents, and feeding H.264.
+
+python benchmarks/hot_path.py [--only store|memory|video] [--rounds N]
+"""
+
+import argparse
+import os
+import shutil
+import statistics
+import tempfile
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import av
+import numpy as np
+import torch
+
+import robot_video
+from measure import TRIVIAL, Targets, in_turn, isolated, print_table, spread, stopwatch, timed_run, warm_up
+
+PATCHES = (256, 384)  # DINOv2-small's, in float16
+FRAME_MB = np.prod(PATCHES) * 2 / 1e6
+PATCH_ENCODER = {"encoder": "python", "factory": "hot_path:Patches", "input": "uint8"}
+EPISODES, FRAMES = 24, 500
+VIDEO_EPISODES, VIDEO_FRAMES, CAMERAS = 12, 300, 3
+
+
+class Patches(torch.nn.Module):
+    """Hands out latents that were drawn beforehand."""
+
+    def __init__(self, weights):
+        super().__init__()
+        self.drawn = torch.randn(128, *PATCHES, dtype=torch.float16)
+
+    def forward(self, frames):
+        return self.drawn[: len(frames)]
+
+
+def write_frames(folder: Path, episodes: int, frames: int) -> Path:
+    for index in range(episodes):
+        (episode := folder / f"ep_{index}").mkdir(parents=True)
+        np.save(episode / "frames.npy", np.random.default_rng(index).integers(0, 256, (frames, 32, 32, 3), np.uint8))
+        np.save(episode / "actions.npy", np.random.default_rng(index).normal(size=(frames, 7)))
+    return folder
+
+
+def only_save(source: Path, store: Path) -> float:
+    latents = torch.randn(FRAMES, *PATCHES, dtype=torch.float16).numpy()
+    store.mkdir()
+    with stopwatch() as seconds:
+        for index in range(EPISODES):
+            with (store / f"{index}.npy").open("wb") as file:
+                np.save(file, latents)
+                file.flush()
+                os.fsync(file.fileno())
+    return EPISODES * FRAMES * FRAME_MB / seconds[0]
+
+
+def publish_patches(source: Path, store: Path) -> float:
+    warm_up(source)
+    job = {"source": {"path": source}, "store": store, "datasets": {"set": PATCH_ENCODER}}
+    seconds, report = timed_run(job, device="cpu")
+    return report.frames * FRAME_MB / (seconds - report.seconds["loading"])
+
+
+def only_decode(source: Path, store: Path) -> float:
+    """A decoder on each core, which is FFmpeg's fastest way. Nothing is converted."""
+
+    def decode(path: Path) -> int:
+        with av.open(str(path)) as container:
+            container.streams.video[0].thread_count = 1
+            return sum(1 for _ in container.decode(video=0))
+
+    with stopwatch() as seconds, ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        frames = sum(pool.map(decode, sorted(source.rglob("*.mp4"))))
+    return frames / seconds[0]
+
+
+def feed_video(source: Path, store: Path, stride: int = 1, resize: list[int] | None = None) -> float:
+    """Source frames a second, over the whole run."""
+    warm_up(source)
+    job = {"source": {"path": source, "frame_stride": stride}, "store": store}
+    seconds, report = timed_run(job | {"datasets": {"set": TRIVIAL | {"resize": resize}}}, device="cpu")
+    assert report.frames == VIDEO_EPISODES * CAMERAS * len(range(0, VIDEO_FRAMES, stride))
+    return VIDEO_EPISODES * CAMERAS * VIDEO_FRAMES / seconds
+
+
+def feed_planes(source: Path, store: Path) -> float:
+    """What the host does for a GPU. The conversion that would run there is left out."""
+    from latentmill.encoders.runtime import forward
+    from latentmill.pipeline.encoding import worker
+
+    worker.YUV_DEVICES = ("cpu",)
+    forward.yuv_to_rgb = lambda planes, yuv: planes[:, :8, :24].unflatten(2, (8, 3))
+    return feed_video(source, store)
+
+
+def race(field: dict, source: Path, scratch: Path, rounds: int, unit: str) -> list[float]:
+    """Print the table, and return each contender's median ratio to the first, round by round."""
+    rates, peaks = defaultdict(list), defaultdict(list)
+    for name in in_turn(list(field), rounds):
+        function, *arguments = field[name]
+        rate, peak = isolated(function, source, scratch / "store", *arguments)
+        shutil.rmtree(scratch / "store", ignore_errors=True)
+        os.sync()
+        rates[name].append(rate)
+        peaks[name].append(peak)
+    ratios = [statistics.median(np.divide(rates[name], rates[next(iter(field))])) for name in field]
+    rows = zip(field, ratios, strict=True)
+    print_table(
+        ("Contender", unit, "Ratio", "Peak MB"),
+        *((name, spread(rates[name], 0), f"{ratio:.2f}", f"{max(peaks[name]):,.0f}") for name, ratio in rows),
+    )
+    return ratios
+
+
+def storing(scratch: Path, rounds: int, targets: Targets) -> None:
+    field = {"Only saving, with fsync": (only_save,), "latentmill": (publish_patches,)}
+    _, ratio = race(field, write_frames(scratch / "frames", EPISODES, FRAMES), scratch, rounds, "MB/s")
+    targets.at_least("publishing patch latents, over only saving them", ratio, 0.7)
+
+
+def memory(scratch: Path, rounds: int, targets: Targets) -> None:
+    peaks = {}
+    for frames in (FRAMES, 10 * FRAMES):
+        source = write_frames(scratch / f"frames-{frames}", 1, frames)
+        peaks[frames] = isolated(publish_patches, source, scratch / f"store-{frames}")[1]
+    print_table(("Frames in the episode", "Peak MB"), *((f"{n:,}", f"{peak:,.0f}") for n, peak in peaks.items()))
+    targets.at_most("peak memory at ten times the length, ratio", peaks[10 * FRAMES] / peaks[FRAMES], 1.3)
+
+
+def video(scratch: Path, rounds: int, targets: Targets) -> None:
+    field = {
+        "Only decoding": (only_decode,),
+        "latentmill": (feed_video,),
+        "latentmill, `frame_stride: 3`": (feed_video, 3),
+        "latentmill, resized to 224 on the CPU": (feed_video, 1, [224, 224]),
+        "latentmill, handing over YUV planes as for a GPU": (feed_planes,),
+    }
+    source = robot_video.write_episodes(scratch / "videos", VIDEO_EPISODES, VIDEO_FRAMES, CAMERAS)
+    _, whole, strided, *_ = race(field, source, scratch, rounds, "Source frames/s")
+    targets.at_least("feeding H.264, over only decoding it", whole, 0.75)
+    targets.at_least("the same with `frame_stride: 3`", strided, 0.85)
+
+
+def main() -> None:
+    parts = {"store": storing, "memory": memory, "video": video}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=parts)
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments, targets = parser.parse_args(), Targets()
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in [arguments.only] if arguments.only else parts:
+            parts[name](Path(scratch), arguments.rounds, targets)
+    targets.finish()
+
+
+if __name__ == "__main__":
+    main()
