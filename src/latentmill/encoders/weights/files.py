@@ -63,7 +63,7 @@ def locate(origin: str, wanted: WeightFiles, subfolder: str | None = None, trust
     if is_remote(folder):
         folder, files = _download(files)
     # The tensors' file name is left out, since a renamed checkpoint is the same checkpoint.
-    hashes = json.dumps({"" if name == main else name: _sha256(info) for name, info in files.items()}, sort_keys=True)
+    hashes = json.dumps({"" if name == main else name: sha256_of(info) for name, info in files.items()}, sort_keys=True)
     return Weights(origin, Path(folder, main), hashlib.sha256(hashes.encode()).hexdigest(), trust_pickle)
 
 
@@ -114,7 +114,7 @@ def _choose(names: Collection[str], wanted: WeightFiles, origin: str) -> str:
 
 
 @functools.lru_cache(64)
-def _sha256(info: FileInfo) -> str:
+def sha256_of(info: FileInfo) -> str:
     with Disk().open(info.uri) as file:
         return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
 
