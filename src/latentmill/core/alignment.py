@@ -10,9 +10,9 @@ from latentmill.core.specs import ClipSpec, Direction
 Follows = Literal["frames", "rows"]  # what a column has a row for: each source frame, or each action row
 
 
-def latent_steps(frames: int, time_stride: int) -> int:
-    """T_lat = 1 + ceil((T - 1) / s)."""
-    return 1 + -(-(frames - 1) // time_stride)
+def latent_steps(frames: int, time_stride: int, first_step_frames: int = 1) -> int:
+    """T_lat = 1 + ceil((T - f) / s). The first step holds f frames: 1 for a VAE, and s for a video backbone."""
+    return 1 + -(-(frames - first_step_frames) // time_stride)
 
 
 def clip_spans(frames: int, clip: ClipSpec | None) -> list[range]:
@@ -54,9 +54,10 @@ class Alignment:
         fits = rate and rows in Alignment(rows_per_frame=rate).fitting_rows(source_frames)
         return rate if fits and rows not in self.fitting_rows(source_frames) else None
 
-    def steps(self, frames: int, time_stride: int) -> np.ndarray:
+    def steps(self, frames: int, time_stride: int, first_step_frames: int = 1) -> np.ndarray:
         """The last source row that each latent step has seen, int64 [T_lat], for `frames` encoded frames."""
-        last_frames = np.minimum(np.arange(latent_steps(frames, time_stride), dtype=np.int64) * time_stride, frames - 1)
+        steps = np.arange(latent_steps(frames, time_stride, first_step_frames), dtype=np.int64)
+        last_frames = np.minimum(first_step_frames - 1 + steps * time_stride, frames - 1)
         return last_frames * self.frame_stride * self.rows_per_frame
 
     def transition(self, step: int, next_step: int) -> range:

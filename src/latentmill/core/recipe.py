@@ -41,6 +41,11 @@ class Recipe(BaseModel):
     def hash(self) -> str:
         return hash_json(self._hashed())
 
+    @property
+    def facts(self) -> dict[str, Any]:
+        """What is recorded beside the hash. A change in these alone updates the manifest and encodes nothing."""
+        return self.model_dump(mode="json", include=_FACTS)
+
     def differences(self, other: "Recipe") -> list[str]:
         """The settings that differ, compared as they are hashed: an option of 1 is neither 1.0 nor true."""
         mine, theirs = self._hashed(), other._hashed()

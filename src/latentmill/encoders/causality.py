@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 import numpy as np
 
-from latentmill.core.errors import EpisodeError
 from latentmill.encoders.encoder import Encoder
 
 _LEAK = 1e-3  # of the change in the step that holds the changed frames. Rounding stays below this
@@ -17,15 +16,11 @@ def measure_causal(
 
     `encode` maps RGB uint8 [T, *size, 3] to the outputs. Returns None if the probe cannot tell.
     """
-    if not (stride := encoder.time_stride) or encoder.chunk_frames:
-        return True  # a model that streams has not yet seen the later frames
+    stride = encoder.time_stride or 1
     video = np.random.default_rng(0).integers(0, 128, (encoder.first_step_frames + 2 * stride, *size, 3), np.uint8)
     changed = video.copy()
     changed[-stride:] += 127
-    try:
-        first, again, other = (encode(frames.copy()) for frames in (video, video, changed))
-    except EpisodeError:
-        return None
+    first, again, other = (encode(frames.copy()) for frames in (video, video, changed))
     verdicts = set()
     for name, values in first.items():
         if len(values) != 3 or not values.shape == again[name].shape == other[name].shape or not values.size:

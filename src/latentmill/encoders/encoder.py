@@ -7,6 +7,7 @@ from types import ModuleType
 import numpy as np
 from torch import nn
 
+from latentmill.core.alignment import latent_steps
 from latentmill.core.errors import JobError
 from latentmill.core.recipe import Recipe
 from latentmill.encoders.families import FAMILIES
@@ -49,6 +50,9 @@ class Encoder:
     vocabulary: int | None = None  # for tokens
     first_step_frames: int = 1  # also the shortest clip that a video model takes
     sides: Sides = field(default_factory=Sides)
+
+    def steps_of(self, frames: int) -> int:
+        return latent_steps(frames, self.time_stride or 1, self.first_step_frames)
 
     def as_stored(self, values: np.ndarray) -> np.ndarray:
         if self.grids:

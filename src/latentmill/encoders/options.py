@@ -8,7 +8,7 @@ from latentmill.core.errors import JobError
 from latentmill.core.hashing import hash_bytes
 from latentmill.core.specs import Section
 from latentmill.encoders.weights import vae_facts
-from latentmill.encoders.weights.factory import check_name, find_source
+from latentmill.encoders.weights.factory import check_name, find_source, hash_other_files
 from latentmill.encoders.weights.files import Weights, members
 
 VIDEO_BACKBONES = ("vjepa2", "videomae")  # by the `model_type` of transformers
@@ -95,4 +95,5 @@ class PythonOptions(Options):
 
     def for_recipe(self, weights: Weights | None, folder: str) -> dict[str, Any]:
         code = hash_bytes(find_source(self.factory, folder).read_bytes())
-        return super().for_recipe(weights, folder) | {"code": code}
+        files = hash_other_files(self.factory, self.options, folder)
+        return super().for_recipe(weights, folder) | {"code": code, "files": files or None}

@@ -9,7 +9,7 @@ import torch
 from latentmill.core.errors import JobError
 from latentmill.encoders.encoder import Model
 from latentmill.encoders.runtime.devices import choose_device
-from latentmill.reading.live import _checked_weights
+from latentmill.reading.live import checked_weights
 from latentmill.store.records import Manifest
 
 
@@ -24,7 +24,7 @@ class Decoder:
             raise JobError("Pooled latents cannot be decoded. Encode the dataset without `pool_tokens`.")
         self._shapes = {(*field.grid, field.shape[-1]) for field in manifest.fields.values() if field.grid}
         self._device = choose_device(None if device is None else str(device))
-        model = Model(recipe, _checked_weights(manifest, weights, trust=False))
+        model = Model(recipe, checked_weights(manifest, weights, trust=False))
         self._decode = model.load_decoder().eval().to(self._device)
 
     def __call__(self, latents: Any) -> np.ndarray:

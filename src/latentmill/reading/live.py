@@ -14,7 +14,7 @@ from latentmill.encoders.families import FAMILIES
 from latentmill.encoders.runtime.devices import choose_device
 from latentmill.encoders.runtime.precision import native_precisions
 from latentmill.encoders.runtime.runner import Runner
-from latentmill.encoders.weights.factory import find_source
+from latentmill.encoders.weights.factory import find_source, hash_other_files
 from latentmill.encoders.weights.files import Weights, locate
 from latentmill.store.records import Manifest
 from latentmill.transforms.rgb import to_rgb
@@ -36,7 +36,7 @@ class LiveEncoder:
         # Any arithmetic that `auto` chose is within its tolerance of float32.
         is_native = recipe.precision in native_precisions(self._device)
         self._recipe = recipe if is_native else recipe.model_copy(update={"precision": "float32"})
-        self._encoder = Model(recipe, _checked_weights(manifest, weights, trust), manifest.job_folder).load()
+        self._encoder = Model(recipe, checked_weights(manifest, weights, trust), manifest.job_folder).load()
 
     def __call__(self, frames: Any, **columns: Any) -> dict[str, np.ndarray]:
         """`frames` are uint8 (T, H, W, 3) as the source stores them. `columns` are any that the encoder reads."""
@@ -56,9 +56,12 @@ def _check_factory(manifest: Manifest, trust: bool) -> None:
         raise JobError(f"This version's encoder is the Python code {factory}. To run it, pass `trust=True`.")
     if hash_bytes((source := find_source(factory, manifest.job_folder)).read_bytes()) != manifest.recipe.code:
         raise ChangedError(f"{source} has changed since this version was encoded. Restore it, or run the job again.")
+    files = hash_other_files(factory, manifest.recipe.options["options"], manifest.job_folder)
+    if edited := manifest.recipe.model_copy(update={"files": files}).differences(manifest.recipe):
+        raise ChangedError(f"{edited[0]} has changed since this version was encoded. Restore it, or run the job again.")
 
 
-def _checked_weights(manifest: Manifest, named: str | os.PathLike[str] | None, trust: bool) -> Weights | None:
+def checked_weights(manifest: Manifest, named: str | os.PathLike[str] | None, trust: bool) -> Weights | None:
     if (origin := manifest.weights if named is None else resolve(named)) is None:
         return None
     found = locate(origin, FAMILIES[manifest.recipe.encoder].files, manifest.subfolder, trust)

@@ -73,6 +73,7 @@ class EpisodeRecord:
     only_output: str | None  # the hash of the encoder's output, if it is the same at every step
     # A sentence for each camera, column or file of the source episode that is not stored.
     unread: list[str] = dataclasses.field(default_factory=list)
+    first_step_frames: int = 1  # the frames in the first step. Later steps have `time_stride`
 
     def latents(self) -> Iterator[tuple[str, Slice]]:
         return ((name, piece) for name, piece in self.slices.items() if piece.field.role == "latent")
@@ -133,6 +134,7 @@ class Receipt(Record):
     seconds: dict[str, float] = {}  # where the worker's time went since its last receipt
     worker: str | None = None  # its name and host
     trials: list[PrecisionTrial] = []
+    causal: bool | None = None  # what the probe of a video model found
 
 
 class FileRef(Record):
@@ -141,7 +143,9 @@ class FileRef(Record):
 
 
 class Manifest(Record):
-    """A version. A later manifest of the same version differs only in the keys from `stamps` on."""
+    """A version. A later manifest of the same version differs only in the keys from `stamps` on, and in the
+    parts of `recipe` that are not hashed.
+    """
 
     format: int = FORMAT
     version: int

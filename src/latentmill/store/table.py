@@ -23,6 +23,7 @@ EPISODE_COLUMNS = {
     "black": pa.list_(pa.string()),
     "only_output": pa.string(),
     "unread": pa.list_(pa.string()),  # older tables lack it
+    "first_step_frames": pa.int64(),  # likewise
 }
 _SLICE_MEMBERS = {
     "file": pa.string(),
@@ -62,6 +63,11 @@ def _record(cells: dict[str, Any], fields: Mapping[str, Field]) -> EpisodeRecord
     members = {name: cells[_FIELD_PREFIX + name] for name in fields}
     slices = {name: Slice(fields[name], **stored) for name, stored in members.items() if stored}
     return EpisodeRecord(**{name: cells[name] for name in EPISODE_COLUMNS if name in cells}, slices=slices)
+
+
+def first_step_frames(table: pa.Table) -> int:
+    """The frames in a first latent step, which is the same for all episodes."""
+    return table["first_step_frames"][0].as_py() if "first_step_frames" in table.column_names else 1
 
 
 def slices_of(table: pa.Table, field: str) -> dict[str, pa.ChunkedArray]:

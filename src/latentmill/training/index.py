@@ -15,7 +15,7 @@ from latentmill.core.uris import is_remote
 from latentmill.reading.cache import Cache, origin_of
 from latentmill.reading.disk_cache import DiskCache
 from latentmill.store.records import TEXT_DTYPES, Field
-from latentmill.store.table import slices_of
+from latentmill.store.table import first_step_frames, slices_of
 from latentmill.store.version import Version
 from latentmill.training.series import Series
 from latentmill.training.shard_maps import ShardFile, ShardMaps
@@ -45,7 +45,8 @@ class EpisodeIndex:
 
     def transitions(self) -> np.ndarray:
         """Count each episode's transitions. A last step that was padded with repeated frames does not count."""
-        return (self.column("length") - 1) // self.column("time_stride")
+        later_frames = self.column("length") - first_step_frames(self._parts[0].version.table)
+        return np.maximum(later_frames, 0) // self.column("time_stride")
 
     def is_validation(self, fraction: float) -> np.ndarray:
         """Split by a hash of the source episode's id, so that it and its clips stay in one split as the data grows."""
@@ -80,10 +81,12 @@ class EpisodeIndex:
         rows_per_step, origins = [], []
         for part in self._parts:
             alignment, time_stride = part.version.manifest.alignment, part.version.table["time_stride"][0].as_py()
-            first, second = alignment.steps(time_stride + 1, time_stride).tolist()
+            leading = first_step_frames(part.version.table)
+            first, second = alignment.steps(leading + time_stride, time_stride, leading).tolist()
             rows = alignment.transition(first, second)
             rows_per_step.append({"steps": 1, "frames": len(rows) // alignment.rows_per_frame, "rows": len(rows)}[kind])
-            origins.append(np.full(len(part.table), rows.start * (kind == "rows")))
+            start = {"steps": 0, "frames": first // alignment.rows_per_frame, "rows": rows.start}[kind]
+            origins.append(np.full(len(part.table), start))
         if len(set(rows_per_step)) > 1:
             spans = some(map(str, rows_per_step))
             raise JobError(f"A step spans {spans} rows of `{name}` in these caches. Leave it out of `fields`.")

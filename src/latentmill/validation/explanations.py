@@ -29,8 +29,8 @@ def explain_latents(check: str, facts: LatentFacts) -> str:
     if check == "t_lat_formula":
         return (
             f"has {facts.steps} steps, but {facts.frames} frames at a time stride of {facts.time_stride} make "
-            f"{latent_steps(facts.frames, facts.time_stride)}. Return a row for each frame, or set `time_stride` for "
-            "a video model"
+            f"{latent_steps(facts.frames, facts.time_stride, facts.first_step_frames)}. Return a row for each frame, "
+            "or set `time_stride` for a video model"
         )
     if check == "mu_logvar_alignment":
         partner = "`logvar`" if facts.output == "mu" else "`mu`"

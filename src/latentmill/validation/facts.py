@@ -38,6 +38,7 @@ class LatentFacts(NamedTuple):
     output: str
     frames: int
     time_stride: int
+    first_step_frames: int
     steps: int
     shape: str
     step_values: int  # in one step
@@ -66,6 +67,7 @@ class RecordFacts(NamedTuple):
     id: str
     frames: int
     time_stride: int
+    first_step_frames: int
     fewest_steps: int  # among its latent fields and `steps`
     most_steps: int
     latent_fields: int
@@ -79,7 +81,7 @@ class RecordFacts(NamedTuple):
         latents = [name for name, field in fields.items() if field.role == "latent"]
         missing = sum(name not in slices for name in latents)
         differing = sum(fields.get(name) != stored.field for name, stored in slices.items())
-        lengths = record.length, record.time_stride, min(steps), max(steps)
+        lengths = record.length, record.time_stride, record.first_step_frames, min(steps), max(steps)
         return cls(record.id, *lengths, len(latents), missing, differing)
 
 

@@ -14,9 +14,11 @@ _PARTNERS = {"mu": "logvar", "logvar": "mu"}
 class MeasuredArray:
     """One output of the encoder, for one camera of one episode or clip."""
 
-    def __init__(self, frames: int, time_stride: int, dtype: np.dtype, step_shape: tuple[int, ...]) -> None:
+    def __init__(
+        self, frames: int, time_stride: int, dtype: np.dtype, step_shape: tuple[int, ...], first_step_frames: int = 1
+    ) -> None:
         self.frames, self.time_stride, self.dtype, self.step_shape = frames, time_stride, dtype, step_shape
-        self.steps = 0
+        self.first_step_frames, self.steps = first_step_frames, 0
         self.other_step_shape = self.non_finite = ""
         self.lowest, self.highest = math.inf, -math.inf
 
@@ -27,7 +29,8 @@ class MeasuredArray:
         if math.isfinite(lowest) and math.isfinite(highest):
             self.lowest, self.highest = min(self.lowest, lowest), max(self.highest, highest)
         elif not self.non_finite:
-            self.non_finite = find_non_finite(values, self.steps, latent_steps(self.frames, self.time_stride))
+            all_steps = latent_steps(self.frames, self.time_stride, self.first_step_frames)
+            self.non_finite = find_non_finite(values, self.steps, all_steps)
         self.steps += len(values)
 
     @property
@@ -46,6 +49,7 @@ def latent_facts(
             output=name,
             frames=array.frames,
             time_stride=array.time_stride,
+            first_step_frames=array.first_step_frames,
             steps=array.steps,
             shape=array.shape,
             step_values=math.prod(array.step_shape),

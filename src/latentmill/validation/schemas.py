@@ -9,8 +9,8 @@ import pandera.pandas as pa
 
 
 def expected_steps(table: pd.DataFrame) -> pd.Series:
-    """T_lat = 1 + ceil((T - 1) / s)."""
-    return 1 + (table["frames"] - 1 + table["time_stride"] - 1) // table["time_stride"]
+    """T_lat = 1 + ceil((T - f) / s), where the first step holds f frames. f is 1 except for video backbones."""
+    return 1 + (table["frames"] - table["first_step_frames"] + table["time_stride"] - 1) // table["time_stride"]
 
 
 class Columns(pa.DataFrameModel):

@@ -94,7 +94,9 @@ def _faults(version: Version) -> Iterator[tuple[EpisodeRecord, Slice, str]]:
 
 
 def _latent_facts(key: str, name: str, values: np.ndarray, stored: Slice, record: EpisodeRecord) -> list[LatentFacts]:
-    measured = MeasuredArray(record.length, record.time_stride, values.dtype, values.shape[1:])
+    measured = MeasuredArray(
+        record.length, record.time_stride, values.dtype, values.shape[1:], record.first_step_frames
+    )
     wide = values.astype(np.float32)  # NumPy compares float16 slowly
     measured.add(values, wide.min(initial=np.inf), wide.max(initial=-np.inf))
     return list(latent_facts(key, {name: measured}, stored.field.dtype, stored.field.vocabulary))

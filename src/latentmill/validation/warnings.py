@@ -15,6 +15,7 @@ from latentmill.store.version import by_episode
 def warnings_of(records: Sequence[EpisodeRecord], manifest: Manifest) -> list[str]:
     episodes = [clips[0] for clips in by_episode(records).values()]
     findings = (
+        _not_causal(manifest),
         _frozen_cameras(episodes),
         _duplicates(episodes),
         _constant_actions(manifest),
@@ -29,6 +30,14 @@ def _unread(episodes: list[EpisodeRecord]) -> Iterator[str]:
         for note in record.unread:
             found[note].append(record.episode)
     return (f"{note}. That concerns {count(len(ids), 'episode')}: {some(ids)}." for note, ids in found.items())
+
+
+def _not_causal(manifest: Manifest) -> Iterator[str]:
+    if manifest.recipe.causal is False:
+        yield (
+            "The encoder is not causal: a latent step depends on later frames, which leaks the future into a world "
+            "model that is trained to predict them. For that, use a causal encoder such as Wan's VAE."
+        )
 
 
 def _frozen_cameras(episodes: list[EpisodeRecord]) -> Iterator[str]:

@@ -114,19 +114,20 @@ class _OneStreamBatcher:
 
 @dataclass(frozen=True)
 class VideoBatcher(_OneStreamBatcher):
-    """For a video model. Sends 1 + ks frames first and multiples of s after. The last frame fills the last step."""
+    """For a video model. Sends f + ks frames first and multiples of s after. The last frame fills the last step."""
 
     stride: int
     chunk_frames: int | None  # None for a model that needs the whole video at once
+    first_step_frames: int = 1  # f
 
     def add(self, stream: S, frames: np.ndarray) -> Iterator[Batch[S]]:
         stream.waiting.append(frames)
         stream.received += len(frames)
         if is_complete := stream.received == stream.frames:
-            stream.waiting += [frames[-1:]] * (-(stream.frames - 1) % self.stride)
+            stream.waiting += [frames[-1:]] * ((self.first_step_frames - stream.frames) % self.stride)
         most = min(self.chunk_frames, MOST_BATCH_BYTES // frames[0].nbytes) if self.chunk_frames else 2 * stream.frames
         while stream.waiting:
-            size = max(1, most // self.stride) * self.stride + (not stream.sent)
+            size = max(1, most // self.stride) * self.stride + (0 if stream.sent else self.first_step_frames)
             if not is_complete and stream.received - stream.sent < size:
                 return
             chunks, stream.waiting = _split(stream.waiting, size)

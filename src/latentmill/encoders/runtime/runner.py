@@ -82,7 +82,8 @@ class Runner:
     def _make_batcher(self, batch_size: int | None, pixels: int) -> Batcher:
         encoder = self.encoder
         if encoder.time_stride:
-            return VideoBatcher(encoder.time_stride, encoder.chunk_frames and (batch_size or encoder.chunk_frames))
+            chunk_frames = encoder.chunk_frames and (batch_size or encoder.chunk_frames)
+            return VideoBatcher(encoder.time_stride, chunk_frames, encoder.first_step_frames)
         if encoder.context:
             height, width = encoder.resize.size or (1, 1)
             self.forward.most_frames = batch_size or max(1, pixels // (height * width))

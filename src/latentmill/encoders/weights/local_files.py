@@ -39,6 +39,15 @@ def local_modules(name: str, source: Path, search_path: Sequence[str]) -> dict[s
     return found
 
 
+def with_importers(names: set[str], modules: dict[str, Path]) -> set[str]:
+    """`names`, and those of `modules` that import one of them, directly or not."""
+    found, new = set(names), names
+    while new:
+        new = {name for name in modules.keys() - found if new.intersection(_imports(name, modules[name]))}
+        found |= new
+    return found
+
+
 def hash_modules(modules: dict[str, Path]) -> dict[str, str]:
     """By file name relative to the import path, so that moving the job's folder changes nothing."""
     return {

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from latentmill.core.alignment import clip_spans, latent_steps
+from latentmill.core.alignment import clip_spans
 from latentmill.core.errors import EpisodeError
 from latentmill.encoders.runtime.batching import CameraStream
 from latentmill.pipeline.encoding.latents import LatentField
@@ -115,7 +115,7 @@ class EncodedEpisode:
             self._files.pop().discard()
 
     def _largest_field_bytes(self, outputs: "Mapping[str, Output[np.ndarray]]") -> int:
-        steps = sum(latent_steps(len(span), self.model.runner.encoder.time_stride or 1) for span in self.spans)
+        steps = sum(self.model.runner.encoder.steps_of(len(span)) for span in self.spans)
         return steps * max(output.values.itemsize * math.prod(output.values.shape[1:]) for output in outputs.values())
 
     def _open_file(self, name: str, dtype: np.dtype, shape: tuple[int, ...]) -> StreamedFile:

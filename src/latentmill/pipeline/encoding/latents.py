@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from latentmill.core.alignment import Column, latent_steps
+from latentmill.core.alignment import Column
 from latentmill.core.hashing import Hasher, hash_bytes, raw_bytes
 from latentmill.core.statistics import Moments
 from latentmill.store.records import Field, Slice
@@ -49,7 +49,10 @@ class LatentField:
         self.name = f"{name}.{camera}"
         self.field = Field("latent", stored.dtype.name, stored.shape[1:], camera, grid, encoder.vocabulary)
         self.clips = [
-            _Clip(MeasuredArray(len(span), stride, first.dtype, first.shape[1:]), latent_steps(len(span), stride))
+            _Clip(
+                MeasuredArray(len(span), stride, first.dtype, first.shape[1:], encoder.first_step_frames),
+                encoder.steps_of(len(span)),
+            )
             for span in spans
         ]
         self.moments: Moments | None = None

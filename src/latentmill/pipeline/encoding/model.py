@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from latentmill.core.episode import EpisodeRef, FrameChunk
 from latentmill.core.errors import EpisodeError, JobError, MachineError, ModelError
 from latentmill.core.report import WorkerReport
+from latentmill.core.text import some
 from latentmill.encoders.weights.files import Weights
 from latentmill.pipeline.encoding.clock import Clock
 from latentmill.pipeline.encoding.memory import MemoryBudget
@@ -36,6 +37,7 @@ class DatasetModel:
         self.columns = options_of(plan.job.datasets[name]).columns  # that the encoder reads beside the frames
         self.clock = Clock()
         self.report: WorkerReport | None = None  # once it is calibrated
+        self.causal: bool | None = None  # once a video model is probed
         self._plan, self._device, self._batch_size, self._memory = plan, device, batch_size, memory
         self._failures: int | None = 0  # None once it has succeeded
 
@@ -44,10 +46,10 @@ class DatasetModel:
         job = self._plan.job
         spec = job.datasets[self.name].model_copy(update={"weights": self._plan.datasets[self.name].weights})
         weights = find_weights(spec)
-        if recipe_of(spec, job, weights).hash != self.recipe.hash:
+        if differences := recipe_of(spec, job, weights).differences(self.recipe):
             raise JobError(
                 f"The weights or code of `{self.name}` on {socket.gethostname()} are not those that the run planned "
-                "with. Give every machine the same files, and run again."
+                f"with. They differ in: {some(differences)}. Give every machine the same files, and run again."
             )
         return weights
 
@@ -75,9 +77,23 @@ class DatasetModel:
             to_read = self._plan.datasets[self.name].to_read
             frames = sum(ref.frames or USUAL_FRAMES for ref in self._plan.episodes if ref.id in to_read)
             trials = calibrate(self.runner, lambda: _probe(reader, refs, frames), frames)
+            self.causal = self._probe_causality(reader, refs)
         self.report = WorkerReport(
             device=describe_device(self.runner.device), precision=self.runner.precision, trials=trials
         )
+
+    def _probe_causality(self, reader: Reader, refs: Sequence[EpisodeRef]) -> bool | None:
+        from latentmill.encoders.causality import measure_causal
+
+        encoder = self.runner.encoder
+        if not encoder.time_stride or encoder.chunk_frames:  # a model that streams never sees later frames
+            return None
+        for ref in refs[:PROBE_EPISODES]:
+            with suppress(EpisodeError):  # the later stages will report it
+                frames, yuv = reader.sample(ref, 1, 1)
+                size = (frames.shape[1] * 2 // 3 if yuv else frames.shape[1], frames.shape[2])
+                return measure_causal(encoder, lambda video: self.runner.encode(video, {}), size)
+        return None
 
     def note_outcome(self, episode: str, error: EpisodeError | None) -> None:
         """Stop early if the model fails on everything."""

@@ -26,13 +26,13 @@ def drafts_of(episode: EncodedEpisode, alignment: Alignment) -> list[Draft]:
 
 
 def _encoded(episode: EncodedEpisode, alignment: Alignment) -> list[Draft]:
-    reading, fields = episode.reading, episode.fields
+    reading, fields, encoder = episode.reading, episode.fields, episode.model.runner.encoder
     if clash := {field.name for field in fields} & reading.columns.keys():
         raise EpisodeError(f"`{min(clash)}` is both a column and an output. Set `source.columns`.", "validate")
     streamed = {field.name: field.slices(field.file) for field in fields if field.file}
     drafts = []
     for clip, span in enumerate(episode.spans):
-        draft = _draft(episode, span, episode.model.runner.encoder.time_stride or 1, alignment)
+        draft = _draft(episode, span, encoder.time_stride or 1, encoder.first_step_frames, alignment)
         draft.latents = {field.name: field.piece(clip) for field in fields if not field.file}
         only_outputs = [field.only_output(clip) for field in fields]
         draft.record = replace(
@@ -50,7 +50,7 @@ def _reused(episode: EncodedEpisode, alignment: Alignment) -> list[Draft]:
     """Keep the stored latents, and the stored columns too if they are still the same."""
     drafts = []
     for span, old in zip(episode.spans, episode.reading.reused[episode.model.name], strict=True):
-        draft = _draft(episode, span, old.time_stride, alignment)
+        draft = _draft(episode, span, old.time_stride, old.first_step_frames, alignment)
         latents = dict(old.latents())
         is_same = draft.columns.keys() == old.slices.keys() - latents.keys() and all(
             piece.is_stored_as(old.slices[name]) for name, piece in draft.columns.items()
@@ -61,10 +61,12 @@ def _reused(episode: EncodedEpisode, alignment: Alignment) -> list[Draft]:
     return drafts
 
 
-def _draft(episode: EncodedEpisode, span: range, time_stride: int, alignment: Alignment) -> Draft:
+def _draft(
+    episode: EncodedEpisode, span: range, time_stride: int, first_step_frames: int, alignment: Alignment
+) -> Draft:
     """With the columns, and no latents."""
     reading, is_clip = episode.reading, episode.model.recipe.clip is not None
-    pieces = {"steps": Piece.of(Column(alignment.steps(len(span), time_stride)), "steps")}
+    pieces = {"steps": Piece.of(Column(alignment.steps(len(span), time_stride, first_step_frames)), "steps")}
     for name, column in reading.columns.items():
         pieces[name] = Piece.of(alignment.cut(column, span) if is_clip else column, role_of(name))
     first_frame = span.start * alignment.frame_stride
@@ -74,6 +76,7 @@ def _draft(episode: EncodedEpisode, span: range, time_stride: int, alignment: Al
         first_frame=first_frame,
         length=len(span),
         time_stride=time_stride,
+        first_step_frames=first_step_frames,
         content=reading.contents[episode.model.name],
         task=reading.task,
         split=reading.split,

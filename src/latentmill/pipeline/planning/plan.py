@@ -79,15 +79,16 @@ def _plan_from(heads: dict[str, Entry], job: Job, request: Request, run: str, at
     datasets, settled = {}, []
     for name, spec in job.datasets.items():
         weights = find_weights(spec)
-        recipe = recipe_of(spec, job, weights)
+        current = Version.current(Folder(dataset_uri(job, name)), heads[name])
+        recipe = recipe_of(spec, job, weights).continuing(current.manifest.recipe if current else None)
         plan = datasets[name] = DatasetPlan(
             dataset_uri(job, name), recipe, weights.origin if weights else None, heads[name]
         )
-        current = Version.current(Folder(plan.uri), plan.base)
         plan.base_recipe = current.manifest.recipe.hash if current else None
         if current:
             plan.has_new_schema = current.manifest.lab_schema != lab_schema
-            plan.needs_refresh = plan.has_new_schema or current.manifest.source != absolute(job.source.path)
+            has_moved = current.manifest.source != absolute(job.source.path)
+            plan.needs_refresh = plan.has_new_schema or has_moved or recipe.facts != current.manifest.recipe.facts
         is_plain = not (request.force or request.narrowed or plan.base.needs_healing or plan.needs_refresh)
         if current and is_plain and (plan.base_recipe, current.manifest.listing) == (recipe.hash, listing.hash):
             plan.carries_over = True

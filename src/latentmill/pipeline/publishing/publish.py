@@ -63,7 +63,6 @@ def _new_version(validated: Validated, change: Change, folder: Folder, commit: s
         "commit": commit,
         "created": datetime.now(UTC),
         "release": RELEASE,
-        "recipe": dataset.recipe,
         "alignment": plan.alignment,
         "selection": selection_of(plan.job.source),
         "fields": fields,
@@ -79,7 +78,10 @@ def _refreshed(validated: Validated, change: Change, folder: Folder) -> dict[str
     """The keys that a later manifest of the same version may change too."""
     plan, job = validated.plan, validated.plan.job
     is_complete = not (plan.request.narrowed or validated.report.deferred)
+    recipe = plan.datasets[validated.name].recipe
+    probes = [receipt.causal for receipt in change.gathered.receipts.values() if receipt.causal is not None]
     return {
+        "recipe": recipe.model_copy(update={"causal": all(probes)}) if probes else recipe,
         "stamps": write_stamps(folder, change.contents.stamps),
         "failures": change.contents.sorted_failures,
         "receipts": _used_up_receipts(validated.current, change),
