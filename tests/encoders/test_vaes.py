@@ -8,8 +8,11 @@ import diffusers
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import latentmill
+from latentmill.core.recipe import Recipe
 from latentmill.core.scaling import Scaling
 from latentmill.encoders.models.hub_vae import Wan
 from latentmill.store.version import Version
@@ -78,6 +81,21 @@ def test_scaled_latents_are_what_the_pipeline_feeds_its_denoiser(case, monkeypat
     scaled, expected = scaling.apply(case.stored), as_stored(denoiser_input(case.name, case.vae, pixels)).numpy()
     np.testing.assert_allclose(scaled, expected, rtol=1e-4, atol=5e-5, strict=True)
     np.testing.assert_allclose(scaling.invert(scaled), case.stored, rtol=1e-5, atol=1e-5)
+
+
+@given(rows=st.integers(1, 6), columns=st.integers(1, 6), channels=st.integers(1, 3))
+def test_folded_scaling_equals_pixel_unshuffle_on_an_even_grid_and_refuses_others(rows, columns, channels):
+    random = np.random.default_rng(0)
+    (mean, std), stored = random.uniform(1, 2, (2, 4 * channels, 1, 1)), random.random((2, rows * columns, channels))
+    constants = {"latents_mean": mean.ravel().tolist(), "latents_std": std.ravel().tolist(), "fold": 2}
+    recipe = Recipe.model_construct(scaling={}, full_scaling=constants)
+    if rows % 2 or columns % 2:
+        with pytest.raises(latentmill.Error, match="`resize`"):
+            Scaling.of(recipe, (rows, columns))
+        return
+    folded = (torch.pixel_unshuffle(as_grids(stored, (rows, columns)), 2).numpy() - mean) / std
+    expected = as_stored(torch.pixel_shuffle(torch.from_numpy(folded), 2))
+    np.testing.assert_allclose(Scaling.of(recipe, (rows, columns)).apply(stored), expected, atol=1e-6)
 
 
 @torch.no_grad()

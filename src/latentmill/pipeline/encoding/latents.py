@@ -79,7 +79,8 @@ class LatentField:
             clip.hasher.update(raw_bytes(values))
             self.file.append(values)
         else:
-            clip.kept.append(values)
+            # The original lies among the model's freed activations, and would keep malloc from reusing their memory.
+            clip.kept.append(values.copy())
             self.kept_bytes += values.nbytes
 
     def only_output(self, number: int) -> str | None:
