@@ -19,7 +19,7 @@ from latentmill.encoders.encoder import Encoder
 from latentmill.encoders.runtime import batching, outputs
 from latentmill.encoders.runtime.batching import CameraStream, ContextBatcher, VideoBatcher
 from latentmill.encoders.runtime.executors import CudaExecutor
-from latentmill.encoders.runtime.outputs import Output, moments_of
+from latentmill.encoders.runtime.outputs import moments_of
 from latentmill.encoders.runtime.runner import Runner
 from latentmill.pipeline.encoding import writer
 from latentmill.transforms.resize import Resize
@@ -172,10 +172,8 @@ def test_the_cuda_executor_s_order_of_calls_with_stand_ins_for_streams_and_event
     monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
     monkeypatch.setattr(torch, "empty", lambda size, dtype, pin_memory: note("pin") or empty(size, dtype=dtype))
     frames = draw(5)["frames"]
-    with closing(CudaExecutor(torch.device("cpu"))) as executor:
-        [result] = executor.submit(
-            lambda x: note("model") or [{"x": Output(x, x[0])}], [frames[:2], frames[2:]]
-        ).result()
+    with closing(CudaExecutor(False, torch.device("cpu"))) as executor:
+        [result] = executor.submit(lambda x: note("model") or [{"x": x}], [frames[:2], frames[2:]]).result()
     np.testing.assert_array_equal(result["x"].values, frames)
     assert calls == [
         *(("upload", what) for what in ("pin", "own stream", "record", "wait on the host")),

@@ -1,4 +1,4 @@
-"""Moving a batch to the device, running a function on it there, and bringing the results back."""
+"""Moving a batch to the device, running a function on it there, and bringing back its outputs and their statistics."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from latentmill.core.errors import MachineError, describe
-from latentmill.encoders.runtime.outputs import Results, map_results
+from latentmill.encoders.runtime.outputs import Computed, Results, map_results, with_moments
 
-Compute = Callable[[Tensor], Results[Tensor]]
+Compute = Callable[[Tensor], Computed]
 
 _MOST_CPU_THREADS = 16  # more would only wait for the GIL
 
@@ -29,31 +29,34 @@ class Executor(Protocol):
 class CpuExecutor:
     """A thread for each core. A small batch on each is faster than a large one on all, as it stays in the cache."""
 
-    def __init__(self, in_parallel: bool, may_overwrite: bool) -> None:
+    def __init__(self, grids: bool, in_parallel: bool, may_overwrite: bool) -> None:
         """`may_overwrite` says that nothing else reads the chunks, so a model may get them without a copy."""
         self._all_cores = torch.get_num_threads()
-        self.threads = min(self._all_cores, _MOST_CPU_THREADS) if in_parallel else 1
+        most_threads = min(self._all_cores, _MOST_CPU_THREADS)
+        self.threads = most_threads if in_parallel else 1
         self.cores_each = max(1, self._all_cores // self.threads)
-        self.most_in_flight = 2 * self.threads
-        self._may_overwrite = may_overwrite
-        self._pool = ThreadPoolExecutor(self.threads, "latentmill-compute", initializer=self._start_thread)
+        self.most_in_flight = self.threads + most_threads
+        self._grids, self._may_overwrite = grids, may_overwrite
+        self._computers = _pool("compute", self.threads, self.cores_each)
+        # Statistics take many small operations. Spread over cores, each would wait for one that a decoder is using.
+        self._reducers = _pool("reduce", most_threads, cores_each=1)
 
     def submit(self, compute: Compute, chunks: Sequence[np.ndarray]) -> Future[Results[np.ndarray]]:
-        return self._pool.submit(self._run, compute, chunks)
+        return self._reducers.submit(self._reduce, self._computers.submit(self._compute, compute, chunks))
 
     def close(self) -> None:
-        self._pool.shutdown(wait=False, cancel_futures=True)
+        for pool in (self._computers, self._reducers):
+            pool.shutdown(wait=False, cancel_futures=True)
         torch.set_num_threads(self._all_cores)
 
-    def _start_thread(self) -> None:
-        torch.get_num_threads()  # a thread's first call into torch would otherwise undo the next line
-        torch.set_num_threads(self.cores_each)
-
-    def _run(self, compute: Compute, chunks: Sequence[np.ndarray]) -> Results[np.ndarray]:
+    def _compute(self, compute: Compute, chunks: Sequence[np.ndarray]) -> Computed:
         needs_no_copy = self._may_overwrite and len(chunks) == 1 and chunks[0].flags.writeable
         with torch.inference_mode():
-            results = compute(torch.from_numpy(chunks[0] if needs_no_copy else np.concatenate(chunks)))
-            return map_results(Tensor.numpy, results)
+            return compute(torch.from_numpy(chunks[0] if needs_no_copy else np.concatenate(chunks)))
+
+    def _reduce(self, computed: Future[Computed]) -> Results[np.ndarray]:
+        with torch.inference_mode():
+            return map_results(Tensor.numpy, with_moments(computed.result(), self._grids))
 
 
 class CudaExecutor:
@@ -65,8 +68,8 @@ class CudaExecutor:
 
     most_in_flight = 4
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, grids: bool, device: torch.device) -> None:
+        self._grids, self._device = grids, device
         self._upload_stream, self._download_stream = torch.cuda.Stream(device), torch.cuda.Stream(device)
         self._uploader, self._computer, self._downloader = (
             ThreadPoolExecutor(1, f"latentmill-{name}", initializer=torch.cuda.set_device, initargs=(device,))
@@ -94,7 +97,7 @@ class CudaExecutor:
     def _launch(self, compute: Compute, uploaded: Future[Tensor]) -> tuple[Tensor, Results[Tensor], torch.cuda.Event]:
         frames = uploaded.result()
         with torch.inference_mode():
-            return frames, compute(frames), _record_event()
+            return frames, with_moments(compute(frames), self._grids), _record_event()
 
     def _download(self, launched: Future[tuple[Tensor, Results[Tensor], torch.cuda.Event]]) -> Results[np.ndarray]:
         try:
@@ -106,6 +109,14 @@ class CudaExecutor:
         except RuntimeError as error:  # CUDA reports a kernel's fault at a later call, often this one
             raise MachineError(f"{self._device} failed: {describe(error)}. Check the GPU, and run again.") from error
         return map_results(Tensor.numpy, pinned)
+
+
+def _pool(name: str, threads: int, cores_each: int) -> ThreadPoolExecutor:
+    def start_thread() -> None:
+        torch.get_num_threads()  # a thread's first call into torch would otherwise undo the next line
+        torch.set_num_threads(cores_each)
+
+    return ThreadPoolExecutor(threads, f"latentmill-{name}", initializer=start_thread)
 
 
 def _record_event() -> torch.cuda.Event:

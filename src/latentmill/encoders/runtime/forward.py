@@ -1,4 +1,4 @@
-"""What happens to a batch on the device: colour conversion, resizing, the model, and the statistics of its outputs."""
+"""What happens to a batch on the device: colour conversion, resizing, the model, and the cast to the stored dtype."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +12,7 @@ from latentmill.core.errors import EpisodeError, Error, MachineError, ModelError
 from latentmill.core.precision import Precision
 from latentmill.encoders.encoder import Context, Encoder
 from latentmill.encoders.runtime.batching import Batch, CameraStream
-from latentmill.encoders.runtime.outputs import Output, Results, moments_of
+from latentmill.encoders.runtime.outputs import Computed
 from latentmill.encoders.runtime.precision import computing_in
 from latentmill.transforms.yuv import yuv_to_rgb
 
@@ -25,7 +25,7 @@ class Forward:
         self.most_frames: int | None = None  # in one call of a frame model. Halved when memory runs out
         self._encoder, self._name, self._device = encoder, name, device
 
-    def __call__(self, batch: Batch[Any], precision: Precision, dtype: str, frames: Tensor) -> Results[Tensor]:
+    def __call__(self, batch: Batch[Any], precision: Precision, dtype: str, frames: Tensor) -> Computed:
         """`frames` are the batch's chunks, joined. If the model fails on them, each stream is tried alone."""
         streams, sizes = list(batch.parts), batch.sizes
         if len(streams) > 1:
@@ -33,13 +33,13 @@ class Forward:
                 outputs = self._encode(batch, streams[0], precision, frames)
                 if all(x.shape[:1] == frames.shape[:1] for x in outputs.values()):
                     parts = zip(*(x.split(sizes) for x in outputs.values()), strict=True)
-                    return [self._finish(dict(zip(outputs, part, strict=True)), dtype) for part in parts]
+                    return [_cast(dict(zip(outputs, part, strict=True)), dtype) for part in parts]
             except ModelError:
                 pass
-        results: Results[Tensor] = []
+        results: Computed = []
         for stream, own in zip(streams, frames.split(sizes), strict=True):
             try:
-                results.append(self._finish(self._encode(batch, stream, precision, own), dtype))
+                results.append(_cast(self._encode(batch, stream, precision, own), dtype))
             except EpisodeError as error:
                 error.__cause__ = error.__context__ = None  # tracebacks hold on to the tensors
                 results.append(error.with_traceback(None))
@@ -98,15 +98,6 @@ class Forward:
         with computing_in(precision, self._device):
             return self.exported.get(pixels.shape, self._encoder.model)(pixels, *state)
 
-    def _finish(self, outputs: Tensors, dtype: str) -> dict[str, Output[Tensor]]:
-        """Cast first, so that the statistics are those of the stored values and show an overflow."""
-        finished = {}
-        for name, output in outputs.items():
-            stored_dtype = getattr(torch, dtype) if output.is_floating_point() else output.dtype
-            values = torch.atleast_1d(output).to(stored_dtype).contiguous()
-            finished[name] = Output(values, moments_of(values.flatten(1, 2) if self._encoder.grids else values))
-        return finished
-
     def _classify(self, error: Exception, frames: Tensor) -> Error:
         """The episode is at fault only if the machine and the device still work."""
         what = f"The `{self._name}` encoder"
@@ -122,6 +113,11 @@ class Forward:
         except RuntimeError:
             return MachineError(f"{failure} The device no longer works. Check it, and run again.")
         return ModelError(f"{failure} Check that the model takes these frames.")
+
+
+def _cast(outputs: Tensors, dtype: str) -> Tensors:
+    stored = {name: x.to(getattr(torch, dtype)) if x.is_floating_point() else x for name, x in outputs.items()}
+    return {name: torch.atleast_1d(x).contiguous() for name, x in stored.items()}
 
 
 def _column(stream: CameraStream, name: str, width: int) -> np.ndarray:

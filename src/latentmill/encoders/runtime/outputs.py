@@ -13,7 +13,7 @@ from latentmill.core.errors import EpisodeError
 A = TypeVar("A", Tensor, np.ndarray)
 B = TypeVar("B", Tensor, np.ndarray)
 
-_CPU_BLOCK_VALUES = 2**18  # keeps the float64 copy in the processor's cache
+_CPU_BLOCK_VALUES = 2**17  # keeps the float64 copy in the processor's cache
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,20 @@ class Output(Generic[A]):
 
 # One entry for each camera stream in a batch: its outputs by name, or why the model failed on it.
 Results = list[dict[str, Output[A]] | EpisodeError]
+
+
+# The same before the statistics are taken.
+Computed = list[dict[str, Tensor] | EpisodeError]
+
+
+def with_moments(computed: Computed, grids: bool) -> Results[Tensor]:
+    """With `grids`, outputs are [steps, height, width, ...], and are stored with those two axes as one."""
+    return [
+        own
+        if isinstance(own, EpisodeError)
+        else {name: Output(x, moments_of(x.flatten(1, 2) if grids else x)) for name, x in own.items()}
+        for own in computed
+    ]
 
 
 def map_results(function: Callable[[A], B], results: Results[A]) -> Results[B]:

@@ -26,7 +26,7 @@ from latentmill.encoders.runtime.batching import (
 )
 from latentmill.encoders.runtime.executors import CpuExecutor, CudaExecutor, Executor
 from latentmill.encoders.runtime.forward import Forward
-from latentmill.encoders.runtime.outputs import Results
+from latentmill.encoders.runtime.outputs import Computed, Results
 
 _CORES_PER_GPU = 128  # a GPU's batch is as large as that of so many CPU cores
 
@@ -54,9 +54,10 @@ class Runner:
         self.forward = Forward(encoder, recipe.encoder, device)
         self.executor: Executor
         if device.type == "cuda":
-            self.executor, cores = CudaExecutor(device), _CORES_PER_GPU
+            self.executor, cores = CudaExecutor(encoder.grids, device), _CORES_PER_GPU
         else:
-            self.executor = CpuExecutor(in_parallel and encoder.reentrant and not encoder.time_stride, may_overwrite)
+            in_parallel = in_parallel and encoder.reentrant and not encoder.time_stride
+            self.executor = CpuExecutor(encoder.grids, in_parallel, may_overwrite)
             cores = self.executor.cores_each
         self.batcher = self._make_batcher(batch_size, encoder.batch_pixels * cores)
 
@@ -90,10 +91,10 @@ class Runner:
             return ContextBatcher(encoder.context.steps - 1)
         return FrameBatcher(batch_size, pixels, encoder.resize.size)
 
-    def _compute(self, batch: Batch[Any], precision: Precision, dtype: str, frames: Tensor) -> Results[Tensor]:
+    def _compute(self, batch: Batch[Any], precision: Precision, dtype: str, frames: Tensor) -> Computed:
         started = time.perf_counter()
         results = self.forward(batch, precision, dtype, frames)
-        size = sum(output.values.nbytes for own in results if isinstance(own, dict) for output in own.values())
+        size = sum(output.nbytes for own in results if isinstance(own, dict) for output in own.values())
         if size and isinstance(self.batcher, FrameBatcher) and not self.forward.exported:
             # An export takes one batch size. A GPU has only queued the work by now, so its time says nothing.
             self.batcher.learn(len(frames), size, None if frames.is_cuda else time.perf_counter() - started)
