@@ -166,7 +166,9 @@ def test_jpegs_in_a_folder_for_each_camera(source, out):
     assert (cache.episode_ids, cache.cameras) == (["a"], ["left", "right"])
     np.testing.assert_array_equal(cache[0]["latents.right"][10], Image.open(source / "a/right/10.JPG"))
     (source / "a/right").rename(source / "a/wrist")
-    assert publish(source, out, IDENTITY).cameras == ["left", "wrist"]
+    with pytest.raises(latentmill.Error, match="has the camera `right`, and no episode would now"):
+        publish(source, out, IDENTITY)
+    assert publish(source, out, IDENTITY, cameras=["left", "wrist"]).cameras == ["left", "wrist"]
 
 
 def test_a_stray_plot_beside_the_episodes_is_no_episode(source, out):
@@ -264,7 +266,7 @@ def test_numbered_shards_are_paired_by_number(source, out):
         write_folder(source, {f"{key}_{number}": values for key, values in episode.items()})
     (source / "actions_2.npy").unlink()
     (source / "frames_4.npy").unlink()
-    cache = publish(source, out, checks=LENIENT)
+    cache = publish(source, out, checks=LENIENT, alignment="leaving")  # so that the statistics cover every row
     assert cache.episode_ids[-3:] == ["frames_9", "frames_10", "frames_11"]
     assert_holds(cache, {f"frames_{number}": episode for number, episode in episodes.items() if number not in (2, 4)})
     assert "has no actions_2.npy" in cache.failures[0]["reason"]

@@ -12,11 +12,6 @@ from support.calls import LENIENT, SUMS, assert_statistics, command, job, joined
 from support.data import sums_of
 
 
-@pytest.fixture
-def real(reference):
-    return reference.parent / "real"
-
-
 def test_a_partial_lerobot_set_publishes_what_is_there(real, out):
     source = real / "lerobot_v21_g1_partial"
     with pytest.raises(latentmill.Error, match=r"98 of 100 episodes failed.*episode_000000\.parquet"):
@@ -59,7 +54,7 @@ def test_three_cameras_need_their_rows_per_frame(real, out):
 def test_rlds_without_tensorflow(real, out):
     report = run(job(real / "rlds_bridge_debug", out))
     cache = latentmill.open(report.uri)
-    assert "the split `val`, which has no shard here" in report.warnings[-1]
+    assert any("the split `val`, which has no shard here" in warning for warning in report.warnings)
     assert (cache.episodes["length"].tolist(), len(cache.cameras)) == ([10] * 25, 4)
     assert not joined(cache, "latents.image_3").any()
     assert joined(cache, "is_first").tolist() == ([True] + [False] * 9) * 25

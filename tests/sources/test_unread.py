@@ -14,7 +14,7 @@ from PIL import ExifTags, Image
 import latentmill
 from latentmill.pipeline.planning import listing
 from support import formats
-from support.calls import IDENTITY, NUMBERS, command, counts, job, publish, run
+from support.calls import IDENTITY, LENIENT, NUMBERS, command, counts, job, publish, run
 from support.data import draw, draw_many, write_folder, write_folders, write_hdf5
 from support.formats import WRITERS, counting
 
@@ -128,6 +128,16 @@ def test_arrays_and_files_that_are_not_read_are_named(root, read):
     assert not read(root, cameras="frames", columns=["state"], exclude=["b", "*.bin"]).said.strip()
     shown = command("inspect", root).stdout
     assert all(text in shown for text in ("Not read:\n  depth: It holds pictures", "a/imu.bin"))
+
+
+def test_a_broken_link_fails_its_episode_until_its_target_is_back(root, out, tmp_path):
+    spec = job(formats.episode_files(root, counting(3, 3)), out, NUMBERS, LENIENT)
+    moved = (root / "ep_1.npz").rename(tmp_path / "moved.npz")
+    (root / "ep_1.npz").symlink_to(tmp_path / "target.npz")
+    [failure] = run(spec).failed
+    assert "ep_1.npz is a link to a file that does not exist" in failure["reason"]
+    moved.rename(tmp_path / "target.npz")
+    assert counts(run(spec)) == (1, 1, 0, 0)
 
 
 def test_rlds_features_that_are_not_read_are_named(root, read):

@@ -23,7 +23,7 @@ class EpisodeRef:
     frames: int | None = None  # its length, if the listing knows it
     problem: str | None = None  # why it cannot be read, if the listing knows that
     notes: str = ""  # whatever else `read` needs from the listing. Changing it changes the episode's stamp
-    files_missing: bool = False  # the `problem` is that its frames' files are gone, so `missing: keep` applies
+    files_missing: bool = False  # the `problem` is that files it needs are gone, so `missing: keep` applies
 
 
 @dataclass(frozen=True)

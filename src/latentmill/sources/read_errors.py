@@ -5,7 +5,9 @@ from contextlib import contextmanager
 
 from latentmill.core.episode import EpisodeRef
 from latentmill.core.errors import EpisodeError, JobError, SourceError, describe, raise_if_machine_fault
+from latentmill.core.uris import FileInfo
 from latentmill.storage import storage_of
+from latentmill.storage.disk import BROKEN_LINK
 
 
 @contextmanager
@@ -29,7 +31,10 @@ def changed_episodes(refs: Iterable[EpisodeRef]) -> set[str]:
     """The ids of the episodes with a file that changed or vanished since it was listed."""
     refs = list(refs)
     files = {file for ref in refs for file in ref.files}
-    changed = {
-        file for file in files if (now := storage_of(file.uri).stat(file.uri)) is None or now.stamp != file.stamp
-    }
+    changed = {file for file in files if _has_changed(file)}
     return {ref.id for ref in refs if not changed.isdisjoint(ref.files)}
+
+
+def _has_changed(file: FileInfo) -> bool:
+    now = storage_of(file.uri).stat(file.uri)
+    return file.stamp != (now.stamp if now else BROKEN_LINK)  # a link that is still broken has not changed
