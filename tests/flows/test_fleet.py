@@ -68,6 +68,11 @@ def busy_pools(lab, parent):
     return {child.work_pool_name for child in lab.fleet.children(parent) if lab.fleet.tasks(child)}
 
 
+def task_kinds(lab, parent):
+    tasks = [task for run in (parent, *lab.fleet.children(parent)) for task in lab.fleet.tasks(run)]
+    return {task.name.split()[0] for task in tasks if not task.state.state_details.child_flow_run_id}
+
+
 def replace_episodes(lab, seed):
     for name in lab.episodes:
         lab.episodes[name] = draw(20, seed + int(name))
@@ -116,6 +121,8 @@ def test_a_scheduled_run_publishes_from_both_pools_and_starts_training(lab, out)
     assert parent.auto_scheduled
     assert busy_pools(lab, parent) == {"gpu-a", "gpu-b"}
     assert fleet.artifacts(parent)["progress"].data == 100
+    assert re.search("Encoded on .* by gpu-a #1 on .*, gpu-b #1 on ", summary_of(lab, parent))
+    eventually(lambda: task_kinds(lab, parent) == {"plan", "encode-shard", "validate", "publish", "announce"}, 30)
     assert_holds(cache := latentmill.open(lab.uri), lab.episodes)
     plain = run(lab.job | {"source": {"path": lab.folder / "source"}, "store": out, "datasets": {"pusht": SUMS}})
     np.testing.assert_array_equal(joined(cache, "latents"), joined(latentmill.open(plain.uri), "latents"))

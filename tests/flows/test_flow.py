@@ -1,21 +1,28 @@
 """The flow, on a real Prefect server."""
 
+import pkgutil
 import runpy
 import time
 
+import av
+import numpy as np
 import pytest
 import torch
+import transformers
 from prefect import get_client
 from prefect.client.schemas.filters import FlowRunFilter
 from prefect.testing.utilities import prefect_test_harness
+from prefect.utilities.callables import parameter_schema
 
 import latentmill
 from latentmill.cli.drawing import draw_episodes
 from latentmill.fleet import shards
+from latentmill.fleet.work_queue import Assignment
 from latentmill.flows import encode
+from latentmill.pipeline.encoding import episode
 from support.calls import assert_holds, counts, job, run, save_job
 from support.data import draw_many, write_hdf5
-from support.needs import ROOT
+from support.needs import ROOT, hub_model
 
 
 @pytest.fixture(scope="module")
@@ -47,6 +54,40 @@ def test_the_flow_publishes_what_run_does_with_a_task_for_each_shard(server, tmp
     assert completed_tasks(server, state, 7) == sorted(names)
     assert not latentmill.run(path).datasets["set"].published
     assert counts(encode(path, force=True, episodes=["3"]).datasets["set"]) == (1, 4, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("sample", "source", "videos"),
+    [
+        ("droid_mp4_3cam", {"rows_per_frame": 3}, {f"latents.{n}": f"videos/val/199/{n}.mp4" for n in "012"}),
+        ("lerobot_v21_g1_partial", {"include": ["29", "30"]}, {"latents": "videos/*/*/episode_000029.mp4"}),
+    ],
+)
+def test_robot_video_becomes_dinov2_patches_on_s3(server, real, seaweedfs, monkeypatch, sample, source, videos):
+    name, stride = hub_model("facebook/dinov2-small"), 4 if len(videos) > 1 else 25
+    monkeypatch.setattr(episode, "STREAMED_BYTES", 2**20)  # as at full length
+    dataset = {"encoder": "vit", "weights": name, "output": "patches", "precision": "float32"}
+    spec = job(str(real / sample), seaweedfs.new_prefix(monkeypatch), dataset, frame_stride=stride, **source)
+    stored = latentmill.open(encode(spec).datasets["set"].uri)[0]
+    model = transformers.AutoModel.from_pretrained(name)
+    processor = transformers.AutoImageProcessor.from_pretrained(name, backend="pil")
+    for field, pattern in videos.items():
+        with av.open(next((real / sample).glob(pattern))) as container:
+            frames = [frame.to_image() for frame in container.decode(video=0)][::stride]
+        with torch.no_grad():
+            expected = model(**processor(frames[::4], return_tensors="pt")).last_hidden_state[:, 1:].numpy()
+        assert stored[field].shape == (len(frames), 256, 384)
+        # A few pixels round differently from Pillow's.
+        assert np.linalg.norm(stored[field][::4] - expected) < 0.01 * np.linalg.norm(expected)
+
+
+def test_the_first_release_s_deployments_can_still_start_both_flows():
+    """They hold the entry points, and check each run's parameters against the names that they were made with."""
+    child = parameter_schema(pkgutil.resolve_name("latentmill.flows.encoding.encode_shards").fn)
+    assert child.required == ["ticket", "parent"]
+    assert list(Assignment.model_fields) == ["child", "dataset", "posting", "release"]
+    parent = parameter_schema(pkgutil.resolve_name("latentmill.flows.encoding.encode").fn)
+    assert list(parent.properties) == ["job", "force", "episodes", "limit_episodes", "dry_run", "overrides", "as_name"]
 
 
 def test_a_blocked_publish_is_a_failed_run(server, tmp_path, out):
