@@ -104,6 +104,17 @@ def test_missing_keep_loses_no_episode_to_new_settings(tmp_path, out):
     assert counts(run(spec, force=True)) == (9, 1, 0, 0)
 
 
+@pytest.mark.parametrize("gone", ["frames.npy", "actions.npy", None])
+def test_missing_keep_outlives_data_that_expires_in_parts(source, out, episodes, gone):
+    run(spec := job(source, out, missing="keep"))
+    (source / "ep_0" / gone).unlink() if gone else (source / "ep_0/frames.npy").write_bytes(b"")
+    write_folder(source / "ep_3", new := draw(2))
+    report = run(spec)
+    assert_holds(latentmill.open(report.uri), [*episodes, new])
+    assert not report.failed
+    assert any("ep_0" in warning for warning in report.warnings)
+
+
 @pytest.mark.parametrize("clip", [None, {"frames": 3}])
 def test_the_filler_of_arriving_actions_is_not_in_the_statistics(source, out, episodes, clip):
     cache = publish(source, out, SUMS | {"clip": clip}, alignment="arriving")

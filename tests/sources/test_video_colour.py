@@ -6,6 +6,7 @@ import subprocess
 import numpy as np
 import pytest
 
+import latentmill
 from support.calls import IDENTITY, publish
 from support.needs import lacking
 
@@ -52,3 +53,10 @@ def test_a_clip_cut_without_encoding_shows_what_a_player_does(tmp_path, out, suf
     ffmpeg("-f", "lavfi", "-i", "testsrc=96x64:duration=1", "-pix_fmt", "yuv420p", whole := tmp_path / f"w.{suffix}")
     ffmpeg(*(("-ss", 0.4) if suffix != "avi" else ()), "-i", whole, "-c", "copy", path := tmp_path / f"a.{suffix}")
     assert len(publish(path, out, IDENTITY)[0]["latents"]) == (25 if suffix == "avi" else 15)
+
+
+def test_a_sound_file_with_no_video_that_decodes_is_unsupported_and_not_damaged(tmp_path, out):
+    ffmpeg("-f", "lavfi", "-i", "testsrc=96x64:duration=0.2", "-c:v", "mpeg4", path := tmp_path / "a.avi")
+    path.write_bytes(path.read_bytes().replace(b"FMP4", b"ZZZ9"))
+    with pytest.raises(latentmill.Error, match=r"a\.avi is not supported"):
+        publish(path, out, IDENTITY)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from latentmill.core.alignment import Alignment, latent_steps
-from latentmill.validation.facts import ColumnFacts, LatentFacts, LayoutFacts
+from latentmill.validation.facts import ColumnFacts, LatentFacts, LayoutFacts, is_number
 
 
 def explain_column(check: str, facts: ColumnFacts, values: np.ndarray, frames: int, alignment: Alignment) -> str:
@@ -53,9 +53,5 @@ def explain_layout(check: str, facts: LayoutFacts) -> str:
 
 
 def _first_text(values: np.ndarray) -> str:
-    for place, value in np.ndenumerate(values):
-        try:
-            float(value)
-        except ValueError:
-            return f", such as {value.item()!r:.40} in row {place[0]}"
-    return ""
+    words = ((place, value) for place, value in np.ndenumerate(values) if not is_number(value))
+    return next((f", such as {value.item()!r:.40} in row {place[0]}" for place, value in words), "")

@@ -21,6 +21,7 @@ class ColumnFacts(NamedTuple):
     missing_rows: int
     surplus_rows: int
     non_finite: str  # where the first NaN or infinity is, or empty
+    has_numbers_as_text: bool
 
     @classmethod
     def of(cls, name: str, role: Role, column: Column, fitting_rows: range | None) -> "ColumnFacts":
@@ -30,7 +31,10 @@ class ColumnFacts(NamedTuple):
         fitting = fitting_rows or range(rows, rows + 1)
         non_finite = "" if role == "column" else find_non_finite(values, column.first_row, column.first_row + rows)
         missing, surplus = max(0, fitting[0] - rows), max(0, rows - fitting[-1])
-        return cls(name, role, values.dtype.kind, values.itemsize, values.ndim, missing, surplus, non_finite)
+        is_text = values.dtype.kind in "US"
+        has_numbers = is_text and role != "column" and any(map(is_number, np.unique(values)))
+        item_bytes = 0 if is_text else values.itemsize
+        return cls(name, role, values.dtype.kind, item_bytes, values.ndim, missing, surplus, non_finite, has_numbers)
 
 
 class LatentFacts(NamedTuple):
@@ -97,3 +101,11 @@ def find_non_finite(values: np.ndarray, first_row: int, all_rows: int) -> str:
         return ""
     row = int(np.argmin(is_finite.reshape(len(values), -1).all(1)))
     return f"{'NaN' if np.isnan(values[row]).any() else 'infinity'} in row {first_row + row} of {all_rows}"
+
+
+def is_number(text: str | bytes) -> bool:
+    try:
+        float(text)
+    except ValueError:
+        return False
+    return True

@@ -23,7 +23,9 @@ class Columns(pa.DataFrameModel):
 
     @pa.dataframe_check
     def numeric_actions(cls, table: pd.DataFrame) -> pd.Series:
-        return (table["role"] == "column") | table["kind"].isin(list("biuf"))
+        """An action may be a word, as in MineRL. Numbers among words mean that some cells did not parse."""
+        are_words = (table["role"] == "actions") & ~table["has_numbers_as_text"]
+        return (table["role"] == "column") | table["kind"].isin(list("biuf")) | are_words
 
     @pa.dataframe_check
     def rows_fit_frames(cls, table: pd.DataFrame) -> pd.Series:

@@ -6,6 +6,7 @@ from functools import partial
 
 from latentmill.core.errors import BlockedError
 from latentmill.core.report import DatasetReport, RunReport
+from latentmill.core.text import some
 from latentmill.core.uris import absolute
 from latentmill.pipeline.planning.listing import recorded_settings
 from latentmill.pipeline.planning.plan import DatasetPlan, Plan
@@ -15,6 +16,7 @@ from latentmill.pipeline.publishing.gathering import Gathered, gather, standing_
 from latentmill.storage.base import CONCURRENT_REQUESTS
 from latentmill.store import receipts
 from latentmill.store.folder import Folder
+from latentmill.store.records import Outcome
 from latentmill.store.version import Version
 
 
@@ -46,7 +48,11 @@ def validate(plan: Plan, name: str) -> Validated:
 
     gathered = gather(plan, dataset, report)
     old = Contents.of(current)
-    new = old.updated(dataset, gathered.outcomes)
+    kept = _partly_expired(plan, dataset, current, old, gathered.outcomes)
+    report.warnings += [
+        f"`missing: keep` keeps episode {name} as it was published. {why}" for name, why in kept.items()
+    ]
+    new = old.updated(dataset, (outcome for outcome in gathered.outcomes if outcome.episode not in kept))
     tried = _reject_episodes(plan, dataset, old, new) | {outcome.episode for outcome in gathered.outcomes}
     report.reused = len(new.episodes.keys() - gathered.encoded)
     report.removed = len(old.episodes.keys() - new.stamps.keys())
@@ -66,6 +72,23 @@ def validate(plan: Plan, name: str) -> Validated:
     is_new_version = new.episodes != old.episodes or not dataset.carries_over
     has_changed = is_new_version or new != old or dataset.needs_refresh
     return Validated(plan, name, current, report, Change(new, gathered, is_new_version) if has_changed else None)
+
+
+def _partly_expired(
+    plan: Plan, dataset: DatasetPlan, current: Version | None, old: Contents, outcomes: list[Outcome]
+) -> dict[str, str]:
+    """With `missing: keep`, the published episodes that now fail or lack a field, and why. Files expire one by one."""
+    source = plan.job.source
+    if not (source.missing == "keep" and current and dataset.carries_over) or dataset.base.needs_healing:
+        return {}
+    is_same_job = recorded_settings(source) == current.manifest.source_settings
+    kept = {}
+    for outcome in (outcome for outcome in outcomes if outcome.episode in old.episodes):
+        if outcome.failure:
+            kept[outcome.episode] = outcome.failure["reason"]
+        elif is_same_job and (lost := old.episodes[outcome.episode][0].slices.keys() - outcome.rows[0].slices.keys()):
+            kept[outcome.episode] = f"Its source no longer has {some(sorted(lost))}."
+    return kept
 
 
 def _reject_episodes(plan: Plan, dataset: DatasetPlan, old: Contents, new: Contents) -> set[str]:

@@ -11,7 +11,7 @@ import numpy as np
 from latentmill.core.episode import FrameChunk, Yuv
 from latentmill.core.errors import EpisodeError, describe
 from latentmill.core.uris import FileInfo
-from latentmill.sources.damage import damaged
+from latentmill.sources.damage import damaged, unsupported
 from latentmill.sources.readers.selection import in_chunks, only_wanted
 from latentmill.storage import storage_of
 
@@ -83,7 +83,9 @@ def open_video(info: FileInfo, threads: int = 1) -> Iterator[tuple[Any, Any]]:
             av.open(file, "r", options={"format_whitelist": _CONTAINERS}) as container,
         ):
             if not container.streams.video or (stream := container.streams.video[0]).codec_context is None:
-                raise damaged(info, "it holds no video that FFmpeg can decode")
+                if any(packet.size for packet in container.demux()):
+                    raise unsupported(info.uri, "it holds no video in a codec that FFmpeg can decode")
+                raise damaged(info, "it holds no frames")
             stream.thread_type, stream.thread_count = "AUTO", threads
             yield container, stream
     except av.FFmpegError as error:  # it carries system error numbers, but they are about the data
