@@ -326,7 +326,10 @@ def rlds(root, episodes):
         }
         for name, frames in episode["cameras"].items():
             steps[f"observation/{name}"] = _field(1, b"".join(_field(1, picture(frame)) for frame in frames))
-        entries = (_field(1, _field(1, f"steps/{key}".encode()) + _field(2, value)) for key, value in steps.items())
+        found = {f"steps/{key}": value for key, value in steps.items()}
+        found["episode_metadata/success"] = _field(3, _field(1, varint(index % 2)))
+        found["episode_metadata/file_path"] = _field(1, _field(1, b"raw/%d" % index))
+        entries = (_field(1, _field(1, key.encode()) + _field(2, value)) for key, value in found.items())
         payload = _field(1, b"".join(entries))
         records.append(_framed(struct.pack("<Q", len(payload))) + _framed(payload))
     shards = list(filter(None, [records[:2], records[2:]]))
@@ -345,7 +348,8 @@ def rlds(root, episodes):
         language_instruction={"text": {}},
         observation=group(**dict.fromkeys(episodes[0]["cameras"], image)),
     )
-    write_json(root / "features.json", group(steps={"sequence": {"feature": step}}))
+    metadata = group(success={"tensor": {"shape": {}, "dtype": "bool"}}, file_path={"text": {}})
+    write_json(root / "features.json", group(steps={"sequence": {"feature": step}}, episode_metadata=metadata))
     return root
 
 

@@ -27,6 +27,10 @@ def _as_actions(value: Any) -> Any:
     return [] if str(value).lower() == "none" else as_list(value)
 
 
+def _as_allowed(value: Any) -> Any:
+    return [str(item).lower() if isinstance(item, bool) else item for item in as_list(value)]
+
+
 def _as_seconds(value: Any) -> float:
     if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhd]?)", str(value))):
         raise ValueError("write a duration such as 90s, 10m, 2h or 1d")
@@ -64,6 +68,7 @@ def check_name(name: str) -> str:
 
 Names = Annotated[tuple[str, ...], BeforeValidator(as_list)]
 Text = Annotated[str, Field(min_length=1)]
+Allowed = Annotated[tuple[str, ...], BeforeValidator(_as_allowed), Field(min_length=1)]
 Limit = Annotated[str, AfterValidator(_check_limit)]
 
 
@@ -72,6 +77,7 @@ class SourceSpec(Section):
     format: str = "auto"
     include: Names = ("*",)
     exclude: Names = ()
+    where: dict[Text, Allowed] | None = None
     cameras: Annotated[dict[Text, Text], BeforeValidator(_as_cameras), Field(min_length=1)] | None = None
     actions: Annotated[tuple[str, ...], BeforeValidator(_as_actions)] | None = None
     columns: Names | None = None

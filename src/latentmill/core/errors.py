@@ -33,6 +33,14 @@ class EpisodeError(Error):
         self.stage = stage
 
 
+class LeftOutError(EpisodeError):
+    """`source.where` leaves an episode out. That ends the work on it, and is not recorded as a failure."""
+
+    def __init__(self, missing_keys: list[str]) -> None:
+        super().__init__("Its metadata does not match `source.where`.")
+        self.missing_keys = missing_keys
+
+
 class ModelError(EpisodeError):
     """The model raised an error, or ran out of memory, on one episode."""
 

@@ -16,7 +16,7 @@ from latentmill.reading.disk_cache import DiskCache
 from latentmill.storage.disk import Disk
 from latentmill.store.records import EpisodeRecord, Field, Slice, Statistics
 from latentmill.store.shards import decode, read_slice
-from latentmill.store.table import to_records
+from latentmill.store.table import metadata_of, to_records
 from latentmill.store.version import Version, unless_removed
 
 if TYPE_CHECKING:
@@ -120,8 +120,15 @@ class Cache:
 
     @property
     def episodes(self) -> "pd.DataFrame":
-        """A row for each episode: its `id`, `length` in frames, `task` and `split`, and where a clip came from."""
-        return self._table.select(["id", "length", "task", "split", "episode", "first_frame"]).to_pandas()
+        """A row for each episode: its `id`, `length` in frames, `task` and `split`, and where a clip came from.
+
+        The source's metadata follows, with a column for each key. A key named like one of these is `metadata.<key>`.
+        """
+        import pandas as pd
+
+        own = self._table.select(["id", "length", "task", "split", "episode", "first_frame"]).to_pandas()
+        metadata = pd.DataFrame(metadata_of(self._table), index=own.index)
+        return own.join(metadata.rename(columns={name: f"metadata.{name}" for name in own.columns}))
 
     def encoder(
         self, weights: str | os.PathLike[str] | None = None, device: str | None = None, trust: bool = False

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -94,7 +95,9 @@ def assemble(
     }
     task = content.get("task")
     text = str(task) if isinstance(task, np.ndarray) and task.dtype.kind == "U" and not task.shape else None
-    return selection.episode(cameras, lambda key: arrays.load(checked(key)), text)
+    episode = selection.episode(cameras, lambda key: arrays.load(checked(key)), text)
+    single = [key for key, array in content.items() if not array.shape and array.dtype.kind in "biufUS"]
+    return replace(episode, metadata={key: arrays.load(content[key]) for key in single if key != "task" or not text})
 
 
 def _cameras(content: Mapping[str, Array]) -> list[str]:

@@ -74,6 +74,7 @@ class EpisodeRecord:
     # A sentence for each camera, column or file of the source episode that is not stored.
     unread: list[str] = dataclasses.field(default_factory=list)
     first_step_frames: int = 1  # the frames in the first step. Later steps have `time_stride`
+    metadata: dict[str, Any] = dataclasses.field(default_factory=dict)  # the source episode's, as JSON values
 
     def latents(self) -> Iterator[tuple[str, Slice]]:
         return ((name, piece) for name, piece in self.slices.items() if piece.field.role == "latent")
@@ -118,6 +119,8 @@ class Outcome(Record):
     rows: list[EpisodeRecord] = []
     failure: Failure | None = None
     model_failed: bool = False  # whether the failure is an error that the model raised
+    left_out: bool = False  # by `source.where`. It then has neither rows nor a failure
+    missing_keys: list[str] = []  # the keys of `source.where` that its metadata lacks
 
 
 class Receipt(Record):

@@ -1,6 +1,7 @@
 """A version's two Parquet files: the episode table, and the source stamps by which a run skips unchanged episodes."""
 
 import io
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -36,12 +37,15 @@ _SLICE_MEMBERS = {
     "follows": pa.string(),
 }
 _FIELD_PREFIX = "field:"
+_METADATA = "metadata"  # a JSON object as text, or null. Older tables lack the column
 
 
 def write_table(folder: Folder, records: Sequence[EpisodeRecord], fields: Mapping[str, Field]) -> FileRef:
     columns = {
         name: pa.array([getattr(record, name) for record in records], kind) for name, kind in EPISODE_COLUMNS.items()
     }
+    texts = [json.dumps(record.metadata) if record.metadata else None for record in records]
+    columns[_METADATA] = pa.array(texts, pa.large_string())
     for name in fields:
         slices = (record.slices.get(name) for record in records)
         members = [stored and tuple(getattr(stored, key) for key in _SLICE_MEMBERS) for stored in slices]
@@ -62,7 +66,13 @@ def to_records(table: pa.Table, fields: Mapping[str, Field]) -> list[EpisodeReco
 def _record(cells: dict[str, Any], fields: Mapping[str, Field]) -> EpisodeRecord:
     members = {name: cells[_FIELD_PREFIX + name] for name in fields}
     slices = {name: Slice(fields[name], **stored) for name, stored in members.items() if stored}
-    return EpisodeRecord(**{name: cells[name] for name in EPISODE_COLUMNS if name in cells}, slices=slices)
+    plain = {name: cells[name] for name in EPISODE_COLUMNS if name in cells}
+    return EpisodeRecord(**plain, slices=slices, metadata=json.loads(cells.get(_METADATA) or "{}"))
+
+
+def metadata_of(table: pa.Table) -> list[dict[str, Any]]:
+    texts = table[_METADATA].to_pylist() if _METADATA in table.column_names else [None] * len(table)
+    return [json.loads(text or "{}") for text in texts]
 
 
 def first_step_frames(table: pa.Table) -> int:

@@ -4,14 +4,16 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from latentmill.core.alignment import Column
 from latentmill.core.episode import Camera, Episode, EpisodeRef, FrameChunk, Yuv
-from latentmill.core.errors import EpisodeError
+from latentmill.core.errors import EpisodeError, LeftOutError
 from latentmill.core.hashing import Hasher, hash_bytes, hash_json, raw_bytes
 from latentmill.core.machine import cores
+from latentmill.core.metadata import matches, storable
 from latentmill.pipeline.encoding.background import in_background
 from latentmill.pipeline.encoding.memory import MemoryBudget
 from latentmill.pipeline.encoding.pixel_range import Pixels
@@ -42,6 +44,7 @@ class Reading:
     task: str | None = None
     split: str | None = None
     unread: Mapping[str, str] = field(default_factory=dict)
+    metadata: dict[str, Any] = field(default_factory=dict)
     contents: dict[str, str] = field(default_factory=dict)  # for each dataset, the hash of what its encoder reads
     reused: dict[str, list[EpisodeRecord]] = field(default_factory=dict)  # for the datasets that have its latents
     frozen: set[str] = field(default_factory=set)  # cameras
@@ -104,6 +107,10 @@ class Reader:
             raise EpisodeError(reading.ref.problem)
         with self._opening:
             episode = self._source.read(reading.ref)
+        reading.metadata, unread_metadata = storable(episode.metadata)
+        where = self._plan.job.source.where or {}
+        if reading.datasets and not matches(reading.metadata, where):  # a sample of frames may come from any episode
+            raise LeftOutError([key for key in where if key not in reading.metadata])
         counts = {name: camera.count for name, camera in episode.cameras.items()}
         if len(set(counts.values())) > 1:
             lengths = ", ".join(f"{name} has {count}" for name, count in counts.items())
@@ -113,7 +120,7 @@ class Reader:
             raise EpisodeError("It has no frames. List it under `source.exclude`.")
         reading.frames = self._plan.alignment.encoded_frames(reading.source_frames)
         reading.columns = checked_columns(episode.columns, reading.source_frames, self._plan.alignment)
-        reading.task, reading.split, reading.unread = episode.task, episode.split, episode.unread
+        reading.task, reading.split, reading.unread = episode.task, episode.split, {**episode.unread, **unread_metadata}
         if _has_digests(episode):
             self._set_contents(reading, {name: camera.digest for name, camera in episode.cameras.items()})
         return episode

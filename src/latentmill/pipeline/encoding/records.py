@@ -80,6 +80,7 @@ def _draft(
         content=reading.contents[episode.model.name],
         task=reading.task,
         split=reading.split,
+        metadata=reading.metadata,
         slices={},
         frozen=[],
         black=[],

@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
 from latentmill.core import RELEASE
-from latentmill.core.errors import EpisodeError, ModelError
+from latentmill.core.errors import EpisodeError, LeftOutError, ModelError
 from latentmill.core.machine import spare_threads
 from latentmill.core.report import Failure
 from latentmill.core.statistics import Moments
@@ -152,10 +152,13 @@ class ShardWriter:
 
     def _outcome(self, episode: EncodedEpisode, drafts: list[Draft], changed: set[str]) -> Outcome:
         name, error = episode.reading.ref.id, episode.error
+        stamp = None if name in changed else self._plan.stamps[name]
+        if isinstance(error, LeftOutError):
+            return Outcome(episode=name, stamp=stamp, left_out=True, missing_keys=error.missing_keys)
         frames = sum(draft.record.length for draft in drafts) * len(episode.outputs)
         return Outcome(
             episode=name,
-            stamp=None if name in changed else self._plan.stamps[name],
+            stamp=stamp,
             encoded_frames=frames,
             rows=[draft.record for draft in drafts],
             failure=Failure(episode=name, stage=error.stage, reason=str(error)) if error else None,

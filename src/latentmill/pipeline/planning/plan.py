@@ -11,7 +11,13 @@ from latentmill.core.recipe import Recipe
 from latentmill.core.uris import absolute
 from latentmill.pipeline.planning.jobs import dataset_uri, find_weights, lab_schema_hash, recipe_of
 from latentmill.pipeline.planning.listing import Choice, Listing, selection_of
-from latentmill.pipeline.planning.stamps import failure_stamp, has_failed, is_provisional, provisional_stamp
+from latentmill.pipeline.planning.stamps import (
+    failure_stamp,
+    is_provisional,
+    is_published,
+    left_out_stamp,
+    provisional_stamp,
+)
 from latentmill.store import log, receipts
 from latentmill.store.folder import Folder
 from latentmill.store.records import Entry, Manifest
@@ -130,7 +136,7 @@ def _compare(plan: DatasetPlan, current: Version | None, listing: Listing, reque
             return "forced" if request.force else f"other {', '.join(changes)}" if changes else "damaged"
         if before in (failure_stamp(now), provisional_stamp(now)):
             return "failed before" if request.episodes is not None else None
-        return None if before == now else "its files or the job's source keys changed"
+        return None if before in (now, left_out_stamp(now)) else "its files or the job's source keys changed"
 
     ids = listing.narrowed(request)
     reasons = {episode: why for episode in ids if (why := reason(episode))}
@@ -168,7 +174,7 @@ def _find_absent(plan: DatasetPlan, known: dict[str, str], listing: Listing, dam
         # A file that is still being written is listed under its own name, in place of the episodes inside.
         if episode in listing.episodes or (plan.carries_over and episode.rpartition("/")[0] in listing.too_young):
             continue
-        is_whole = episode not in damaged and not has_failed(stamp)
+        is_whole = episode not in damaged and is_published(stamp)
         is_kept = listing.spec.missing == "keep" and is_whole and is_included(episode)
         (plan.expired if is_kept and plan.carries_over else plan.removed).append(episode)
         if is_kept and not plan.carries_over:

@@ -2,7 +2,7 @@
 
 from latentmill.core import RELEASE
 
-_FAILED, _PROVISIONAL = " failed in ", " misfit"
+_FAILED, _PROVISIONAL, _LEFT_OUT = " failed in ", " misfit", " left out"
 
 
 def failure_stamp(stamp: str) -> str:
@@ -15,9 +15,14 @@ def provisional_stamp(stamp: str) -> str:
     return stamp + _PROVISIONAL
 
 
+def left_out_stamp(stamp: str) -> str:
+    """For an episode that `source.where` leaves out. It is read again when its files or the job's keys change."""
+    return stamp + _LEFT_OUT
+
+
 def is_provisional(stamp: str) -> bool:
     return stamp.endswith(_PROVISIONAL.strip())  # older versions have the word alone
 
 
-def has_failed(stamp: str) -> bool:
-    return _FAILED in stamp or is_provisional(stamp)
+def is_published(stamp: str) -> bool:
+    return not (_FAILED in stamp or is_provisional(stamp) or stamp.endswith(_LEFT_OUT))

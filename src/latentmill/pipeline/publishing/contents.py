@@ -7,7 +7,7 @@ from latentmill.core.errors import EpisodeError
 from latentmill.core.report import Failure
 from latentmill.core.text import natural_key
 from latentmill.pipeline.planning.plan import DatasetPlan
-from latentmill.pipeline.planning.stamps import failure_stamp, provisional_stamp
+from latentmill.pipeline.planning.stamps import failure_stamp, left_out_stamp, provisional_stamp
 from latentmill.store.records import EpisodeRecord, Field, Outcome
 from latentmill.store.version import Version, by_episode
 
@@ -16,7 +16,7 @@ from latentmill.store.version import Version, by_episode
 class Contents:
     episodes: dict[str, list[EpisodeRecord]] = field(default_factory=dict)
     failures: dict[str, Failure] = field(default_factory=dict)
-    stamps: dict[str, str] = field(default_factory=dict)  # of both
+    stamps: dict[str, str] = field(default_factory=dict)  # of both, and of the episodes that `source.where` leaves out
     set_aside: list[EpisodeRecord] = field(default_factory=list, compare=False)  # encoded, and refused by a schema
 
     @classmethod
@@ -47,6 +47,9 @@ class Contents:
             if outcome.stamp is None:
                 continue
             new._forget(outcome.episode)  # so that an episode which now fails does not keep its stale latents
+            if outcome.left_out:
+                new.stamps[outcome.episode] = left_out_stamp(outcome.stamp)
+                continue
             if outcome.failure:
                 new.failures[outcome.episode] = outcome.failure
                 new.stamps[outcome.episode] = (provisional_stamp if outcome.model_failed else failure_stamp)(

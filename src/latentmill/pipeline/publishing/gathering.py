@@ -6,6 +6,7 @@ from latentmill.core.errors import DamageError
 from latentmill.core.report import DatasetReport, WorkerReport
 from latentmill.core.text import some
 from latentmill.pipeline.planning.plan import DatasetPlan, Plan
+from latentmill.pipeline.planning.stamps import is_published
 from latentmill.store import receipts
 from latentmill.store.folder import Folder
 from latentmill.store.records import Outcome, Receipt
@@ -25,7 +26,7 @@ def standing_report(dataset: DatasetPlan, current: Version | None) -> DatasetRep
     if current is None:
         return DatasetReport(dataset.uri, None, deferred=dict(dataset.deferred))
     failed = current.manifest.failures
-    reused = len(current.stamps) - len(failed)
+    reused = sum(map(is_published, current.stamps.values()))
     return DatasetReport(
         current.uri, dataset.base.current, reused=reused, failed=failed, deferred=dict(dataset.deferred)
     )

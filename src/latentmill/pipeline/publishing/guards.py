@@ -12,6 +12,19 @@ from latentmill.store.records import Outcome
 from latentmill.validation.frozen_frames import has_motion
 
 
+def check_where(new: Contents, outcomes: Sequence[Outcome]) -> None:
+    if not (missing := [set(outcome.missing_keys) for outcome in outcomes if outcome.left_out]):
+        return
+    present = (records[0].metadata for records in new.episodes.values())
+    if unknown := set.intersection(*missing).difference(*present):
+        raise BlockedError(
+            f"`source.where` names `{min(unknown)}`, which no episode has in its metadata. Correct the key. "
+            "A trial run without `where` shows the keys in `cache.episodes`"
+        )
+    if not new.episodes:
+        raise BlockedError(f"`source.where` leaves out all {count(len(missing), 'episode')}. Check its values")
+
+
 def check_model_works(old: Contents, outcomes: Sequence[Outcome]) -> None:
     """However few the episodes, a model that failed on all of them is more likely at fault than they are."""
     fresh = [outcome for outcome in outcomes if outcome.model_failed and outcome.episode not in old.failures]

@@ -53,11 +53,12 @@ def validate(plan: Plan, name: str) -> Validated:
         f"`missing: keep` keeps episode {name} as it was published. {why}" for name, why in kept.items()
     ]
     new = old.updated(dataset, (outcome for outcome in gathered.outcomes if outcome.episode not in kept))
-    tried = _reject_episodes(plan, dataset, old, new) | {outcome.episode for outcome in gathered.outcomes}
+    tried = _reject_episodes(plan, dataset, old, new) | {own.episode for own in gathered.outcomes if not own.left_out}
     report.reused = len(new.episodes.keys() - gathered.encoded)
-    report.removed = len(old.episodes.keys() - new.stamps.keys())
+    report.removed = len(old.episodes.keys() - new.episodes.keys() - new.failures.keys())
     report.failed = new.sorted_failures
     try:
+        guards.check_where(new, gathered.outcomes)
         guards.check_model_works(old, gathered.outcomes)
         guards.check_failures(plan.job.checks, old, new, len(tried))
         guards.check_removals(plan.job.checks, dataset, old, new)
@@ -83,7 +84,7 @@ def _partly_expired(
         return {}
     is_same_job = recorded_settings(source) == current.manifest.source_settings
     kept = {}
-    for outcome in (outcome for outcome in outcomes if outcome.episode in old.episodes):
+    for outcome in (own for own in outcomes if own.episode in old.episodes and not own.left_out):
         if outcome.failure:
             kept[outcome.episode] = outcome.failure["reason"]
         elif is_same_job and (lost := old.episodes[outcome.episode][0].slices.keys() - outcome.rows[0].slices.keys()):

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import replace
 from itertools import pairwise
+from typing import Any
 
 from latentmill.config.job import SourceSpec
 from latentmill.core.episode import Episode, EpisodeRef
@@ -26,7 +28,7 @@ class FlatHdf5(Source):
 
     def __init__(self, spec: SourceSpec) -> None:
         super().__init__(spec)
-        self._open: tuple[Hdf5File, Selection] | None = None
+        self._open: tuple[Hdf5File, Selection, dict[str, Any]] | None = None
 
     @staticmethod
     def recognises(tree: Tree) -> bool:
@@ -38,19 +40,20 @@ class FlatHdf5(Source):
         return tree.parts(tree.named(*suffixes.HDF5), self._refs)
 
     def read(self, ref: EpisodeRef) -> Episode:
-        file, selection = self._file(ref.files[0])
+        file, selection, metadata = self._file(ref.files[0])
         offset, length = ref.at
         rows = range(offset, offset + length)
         cameras = {name: file.frames(key, rows) for name, key in selection.cameras.items()}
-        return selection.episode(cameras, lambda key: file.array(key, rows)) if length else Episode(cameras)
+        episode = selection.episode(cameras, lambda key: file.array(key, rows)) if length else Episode(cameras)
+        return replace(episode, metadata=metadata)
 
     def close(self) -> None:
         self._open = None
 
-    def _file(self, info: FileInfo) -> tuple[Hdf5File, Selection]:
+    def _file(self, info: FileInfo) -> tuple[Hdf5File, Selection, dict[str, Any]]:
         if self._open is None or self._open[0].info != info:
             file = Hdf5File(info)
-            self._open = file, self._select(file.contents(), info.uri)
+            self._open = file, self._select(file.contents(), info.uri), file.metadata()
         return self._open
 
     def _select(self, contents: Contents, uri: str) -> Selection:

@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 from latentmill.config.job import SourceSpec
 from latentmill.core.episode import Camera, Episode, EpisodeRef
 from latentmill.core.errors import EpisodeError, SourceError
+from latentmill.core.metadata import storable
 from latentmill.core.text import some
 from latentmill.core.uris import FileInfo
 from latentmill.sources.columns import Defaults, Selection, unsupported_type, usual_actions
@@ -95,7 +96,8 @@ class LeRobot(Source):
                 unread["task"] = f"{posixpath.basename(ref.files[-1].uri)} has no text for its `task_index`."
         cameras = {name: frames(key) for name, key in selection.cameras.items()}
         episode = selection.episode(cameras, column, task, notes["split"])
-        return replace(episode, unread={**episode.unread, **unread})
+        metadata, unread_metadata = notes["metadata"]
+        return replace(episode, unread={**episode.unread, **unread, **unread_metadata}, metadata=metadata)
 
     def close(self) -> None:
         self._open = None
@@ -139,6 +141,7 @@ class LeRobot(Source):
             "fps": meta.fps,
             "task": listed.task,
             "split": listed.split,
+            "metadata": storable(listed.metadata),
         }
         files = tuple(tree.files[path] for path in paths if path in tree.files) or (meta.file,)
         files += (meta.task_file,) if meta.task_file and not listed.task else ()

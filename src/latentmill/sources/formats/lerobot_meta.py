@@ -16,6 +16,8 @@ from latentmill.sources.readers.tables import read_json, read_parquet
 from latentmill.sources.tree import Tree
 
 INFO = "meta/info.json"
+# The keys of an episode's entry that say where it lies. The others are its metadata.
+_BOOKKEEPING = re.compile(r"episode_index|length|tasks|dataset_(from|to)_index|stats|(data|videos|meta|stats)/.*")
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class ListedEpisode:
     split: str | None
     data: str  # the path of its Parquet file, below the source
     videos: dict[str, VideoSpan]  # by camera
+    metadata: dict[str, Any]
 
 
 class Meta:
@@ -90,7 +93,8 @@ class Meta:
         task = tasks if isinstance(tasks, str) else "; ".join(map(str, tasks))
         length = int(row["length"])
         video_spans = {key: VideoSpan(index, length, *place) for key, place in videos.items()}
-        return ListedEpisode(index, length, task or None, split, data, video_spans)
+        metadata = {key: value for key, value in row.items() if not _BOOKKEEPING.fullmatch(key)}
+        return ListedEpisode(index, length, task or None, split, data, video_spans, metadata)
 
     def _check_shared_videos(self) -> None:
         by_file = defaultdict(list)

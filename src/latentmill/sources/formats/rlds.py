@@ -5,7 +5,7 @@ import posixpath
 import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any, BinaryIO
 
@@ -93,7 +93,8 @@ class Rlds(Source):
             texts = (values(key) for key in steps if key.endswith("language_instruction") and not leaves[key].shape)
             task = next((str(text[0]) for text in texts if text.dtype.kind == "U" and len(text)), None)
             cameras = {name: frames(key) for name, key in selection.cameras.items()}
-            return selection.episode(cameras, values, task or None, ref.notes)
+            episode = selection.episode(cameras, values, task or None, ref.notes)
+            return replace(episode, metadata=_metadata(file, found, *ref.files))
 
     def _shards(self, tree: Tree, folder: str, info: FileInfo) -> Iterator[tuple[str, str, int]]:
         """Each shard's path, its split, and the number of episodes that dataset_info.json gives for it."""
@@ -146,6 +147,22 @@ def _step_leaves(described: FileInfo) -> dict[str, _Leaf]:
         if steps is None:
             raise unsupported(described.uri, "it describes no `steps`, so this dataset is not RLDS")
         return dict(_leaves((steps.get("sequence") or steps["dataset"])["feature"], ""))
+
+
+@lru_cache(8)
+def _episode_leaves(described: FileInfo) -> dict[str, _Leaf]:
+    """The features beside `steps` that can be metadata."""
+    with explained(described):
+        leaves = _leaves(read_json(described), "")
+        return {key: leaf for key, leaf in leaves if leaf.kind != "unsupported" and not leaf.is_picture}
+
+
+def _metadata(file: BinaryIO, found: dict[str, Feature], shard: FileInfo, described: FileInfo) -> dict[str, Any]:
+    leaves = {key: leaf for key, leaf in _episode_leaves(described).items() if key in found and found[key].values}
+    return {
+        key.removeprefix("episode_metadata/").replace("/", "."): _values(file, found[key], leaf, shard, key)[0]
+        for key, leaf in leaves.items()
+    }
 
 
 def _leaves(node: dict[str, Any], name: str) -> Iterator[tuple[str, _Leaf]]:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import replace
 
 import h5py
 
@@ -18,6 +19,8 @@ from latentmill.sources.formats.hdf5_layout import layout_of
 from latentmill.sources.readers.hdf5 import Hdf5File
 from latentmill.sources.source import Source
 from latentmill.sources.tree import Tree
+
+_SKIPPED = ("num_samples", "model_file")  # the episode's length, and the simulator's whole scene as XML
 
 
 class Robomimic(Source):
@@ -53,7 +56,8 @@ class Robomimic(Source):
         )
         selection = Selection.of(self.spec, defaults, arrays, f"{file.info.uri}: `{demo}`", EpisodeError)
         cameras = {name: file.frames(f"{demo}/{key}") for name, key in selection.cameras.items()}
-        return selection.episode(cameras, lambda key: file.array(f"{demo}/{key}"), **json.loads(ref.notes))
+        episode = selection.episode(cameras, lambda key: file.array(f"{demo}/{key}"), **json.loads(ref.notes))
+        return replace(episode, metadata={key: own for key, own in file.metadata(demo).items() if key not in _SKIPPED})
 
     def close(self) -> None:
         self._open = None

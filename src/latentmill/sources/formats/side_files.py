@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -31,6 +32,8 @@ _MOST_OPENED = 8  # files that are opened to see whether they hold actions
 class SideData:
     columns: dict[str, Array] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)  # what is not read, and why
+    attributes: dict[str, Any] = field(default_factory=dict)  # of an HDF5 file
+    lists: dict[str, list[Any]] = field(default_factory=dict)  # of a JSON file, as written. Short ones are metadata
 
     def add(self, key: str, read: Callable[[], np.ndarray]) -> None:
         try:
@@ -105,6 +108,8 @@ def read_side_files(files: Sequence[FileInfo], episode: str, spec: SourceSpec) -
             raise EpisodeError(f"{file.uri} holds `{twice[0]}`, and so does another side file. Set `source.side_file`.")
         data.columns |= found.columns
         data.skipped |= found.skipped
+        data.attributes |= found.attributes
+        data.lists |= found.lists
     has_actions = spec.actions is not None or below(data.columns, ACTIONS)
     if refusal and not (has_actions and data.columns.keys() >= {*(spec.actions or ()), *(spec.columns or ())}):
         raise refusal
@@ -120,20 +125,29 @@ def _read(file: FileInfo, name: str, spec: SourceSpec) -> SideData:
     if suffix == ".parquet":
         return _read_table(tables.read_parquet(file), file)
     prefix = name if stem(posixpath.basename(file.uri)) in (*ACTIONS, *REWARDS) else ""
+    document = None
     if suffix in (".json", ".jsonl"):
-        content = arrays.flatten(tables.read_json(file), prefix)
+        content = arrays.flatten(document := tables.read_json(file), prefix)
     elif suffix in suffixes.ARRAYS:
         content = arrays.read_arrays(file, prefix, spec.trust_pickle)
     else:
         raise JobError(f"`source.side_file` must end in one of {', '.join(suffixes.SIDE_FILES)} or .pt.")
     content = {key or name: values for key, values in content.items()}
-    return SideData(minerl.modernised(content) if name == "rendered" else content)
+    return SideData(minerl.modernised(content) if name == "rendered" else content, lists=_lists(document, prefix))
+
+
+def _lists(value: Any, name: str) -> dict[str, list[Any]]:
+    """The lists in nested JSON objects, by their dotted names."""
+    if not isinstance(value, dict):
+        return {name: value} if name and isinstance(value, list) else {}
+    parts = (_lists(item, f"{name}.{key}" if name else key) for key, item in value.items())
+    return {key: items for part in parts for key, items in part.items()}
 
 
 def _read_hdf5(file: FileInfo) -> SideData:
     with closing(hdf5.Hdf5File(file)) as opened:
         found, skipped = opened.contents(depth=3)
-        data = SideData(skipped=skipped)
+        data = SideData(skipped=skipped, attributes=opened.metadata())
         for key, array in found.items():
             if is_image(array.shape):
                 data.skipped[key] = "It holds pictures, and only the videos are read as cameras."

@@ -63,7 +63,8 @@ class Videos(Source):
             *(self.spec.actions or ()),
             *(self.spec.columns or ()),
         }
-        short = {key for key, array in content.items() if array.shape and len(array) < max(frames - 1, 2)} - asked
+        least_rows = max(frames - 1, 2)
+        short = {key for key, array in content.items() if array.shape and len(array) < least_rows} - asked
         skipped = {key: "It has fewer rows than the video has frames." for key in short if _is_numeric(content[key])}
         rows = {key: array for key, array in content.items() if key not in short}
         where = (side_files or ref.files)[0].uri
@@ -71,7 +72,8 @@ class Videos(Source):
         episode = assemble(self.spec, rows, where, openers, skipped=side.skipped | skipped)
         if self.spec.actions is None and "actions" not in map(role_of, episode.columns):
             episode = _without_actions(episode, [key for key, array in rows.items() if _is_numeric(array)], where)
-        return replace(episode, task=side.task)
+        lists = {key: items for key, items in side.lists.items() if len(items) < least_rows and key not in asked}
+        return replace(episode, task=side.task, metadata={**side.attributes, **lists, **episode.metadata})
 
     def _id(self, path: str) -> str:
         """An episode at the top of the source is named after the source."""

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import h5py
 import numpy as np
@@ -70,6 +70,12 @@ class Hdf5File:
             elif isinstance(member, h5py.Group) and len(member):
                 found.skipped[name] = "It is a group, nested deeper than this format reads. Move its arrays up."
         return found
+
+    def metadata(self, group: str = "/") -> dict[str, Any]:
+        """A group's attributes, and its arrays that hold a single value."""
+        singles = {key: array[()] for key, array in self.contents(group).arrays.items() if array.shape == ()}
+        found = {**self.root[group].attrs, **singles}
+        return {key: None if isinstance(value, h5py.Empty) else value for key, value in found.items()}
 
     def frames(self, key: str, rows: range | None = None) -> Camera:
         """A camera from an array of pixels, or from an array with one JPEG or PNG in each row."""
