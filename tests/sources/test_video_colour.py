@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 
+import av
 import numpy as np
 import pytest
 
@@ -60,3 +61,15 @@ def test_a_sound_file_with_no_video_that_decodes_is_unsupported_and_not_damaged(
     path.write_bytes(path.read_bytes().replace(b"FMP4", b"ZZZ9"))
     with pytest.raises(latentmill.Error, match=r"a\.avi is not supported"):
         publish(path, out, IDENTITY)
+
+
+@pytest.mark.parametrize("layout", ["faststart", "frag_keyframe+empty_moov"])
+def test_an_mp4_is_read_whole_or_refused_as_cut(tmp_path, out, layout):
+    options = ("-pix_fmt", "yuv420p", "-g", 5, "-movflags", layout)
+    ffmpeg("-f", "lavfi", "-i", "testsrc=96x64:duration=1", *options, whole := tmp_path / "whole.mp4")
+    assert len(publish(whole, out / "whole", IDENTITY)[0]["latents"]) == 25
+    with av.open(whole) as container:
+        middle_of_a_packet = [packet.pos + packet.size // 2 for packet in container.demux() if packet.size][-3]
+    (cut := tmp_path / "cut.mp4").write_bytes(whole.read_bytes()[:middle_of_a_packet])
+    with pytest.raises(latentmill.Error, match=r"it holds 22 of its 2[345] frames"):
+        publish(cut, out / "cut", IDENTITY)

@@ -87,7 +87,7 @@ def _settings(stream: Any) -> list[Any]:
 def _check_whole(info: FileInfo, container: Any, stream: Any, packets: list[_Packet]) -> None:
     """Detect a truncated file, for which FFmpeg raises no error."""
     found, kind = len(packets), container.format.name
-    announced = len(stream.index_entries) if "mp4" in kind else found
+    announced = _packets_in_index(info, stream, found) if "mp4" in kind else found
     if packets and stream.average_rate and "mp4" not in kind:
         hours, minutes, seconds = map(float, stream.metadata.get("DURATION", "0:0:0").split(":"))
         length = (hours * 60 + minutes) * 60 + seconds or float(stream.frames * stream.time_base)
@@ -95,3 +95,15 @@ def _check_whole(info: FileInfo, container: Any, stream: Any, packets: list[_Pac
         announced = max(found + 1, round(length * stream.average_rate)) if lacking > _LONGEST_LAST_FRAME else found
     if found < announced:
         raise damaged(info, f"it holds {found} of its {announced} frames")
+
+
+def _packets_in_index(info: FileInfo, stream: Any, found: int) -> int:
+    """How many packets an MP4 should have yielded. Its edit list may leave out some that its header counts."""
+    if hasattr(stream, "index_entries"):
+        return len(stream.index_entries)
+    if found == stream.frames:
+        return found
+    # Before PyAV 17 the index is hidden, so count what is lacking from the unedited file.
+    with open_video(info, ignore_editlist="1") as (container, unedited):
+        are_cut = [packet.is_corrupt for packet in container.demux(unedited) if packet.size]
+        return found + max(unedited.frames, len(are_cut)) - are_cut.count(False)

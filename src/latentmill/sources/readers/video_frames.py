@@ -73,14 +73,14 @@ class VideoFrames:
 
 
 @contextmanager
-def open_video(info: FileInfo, threads: int = 1) -> Iterator[tuple[Any, Any]]:
-    """The container and its first video stream."""
+def open_video(info: FileInfo, threads: int = 1, **options: str) -> Iterator[tuple[Any, Any]]:
+    """The container and its first video stream. `options` are for FFmpeg's demuxer."""
     import av
 
     try:
         with (
             storage_of(info.uri).open(info.uri) as file,
-            av.open(file, "r", options={"format_whitelist": _CONTAINERS}) as container,
+            av.open(file, "r", options={"format_whitelist": _CONTAINERS, **options}) as container,
         ):
             if not container.streams.video or (stream := container.streams.video[0]).codec_context is None:
                 if any(packet.size for packet in container.demux()):
