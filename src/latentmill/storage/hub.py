@@ -22,7 +22,7 @@ class Hub:
     def stat(self, uri: str) -> FileInfo | None:
         try:
             with _explained("read", uri):
-                entry = self._fs.info(uri)
+                entry = self._fs.info(uri, expand_info=False)  # by default, older releases also fetch the last commit
         except FileNotFoundError:
             return None
         return _info(uri, entry) if entry["type"] == "file" else None
@@ -33,7 +33,7 @@ class Hub:
             with _explained("list", uri):
                 self._fs.invalidate_cache()
                 root = self._fs.resolve_path(uri).unresolve()
-                entries: Any = self._fs.find(uri, detail=True)
+                entries: Any = self._fs.find(uri, detail=True, expand_info=False)
         except FileNotFoundError:
             return []
         return [_info(uri + name.removeprefix(root), entry) for name, entry in entries.items()]
