@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+CORES = len(os.sched_getaffinity(0))
 TRIVIAL = {"encoder": "python", "factory": "plain_models:trivial", "input": "uint8"}
 
 
@@ -74,7 +75,7 @@ def print_table(*rows: Sequence[object]) -> None:
 
 def machine() -> str:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    return f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else platform.machine()}"
+    return f"{CORES} cores of {model[1] if model else platform.machine()}"
 
 
 class Targets:

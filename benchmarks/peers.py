@@ -1,103 +1,154 @@
-"""LeWM on a flat HDF5 file: latentmill against the usual script, that script tuned, Ray Data, and the hardware's limit.
+"""latentmill against Ray Data, Daft and a tuned script, all on the same runtime, and against the hardware's limit.
+
+`video` is the usual job with a trivial model: three cameras of 640 x 480 H.264 in, and 29 kB for each frame out.
+`lewm` is LeWM on ONNX Runtime, on a flat HDF5 file of 224 x 224 frames.
 
 python benchmarks/peers.py pusht.h5 MODEL_FOLDER --plot docs/images/peers.svg
+python benchmarks/peers.py --only video
 """
 
 import argparse
+import operator
 import os
 import statistics
 import tempfile
 from collections import defaultdict
+from collections.abc import Callable, Mapping
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import h5py
 import hdf5plugin
 import numpy as np
 
-import contenders
+import lewm_contenders
+import video_contenders
 from measure import Targets, in_turn, isolated, machine, print_table, spread, stopwatch
+from robot_video import CAMERAS, write_episodes
 
-USUAL, TUNED, RAY, OURS, LIMIT = "The usual script", "That script, tuned", "Ray Data", "latentmill", "The limit"
+SCRIPT, RAY, DAFT, OURS, LIMIT = "A tuned script", "Ray Data", "Daft", "latentmill", "The limit"
+Rates = dict[str, list[float]]
 
 
-def race(source: Path, weights: Path, device: str, rounds: int, tuning_frames: int) -> dict[str, list[float]]:
+def race(field: Mapping[str, Callable[[], Any]], frames: int, rounds: int, agree: Callable[[Any, Any], bool]) -> Rates:
     """Print the table, and return each contender's steady frames/s."""
-    (batch, workers), _ = isolated(contenders.tune, source, weights, device, tuning_frames)
-    field = {USUAL: (contenders.usual,), TUNED: (contenders.tuned, batch, workers), OURS: (contenders.ours,)}
-    field |= {RAY: (contenders.ray_data, batch)} if find_spec("ray") else {}
     rates, wholes, peaks, expected = defaultdict(list), defaultdict(list), defaultdict(list), None
-    for name in in_turn([*field, LIMIT], rounds):
-        if name == LIMIT:
-            rates[name].append(isolated(contenders.matmul_rate, device)[0] / contenders.FLOPS)
-            continue
+    for name in in_turn(list(field), rounds):
         with stopwatch() as whole:
-            (seconds, latents), peak = isolated(field[name][0], source, weights, device, *field[name][1:])
-        expected = latents.astype(float) if expected is None else expected
-        error = np.sqrt(np.mean((latents - expected) ** 2) / expected.var(0).mean())
-        assert error < 0.03, f"{name} is off by {error:.1%} of the variation between frames"
-        for series, value in ((rates, len(latents) / seconds), (wholes, whole[0]), (peaks, peak)):
+            result, peak = isolated(field[name])
+        if name == LIMIT:
+            rates[name].append(result)
+            continue
+        seconds, outputs = result
+        expected = outputs if expected is None else expected
+        assert agree(outputs, expected), f"The outputs of {name} differ from those of the first contender"
+        for series, value in ((rates, frames / seconds), (wholes, whole[0]), (peaks, peak)):
             series[name].append(value)
-    ours = statistics.median(rates[OURS])
-    rows = [
-        (name, spread(rates[name]), f"{ours / statistics.median(rates[name]):.2f}")
-        + ((spread(wholes[name], 0), "" if name == RAY else f"{max(peaks[name]):,.0f}") if name in field else ("", ""))
-        for name in (USUAL, TUNED, RAY, OURS, LIMIT)
-        if name in rates
-    ]
-    print_table(("Contender", "Steady frames/s", "latentmill over it", "Whole process, s", "Peak MB"), *rows)
-    print(f"\n{len(expected):,} frames. Tuned: batches of {batch}, {workers} loader workers.", flush=True)
+    rows = []
+    for name in field:
+        ratio = statistics.median(rates[OURS]) / statistics.median(rates[name])
+        whole = "" if name == LIMIT else spread(wholes[name], 0)
+        rows.append((name, spread(rates[name]), f"{ratio:.2f}", whole))
+    print_table(("Contender", "Steady frames/s", "latentmill over it", "Whole process, s"), *rows)
+    print(f"\n{frames:,} frames. latentmill's peak memory was {max(peaks[OURS]):,.0f} MB.", flush=True)
+    return dict(rates)
+
+
+def race_video(scratch: Path, episodes: int, frames: int, rounds: int) -> Rates:
+    source = write_episodes(scratch / "robot", episodes, frames)
+    ways = video_contenders.script, video_contenders.ray_data, video_contenders.daft_frame, video_contenders.ours
+    field = {name: partial(way, source) for name, way in zip((SCRIPT, RAY, DAFT, OURS), ways, strict=True)}
+    return race(field, episodes * frames * len(CAMERAS), rounds, operator.eq)
+
+
+def race_lewm(scratch: Path, source: Path, weights: Path, episodes: int, rounds: int) -> Rates:
+    frames = copy_first_episodes(source, copy := scratch / "lewm.h5", episodes)
+    setup = lewm_contenders.Setup(copy, scratch / "graph", frames)
+    loading, _ = isolated(lewm_contenders.export_both, setup, weights)
+    setup, _ = isolated(lewm_contenders.tune, setup)
+    field = {
+        SCRIPT: partial(lewm_contenders.script, setup),
+        RAY: partial(lewm_contenders.ray_data, setup),
+        DAFT: partial(lewm_contenders.daft_frame, setup),
+        OURS: partial(lewm_contenders.ours, copy, weights),
+        LIMIT: lewm_contenders.limit,
+    }
+    rates = race(field, frames, rounds, are_close)
+    print(f"The peers: {setup.workers} workers, batches of {setup.batch}. latentmill's first load: {loading:.0f} s.")
     return rates
 
 
-def first_episodes(source: Path, target: Path, count: int) -> Path:
+def are_close(latents: np.ndarray, expected: np.ndarray) -> bool:
+    """Within 3% of the variation between frames. Rounding to float16 takes a part of that."""
+    expected = expected.astype(float)
+    return np.mean((latents - expected) ** 2) < 0.03**2 * expected.var(0).mean()
+
+
+def copy_first_episodes(source: Path, target: Path, count: int) -> int:
+    """Return their frames."""
     with h5py.File(source) as old, h5py.File(target, "w") as new:
         new["ep_len"], new["ep_offset"] = old["ep_len"][:count], old["ep_offset"][:count]
-        new["action"] = old["action"][: (rows := new["ep_len"][:].sum())]
-        new.create_dataset("pixels", data=old["pixels"][:rows], chunks=old["pixels"].chunks, **hdf5plugin.Blosc())
-    return target
+        new["action"] = old["action"][: (rows := int(new["ep_len"][:].sum()))]
+        chunks = (min(rows, old["pixels"].chunks[0]), *old["pixels"].chunks[1:])
+        new.create_dataset("pixels", data=old["pixels"][:rows], chunks=chunks, **hdf5plugin.Blosc())
+    return rows
 
 
-def plot(rates: dict[str, list[float]], title: str, path: Path) -> None:
+def plot(races: Mapping[str, Rates], path: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
-    names = [name for name in (LIMIT, OURS, RAY, TUNED, USUAL) if name in rates]
-    axes = Figure(figsize=(6.4, 2.2), layout="constrained").subplots()
-    colours = [{OURS: "#3b6fd4", LIMIT: "#dde2e9"}.get(name, "#9aa5b4") for name in names]
-    axes.bar_label(
-        axes.barh(names, [statistics.median(rates[name]) for name in names], color=colours), fmt="{:,.1f}", padding=3
-    )
-    axes.set_xlabel(f"Frames/s: {title}")
-    axes.spines[["top", "right"]].set_visible(False)
+    figure = Figure(figsize=(6.4, 2.1 * len(races)), layout="constrained")
+    for axes, (title, rates) in zip(figure.subplots(len(races), squeeze=False).flat, races.items(), strict=True):
+        names = list(rates)[::-1]
+        colours = [{OURS: "#3b6fd4", LIMIT: "#dde2e9"}.get(name, "#9aa5b4") for name in names]
+        bars = axes.barh(names, [statistics.median(rates[name]) for name in names], color=colours)
+        axes.bar_label(bars, fmt="{:,.1f}", padding=3)
+        axes.set_title(title, loc="left", fontsize="medium")
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.supxlabel(f"Frames/s on {machine()}", fontsize="medium")
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "fixed"}):
-        axes.figure.savefig(path, metadata={"Date": None, "Creator": None})
+        figure.savefig(path, metadata={"Date": None, "Creator": None})
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("source", type=Path, nargs="?", help="the flat HDF5 file, for lewm")
+    parser.add_argument("weights", type=Path, nargs="?", help="the model's folder, for lewm")
+    parser.add_argument("--only", nargs="+", choices=["video", "lewm"], default=["video", "lewm"])
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--lewm-episodes", type=int, default=4)
+    parser.add_argument("--video-episodes", type=int, default=10)
+    parser.add_argument("--video-frames", type=int, default=200, help="in each episode")
+    parser.add_argument("--plot", type=Path)
+    arguments = parser.parse_args()
+    if "lewm" in arguments.only and not arguments.weights:
+        parser.error("lewm needs a source and weights. Give both, or use `--only video`.")
+    if not all(map(find_spec, ("ray", "daft", "onnxruntime"))):
+        parser.error('The peers are not installed. Run `pip install ".[benchmarks]"`.')
+    return arguments
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("source", type=Path)
-    parser.add_argument("weights", type=Path)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--episodes", type=int, default=8)
-    parser.add_argument("--plot", type=Path)
-    arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        os.environ["XDG_CACHE_HOME"] = scratch
-        inputs = (
-            first_episodes(arguments.source, Path(scratch, "a.h5"), arguments.episodes),
-            arguments.weights.resolve(),
-        )
-        print(f"Loading the model for the first time took {isolated(contenders.export_first, *inputs)[0]:.0f} s.")
-        rates = race(*inputs, "cpu", arguments.rounds, tuning_frames=64)
-    if arguments.plot:
-        plot(rates, f"LeWM on {machine()}", arguments.plot)
-    targets = Targets()
-    for name, wanted in {USUAL: 3, TUNED: 1.3, RAY: 1.3, LIMIT: 0.8}.items():
-        if name in rates:
+    arguments, targets, races = parse_arguments(), Targets(), {}
+    with tempfile.TemporaryDirectory() as name:
+        os.environ["XDG_CACHE_HOME"] = name
+        if "video" in arguments.only:
+            rates = race_video(Path(name), arguments.video_episodes, arguments.video_frames, arguments.rounds)
+            races["Three cameras of 640 x 480 H.264, with a trivial model"] = rates
+            ours, peer = statistics.median(rates[OURS]), max(statistics.median(rates[peer]) for peer in (RAY, DAFT))
+            targets.at_least("The usual job, over the better of Ray Data and Daft", ours / peer, 1.5)
+        if "lewm" in arguments.only:
+            inputs = arguments.source, arguments.weights.resolve()
+            rates = race_lewm(Path(name), *inputs, arguments.lewm_episodes, arguments.rounds)
+            races["LeWM on ONNX Runtime"] = rates
             targets.at_least(
-                f"latentmill over: {name}", statistics.median(rates[OURS]) / statistics.median(rates[name]), wanted
+                "LeWM, over the limit", statistics.median(rates[OURS]) / statistics.median(rates[LIMIT]), 0.8
             )
+    if arguments.plot:
+        plot(races, arguments.plot)
     targets.finish()
 
 

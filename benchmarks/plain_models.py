@@ -17,6 +17,26 @@ def trivial(weights: None) -> nn.Module:
     return FewPixels()
 
 
+class Thumbnail(nn.Module):
+    """Costs next to nothing, yet returns as much as a video VAE: 29 kB in float16 for a frame of 640 x 480."""
+
+    def forward(self, frames: Tensor) -> Tensor:
+        return frames[:, ::8, ::8].flatten(1).float()
+
+
+def thumbnail(weights: None) -> nn.Module:
+    return Thumbnail()
+
+
+class Identity(nn.Module):
+    def forward(self, frames: Tensor) -> Tensor:
+        return frames.float()
+
+
+def identity(weights: None) -> nn.Module:
+    return Identity()
+
+
 class Sleeping(FewPixels):
     """A stand-in for a model on a GPU: it takes its time, and no processor."""
 

@@ -1,15 +1,18 @@
 """The usual job's source: episodes of 640 x 480 H.264 from several cameras, as hard to decode as a real robot's."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 
 import av
 import numpy as np
+from av.video.reformatter import VideoReformatter
 
 HEIGHT, WIDTH, FPS = 480, 640, 30
 CAMERAS = ("cam_high", "cam_wrist", "cam_low")
 NOISE = 3.0  # the sensor's standard deviation, in levels of 255
+BATCH = 16  # frames that `decode` yields at once
 _MARGIN = 96  # how far a wrist camera can pan
 
 
@@ -31,16 +34,28 @@ def write_episodes(folder: Path, episodes: int, frames: int, cameras: int = 3) -
     return folder
 
 
-def write_video(path: Path, pictures: Iterator[np.ndarray], **tags: int) -> None:
+def write_video(
+    path: Path, pictures: Iterable[np.ndarray], size: tuple[int, int] = (HEIGHT, WIDTH), **tags: int
+) -> None:
     """Encode YUV 4:2:0 pictures with x264's defaults: CRF 23, B-frames and CABAC. `tags` are set on the codec."""
     with av.open(path, "w") as container:
-        stream = container.add_stream("libx264", rate=FPS, width=WIDTH, height=HEIGHT, pix_fmt="yuv420p")
+        stream = container.add_stream("libx264", rate=FPS, height=size[0], width=size[1], pix_fmt="yuv420p")
         stream.thread_type = "FRAME"  # as the ffmpeg command has it. PyAV's default would cut each frame into slices
         for name, value in tags.items():
             setattr(stream.codec_context, name, value)
         for picture in pictures:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(picture, "yuv420p")))
         container.mux(stream.encode())
+
+
+def decode(video: str | Path) -> Iterator[np.ndarray]:
+    """How the other contenders read a video: RGB uint8 [n, H, W, 3], on one thread, with one converter for all."""
+    converter = VideoReformatter()
+    with av.open(video) as container:
+        container.streams.video[0].thread_count = 1
+        frames = (converter.reformat(frame, format="rgb24", threads=1) for frame in container.decode(video=0))
+        while batch := [frame.to_ndarray() for frame in islice(frames, BATCH)]:
+            yield np.stack(batch)
 
 
 def draw(frames: int, seed: int, pans: bool = False) -> Iterator[np.ndarray]:

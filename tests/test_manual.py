@@ -57,5 +57,5 @@ def test_every_example_runs_and_every_link_leads_somewhere(after_the_demo, tmp_p
 def test_the_gpu_check_passes_at_a_small_size():
     result = subprocess.run([sys.executable, ROOT / "benchmarks/gpu.py"], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert result.stdout.count("| yes |") == 10
-    assert "| latentmill |" in result.stdout
+    assert result.stdout.count("| yes |") == 14  # ten families, and four kinds of colour
+    assert result.stdout.count("| latentmill |") == 2
