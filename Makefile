@@ -6,8 +6,11 @@ unexport PYTHONDONTWRITEBYTECODE
 MODULES := $(shell find src flows tasks -name '*.py' | sort | cksum | cut -d' ' -f1)
 INSTALLED := .venv/installed-$(MODULES)
 WEED := .venv/seaweedfs/bin/weed
+FLOORS ?= .venv-floors
+NOT_CORE := flows report test_manual.py $(addprefix encoders/test_,hub_models.py onnx.py vaes.py)
+NEED_EXTRAS := (match_the_oracle and (transformers or diffusers)) or (test_weights_load_strictly and encoder.layers)
 
-.PHONY: setup demo fleet test test-fast lint seaweedfs constraints
+.PHONY: setup demo fleet test test-fast test-floors lint seaweedfs constraints
 
 setup: $(INSTALLED)
 
@@ -29,6 +32,14 @@ test: setup
 test-fast: setup
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
 
+# The core tests, on the oldest releases that latentmill allows. It leaves out Prefect's flows and the extras.
+test-floors:
+	test -x $(FLOORS)/bin/pip || $(PYTHON) -m venv $(FLOORS)
+	$(FLOORS)/bin/pip install --quiet --no-compile --constraint constraints-floors.txt --editable . \
+		diffusers hypothesis 'moto[server]' psutil pytest pytest-timeout pytest-xdist transformers
+	PATH="$(CURDIR)/$(dir $(WEED)):$$PATH" $(FLOORS)/bin/pytest --numprocesses 2 --dist loadfile \
+		$(addprefix --ignore tests/,$(NOT_CORE)) -k 'not ($(NEED_EXTRAS))'
+
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -43,4 +54,4 @@ $(WEED): | $(INSTALLED)
 
 # Pins what is installed now. torch's build label and its CUDA libraries depend on the machine, so they are left out.
 constraints:
-	$(BIN)/pip freeze --exclude-editable | grep -viE '^(nvidia|triton|cuda|ray=)' | sed 's/+cpu$$//' > constraints.txt
+	$(BIN)/pip freeze --exclude-editable | grep -viE '^(nvidia|triton|cuda|ray=|daft=)' | sed 's/+cpu$$//' > constraints.txt

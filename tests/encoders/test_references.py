@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import latentmill
-from support.calls import job, joined, publish, run
+from support.calls import assert_close, job, joined, publish, run
 from support.checkpoints import EXACT
 
 pytestmark = pytest.mark.slow
@@ -26,7 +26,7 @@ def test_cosmos(reference, out):
     cache = publish(reference / "cosmos/episodes", out, dataset)
     assert cache.episode_ids == ["ep_2", "ep_9", "ep_20", "ep_65", "ep_131"]
     for name, expected in np.load(reference / "cosmos/expected.npz").items():
-        np.testing.assert_allclose(cache[name]["latents"], expected, rtol=0, atol=1e-4, strict=True)
+        assert_close(cache[name]["latents"], expected, rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -38,14 +38,14 @@ def test_navdreams(reference, out, output, weights, key):
     cache = publish(reference / "navdreams/episodes", out, dataset)
     assert cache.episodes["length"].tolist() == [45, 1, 14]
     expected = np.load(reference / "navdreams/expected.npz")[key]
-    np.testing.assert_allclose(joined(cache, "latents"), expected, rtol=0, atol=1e-4, strict=True)
+    assert_close(joined(cache, "latents"), expected, rtol=0, atol=1e-4)
 
 
 def test_gaussian_and_the_figures_of_its_reader(reference, out):
     cache = publish(reference / "vae/train", out, EXACT | {"encoder": "gaussian", "weights": reference / "vae/vae.pt"})
     for name, expected in np.load(reference / "vae/expected.npz").items():
         stacked = np.stack([episode[name] for episode in cache])
-        np.testing.assert_allclose(stacked, expected, rtol=0, atol=1e-4, strict=True)
+        assert_close(stacked, expected, rtol=0, atol=1e-4)
     dataset = latentmill.LatentSequenceDataset(cache.uri, 4, seed=0)
     assert (len(dataset), dataset.n_transitions(), dataset.hit_rate(), dataset.z_dim) == (36, 48, 23 / 48, 16)
     assert dataset.pos_weight() == pytest.approx(1.086957)

@@ -9,7 +9,7 @@ import torch
 import latentmill
 from latentmill.sources.formats.navdreams import NavDreams
 from support import checkpoints
-from support.calls import SUMS, command, job, publish, run
+from support.calls import SUMS, assert_close, command, job, publish, run
 from support.data import draw_many, sums_of, write_folders, write_hdf5
 
 
@@ -100,7 +100,7 @@ def test_gaussian_goes_beside_its_input(tmp_path, out):
     export(run(described := job(root, out, tiny.dataset)).uri, root, "gaussian", "--suffix", " _v2")
     for name in ("mu", "logvar"):
         stacked = np.stack([tiny.expected({"frames": frames})[name] for frames in inputs["frames"]])
-        np.testing.assert_allclose(np.load(root / f"{name}_v2.npy"), stacked, rtol=0, atol=1e-4, strict=True)
+        assert_close(np.load(root / f"{name}_v2.npy"), stacked, rtol=0, atol=1e-4)
     meta = json.loads((root / "latent_meta_v2.json").read_text())
     assert meta | {"note": ""} == {"ckpt": str(tiny.dataset["weights"]), "z_dim": 16, "shape": [4, 13, 16], "note": ""}
     assert not run(described).published

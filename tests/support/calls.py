@@ -49,6 +49,13 @@ def files_below(folder):
     return {path: path.stat().st_ctime_ns for path in folder.rglob("*") if path.is_file()}
 
 
+def assert_close(found, expected, **options):
+    """Also in shape and dtype. NumPy 1's `assert_allclose` has no `strict` for that."""
+    found, expected = np.asarray(found), np.asarray(expected)
+    assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
+    np.testing.assert_allclose(found, expected, **options)
+
+
 def assert_statistics(found, values, quantiles=True):
     values = values.astype(np.float64).reshape(-1, *values.shape[1:][-1:])
     expected = {"mean": np.nanmean, "std": np.nanstd, "min": np.nanmin, "max": np.nanmax}
@@ -59,7 +66,7 @@ def assert_statistics(found, values, quantiles=True):
     assert found["count"] == len(values)
     np.testing.assert_array_equal(found["nan"], np.isnan(values).sum(0))
     for name, function in expected.items():
-        np.testing.assert_allclose(found[name], function(values, 0), rtol=1e-9, atol=1e-9, err_msg=name, strict=True)
+        assert_close(found[name], function(values, 0), rtol=1e-9, atol=1e-9, err_msg=name)
 
 
 def assert_holds(cache, episodes, offset=0):

@@ -87,7 +87,8 @@ def vit(folder, encoder="vit", output="patches"):
 
     model = seeded(transformers.Dinov2Model, transformers.Dinov2Config(image_size=32, patch_size=8, **SMALL))
     model.save_pretrained(folder)
-    transformers.ViTImageProcessorPil(size={"height": 32, "width": 32}).save_pretrained(folder)
+    processor = getattr(transformers, "ViTImageProcessorPil", None) or transformers.ViTImageProcessor  # in version 4
+    processor(size={"height": 32, "width": 32}).save_pretrained(folder)
 
     def forward(pixels, _):
         tokens = model(2 * pixels - 1).last_hidden_state

@@ -9,7 +9,7 @@ import torch
 
 from latentmill import LatentSequenceDataset, episode_arrays, make_seq_loader
 from support import checkpoints
-from support.calls import publish
+from support.calls import assert_close, publish
 
 
 @pytest.fixture(scope="module")
@@ -64,9 +64,7 @@ def test_every_key_of_every_item(root, roots):
         }
         assert list(item) == list(expected)
         for key, values in expected.items():
-            np.testing.assert_allclose(
-                item[key].numpy(), values.astype("i8" if key == "a_idx" else "f4"), atol=2e-4, strict=True
-            )
+            assert_close(item[key].numpy(), values.astype("i8" if key == "a_idx" else "f4"), atol=2e-4)
 
 
 @pytest.mark.slow
