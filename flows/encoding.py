@@ -54,6 +54,8 @@ def encode(
 
             def fan_out(planned: Plan) -> list[str]:
                 children = Children(client, loaded.deploy.pools, overlap.trim)
+                if planned.texts:
+                    return dispatch(planned, children, lambda finished: None)
                 return dispatch(planned, children, display.Progress(planned).show_finished)
 
             if dry_run or as_name:
@@ -111,10 +113,10 @@ def _run_and_hand_over(job: Job, request: Request, fan_out: Callable[[Plan], lis
 
 
 def _encode_here(planned: Plan) -> list[str]:
-    from latentmill.pipeline.encoding.worker import Worker
+    from latentmill.fleet.child import worker_for
     from latentmill.tasks.encode_shard import run_encode_shard
 
-    with closing(Worker(planned)) as worker:
+    with closing(worker_for(planned)) as worker:
         for shard in cut(planned, slots=1):
             run_encode_shard(worker, shard)
     return []

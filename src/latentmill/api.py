@@ -77,6 +77,11 @@ def _encode_here(plan: Plan, device: str | None, batch_size: int | None, progres
     from latentmill.pipeline.encoding.worker import Worker
 
     devices = _devices(device)
+    if plan.texts:
+        from latentmill.pipeline.text.worker import TextWorker
+
+        TextWorker(plan, devices[0] if devices else None).encode()
+        return []
     with closing(Progress(plan, progress)) as bar:
         if len(devices) > 1:
             with closing(Processes(devices, batch_size)) as pools:

@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, Positiv
 from latentmill.core.errors import JobError
 from latentmill.core.precision import Precision
 from latentmill.core.specs import ClipSpec, Direction, PixelSpec, Section, Size, as_list
+from latentmill.core.text_recipe import TextSpec
 
 Key = tuple[str | int, ...]  # the path to a value in a job, such as ("source", "path")
 
@@ -109,6 +110,7 @@ class DatasetSpec(Section):
     fit: Literal["crop", "stretch"] | None = None
     clip: ClipSpec | None = None
     trust_pickle: bool = False
+    text: TextSpec | None = None
 
 
 class Checks(Section):

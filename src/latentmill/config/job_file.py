@@ -105,10 +105,20 @@ class Draft:
         options = self._validate(encoders[spec.encoder], spec.model_extra, at, tuple(DatasetSpec.model_fields))
         update = options.model_dump(mode="json")
         if spec.weights:
-            path = resolve(spec.weights, self.folder)
-            if os.path.exists(path) or not is_hub_id(spec.weights):
-                update["weights"] = path if "://" in path else os.path.abspath(path)
+            update["weights"] = self._weights(spec.weights)
+        if text := spec.text:
+            places = {"weights": self._weights(text.weights)}
+            if text.tokenizer and "/" in text.tokenizer:  # a bare name is a subfolder of the weights
+                places["tokenizer"] = self._weights(text.tokenizer)
+            update["text"] = text.model_copy(update=places)
         return spec.model_copy(update=update)
+
+    def _weights(self, name: str) -> str:
+        """Return an absolute path or URI, or the hub id if no such path exists."""
+        path = resolve(name, self.folder)
+        if is_hub_id(name) and not os.path.exists(path):
+            return name
+        return path if "://" in path else os.path.abspath(path)
 
     def _error(self, key: Key, message: str) -> JobError:
         known = next((key[:size] for size in range(len(key), 0, -1) if key[:size] in self.lines), None)

@@ -38,6 +38,7 @@ class DatasetReport:
     blocked: str | None = None  # why nothing was published
     seconds: dict[str, float] = field(default_factory=dict)  # where the workers' time went, added up
     workers: dict[str, WorkerReport] = field(default_factory=dict)  # those that ran the model, by name
+    texts: int = 0  # distinct tasks that the text encoder encoded in this run, counting the empty one
 
 
 @dataclass

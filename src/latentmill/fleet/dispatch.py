@@ -90,7 +90,7 @@ class _Dispatch:
         if status.state != "finished":
             self._last_fault = status
             self._warnings[f"A child in `{pool}` {_ENDINGS[status.state]}: {status.message}"] = None
-        is_episode_at_fault = queue.is_retry and claimed and status.state == "killed"
+        is_episode_at_fault = queue.is_retry and claimed and status.state == "killed" and not self._plan.texts
         if claimed & queue.done:
             self._wasted[pool] = 0
         elif status.state == "refused":  # the next child would too

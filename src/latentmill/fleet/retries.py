@@ -26,6 +26,8 @@ class RetryTracker:
 
     def next_shards(self, unfinished: list[tuple[Shard, Status | None]]) -> list[Shard]:
         """Takes each unfinished shard with the way its child ended, and returns the shards to run next."""
+        if self._plan.texts:  # the worker itself skips the tasks that have a receipt
+            return [shard for shard, _ in unfinished]
         saved = {name: self._saved(dataset.uri) for name, dataset in self._plan.datasets.items()}
 
         def lacking(ref: EpisodeRef) -> list[DatasetPlan]:

@@ -3,7 +3,7 @@
 from latentmill.core.episode import EpisodeRef
 from latentmill.pipeline.planning.plan import Plan
 
-Shard = list[EpisodeRef]
+Shard = list[EpisodeRef]  # a text round has one shard, which is empty
 
 MOST_FRAMES = 50_000
 MOST_EPISODES = 500
@@ -28,4 +28,6 @@ def cut(plan: Plan, slots: int) -> list[Shard]:
 
 
 def label(shard: Shard) -> str:
+    if not shard:
+        return "text"
     return f"episode {shard[0].id}" if len(shard) == 1 else f"episodes {shard[0].id} to {shard[-1].id}"

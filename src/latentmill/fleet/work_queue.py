@@ -46,7 +46,7 @@ class WorkQueue:
         folder = Folder(next(iter(plan.datasets.values())).uri)
         listed = replace(plan, episodes=[ref for shard in shards for ref in shard])
         contents = _Round(listed, [len(shard) for shard in shards], is_retry=number > 0)
-        path = f"plans/{plan.run}.{plan.attempt}.{number}.json"
+        path = f"plans/{plan.run}.{plan.attempt}.{'text-' if plan.texts else ''}{number}.json"
         return cls(folder, folder.write(path, TypeAdapter(_Round).dump_json(contents)), contents)
 
     @classmethod

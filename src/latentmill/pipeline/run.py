@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from latentmill.config.job import Job, Request
 from latentmill.core.errors import BlockedError, DamageError, Error
@@ -10,6 +10,7 @@ from latentmill.core.report import DatasetReport, RunReport
 from latentmill.pipeline.planning.plan import Plan, make_plan
 from latentmill.pipeline.publishing.gathering import standing_report
 from latentmill.pipeline.publishing.publish import publish
+from latentmill.pipeline.publishing.text import missing_texts
 from latentmill.pipeline.publishing.validate import Validated, validate
 from latentmill.store import log
 from latentmill.store.folder import Folder, unique_name
@@ -22,7 +23,7 @@ MOST_ATTEMPTS = 50
 class Stages:
     """The functions that do each stage. The Prefect flow passes the tasks that wrap these same functions."""
 
-    encode: Callable[[Plan], list[str]]  # returns its warnings
+    encode: Callable[[Plan], list[str]]  # the frames, and then the plan of a text round. Returns its warnings
     plan: Callable[[Job, Request, str, int], Plan] = make_plan
     validate: Callable[[Plan, str], Validated] = validate
     publish: Callable[[Validated], DatasetReport] = publish
@@ -45,6 +46,8 @@ def _carry_out(first: Plan, stages: Stages) -> dict[str, DatasetReport]:
     while True:
         try:
             warnings = stages.encode(plan) if plan.episodes else []
+            if texts := missing_texts(plan):
+                warnings += stages.encode(replace(plan, episodes=[], stamps={}, texts=texts))
             for name in plan.datasets:
                 reports[name] = report = _validate_and_publish(plan, name, stages)
                 report.warnings = list(dict.fromkeys([*report.warnings, *plan.warnings, *warnings]))
@@ -79,4 +82,6 @@ def _preview(plan: Plan, name: str) -> DatasetReport:
     report = standing_report(dataset, Version.current(Folder(dataset.uri), dataset.base))
     report.planned = dataset.to_read | dict.fromkeys(dataset.adopted, "adopted from an unfinished run")
     report.planned |= dict.fromkeys(dataset.removed, "removed")
+    if dataset.text_is_stale:
+        report.planned["(text)"] = "the `text` key changed, or an embedding is damaged"
     return report

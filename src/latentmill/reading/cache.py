@@ -3,21 +3,20 @@
 import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, SupportsIndex, TypeVar
 
 import numpy as np
 
-from latentmill.core.errors import DamageError
 from latentmill.core.report import Failure
 from latentmill.core.text import some
+from latentmill.core.text_recipe import TASK_EMBEDDING
 from latentmill.reading.disk_cache import DiskCache
-from latentmill.storage.disk import Disk
+from latentmill.reading.slices import read_stored
+from latentmill.reading.text import TaskEmbeddings
 from latentmill.store.records import EpisodeRecord, Field, Slice, Statistics
-from latentmill.store.shards import decode, read_slice
 from latentmill.store.table import metadata_of, to_records
-from latentmill.store.version import Version, unless_removed
+from latentmill.store.version import Version
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -69,6 +68,8 @@ class Cache:
         self._mirror = mirror
         self._manifest = version.manifest
         self._table = version.table
+        text = self._manifest.text
+        self._text = TaskEmbeddings(version.folder, self.version, text, mirror) if text else None
 
     @property
     def uri(self) -> str:
@@ -160,8 +161,12 @@ class Cache:
         return episode in self._positions
 
     def __getitem__(self, episode: SupportsIndex | str) -> Mapping[str, np.ndarray]:
-        slices = self._row(episode).slices
-        return self._by_field(slices, lambda name: self._read(slices[name]))
+        record, text = self._row(episode), self._text
+
+        def load(name: str) -> np.ndarray:
+            return text.embedding(record.task) if text and name == TASK_EMBEDDING else self._read(record.slices[name])
+
+        return self._by_field([*record.slices, TASK_EMBEDDING] if text else record.slices, load)
 
     def __repr__(self) -> str:
         return f"<Cache {self.uri}: {len(self):,} episodes, {self._manifest.frames:,} frames>"
@@ -171,13 +176,7 @@ class Cache:
         return {episode: position for position, episode in enumerate(self._table["id"].to_pylist())}
 
     def _read(self, stored: Slice) -> np.ndarray:
-        folder = self._version.folder
-        with unless_removed(folder, self.version):
-            if self._mirror:
-                with suppress(DamageError), self._mirror.holding(folder, stored.file) as path:
-                    return decode(folder, stored, Disk().read(path, stored.offset, stored.size))
-                self._mirror.discard(folder, stored.file)
-            return read_slice(folder, stored)
+        return read_stored(self._version.folder, self.version, self._mirror, stored)
 
     def _row(self, episode: SupportsIndex | str) -> EpisodeRecord:
         if isinstance(episode, str):
@@ -192,9 +191,8 @@ class Cache:
 
     def _by_field(self, names: Iterable[str], load: Callable[[str], T]) -> ByField[T]:
         cameras, fields = self.cameras, self._manifest.fields
-        bare = {
-            name: name.removesuffix(f".{cameras[0]}") for name in names if fields[name].camera and len(cameras) == 1
-        }
+        of_only_camera = (name for name in names if name in fields and fields[name].camera and len(cameras) == 1)
+        bare = {name: name.removesuffix(f".{cameras[0]}") for name in of_only_camera}
         return ByField({name if bare.get(name) in fields else bare.get(name, name): name for name in names}, load)
 
 

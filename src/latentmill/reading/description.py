@@ -6,7 +6,7 @@ import numpy as np
 
 from latentmill.core.text import count, some
 from latentmill.reading.cache import Cache
-from latentmill.store.records import Manifest, Statistics
+from latentmill.store.records import Manifest, Statistics, StoredText
 from latentmill.store.version import Version
 
 
@@ -21,7 +21,13 @@ def facts(manifest: Manifest) -> list[tuple[str, str]]:
         ("weights", f"{manifest.weights} ({recipe.weights[:12]})" if recipe.weights else "none"),
         ("recipe", f"{recipe.hash[:12]}: " + ", ".join(f"{key}={value}" for key, value in settings.items())),
         ("computed in", some(manifest.precisions)),
+        *([("text", _text_fact(manifest.text))] if manifest.text else []),
     ]
+
+
+def _text_fact(text: StoredText) -> str:
+    settings = text.recipe.model_dump(exclude={"revision", "weights", "tokenizer"}) | {"width": text.field.shape[0]}
+    return f"{text.weights} ({text.recipe.weights[:12]}): " + ", ".join(f"{k}={v}" for k, v in settings.items())
 
 
 def field_table(version: Version) -> list[tuple[str, ...]]:

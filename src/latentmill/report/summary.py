@@ -45,6 +45,8 @@ def dataset_summary(dataset: DatasetReport, dry_run: bool) -> Iterator[str]:
         yield f"Published {dataset.uri}: {totals}." if dataset.published else f"{dataset.uri} is up to date: {totals}."
     yield from details(dataset)
     yield from _devices(dataset.workers)
+    if dataset.texts:
+        yield f"  Encoded {count(dataset.texts, 'text')}."
     if dataset.frames:
         yield from _time_spent(dataset.seconds)
 

@@ -75,8 +75,10 @@ def _kept_versions(folder: Folder, head: Entry, keep: int, cutoff: float) -> lis
 def _files_of(folder: Folder, head: Entry, number: int) -> set[str]:
     try:
         version = Version.at(folder, head, number)
-        files = shard_files(version.table)
+        files = shard_files(version.table) | {stored.file for stored in version.embeddings.values()}
     except DamageError as error:
         raise DamageError(f"gc cannot tell which files v{number} needs, and so deleted nothing. {error}") from None
     metadata = {head.versions[number], version.manifest.table.path, version.manifest.stamps.path}
+    if version.manifest.text:
+        metadata.add(version.manifest.text.table.path)
     return metadata | files | set(map(receipts.receipt_of, files))

@@ -9,7 +9,7 @@ from latentmill.core.errors import DamageError
 from latentmill.storage.base import CONCURRENT_REQUESTS
 from latentmill.store import log
 from latentmill.store.folder import Folder, unique_name
-from latentmill.store.records import Entry, EpisodeRecord, Receipt
+from latentmill.store.records import Entry, EpisodeRecord, Receipt, Slice
 
 
 def new_name(run: str, attempt: int, recipe_hash: str) -> str:
@@ -74,10 +74,9 @@ def shard_sizes(folder: Folder) -> dict[str, int]:
     return {path: file.size for path, file in folder.list("shards").items()}
 
 
-def needed_sizes(records: Iterable[EpisodeRecord]) -> dict[str, int]:
-    """The least size that each shard file of these records must have."""
+def needed_sizes(records: Iterable[EpisodeRecord], embeddings: Iterable[Slice] = ()) -> dict[str, int]:
+    """The least size that each shard file of these records and text embeddings must have."""
     ends: dict[str, int] = {}
-    for record in records:
-        for stored in record.slices.values():
-            ends[stored.file] = max(ends.get(stored.file, 0), stored.offset + stored.size)
+    for stored in chain(embeddings, (stored for record in records for stored in record.slices.values())):
+        ends[stored.file] = max(ends.get(stored.file, 0), stored.offset + stored.size)
     return ends

@@ -15,6 +15,7 @@ from latentmill.core.precision import Precision, PrecisionTrial
 from latentmill.core.recipe import Recipe
 from latentmill.core.report import Failure
 from latentmill.core.statistics import Moments
+from latentmill.core.text_recipe import TextRecipe
 
 FORMAT = 1
 TEXT_DTYPES = ("str", "bytes")
@@ -138,11 +139,21 @@ class Receipt(Record):
     worker: str | None = None  # its name and host
     trials: list[PrecisionTrial] = []
     causal: bool | None = None  # what the probe of a video model found
+    embeddings: dict[str, Slice] = {}  # by task. Such a receipt has the text recipe's hash, and no outcomes
 
 
 class FileRef(Record):
     path: str
     checksum: str
+
+
+class StoredText(Record):
+    """A version's text embeddings."""
+
+    recipe: TextRecipe
+    weights: str
+    field: Field
+    table: FileRef
 
 
 class Manifest(Record):
@@ -164,6 +175,7 @@ class Manifest(Record):
     statistics: dict[str, Statistics]
     precisions: list[Precision]  # the arithmetic that workers chose under this recipe
     table: FileRef
+    text: StoredText | None = None
     stamps: FileRef
     failures: list[Failure]
     receipts: list[str]  # those that a publish has used up

@@ -50,7 +50,7 @@ def write_table(folder: Folder, records: Sequence[EpisodeRecord], fields: Mappin
         slices = (record.slices.get(name) for record in records)
         members = [stored and tuple(getattr(stored, key) for key in _SLICE_MEMBERS) for stored in slices]
         columns[_FIELD_PREFIX + name] = pa.array(members, pa.struct(_SLICE_MEMBERS))
-    return _write(folder, "episodes", columns)
+    return write_parquet(folder, "episodes", columns)
 
 
 def read_table(folder: Folder, file: FileRef) -> pa.Table:
@@ -91,7 +91,7 @@ def shard_files(table: pa.Table) -> set[str]:
 
 
 def write_stamps(folder: Folder, stamps: Mapping[str, str]) -> FileRef:
-    return _write(folder, "stamps", {"episode": list(stamps), "stamp": list(stamps.values())})
+    return write_parquet(folder, "stamps", {"episode": list(stamps), "stamp": list(stamps.values())})
 
 
 def read_stamps(folder: Folder, file: FileRef) -> dict[str, str]:
@@ -99,7 +99,7 @@ def read_stamps(folder: Folder, file: FileRef) -> dict[str, str]:
     return dict(zip(table["episode"].to_pylist(), table["stamp"].to_pylist(), strict=True))
 
 
-def _write(folder: Folder, kind: str, columns: dict[str, Any]) -> FileRef:
+def write_parquet(folder: Folder, kind: str, columns: dict[str, Any]) -> FileRef:
     buffer = io.BytesIO()
     pq.write_table(pa.table(columns), buffer, compression="zstd")
     return folder.write(f"tables/{unique_name()}.{kind}.parquet", buffer.getvalue())

@@ -14,8 +14,9 @@ from latentmill.core.text import some
 from latentmill.core.uris import resolve
 from latentmill.store import log
 from latentmill.store.folder import Folder
-from latentmill.store.records import Entry, EpisodeRecord, Manifest
+from latentmill.store.records import Entry, EpisodeRecord, Manifest, Slice
 from latentmill.store.table import read_stamps, read_table, to_records
+from latentmill.store.text import read_text_table
 
 
 @dataclass
@@ -61,6 +62,11 @@ class Version:
     @cached_property
     def stamps(self) -> dict[str, str]:
         return read_stamps(self.folder, self.manifest.stamps)
+
+    @cached_property
+    def embeddings(self) -> dict[str, Slice]:
+        """Where each task's text embedding lies. Empty if the version has no `text`."""
+        return read_text_table(self.folder, self.manifest.text) if self.manifest.text else {}
 
 
 def split_uri(uri: str | os.PathLike[str]) -> tuple[Folder, str | None]:

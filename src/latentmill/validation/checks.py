@@ -16,7 +16,7 @@ from latentmill.core.errors import BlockedError, DamageError, EpisodeError
 from latentmill.store.records import EpisodeRecord, Field
 from latentmill.validation import schemas
 from latentmill.validation.explanations import explain_column, explain_latents, explain_layout
-from latentmill.validation.facts import ColumnFacts, FileFacts, LatentFacts, LayoutFacts, RecordFacts
+from latentmill.validation.facts import ColumnFacts, EmbeddingFacts, FileFacts, LatentFacts, LayoutFacts, RecordFacts
 
 
 class Violation(NamedTuple):
@@ -84,6 +84,16 @@ def check_latents(facts: Sequence[LatentFacts]) -> dict[str, EpisodeError]:
         explanation = f"{row.output}: {explain_latents(violation.check, row)}"
         errors.setdefault(row.episode, violation.as_episode_error(explanation))
     return errors
+
+
+def check_embeddings(facts: Sequence[EmbeddingFacts]) -> dict[str, str]:
+    """The first problem of each task that has one."""
+    problems = {}
+    for index, check, _ in violations(schemas.TextEmbeddings, facts):
+        row = facts[index]
+        found = f"has {row.non_finite}" if check == "finite" else f"is {row.tokens} x {row.width} of {row.dtype}"
+        problems[row.task] = f"{found} (failed check: {check})"
+    return problems
 
 
 def check_layouts(facts: Sequence[LayoutFacts]) -> Iterator[tuple[str, LayoutFacts, EpisodeError]]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from latentmill.core.alignment import Column
 from latentmill.core.episode import Role
+from latentmill.core.text_recipe import TextRecipe
 from latentmill.store.records import EpisodeRecord, Field
 
 
@@ -55,6 +56,23 @@ class LatentFacts(NamedTuple):
     lowest: float
     highest: float
     vocabulary: int  # 0 unless the latents are tokens
+
+
+class EmbeddingFacts(NamedTuple):
+    task: str
+    axes: int
+    tokens: int
+    width: int
+    fewest_tokens: int  # that the recipe allows
+    most_tokens: int
+    dtype: str
+    recipe_dtype: str
+    non_finite: str
+
+    @classmethod
+    def of(cls, task: str, values: np.ndarray, recipe: TextRecipe) -> "EmbeddingFacts":
+        shape = values.ndim, len(values), values.shape[-1], 1 if recipe.masked else recipe.most_rows, recipe.most_rows
+        return cls(task, *shape, values.dtype.name, recipe.dtype, find_non_finite(values, 0, len(values)))
 
 
 class LayoutFacts(NamedTuple):

@@ -64,6 +64,26 @@ class Latents(pa.DataFrameModel):
         return (table["vocabulary"] == 0) | ((table["lowest"] >= 0) & (table["highest"] < table["vocabulary"]))
 
 
+class TextEmbeddings(pa.DataFrameModel):
+    """A row for each task's embedding. Checked before its receipt, and by `latentmill verify`."""
+
+    @pa.dataframe_check
+    def embedding_shape(cls, table: pd.DataFrame) -> pd.Series:
+        return (table["axes"] == 2) & (table["width"] >= 1)
+
+    @pa.dataframe_check
+    def token_count(cls, table: pd.DataFrame) -> pd.Series:
+        return table["tokens"].between(table["fewest_tokens"], table["most_tokens"])
+
+    @pa.dataframe_check
+    def embedding_dtype(cls, table: pd.DataFrame) -> pd.Series:
+        return table["dtype"] == table["recipe_dtype"]
+
+    @pa.dataframe_check
+    def finite(cls, table: pd.DataFrame) -> pd.Series:
+        return table["non_finite"] == ""
+
+
 class Layouts(pa.DataFrameModel):
     """A row for each field of each group of episodes that look alike. A version has one shape and dtype per field."""
 

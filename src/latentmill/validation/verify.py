@@ -20,6 +20,7 @@ from latentmill.store.version import Version, select, split_uri
 from latentmill.validation.checks import check_latents, check_stored_column, check_table
 from latentmill.validation.facts import LatentFacts
 from latentmill.validation.measuring import MeasuredArray, latent_facts
+from latentmill.validation.verify_text import text_faults
 
 
 @dataclass
@@ -41,6 +42,9 @@ def verify(uri: str) -> Verdict:
         check_table(version.records, version.manifest.fields)
         if unstamped := {record.episode for record in version.records} - version.stamps.keys():
             raise folder.damage(version.manifest.stamps.path, f"lacks {count(len(unstamped), 'episode')}")
+        embeddings = version.embeddings
+        if version.manifest.text and not {"", *(record.task or "" for record in version.records)} <= embeddings.keys():
+            raise folder.damage(version.manifest.text.table.path, "lacks a task")
     except (DamageError, BlockedError) as error:
         verdict.problem, places = str(error), {head.versions[number]}
     else:
@@ -48,6 +52,11 @@ def verify(uri: str) -> Verdict:
         for record, stored, problem in sorted(_faults(version), key=lambda fault: natural_key(fault[0].id)):
             verdict.damaged.setdefault(record.id, problem)
             places.add(stored.place)
+        problems = text_faults(version)
+        places |= {embeddings[task].place for task in problems}
+        for name, task in [*((record.id, record.task or "") for record in version.records), ("(empty text)", "")]:
+            if task in problems:
+                verdict.damaged.setdefault(name, problems[task])
     if places:
         select(folder, log.head(folder), f"v{number}")  # files that gc took meanwhile are no damage
         with suppress(MachineError, JobError):  # a reader may have no right to write
@@ -109,6 +118,7 @@ def _log_damage(folder: Folder, head: Entry, places: set[str]) -> None:
             needs_healing |= any(
                 stored.place in places for record in current.records for stored in record.slices.values()
             )
+            needs_healing |= any(stored.place in places for stored in current.embeddings.values())
     if not places <= set(head.damaged):
         note, damaged = f"found {count(len(places), 'damaged part')}", sorted({*head.damaged, *places})
         log.append(folder, head, kind="verify", note=note, damaged=damaged, needs_healing=needs_healing)

@@ -52,7 +52,8 @@ def check_same_settings(deployed: Job, changed: Job) -> None:
     keys = ("path", "cameras", "actions", "alignment", "rows_per_frame")
     reading = [f"source.{key}" for key in keys if getattr(deployed.source, key) != getattr(changed.source, key)]
     for name in deployed.datasets.keys() & changed.datasets.keys() if deployed.store == changed.store else ():
-        if differences := recipe(changed, name).differences(recipe(deployed, name)) + reading:
+        text = ["text"] if deployed.datasets[name].text != changed.datasets[name].text else []
+        if differences := recipe(changed, name).differences(recipe(deployed, name)) + reading + text:
             raise JobError(
                 f"These overrides change {', '.join(differences)}, and would replace {dataset_uri(deployed, name)}. "
                 "Set `as_name` to publish beside it, or change the job file and deploy it again."

@@ -8,7 +8,9 @@ from latentmill.core.alignment import Alignment
 from latentmill.core.episode import EpisodeRef
 from latentmill.core.errors import DamageError, JobError
 from latentmill.core.recipe import Recipe
+from latentmill.core.text_recipe import TextRecipe, TextSpec
 from latentmill.core.uris import absolute
+from latentmill.encoders.weights.text_files import find_text
 from latentmill.pipeline.planning.jobs import dataset_uri, find_weights, lab_schema_hash, recipe_of
 from latentmill.pipeline.planning.listing import Choice, Listing, selection_of
 from latentmill.pipeline.planning.stamps import (
@@ -22,6 +24,12 @@ from latentmill.store import log, receipts
 from latentmill.store.folder import Folder
 from latentmill.store.records import Entry, Manifest
 from latentmill.store.version import Version, by_episode
+
+
+@dataclass
+class TextPlan:
+    recipe: TextRecipe
+    spec: TextSpec  # pinned, so that every worker finds the same files
 
 
 @dataclass
@@ -41,6 +49,8 @@ class DatasetPlan:
     stranded: list[str] = field(default_factory=list)  # likewise, but removed since the settings have changed
     has_new_schema: bool = False  # whether the published episodes have yet to pass `checks.schema`
     needs_refresh: bool = False  # whether the manifest is out of date, even if no episode changes
+    text: TextPlan | None = None
+    text_is_stale: bool = False  # whether the current version's text has another recipe, or may be damaged
 
     @property
     def is_idle(self) -> bool:
@@ -61,6 +71,7 @@ class Plan:
     stamps: dict[str, str]  # of those episodes
     warnings: list[str] = field(default_factory=list)  # about the source
     lab_schema: str | None = None  # the hash of `checks.schema`
+    texts: dict[str, list[str]] = field(default_factory=dict)  # in a text round: each dataset's tasks to encode
 
     def costs(self) -> dict[str, int]:
         """Each episode's share of the work: frames where the listing knows them all, or else bytes of its files."""
@@ -91,10 +102,15 @@ def _plan_from(heads: dict[str, Entry], job: Job, request: Request, run: str, at
             dataset_uri(job, name), recipe, weights.origin if weights else None, heads[name]
         )
         plan.base_recipe = current.manifest.recipe.hash if current else None
+        if spec.text:
+            text = find_text(spec.text, recipe.dtype)
+            plan.text = TextPlan(text.recipe, text.pinned)
         if current:
             plan.has_new_schema = current.manifest.lab_schema != lab_schema
             has_moved = current.manifest.source != absolute(job.source.path)
             plan.needs_refresh = plan.has_new_schema or has_moved or recipe.facts != current.manifest.recipe.facts
+            plan.text_is_stale = _is_text_stale(plan, current.manifest)
+            plan.needs_refresh |= plan.text_is_stale
         is_plain = not (request.force or request.narrowed or plan.base.needs_healing or plan.needs_refresh)
         if current and is_plain and (plan.base_recipe, current.manifest.listing) == (recipe.hash, listing.hash):
             plan.carries_over = True
@@ -114,6 +130,12 @@ def _plan_from(heads: dict[str, Entry], job: Job, request: Request, run: str, at
     needed.sort(key=lambda ref: (file_order[ref.files[0].uri], ref.at))
     stamps = {ref.id: listing.stamps[ref.id] for ref in needed}
     return begin(listing.format, listing.alignment, episodes=needed, stamps=stamps, warnings=listing.warnings)
+
+
+def _is_text_stale(plan: DatasetPlan, manifest: Manifest) -> bool:
+    if plan.text is None or manifest.text is None:
+        return bool(plan.text or manifest.text)
+    return plan.text.recipe != manifest.text.recipe or plan.base.needs_healing
 
 
 def _compare(plan: DatasetPlan, current: Version | None, listing: Listing, request: Request, run: str) -> None:

@@ -40,6 +40,7 @@ def gather(plan: Plan, dataset: DatasetPlan, report: DatasetReport) -> Gathered:
     own = [receipt for receipt in found.values() if receipt.run == plan.run]
     encoded = {outcome.episode for receipt in own for outcome in receipt.outcomes if outcome.encoded_frames}
     report.encoded = len(encoded)
+    report.texts = sum(len(receipt.embeddings) for receipt in own)
     for receipt in own:
         report.frames += sum(outcome.encoded_frames for outcome in receipt.outcomes)
         for stage, seconds in receipt.seconds.items():

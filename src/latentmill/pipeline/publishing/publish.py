@@ -10,6 +10,7 @@ from latentmill.core.text import count
 from latentmill.core.uris import absolute
 from latentmill.pipeline.planning.listing import recorded_settings, selection_of
 from latentmill.pipeline.publishing.statistics import compute_statistics
+from latentmill.pipeline.publishing.text import write_text
 from latentmill.pipeline.publishing.validate import Change, Validated
 from latentmill.store import log, receipts
 from latentmill.store.folder import Folder, encode_record, unique_name
@@ -70,6 +71,7 @@ def _new_version(validated: Validated, change: Change, folder: Folder, commit: s
         "frames": sum(record.length for record in records),
         "statistics": compute_statistics(folder, records, plan.alignment, current),
         "precisions": sorted(precisions),
+        "text": write_text(folder, dataset.text, change.embeddings),
         "table": write_table(folder, records, fields),
     }
 

@@ -13,10 +13,11 @@ from latentmill.pipeline.planning.plan import DatasetPlan, Plan
 from latentmill.pipeline.publishing import guards
 from latentmill.pipeline.publishing.contents import Contents
 from latentmill.pipeline.publishing.gathering import Gathered, gather, standing_report
+from latentmill.pipeline.publishing.text import next_embeddings, text_warnings
 from latentmill.storage.base import CONCURRENT_REQUESTS
 from latentmill.store import receipts
 from latentmill.store.folder import Folder
-from latentmill.store.records import Outcome
+from latentmill.store.records import Outcome, Slice
 from latentmill.store.version import Version
 
 
@@ -24,6 +25,7 @@ from latentmill.store.version import Version
 class Change:
     contents: Contents
     gathered: Gathered
+    embeddings: dict[str, Slice]  # of the text, by task
     is_new_version: bool  # if not, only stamps, failures or warnings have changed
 
 
@@ -63,7 +65,9 @@ def validate(plan: Plan, name: str) -> Validated:
         guards.check_failures(plan.job.checks, old, new, len(tried))
         guards.check_removals(plan.job.checks, dataset, old, new)
         guards.check_not_empty(new, report)
-        _check_whole(dataset, new)
+        embeddings = next_embeddings(plan, name, current, new)
+        _check_whole(dataset, new, embeddings)
+        report.warnings += text_warnings(dataset.text, new)
         guards.check_outputs_vary(old, new)
         if current:
             report.warnings += _compare_sources(plan, current, old, new)
@@ -71,8 +75,10 @@ def validate(plan: Plan, name: str) -> Validated:
         report.blocked = f"{dataset.uri} was not published: {error}."
         raise BlockedError.of(RunReport({name: report}, 0)) from error.__cause__
     is_new_version = new.episodes != old.episodes or not dataset.carries_over
+    is_new_version |= embeddings != (current.embeddings if current else {})
     has_changed = is_new_version or new != old or dataset.needs_refresh
-    return Validated(plan, name, current, report, Change(new, gathered, is_new_version) if has_changed else None)
+    change = Change(new, gathered, embeddings, is_new_version) if has_changed else None
+    return Validated(plan, name, current, report, change)
 
 
 def _partly_expired(
@@ -112,13 +118,13 @@ def _reject_episodes(plan: Plan, dataset: DatasetPlan, old: Contents, new: Conte
     return {record.episode for record in records}
 
 
-def _check_whole(dataset: DatasetPlan, new: Contents) -> None:
+def _check_whole(dataset: DatasetPlan, new: Contents, embeddings: dict[str, Slice]) -> None:
     from latentmill.validation.checks import check_files, check_table
     from latentmill.validation.facts import FileFacts
 
     records = new.records
     check_table(records, new.fields)
-    sizes, needed = receipts.shard_sizes(Folder(dataset.uri)), receipts.needed_sizes(records)
+    sizes, needed = receipts.shard_sizes(Folder(dataset.uri)), receipts.needed_sizes(records, embeddings.values())
     check_files(dataset.uri, [FileFacts(path, sizes.get(path, 0), end) for path, end in needed.items()])
 
 

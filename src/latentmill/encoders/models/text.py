@@ -1,0 +1,88 @@
+"""T5, UMT5 and CLIP text encoders, through transformers. They compute in float32, since T5 overflows float16."""
+
+import html
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import torch
+
+from latentmill.core.errors import JobError
+from latentmill.encoders.models.pretrained import explained, quiet
+from latentmill.encoders.weights.text_files import MODEL_CLASSES, TextFiles
+
+BATCH_TOKENS = 2048
+
+
+class TextEncoder:
+    def __init__(self, files: TextFiles, device: torch.device) -> None:
+        import transformers
+
+        self._recipe, self._device = files.recipe, device
+        with quiet(transformers.logging):
+            with explained(files.tokenizer):
+                folder = files.tokenizer.path.parent
+                self._tokenizer = transformers.AutoTokenizer.from_pretrained(
+                    folder, local_files_only=True, trust_remote_code=False
+                )
+            with explained(files.weights):
+                self._model = _load_model(files).to(device).eval()
+
+    def encode(self, tasks: Iterable[str]) -> Iterator[tuple[str, np.ndarray]]:
+        """Yield each task with its embedding, float32 [tokens, D], in any order."""
+        tokens = {task: self._tokens(task) for task in tasks}
+        # A batch holds texts of one length. It then needs no padding, and no text depends on the others.
+        for length, group in groupby(sorted(tokens, key=lambda task: len(tokens[task])), lambda t: len(tokens[t])):
+            alike, size = list(group), max(1, BATCH_TOKENS // length)
+            for start in range(0, len(alike), size):
+                batch = alike[start : start + size]
+                yield from zip(batch, self._forward([tokens[task] for task in batch]), strict=True)
+
+    def _tokens(self, task: str) -> list[int]:
+        recipe = self._recipe
+        text = task and recipe.template.replace("{task}", task)  # the empty text stays empty
+        ids = self._tokenizer(
+            clean(text) if recipe.clean else text,
+            max_length=recipe.max_length,
+            truncation=True,
+            padding=False if recipe.masked else "max_length",
+        )["input_ids"]
+        if not ids or max(ids) >= self._model.config.vocab_size:
+            raise JobError(f"The tokenizer does not fit the text encoder on the task {task!r}. Check `text.tokenizer`.")
+        return ids
+
+    @torch.inference_mode()
+    def _forward(self, ids: list[list[int]]) -> np.ndarray:
+        output = self._model(input_ids=torch.tensor(ids, device=self._device))
+        values = output.text_embeds[:, None] if self._recipe.output == "projected" else output.last_hidden_state
+        return values.cpu().numpy()
+
+
+def clean(text: str) -> str:
+    """Wan's prompt cleaning: repair the Unicode, unescape HTML twice, and collapse whitespace."""
+    import ftfy
+
+    return " ".join(html.unescape(html.unescape(ftfy.fix_text(text))).split())
+
+
+def _load_model(files: TextFiles) -> Any:
+    import transformers
+
+    weights, folder = files.weights, files.weights.path.parent
+    config = transformers.AutoConfig.from_pretrained(folder, local_files_only=True)
+    name = "CLIPTextModelWithProjection" if files.recipe.output == "projected" else MODEL_CLASSES[config.model_type]
+    if config.model_type == "clip":  # a whole CLIP model states the projection's width outside `text_config`
+        config.text_config.projection_dim = config.projection_dim
+        config = config.text_config
+    model, report = getattr(transformers, name).from_pretrained(
+        folder,
+        config=config,
+        dtype=torch.float32,
+        output_loading_info=True,
+        local_files_only=True,
+        use_safetensors=".safetensors" in weights.path.name,  # the files that the recipe hashed, and no others
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise JobError(f"{weights.path} has no tensor `{missing[0]}`. Check `text.weights` and `text.output`.")
+    return model

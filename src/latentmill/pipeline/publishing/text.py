@@ -1,0 +1,58 @@
+"""The text embeddings of the next version: which are missing once the frames are encoded, and their manifest entry."""
+
+from latentmill.core.errors import BlockedError, DamageError
+from latentmill.core.report import DatasetReport
+from latentmill.core.text import some
+from latentmill.core.text_recipe import TASK_EMBEDDING
+from latentmill.pipeline.planning.plan import Plan, TextPlan
+from latentmill.pipeline.publishing.contents import Contents
+from latentmill.pipeline.publishing.gathering import gather
+from latentmill.pipeline.text.stored import stored_embeddings, tasks_of
+from latentmill.store.folder import Folder
+from latentmill.store.records import Slice, StoredText
+from latentmill.store.text import write_text_table
+from latentmill.store.version import Version
+
+
+def missing_texts(plan: Plan) -> dict[str, list[str]]:
+    """The tasks that have no embedding yet, by dataset. Only the frames' receipts tell which tasks there are."""
+    missing = {}
+    for name, dataset in plan.datasets.items():
+        if dataset.text is None or (dataset.is_idle and dataset.base_recipe and not plan.attempt):
+            continue
+        current = Version.current(Folder(dataset.uri), dataset.base)
+        outcomes = gather(plan, dataset, DatasetReport(dataset.uri, None)).outcomes
+        if records := Contents.of(current).updated(dataset, outcomes).records:
+            tasks = tasks_of(records)
+            stored = stored_embeddings(plan, name, tasks, current)
+            missing[name] = [task for task in tasks if task not in stored]
+    return {name: tasks for name, tasks in missing.items() if tasks}
+
+
+def next_embeddings(plan: Plan, name: str, current: Version | None, new: Contents) -> dict[str, Slice]:
+    """An embedding for every task of the next version. Empty if the dataset has no `text`."""
+    dataset = plan.datasets[name]
+    if dataset.text is None:
+        return {}
+    if TASK_EMBEDDING in new.fields:
+        raise BlockedError(f"the source has a column `{TASK_EMBEDDING}`, which `text` would hide. Set `source.columns`")
+    tasks = tasks_of(new.records)
+    stored = stored_embeddings(plan, name, tasks, current)
+    if lost := [repr(task) for task in tasks if task not in stored]:
+        raise DamageError(f"{dataset.uri} has no usable receipt for the tasks {some(lost)}. Run again.")
+    return stored
+
+
+def text_warnings(text: TextPlan | None, new: Contents) -> list[str]:
+    records = new.records
+    lacking = [record.id for record in records if not record.task] if text else []
+    if not lacking:
+        return []
+    return [f"{len(lacking):,} of {len(records):,} episodes have no task, and get the empty text: {some(lacking)}."]
+
+
+def write_text(folder: Folder, text: TextPlan | None, embeddings: dict[str, Slice]) -> StoredText | None:
+    if text is None:
+        return None
+    table = write_text_table(folder, embeddings)
+    return StoredText(recipe=text.recipe, weights=text.spec.weights, field=embeddings[""].field, table=table)
