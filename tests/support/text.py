@@ -1,8 +1,8 @@
 """Tiny text encoders of the real architectures with tokenizers of their own, and episodes that have tasks."""
 
-import json
 import string
 
+import numpy as np
 import torch
 import transformers
 
@@ -47,7 +47,7 @@ def plain_embedding(model, tokenizer, text, max_length, masked=True, projected=F
 
 
 def set_task(folder, task):
-    (folder / "meta.json").write_text(json.dumps({"task": task}))
+    np.save(folder / "task.npy", np.array(task))
 
 
 def write_tasks(root, episodes, tasks):
