@@ -2,12 +2,10 @@
 
 import string
 
-import numpy as np
 import torch
 import transformers
 
 from support.checkpoints import seeded
-from support.data import write_folders
 
 _T5 = {"d_model": 8, "d_kv": 4, "d_ff": 16, "num_layers": 2, "num_heads": 2}
 _CLIP = {"hidden_size": 8, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -46,13 +44,14 @@ def plain_embedding(model, tokenizer, text, max_length, masked=True, projected=F
     return output.last_hidden_state[0, : int(inputs.attention_mask.sum()) if masked else None].numpy()
 
 
-def set_task(folder, task):
-    np.save(folder / "task.npy", np.array(task))
+def set_task(episode, task):
+    path = episode.with_suffix(".pt")
+    torch.save(torch.load(path) | {"task": task}, path)
 
 
 def write_tasks(root, episodes, tasks):
-    write_folders(root, episodes)
-    for index, task in enumerate(tasks):
-        if task is not None:
-            set_task(root / f"ep_{index}", task)
+    root.mkdir()
+    for index, (episode, task) in enumerate(zip(episodes, tasks, strict=True)):
+        tensors = {key: torch.from_numpy(values) for key, values in episode.items()}
+        torch.save(tensors | ({"task": task} if task else {}), root / f"ep_{index}.pt")
     return root
