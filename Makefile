@@ -8,7 +8,9 @@ INSTALLED := .venv/installed-$(MODULES)
 WEED := .venv/seaweedfs/bin/weed
 FLOORS ?= .venv-floors
 NOT_CORE := flows report test_manual.py $(addprefix encoders/test_,hub_models.py onnx.py vaes.py)
-NEED_EXTRAS := (match_the_oracle and (transformers or diffusers)) or (test_weights_load_strictly and encoder.layers)
+# These need a newer transformers or diffusers. In the last, PyAV 15's AV1 encoder also rewrites a neighbouring episode.
+NEED_NEWER := (match_the_oracle and (transformers or diffusers)) or (test_weights_load_strictly and encoder.layers) \
+	or (test_a_change_in_a_packed_file and AV1)
 
 .PHONY: setup demo fleet test test-fast test-floors lint seaweedfs constraints
 
@@ -38,7 +40,7 @@ test-floors:
 	$(FLOORS)/bin/pip install --quiet --no-compile --constraint constraints-floors.txt --editable . \
 		diffusers hypothesis 'moto[server]' psutil pytest pytest-timeout pytest-xdist transformers
 	PATH="$(CURDIR)/$(dir $(WEED)):$$PATH" $(FLOORS)/bin/pytest --numprocesses 2 --dist loadfile \
-		$(addprefix --ignore tests/,$(NOT_CORE)) -k 'not ($(NEED_EXTRAS))'
+		$(addprefix --ignore tests/,$(NOT_CORE)) -k 'not ($(NEED_NEWER))'
 
 lint: setup
 	$(BIN)/ruff check .

@@ -107,7 +107,6 @@ def ray_data(setup: Setup) -> Result:
             fn_constructor_args=(setup,),
             compute=ray.data.ActorPoolStrategy(size=setup.workers, max_tasks_in_flight_per_actor=2),
             num_cpus=CORES // setup.workers,
-            max_restarts=0,
         )
         return _result(*_with_last_arrival(encoded.iter_rows()))
 

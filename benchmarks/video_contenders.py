@@ -87,9 +87,7 @@ def ray_data(source: Path) -> Result:
         frames = ray.data.from_items(videos, override_num_blocks=len(videos)).map_batches(
             _ray_frames, batch_size=1, compute=ray.data.TaskPoolStrategy(size=CORES)
         )
-        encoded = frames.map_batches(
-            Model, batch_size=BATCH, compute=ray.data.ActorPoolStrategy(size=1), max_restarts=0
-        )
+        encoded = frames.map_batches(Model, batch_size=BATCH, compute=ray.data.ActorPoolStrategy(size=1))
         encoded.write_parquet(store, compression="none", use_dictionary=False, write_statistics=False)
 
     with local_ray() as ray, tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as store:
@@ -131,7 +129,8 @@ def ours(source: Path) -> Result:
     import latentmill
 
     warm_up(source)
-    dataset = {"encoder": "python", "factory": "plain_models:thumbnail", "input": "uint8", "dtype": "float16"}
+    dataset = {"encoder": "python", "factory": "plain_models:thumbnail", "input": "uint8"}
+    dataset |= {"precision": "float32", "dtype": "float16"}  # as the peers compute and store
     with tempfile.TemporaryDirectory() as store:
         seconds, report = timed_run(
             {"source": {"path": source}, "store": store, "datasets": {"set": dataset}}, device="cpu"
