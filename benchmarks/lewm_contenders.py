@@ -6,7 +6,7 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -85,7 +85,10 @@ def _result(blocks: list[Block], ended: float) -> Result:
 
 
 def script(setup: Setup) -> Result:
-    encoder = BlockEncoder(setup)
+    return _on_threads(BlockEncoder(setup), setup)
+
+
+def _on_threads(encoder: BlockEncoder, setup: Setup) -> Result:
     with ThreadPoolExecutor(setup.workers) as pool:
         return _result(list(pool.map(encoder.encode, setup.starts)), time.time())
 
@@ -93,8 +96,10 @@ def script(setup: Setup) -> Result:
 def tune(setup: Setup) -> Setup:
     """The best batch size, and then the best number of workers. All peers get this choice."""
 
+    @cache
     def seconds(trial: Setup) -> float:
-        return min(script(replace(trial, frames=min(setup.frames, 2 * BLOCK * CORES)))[0] for _ in range(2))
+        encoder, short = BlockEncoder(trial), replace(trial, frames=min(setup.frames, 2 * BLOCK * CORES))
+        return min(_on_threads(encoder, short)[0] for _ in range(2))
 
     best = min((replace(setup, batch=batch, workers=CORES) for batch in (1, 2, 4, 8)), key=seconds)
     return min((replace(best, workers=workers) for workers in {1, -(-CORES // 2), CORES}), key=seconds)
