@@ -10,6 +10,8 @@ LAYOUTS = {
     "navdreams": "latentmill.exports.navdreams:write",
     "gaussian": "latentmill.exports.gaussian:write",
     "tokens": "latentmill.exports.tokens:write",
+    "webdataset": "latentmill.exports.webdataset:write",
+    "lingbot": "latentmill.exports.lingbot:write",
 }
 
 

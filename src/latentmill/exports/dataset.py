@@ -1,4 +1,4 @@
-"""Read a version with one camera for an export, and refuse what the layout cannot hold."""
+"""Read a version for an export, and refuse what the layout cannot hold."""
 
 from collections.abc import Sequence
 
@@ -11,6 +11,8 @@ from latentmill.store.records import EpisodeRecord, Field
 from latentmill.store.shards import read_slice
 from latentmill.store.version import Version
 
+MANY_CAMERA_LAYOUTS = ("webdataset", "lingbot")
+
 
 class Dataset:
     def __init__(self, uri: str, layout: str) -> None:
@@ -19,7 +21,7 @@ class Dataset:
         self.manifest = self._version.manifest
         self.records = self._version.records
         self.cache = Cache(self._version)
-        if len(self.cache.cameras) > 1:
+        if len(self.cache.cameras) > 1 and layout not in MANY_CAMERA_LAYOUTS:
             raise self.refusal(f"holds one camera, not {some(self.cache.cameras)}. Choose one in `source.cameras`")
 
     def field(self, name: str) -> Field:

@@ -1,0 +1,1 @@
+"""`latentmill estimate`: the size and time of a job, from a sample."""
