@@ -20,9 +20,10 @@ from latentmill.fleet import shards
 from latentmill.fleet.work_queue import Assignment
 from latentmill.flows import encode
 from latentmill.pipeline.encoding import episode
-from support.calls import assert_holds, counts, job, run, save_job
+from support.calls import SUMS, assert_holds, counts, job, run, save_job
 from support.data import draw_many, write_hdf5
 from support.needs import ROOT, hub_model
+from support.text import save_text_model, write_tasks
 
 
 @pytest.fixture(scope="module")
@@ -54,6 +55,15 @@ def test_the_flow_publishes_what_run_does_with_a_task_for_each_shard(server, tmp
     assert completed_tasks(server, state, 7) == sorted(names)
     assert not latentmill.run(path).datasets["set"].published
     assert counts(encode(path, force=True, episodes=["3"]).datasets["set"]) == (1, 4, 0, 0)
+
+
+def test_new_tasks_are_encoded_in_a_shard_of_their_own(server, tmp_path, out):
+    save_text_model(tmp_path / "text", "t5")
+    source = write_tasks(tmp_path / "source", draw_many(3), ["push"])
+    path = save_job(tmp_path / "job.yaml", job(source, out, SUMS | {"text": {"weights": "text"}}))
+    state = encode(str(path), return_state=True)
+    assert state.result().datasets["set"].texts == 2
+    assert "encode-shard text" in completed_tasks(server, state, 6)
 
 
 @pytest.mark.parametrize(

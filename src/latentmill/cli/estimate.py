@@ -35,10 +35,8 @@ def estimate(job: str, overrides: dict[str, Any], device: str | None, as_json: b
 def _lines(name: str, found: "Estimate") -> Iterator[str]:
     from tqdm import tqdm
 
-    totals = (
-        f"{count(found.episodes, 'episode')}, {count(found.frames, 'frame')}, {tqdm.format_sizeof(found.bytes, 'B')}"
-    )
-    yield f"{name}: about {totals}."
+    totals = count(found.episodes, "episode"), count(found.frames, "frame"), tqdm.format_sizeof(found.bytes, "B")
+    yield f"{name}: about {', '.join(totals)}."
     duration = timedelta(seconds=round(found.seconds))
     yield f"  Encoding would take {duration} on {found.device}, judging by {count(found.sampled, 'episode')}."
     yield from (f"  Warning: {warning}" for warning in found.warnings)
