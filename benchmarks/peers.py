@@ -134,7 +134,7 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     arguments, targets, races = parse_arguments(), Targets(), {}
     with tempfile.TemporaryDirectory() as name:
-        os.environ["XDG_CACHE_HOME"] = name
+        os.environ |= {"XDG_CACHE_HOME": name, "ORT_DISABLE_TELEMETRY": "1"}
         if "video" in arguments.only:
             rates = race_video(Path(name), arguments.video_episodes, arguments.video_frames, arguments.rounds)
             races["Three cameras of 640 x 480 H.264, with a trivial model"] = rates
