@@ -7,7 +7,6 @@ import threading
 from urllib.parse import unquote
 
 import huggingface_hub  # noqa: F401  (before HF_ENDPOINT is patched, which it reads once)
-import huggingface_hub.constants  # reads HF_ENDPOINT once, so before a test changes it
 import numpy as np
 import pytest
 from PIL import Image
