@@ -21,7 +21,8 @@ def text_faults(version: Version) -> dict[str, str]:
     files: dict[str, dict[str, Slice]] = defaultdict(dict)
     for task, stored in version.embeddings.items():
         files[stored.file][task] = stored
-    problems, facts = {}, []
+    problems: dict[str, str] = {}
+    facts = []
     for file, embeddings in files.items():
         try:
             data = version.folder.read(file)
