@@ -5,11 +5,20 @@ import re
 from fractions import Fraction
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PositiveInt,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 
 from latentmill.core.errors import JobError
 from latentmill.core.precision import Precision
-from latentmill.core.specs import ClipSpec, Direction, PixelSpec, Section, Size, as_list
+from latentmill.core.specs import Direction, FrameSpec, PixelSpec, Section, as_list
 from latentmill.core.text_recipe import TextSpec
 
 Key = tuple[str | int, ...]  # the path to a value in a job, such as ("source", "path")
@@ -70,6 +79,7 @@ def check_name(name: str) -> str:
 Names = Annotated[tuple[str, ...], BeforeValidator(as_list)]
 Text = Annotated[str, Field(min_length=1)]
 Allowed = Annotated[tuple[str, ...], BeforeValidator(_as_allowed), Field(min_length=1)]
+Rate = Annotated[float, Field(gt=0, le=1000)]  # frames a second
 Limit = Annotated[str, AfterValidator(_check_limit)]
 
 
@@ -87,9 +97,18 @@ class SourceSpec(Section):
     alignment: Direction | None = None
     rows_per_frame: PositiveInt = 1
     frame_stride: PositiveInt = 1
+    fps: Rate | None = None
+    recorded_fps: Rate | None = None
     min_age: Annotated[float, BeforeValidator(_as_seconds)] = 0
     missing: Literal["remove", "keep"] = "remove"
     trust_pickle: bool = False
+
+    @field_validator("fps")
+    @classmethod
+    def _without_frame_stride(cls, fps: float | None, info: ValidationInfo) -> float | None:
+        if fps and info.data.get("frame_stride", 1) != 1:
+            raise ValueError("`fps` and `frame_stride` both choose frames. Leave one out")
+        return fps
 
     def reading_settings(self) -> dict[str, Any]:
         """Return the settings that decide what is read from an episode, without those that choose episodes."""
@@ -97,7 +116,7 @@ class SourceSpec(Section):
         return self.model_dump(mode="json", exclude=choice, exclude_defaults=True)
 
 
-class DatasetSpec(Section):
+class DatasetSpec(FrameSpec):
     # Any other key is an option of the encoder. `Draft.check` validates those.
     model_config = ConfigDict(extra="allow")
 
@@ -106,9 +125,6 @@ class DatasetSpec(Section):
     dtype: Literal["float16", "float32"] | None = None
     precision: Precision | Literal["auto"] = "auto"
     tolerance: Annotated[float, BeforeValidator(_as_share), Field(gt=0, le=1)] | None = None
-    resize: Size | None = None
-    fit: Literal["crop", "stretch"] | None = None
-    clip: ClipSpec | None = None
     trust_pickle: bool = False
     text: TextSpec | None = None
 

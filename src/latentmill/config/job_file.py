@@ -1,7 +1,7 @@
 """Turn a job file or a dict, plus any overrides, into a validated Job."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, get_args
 
@@ -129,7 +129,7 @@ class Draft:
 def _plain(value: Any, key: Key = ()) -> Any:
     """Copy nested dicts, turning paths into text and dropping keys with no value so that their defaults apply."""
     if isinstance(value, Mapping):
-        keeps_none = is_factory_option(key)
+        keeps_none = is_factory_option(key) or key[2:] == ("cameras",)  # a camera may have no keys of its own
         return {str(name): _plain(item, (*key, name)) for name, item in value.items() if item is not None or keeps_none}
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
@@ -138,10 +138,15 @@ def _keys(model: type[BaseModel], key: Key) -> list[str]:
     """Return the keys that `model` allows below `key`."""
     for part in key:
         if part in model.model_fields:
-            annotation = model.model_fields[str(part)].annotation
-            options = [annotation, *get_args(annotation)]
-            model = next(kind for kind in options if isinstance(kind, type) and issubclass(kind, BaseModel))
+            model = next(_models_in(model.model_fields[str(part)].annotation))
     return [field.alias or name for name, field in model.model_fields.items()]
+
+
+def _models_in(annotation: Any) -> Iterator[type[BaseModel]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        yield annotation
+    for inner in get_args(annotation):
+        yield from _models_in(inner)
 
 
 def _misspelling(key: Key, section: Any) -> str:

@@ -1,5 +1,6 @@
 """Which source rows belong to which frames and latent steps. No other module does this arithmetic."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -19,9 +20,10 @@ def clip_spans(frames: int, clip: ClipSpec | None) -> list[range]:
     """The frames of each clip. The last clip is the first to reach the episode's end, and may be shorter."""
     if clip is None:
         return [range(frames)]
-    hop = clip.hop or clip.frames
-    starts = range(0, min(frames, max(frames - clip.frames, 0) + hop), hop)
-    return [range(start, min(start + clip.frames, frames)) for start in starts]
+    stride = clip.stride or 1
+    hop, extent = clip.hop or clip.frames * stride, (clip.frames - 1) * stride + 1
+    end = frames - extent + 1 if clip.last == "drop" else min(frames, max(frames - extent, 0) + hop)
+    return [range(start, min(start + extent, frames), stride) for start in range(0, end, hop)[: clip.count]]
 
 
 @dataclass(frozen=True)
@@ -41,9 +43,6 @@ class Alignment:
     rows_per_frame: int = 1
     frame_stride: int = 1
 
-    def encoded_frames(self, source_frames: int) -> int:
-        return -(-source_frames // self.frame_stride)
-
     def fitting_rows(self, source_frames: int) -> range:
         """The numbers of action rows that fit so many frames."""
         return range((source_frames - 1) * self.rows_per_frame, source_frames * self.rows_per_frame + 1)
@@ -56,9 +55,15 @@ class Alignment:
 
     def steps(self, frames: int, time_stride: int, first_step_frames: int = 1) -> np.ndarray:
         """The last source row that each latent step has seen, int64 [T_lat], for `frames` encoded frames."""
-        steps = np.arange(latent_steps(frames, time_stride, first_step_frames), dtype=np.int64)
-        last_frames = np.minimum(first_step_frames - 1 + steps * time_stride, frames - 1)
-        return last_frames * self.frame_stride * self.rows_per_frame
+        numbers = range(0, frames * self.frame_stride, self.frame_stride)
+        return self.steps_of(numbers, time_stride, first_step_frames)
+
+    def steps_of(self, frames: Sequence[int], time_stride: int, first_step_frames: int = 1) -> np.ndarray:
+        """The same for the source frames with these numbers, with rows counted from the first of them."""
+        last_frames = np.full(latent_steps(len(frames), time_stride, first_step_frames), frames[-1], np.int64)
+        whole = frames[first_step_frames - 1 :: time_stride]
+        last_frames[: len(whole)] = whole
+        return (last_frames - frames[0]) * self.rows_per_frame
 
     def transition(self, step: int, next_step: int) -> range:
         """The source rows of the actions that lead from one value of `steps` to another."""
@@ -87,13 +92,12 @@ class Alignment:
         lacks_first = self.direction == "arriving" and len(values) == self.fitting_rows(source_frames).start
         return Column(values, int(lacks_first), "rows")
 
-    def cut(self, column: Column, span: range) -> Column:
-        """The part of a column that belongs to the encoded frames `span`, with its rows numbered from there."""
+    def cut(self, column: Column, frames: Sequence[int]) -> Column:
+        """The part of a column that runs from the first of these source frames to the last, numbered from there."""
         if column.follows is None:
             return column
         rate = 1 if column.follows == "frames" else self.rows_per_frame
-        start = span.start * self.frame_stride * rate
-        stop = ((span.stop - 1) * self.frame_stride + 1) * rate
+        start, stop = frames[0] * rate, (frames[-1] + 1) * rate
         first = max(start, column.first_row)
         return Column(column.values[first - column.first_row : stop - column.first_row], first - start, column.follows)
 

@@ -86,6 +86,7 @@ class Episode:
     split: str | None = None
     unread: Mapping[str, str] = field(default_factory=dict)  # a camera, column or file: why it is not read
     metadata: Mapping[str, Any] = field(default_factory=dict)  # facts about the whole episode, as JSON values
+    times: np.ndarray | None = None  # of each frame, in seconds. Without them, a video's own timestamps are the clock
 
 
 def check_frame_count(read: int, expected: int, where: str = "A camera") -> None:

@@ -48,6 +48,10 @@ class ModelError(EpisodeError):
         super().__init__(reason, "encode")
 
 
+class MisfitError(EpisodeError):
+    """A pixel or time key of the job does not fit an episode."""
+
+
 class MachineError(Error):
     """The network, a disk or a device failed. It ends the run and never counts against an episode."""
 

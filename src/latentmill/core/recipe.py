@@ -2,19 +2,19 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import ConfigDict
 
 from latentmill.core.hashing import hash_json
 from latentmill.core.precision import Precision
-from latentmill.core.specs import ClipSpec, PixelSpec, Size
+from latentmill.core.specs import FrameSpec, PixelSpec
 
 _FACTS = {"files", "full_scaling", "causal"}  # recorded, and left out of the hash
 
 
-class Recipe(BaseModel):
+class Recipe(FrameSpec):
     """Settings that are None stay out of the hash. A new one must default to None, or every hash changes."""
 
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(extra="ignore")
 
     encoder: str
     revision: int  # raised when we correct the encoder
@@ -23,11 +23,10 @@ class Recipe(BaseModel):
     dtype: Literal["float16", "float32"]
     precision: Precision | Literal["auto"]
     tolerance: float | None = None  # the error that `precision: auto` accepts
-    resize: Size | None = None
-    fit: Literal["crop", "stretch"] | None = None
-    clip: ClipSpec | None = None
     pixels: PixelSpec = PixelSpec()
     frame_stride: int = 1
+    fps: float | None = None
+    recorded_fps: float | None = None
     code: str | None = None  # the hash of a `python` factory's source file
     files_hash: str | None = None  # set by `continuing`
     correction: int | None = None  # like `revision`, for a correction that concerns one model of a family
@@ -45,6 +44,22 @@ class Recipe(BaseModel):
     def facts(self) -> dict[str, Any]:
         """What is recorded beside the hash. A change in these alone updates the manifest and encodes nothing."""
         return self.model_dump(mode="json", include=_FACTS)
+
+    @property
+    def skips_or_repeats_frames(self) -> bool:
+        """Within a record, and other than by `frame_stride`. Only `steps` then tells where a latent step lies."""
+        return bool(self.fps or (self.clip and (self.clip.stride or self.clip.last == "pad")))
+
+    @property
+    def has_own_timing(self) -> bool:
+        """Whether `frame_stride` and an episode's length are not enough to tell which frames lie in which record."""
+        clip = self.clip
+        return bool(self.fps or self.segments or (clip and (clip.stride or clip.count or clip.last)))
+
+    @property
+    def depends_on_source(self) -> bool:
+        """Whether it has a key that may not fit the source's cameras, frame size, clock or metadata."""
+        return bool(self.crop or self.named_cameras or self.fit == "keep" or self.has_own_timing)
 
     def differences(self, other: "Recipe") -> list[str]:
         """The settings that differ, compared as they are hashed: an option of 1 is neither 1.0 nor true."""

@@ -10,14 +10,14 @@ _LEAK = 1e-3  # of the change in the step that holds the changed frames. Roundin
 
 
 def measure_causal(
-    encoder: Encoder, encode: Callable[[np.ndarray], dict[str, np.ndarray]], size: tuple[int, int]
+    encoder: Encoder, encode: Callable[[np.ndarray], dict[str, np.ndarray]], shape: tuple[int, ...]
 ) -> bool | None:
     """Encode a short video, change the frames of its last step, and see whether an earlier step changes.
 
-    `encode` maps RGB uint8 [T, *size, 3] to the outputs. Returns None if the probe cannot tell.
+    `encode` maps uint8 frames [T, *shape] to the outputs. Returns None if the probe cannot tell.
     """
     stride = encoder.time_stride or 1
-    video = np.random.default_rng(0).integers(0, 128, (encoder.first_step_frames + 2 * stride, *size, 3), np.uint8)
+    video = np.random.default_rng(0).integers(0, 128, (encoder.first_step_frames + 2 * stride, *shape), np.uint8)
     changed = video.copy()
     changed[-stride:] += 127
     first, again, other = (encode(frames.copy()) for frames in (video, video, changed))

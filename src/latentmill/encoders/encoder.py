@@ -1,6 +1,6 @@
 """`Model` says what to load, and `Encoder` is the loaded network with the facts needed to run it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from types import ModuleType
 
@@ -10,10 +10,12 @@ from torch import nn
 from latentmill.core.alignment import latent_steps
 from latentmill.core.errors import JobError
 from latentmill.core.recipe import Recipe
+from latentmill.encoders.each_frame import EachFrame
 from latentmill.encoders.families import FAMILIES
 from latentmill.encoders.sides import Sides
 from latentmill.encoders.weights.files import Weights
-from latentmill.transforms.resize import Resize
+from latentmill.transforms.preprocessing import UNIT_RANGE, Preprocessing
+from latentmill.transforms.resize import Normalise, Resize
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,18 @@ class Encoder:
     first_step_frames: int = 1  # also the shortest clip that a video model takes
     sides: Sides = field(default_factory=Sides)
 
+    def preprocessing(self, recipe: Recipe) -> Preprocessing:
+        if recipe.encoder == "python":
+            return Preprocessing(recipe, self.resize, None if recipe.options.get("input") == "uint8" else UNIT_RANGE)
+        own = next((module.spec for module in self.model.modules() if isinstance(module, Normalise)), None)
+        return Preprocessing(recipe, self.resize, own)
+
+    def size_problem(self, height: int, width: int) -> str | None:
+        """Why the model cannot take an input of this size, with a size that it can take."""
+        if (only := self.resize.only_size) and only != (height, width):
+            return f"The model takes only its own size, and the frames are {height} x {width}. Set `resize: {[*only]}`."
+        return self.sides.problem(height, width)
+
     def steps_of(self, frames: int) -> int:
         return latent_steps(frames, self.time_stride or 1, self.first_step_frames)
 
@@ -79,8 +93,18 @@ class Model:
 
     def load(self) -> Encoder:
         encoder = self._import(FAMILIES[self.recipe.encoder].module).load(self)
-        if encoder.resize.size and (problem := encoder.sides.problem(*encoder.resize.size)):
+        size = None if self.recipe.named_cameras else encoder.resize.fixed_size  # cameras may have sizes of their own
+        if size and (problem := encoder.size_problem(*size)):
             raise JobError(problem)
+        if self.recipe.each_frame:
+            if not encoder.time_stride:
+                raise JobError("`each_frame` is for video models, and this one is not. Leave `each_frame` out.")
+            model = EachFrame(encoder.model, encoder.first_step_frames)
+            encoder = replace(
+                encoder, model=model, time_stride=None, chunk_frames=None, first_step_frames=1, reentrant=False
+            )
+        if self.recipe.condition == "first_frame" and not encoder.time_stride:
+            raise JobError("`condition: first_frame` needs a model that encodes whole clips. Set `condition: frame`.")
         return encoder
 
     def load_decoder(self) -> nn.Module:

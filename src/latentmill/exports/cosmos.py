@@ -15,7 +15,7 @@ def write(dataset: Dataset, target: Target) -> None:
     dataset.require_no_gap()
     dataset.require_float16()
     alignment, stride = dataset.manifest.alignment, dataset.records[0].time_stride
-    if (alignment.frame_stride, alignment.rows_per_frame) != (1, 1):
+    if (alignment.frame_stride, alignment.rows_per_frame) != (1, 1) or dataset.manifest.recipe.skips_or_repeats_frames:
         raise dataset.refusal("needs one action for each encoded frame. Choose another layout")
 
     def save(name: str, value: Any) -> None:

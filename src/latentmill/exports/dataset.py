@@ -41,7 +41,8 @@ class Dataset:
 
     def require_one_step_per_frame(self) -> None:
         alignment = self.manifest.alignment
-        if (self.records[0].time_stride, alignment.frame_stride, alignment.rows_per_frame) != (1, 1, 1):
+        strides = self.records[0].time_stride, alignment.frame_stride, alignment.rows_per_frame
+        if strides != (1, 1, 1) or self.manifest.recipe.skips_or_repeats_frames:
             raise self.refusal("needs one latent and one action for each frame. Choose another layout")
 
     def require_float16(self) -> None:

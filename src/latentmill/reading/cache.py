@@ -90,7 +90,7 @@ class Cache:
         is_video = recipe.options.get("time_stride") or self._table["time_stride"][0].as_py() > 1
         return recipe.model_dump(mode="json", exclude={"full_scaling", "files_hash"}) | {
             "scaling": recipe.full_scaling or recipe.scaling,
-            "causal": recipe.causal if is_video else True,
+            "causal": recipe.causal if is_video and not recipe.each_frame else True,
             "hash": recipe.hash,
         }
 

@@ -1,11 +1,14 @@
 """The encoder that made a version, for new frames."""
 
 import os
+from collections.abc import Mapping
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from latentmill.core.episode import FrameChunk
 from latentmill.core.errors import ChangedError, JobError
 from latentmill.core.hashing import hash_bytes
 from latentmill.core.uris import resolve
@@ -17,6 +20,7 @@ from latentmill.encoders.runtime.runner import Runner
 from latentmill.encoders.weights.factory import find_source, hash_other_files
 from latentmill.encoders.weights.files import Weights, locate
 from latentmill.store.records import Manifest
+from latentmill.transforms.framing import Framed, each_framed
 from latentmill.transforms.rgb import to_rgb
 
 
@@ -39,15 +43,55 @@ class LiveEncoder:
         self._encoder = Model(recipe, checked_weights(manifest, weights, trust), manifest.job_folder).load()
 
     def __call__(self, frames: Any, **columns: Any) -> dict[str, np.ndarray]:
-        """`frames` are uint8 (T, H, W, 3) as the source stores them. `columns` are any that the encoder reads."""
+        """`frames` are uint8 (T, H, W, 3) as the source stores them, or `{camera: frames}`.
+
+        `columns` are any that the encoder reads. With several cameras and no `tile`, outputs are `<name>.<camera>`.
+        """
+        chunks = {camera: FrameChunk(self._as_rgb(own)) for camera, own in self._by_camera(frames).items()}
+        if self._recipe.tile and len({len(chunk.frames) for chunk in chunks.values()}) > 1:
+            raise JobError("The cameras differ in their number of frames, so they cannot be tiled. Give equally many.")
+        arrays = {name: _as_array(values) for name, values in columns.items()}
+        # A runner changes torch's thread count while it is open, and the caller's own model should not notice.
+        with closing(Runner(self._encoder, self._recipe, self._device, in_parallel=False)) as runner:
+            cameras = {
+                name: self._encode(runner, own, arrays) for name, own in each_framed(self._recipe, chunks).items()
+            }
+        return {
+            name if len(cameras) == 1 else f"{name}.{camera}": self._encoder.as_stored(values)
+            for camera, outputs in cameras.items()
+            for name, values in outputs.items()
+        }
+
+    def _by_camera(self, frames: Any) -> Mapping[str, Any]:
+        recipe, named = self._recipe, self._recipe.named_cameras
+        if not isinstance(frames, Mapping):
+            if len(named) > 1 and (recipe.tile or recipe.special_cameras):
+                raise JobError(f"This dataset tiles its cameras or treats them differently. Give {_example(named)}.")
+            return {named[0] if named else "": frames}
+        if not frames or (named and frames.keys() - set(named)) or (recipe.tile and set(named) - frames.keys()):
+            raise JobError(f"The cameras {list(frames)} are not the dataset's. Give {_example(named or ['camera'])}.")
+        return frames
+
+    def _as_rgb(self, frames: Any) -> np.ndarray:
         frames = _as_array(frames)
         if frames.dtype != np.uint8 or frames.ndim != 4 or frames.shape[3] != 3 or not frames.size:
             raise JobError(f"The frames are {frames.dtype} {frames.shape}. Give uint8 (T, H, W, 3).")
-        rgb = to_rgb(frames, self._recipe.pixels.model_copy(update={"channels": "last"}))
-        # A runner changes torch's thread count while it is open, and the caller's own model should not notice.
-        with closing(Runner(self._encoder, self._recipe, self._device, in_parallel=False)) as runner:
-            outputs = runner.encode(rgb, {name: _as_array(values) for name, values in columns.items()})
-        return {name: self._encoder.as_stored(values) for name, values in outputs.items()}
+        return to_rgb(frames, self._recipe.pixels.model_copy(update={"channels": "last"}))
+
+    def _encode(self, runner: Runner, video: Framed, columns: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        frames, framing = video
+        outputs = runner.encode(frames, columns, framing)
+        if self._recipe.condition == "first_frame":
+            condition = runner.encode(frames, columns, replace(framing, only_first=True))
+        elif self._recipe.condition == "frame":
+            condition = runner.encode(frames[:1], {name: values[:1] for name, values in columns.items()}, framing)
+        else:
+            return outputs
+        return outputs | {"condition": condition.get("mu", next(iter(condition.values())))}
+
+
+def _example(cameras: list[str]) -> str:
+    return "{" + ", ".join(f"{camera!r}: frames" for camera in cameras) + "}"
 
 
 def _check_factory(manifest: Manifest, trust: bool) -> None:

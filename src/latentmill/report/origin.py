@@ -27,9 +27,8 @@ def job_of(version: Version, path: str | None) -> Job:
         if name not in job.datasets and len(job.datasets) > 1:
             raise JobError(f"{path} has no dataset `{name}`. It has: {some(job.datasets)}.")
         return job.model_copy(update={"datasets": {NAME: job.datasets.get(name) or next(iter(job.datasets.values()))}})
-    settings = manifest.recipe.model_dump(
-        include={"encoder", "dtype", "precision", "tolerance", "resize", "fit", "clip"}
-    )
+    settings = manifest.recipe.model_dump(include={"encoder", "dtype", "precision", "tolerance"})
+    settings |= manifest.recipe.frame_keys
     options = {key: value for key, value in manifest.recipe.options.items() if key != "trust_pickle"}
     dataset = options | settings | {"weights": manifest.weights, "subfolder": manifest.subfolder}
     source = manifest.source_settings | {

@@ -102,11 +102,12 @@ def _errors(old: _Stored, new: _Stored) -> Iterator[tuple[str, float]]:
     """For latents, the RMS error beyond rounding over their spread. For all else, the share that differs."""
     for name, first in old.records[0].slices.items():
         stored, exact = old.read(name), new.read(name)
-        if first.field.role != "latent" or stored.shape != exact.shape:
+        if not first.field.camera or stored.shape != exact.shape:
             yield name, float(stored.tobytes() != exact.tobytes())
         elif stored.dtype.kind != "f":
             yield name, float(np.mean(stored != exact))
         else:
             beyond = np.maximum(np.abs(stored - exact) - np.abs(np.spacing(stored)), 0)
-            variance = old.version.manifest.statistics[name].moments().variance.mean()
+            statistics = old.version.manifest.statistics.get(name)  # `condition: frame` has none
+            variance = statistics.moments().variance.mean() if statistics else exact.var(dtype=float)
             yield name, float(np.sqrt(np.mean(np.square(beyond, dtype=float)) / max(variance, 1e-12)))

@@ -34,6 +34,8 @@ class Field:
 
     @property
     def has_statistics(self) -> bool:
+        if self.role == "column" and self.camera:  # `condition: frame`, which is too large to read at every publish
+            return False
         return self.role != "steps" and self.dtype not in TEXT_DTYPES and 0 not in self.shape
 
 
@@ -76,6 +78,10 @@ class EpisodeRecord:
     unread: list[str] = dataclasses.field(default_factory=list)
     first_step_frames: int = 1  # the frames in the first step. Later steps have `time_stride`
     metadata: dict[str, Any] = dataclasses.field(default_factory=dict)  # the source episode's, as JSON values
+
+    @property
+    def is_augmented(self) -> bool:
+        return "~" in self.id.removeprefix(self.episode)
 
     def latents(self) -> Iterator[tuple[str, Slice]]:
         return ((name, piece) for name, piece in self.slices.items() if piece.field.role == "latent")

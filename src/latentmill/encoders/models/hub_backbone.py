@@ -89,7 +89,9 @@ def load(model: Model) -> Encoder:
             "with a factory that returns `timm.create_model(name, pretrained=True, num_classes=0)` after its "
             "normalisation, and set `resize`."
         )
-    is_resized = recipe.resize is not None or recipe.fit is not None
+    is_resized = bool(recipe.resize or recipe.fit or recipe.tile) or any(
+        keys.resize for keys in recipe.special_cameras.values()
+    )
     with quiet(transformers.logging), explained(weights):
         # AutoModel would leave out the projection of a CLIP vision tower that was saved alone.
         is_tower = output == "projected" and config.get("model_type") == "clip_vision_model"

@@ -15,12 +15,14 @@ class VaeDecoder(nn.Module):
         super().__init__()
         self.vae = load_vae(model, optional=())
         self.name, self.stride = type(self.vae).__name__, time_stride(self.vae, model)
+        self.each_frame = model.recipe.each_frame
         self.vae.encoder = nn.Identity()
 
     def forward(self, latents: Tensor) -> Tensor:
         """Map unscaled latents [steps, C, h, w] to RGB uint8 [T, H, W, 3] on the CPU."""
         if self.stride:
-            return _to_bytes(self._decode_video(latents, self.stride))
+            videos = latents.split(1 if self.each_frame else len(latents))
+            return torch.cat([_to_bytes(self._decode_video(video, self.stride)) for video in videos])
         return torch.cat([_to_bytes(self._decode_images(batch)) for batch in latents.split(_BATCH_FRAMES)])
 
     def _decode_images(self, latents: Tensor) -> Tensor:

@@ -46,7 +46,7 @@ def load(model: Model, network: Any) -> Encoder:
         processor, side = _IMAGENET | _processor_config(model), config.crop_size
         resize = Resize((side, side), before_crop=(side * 256 // 224,) * 2)
     else:
-        if not recipe.clip or recipe.clip.frames != config.num_frames:
+        if not recipe.each_frame and (not recipe.clip or recipe.clip.frames != config.num_frames):
             length = config.num_frames
             raise JobError(f"This VideoMAE takes clips of {length} frames. Set `clip: {{frames: {length}}}`.")
         processor, side = _processor_config(model), config.image_size

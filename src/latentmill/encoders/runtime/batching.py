@@ -1,17 +1,18 @@
 """Gathering frames into the batches that a model takes."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
-from latentmill.core.episode import Yuv
+from latentmill.transforms.framing import Framing
 
 MOST_BATCH_BYTES = 128 * 2**20  # on the host
 _MOST_CPU_OUTPUT_BYTES = 16 * 2**20
 _FIRST_BATCH_FRAMES = 8  # until the size of the outputs is known
-_MOST_FILLING = 8  # batches, each for one size of frame
+_MOST_FILLING = 8  # batches, each for one size and framing
 # A batch that the model finishes in less time costs as much to hand over as to compute.
 _QUICK_SECONDS, _MOST_QUICK_BYTES, _ENOUGH_QUICK_BYTES = 0.002, 16 * 2**20, 2**20
 
@@ -21,7 +22,7 @@ class CameraStream:
     """One camera of one episode or clip, on its way through the model."""
 
     frames: int
-    yuv: Yuv | None = None  # None for RGB
+    framing: Framing = field(default_factory=Framing)
     columns: Mapping[str, np.ndarray] = field(default_factory=dict)  # those that the encoder reads, a row a frame
     state: dict[Any, Any] = field(default_factory=dict)  # what a video model keeps between chunks
     waiting: list[np.ndarray] = field(default_factory=list)  # frames that do not make a chunk yet
@@ -34,7 +35,7 @@ S = TypeVar("S", bound=CameraStream)
 
 @dataclass
 class Batch(Generic[S]):
-    """Frames of one size and colour format."""
+    """Frames of one size and framing."""
 
     parts: dict[S, list[np.ndarray]] = field(default_factory=dict)  # consecutive frames of each stream
     start: int = 0  # for a batch of one stream: the number of its first frame
@@ -70,9 +71,9 @@ class FrameBatcher:
         self._quick_frames = 0
         self._most_frames = _FIRST_BATCH_FRAMES
 
-    def capacity(self, frame: np.ndarray, yuv: Yuv | None) -> int:
-        height, width = self._resized or (frame.shape[0] * 2 // 3 if yuv else frame.shape[0], frame.shape[1])
-        frames = max(self._pixels // (height * width), min(self._quick_frames, _MOST_QUICK_BYTES // frame.nbytes))
+    def capacity(self, frame: np.ndarray, framing: Framing) -> int:
+        pixels = math.prod(self._resized) if self._resized else frame.size * (2 if framing.yuv else 1) // 3
+        frames = max(self._pixels // pixels, min(self._quick_frames, _MOST_QUICK_BYTES // frame.nbytes))
         return self._size or max(1, min(frames, MOST_BATCH_BYTES // frame.nbytes, self._most_frames))
 
     def learn(self, frames: int, output_bytes: int, cpu_seconds: float | None) -> None:
@@ -83,11 +84,11 @@ class FrameBatcher:
             self._quick_frames = max(self._quick_frames, 2 * frames)
 
     def add(self, stream: S, frames: np.ndarray) -> Iterator[Batch[S]]:
-        kind = (frames.shape[1:], stream.yuv)
+        kind = (frames.shape[1:], stream.framing)
         if kind not in self._filling and len(self._filling) == _MOST_FILLING:
             yield self._filling.pop(next(iter(self._filling)))[0]
         while len(frames):
-            batch, room = self._filling.pop(kind, (Batch(), self.capacity(frames[0], stream.yuv)))
+            batch, room = self._filling.pop(kind, (Batch(), self.capacity(frames[0], stream.framing)))
             part, frames = frames[:room], frames[room:]
             batch.parts.setdefault(stream, []).append(part)
             # For a quick model, joining this part to another would take longer than running it alone.

@@ -7,20 +7,20 @@ from contextlib import suppress
 import numpy as np
 import torch
 
-from latentmill.core.episode import FrameChunk, Yuv
 from latentmill.core.errors import EpisodeError
 from latentmill.core.precision import DEFAULT_TOLERANCE, Precision, PrecisionTrial
 from latentmill.encoders.runtime import onnx, precision
 from latentmill.encoders.runtime.batching import Batch, CameraStream, FrameBatcher, VideoBatcher
 from latentmill.encoders.runtime.executors import CpuExecutor
 from latentmill.encoders.runtime.runner import Runner
+from latentmill.transforms.framing import Framed
 
 Arrays = dict[str, np.ndarray]
 
 _LONG_ENOUGH_SECONDS = 0.25  # a call that takes this long is timed only once
 
 
-def calibrate(runner: Runner, sample: Callable[[], Sequence[FrameChunk]], frames_to_come: int) -> list[PrecisionTrial]:
+def calibrate(runner: Runner, sample: Callable[[], Sequence[Framed]], frames_to_come: int) -> list[PrecisionTrial]:
     """Adjust the runner, and return the precisions that were tried. `sample` gives frames of several episodes."""
     encoder, recipe = runner.encoder, runner.recipe
     has_choice = recipe.precision == "auto" and not (encoder.vocabulary or encoder.context)
@@ -39,14 +39,14 @@ def calibrate(runner: Runner, sample: Callable[[], Sequence[FrameChunk]], frames
 
 
 class _Probe:
-    def __init__(self, runner: Runner, samples: Sequence[FrameChunk]) -> None:
+    def __init__(self, runner: Runner, samples: Sequence[Framed]) -> None:
         self.runner = runner
         self.frames = np.concatenate([sample.frames for sample in samples])
-        self._yuv: Yuv | None = samples[0].yuv
+        self.framing = samples[0].framing
 
     def encode(self, arithmetic: Precision, frames: np.ndarray) -> Arrays:
         """In the batches that the run will use, and with float32 outputs. A video model takes them as one video."""
-        batcher, stream = self.runner.batcher, CameraStream(frames=len(frames), yuv=self._yuv)
+        batcher, stream = self.runner.batcher, CameraStream(frames=len(frames), framing=self.framing)
         batches = [*batcher.add(stream, frames.copy()), *batcher.flush()]  # a model may write into its input
         parts = [self._run(batch, arithmetic) for batch in batches]
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
@@ -60,7 +60,7 @@ class _Probe:
         """The sampled frames, repeated or thinned to the size of a real batch. A GPU times a small one wrongly."""
         batcher, size = self.runner.batcher, len(self.frames)
         if isinstance(batcher, FrameBatcher):
-            size = batcher.capacity(self.frames[0], self._yuv)
+            size = batcher.capacity(self.frames[0], self.framing)
         elif isinstance(batcher, VideoBatcher) and batcher.chunk_frames:
             size = min(size, batcher.chunk_frames + 1)
         return self.frames[np.linspace(0, len(self.frames) - 1, size).astype(int)]
@@ -116,7 +116,7 @@ def _try_onnx(probe: _Probe, frames_to_come: int) -> None:
     frames = probe.full_batch()
     started, exact = time.perf_counter(), probe.encode("float32", frames)
     job_seconds = (time.perf_counter() - started) / len(frames) / executor.threads * frames_to_come
-    example = runner.forward.transform(torch.from_numpy(frames), None)
+    example = runner.forward.transform(torch.from_numpy(frames), probe.framing)
     forward = onnx.exported(runner.encoder.model, example, runner.recipe.hash, executor.cores_each, job_seconds)
     if forward and onnx.agrees(forward(example), exact):
-        runner.forward.exported[example.shape] = forward
+        runner.forward.exported[example.shape, example.dtype] = forward

@@ -1,4 +1,4 @@
-"""What happens to a batch on the device: colour conversion, resizing, the model, and the cast to the stored dtype."""
+"""What happens to a batch on the device: preprocessing, the model, and the cast to the stored dtype."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,23 +7,32 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from latentmill.core.episode import Yuv
-from latentmill.core.errors import EpisodeError, Error, MachineError, ModelError, describe, raise_if_machine_fault
+from latentmill.core.errors import (
+    EpisodeError,
+    Error,
+    MachineError,
+    MisfitError,
+    ModelError,
+    describe,
+    raise_if_machine_fault,
+)
 from latentmill.core.precision import Precision
+from latentmill.core.recipe import Recipe
 from latentmill.encoders.encoder import Context, Encoder
 from latentmill.encoders.runtime.batching import Batch, CameraStream
 from latentmill.encoders.runtime.outputs import Computed
 from latentmill.encoders.runtime.precision import computing_in
-from latentmill.transforms.yuv import yuv_to_rgb
+from latentmill.transforms.framing import Framing
 
 Tensors = dict[str, Tensor]
 
 
 class Forward:
-    def __init__(self, encoder: Encoder, name: str, device: torch.device) -> None:
-        self.exported: dict[torch.Size, Callable[..., Tensors]] = {}  # faster versions of the model, by input shape
+    def __init__(self, encoder: Encoder, recipe: Recipe, device: torch.device) -> None:
+        self.exported: dict[tuple[torch.Size, torch.dtype], Callable[..., Tensors]] = {}  # faster models, by input
         self.most_frames: int | None = None  # in one call of a frame model. Halved when memory runs out
-        self._encoder, self._name, self._device = encoder, name, device
+        self.preprocessing = encoder.preprocessing(recipe)
+        self._encoder, self._name, self._device = encoder, recipe.encoder, device
 
     def __call__(self, batch: Batch[Any], precision: Precision, dtype: str, frames: Tensor) -> Computed:
         """`frames` are the batch's chunks, joined. If the model fails on them, each stream is tried alone."""
@@ -34,7 +43,7 @@ class Forward:
                 if all(x.shape[:1] == frames.shape[:1] for x in outputs.values()):
                     parts = zip(*(x.split(sizes) for x in outputs.values()), strict=True)
                     return [_cast(dict(zip(outputs, part, strict=True)), dtype) for part in parts]
-            except ModelError:
+            except EpisodeError:
                 pass
         results: Computed = []
         for stream, own in zip(streams, frames.split(sizes), strict=True):
@@ -45,15 +54,19 @@ class Forward:
                 results.append(error.with_traceback(None))
         return results
 
-    def transform(self, frames: Tensor, yuv: Yuv | None) -> Tensor:
-        """Map uint8 YUV planes or RGB [B, H, W, 3] to the model's input: [B, 3, H, W], from 0 to 255."""
-        return self._encoder.resize((yuv_to_rgb(frames, yuv) if yuv else frames).permute(0, 3, 1, 2))
+    def transform(self, frames: Tensor, framing: Framing, start: int = 0) -> Tensor:
+        """Map uint8 frames to the model's input: [B, 3, H, W], from 0 to 255. `start` is the number of the first."""
+        pixels = self.preprocessing(frames, framing, start)
+        if problem := self._encoder.size_problem(*pixels.shape[2:]):
+            hint = " With `tile`, that is the size of the whole frame: divide it among the cameras."
+            raise MisfitError(problem + hint * bool(framing.packed), "encode")
+        return pixels
 
     def _encode(self, batch: Batch[Any], stream: CameraStream, precision: Precision, frames: Tensor) -> Tensors:
         try:
             if self._encoder.time_stride:
                 return self._encode_video(stream, batch.start, precision, frames)
-            outputs = self._encode_frames(stream.yuv, precision, frames)
+            outputs = self._encode_frames(stream.framing, precision, frames)
             if context := self._encoder.context:
                 return self._encode_context(context, batch, stream, outputs["latents"])
             return outputs
@@ -62,11 +75,11 @@ class Forward:
         except Exception as error:
             raise self._classify(error, frames) from error
 
-    def _encode_frames(self, yuv: Yuv | None, precision: Precision, frames: Tensor) -> Tensors:
+    def _encode_frames(self, framing: Framing, precision: Precision, frames: Tensor) -> Tensors:
         while True:
             size = min(len(frames), self.most_frames or len(frames))
             try:
-                parts = [self._call_model(precision, self.transform(part, yuv)) for part in frames.split(size)]
+                parts = [self._call_model(precision, self.transform(part, framing)) for part in frames.split(size)]
                 return parts[0] if len(parts) == 1 else {name: torch.cat([p[name] for p in parts]) for name in parts[0]}
             except torch.OutOfMemoryError:
                 if size == 1:
@@ -77,7 +90,7 @@ class Forward:
 
     def _encode_video(self, stream: CameraStream, start: int, precision: Precision, frames: Tensor) -> Tensors:
         try:
-            return self._call_model(precision, self.transform(frames, stream.yuv), stream.state)
+            return self._call_model(precision, self.transform(frames, stream.framing, start), stream.state)
         finally:
             if start + len(frames) >= stream.frames:
                 stream.state.clear()  # it takes memory on the device
@@ -96,7 +109,7 @@ class Forward:
 
     def _call_model(self, precision: Precision, pixels: Tensor, *state: Any) -> Tensors:
         with computing_in(precision, self._device):
-            return self.exported.get(pixels.shape, self._encoder.model)(pixels, *state)
+            return self.exported.get((pixels.shape, pixels.dtype), self._encoder.model)(pixels, *state)
 
     def _classify(self, error: Exception, frames: Tensor) -> Error:
         """The episode is at fault only if the machine and the device still work."""

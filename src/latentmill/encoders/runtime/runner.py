@@ -27,6 +27,7 @@ from latentmill.encoders.runtime.batching import (
 from latentmill.encoders.runtime.executors import CpuExecutor, CudaExecutor, Executor
 from latentmill.encoders.runtime.forward import Forward
 from latentmill.encoders.runtime.outputs import Computed, Results
+from latentmill.transforms.framing import Framing
 
 _CORES_PER_GPU = 128  # a GPU's batch is as large as that of so many CPU cores
 
@@ -51,7 +52,7 @@ class Runner:
             self.precision = "float32"
         for module in (encoder.model, *([encoder.context.model] if encoder.context else [])):
             module.eval().to(device)
-        self.forward = Forward(encoder, recipe.encoder, device)
+        self.forward = Forward(encoder, recipe, device)
         self.executor: Executor
         if device.type == "cuda":
             self.executor, cores = CudaExecutor(encoder.grids, device), _CORES_PER_GPU
@@ -66,9 +67,11 @@ class Runner:
         precision, dtype = (trial, "float32") if trial else (self.precision, self.recipe.dtype)
         return self.executor.submit(partial(self._compute, batch, precision, dtype), batch.chunks)
 
-    def encode(self, frames: np.ndarray, columns: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """Map one video, RGB uint8 [T, H, W, 3], to its outputs, a batch at a time."""
-        stream = CameraStream(frames=len(frames), columns=columns)
+    def encode(
+        self, frames: np.ndarray, columns: Mapping[str, np.ndarray], framing: Framing | None = None
+    ) -> dict[str, np.ndarray]:
+        """Map one video, RGB uint8 [T, H, W, 3] unless `framing` says otherwise, to its outputs, a batch at a time."""
+        stream = CameraStream(frames=len(frames), framing=framing or Framing(), columns=columns)
         parts = []
         for batch in chain(self.batcher.add(stream, frames), self.batcher.flush()):
             [outputs] = self.submit(batch).result()
@@ -76,6 +79,10 @@ class Runner:
                 raise outputs
             parts.append(outputs)
         return {name: np.concatenate([part[name].values for part in parts]) for name in parts[0]}
+
+    def check_fit(self, frames: np.ndarray, framing: Framing) -> None:
+        """Raises MisfitError if the pixel keys, or the model, cannot take frames like these. The model is not run."""
+        self.forward.transform(torch.tensor(frames[:1]), framing)
 
     def close(self) -> None:
         self.executor.close()
@@ -89,7 +96,7 @@ class Runner:
             height, width = encoder.resize.size or (1, 1)
             self.forward.most_frames = batch_size or max(1, pixels // (height * width))
             return ContextBatcher(encoder.context.steps - 1)
-        return FrameBatcher(batch_size, pixels, encoder.resize.size)
+        return FrameBatcher(batch_size, pixels, self.forward.preprocessing.fixed_size())
 
     def _compute(self, batch: Batch[Any], precision: Precision, dtype: str, frames: Tensor) -> Computed:
         started = time.perf_counter()

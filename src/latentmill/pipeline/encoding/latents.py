@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from latentmill.core.alignment import Column
+from latentmill.core.episode import Role
 from latentmill.core.hashing import Hasher, hash_bytes, raw_bytes
 from latentmill.core.statistics import Moments
 from latentmill.store.records import Field, Slice
@@ -39,15 +40,16 @@ class LatentField:
         name: str,
         camera: str,
         first: np.ndarray,
-        spans: Sequence[range],
+        spans: Sequence[Sequence[int]],
         encoder: "Encoder",
         open: OpenFile | None,
+        role: Role = "latent",
     ) -> None:
         """`first` are its first steps, which tell the shape and dtype."""
         stored, stride = encoder.as_stored(first[:1]), encoder.time_stride or 1
         grid = (first.shape[1], first.shape[2]) if encoder.grids else None
         self.name = f"{name}.{camera}"
-        self.field = Field("latent", stored.dtype.name, stored.shape[1:], camera, grid, encoder.vocabulary)
+        self.field = Field(role, stored.dtype.name, stored.shape[1:], camera, grid, encoder.vocabulary)
         self.clips = [
             _Clip(
                 MeasuredArray(len(span), stride, first.dtype, first.shape[1:], encoder.first_step_frames),
@@ -90,7 +92,7 @@ class LatentField:
     def piece(self, number: int) -> Piece:
         """A clip's steps, if they were kept."""
         details = {"camera": self.field.camera, "grid": self.field.grid, "vocabulary": self.field.vocabulary}
-        return Piece.of(Column(np.concatenate(self.clips[number].kept)), "latent", **details)
+        return Piece.of(Column(np.concatenate(self.clips[number].kept)), self.field.role, **details)
 
     def slices(self, file: StreamedFile) -> list[Slice]:
         """Where each clip's steps lie, if they were streamed."""

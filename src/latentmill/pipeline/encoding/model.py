@@ -4,10 +4,10 @@ import math
 import socket
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
-from latentmill.core.episode import EpisodeRef, FrameChunk
+from latentmill.core.episode import EpisodeRef
 from latentmill.core.errors import EpisodeError, JobError, MachineError, ModelError
 from latentmill.core.report import WorkerReport
 from latentmill.core.text import some
@@ -17,6 +17,7 @@ from latentmill.pipeline.encoding.memory import MemoryBudget
 from latentmill.pipeline.encoding.reader import Reader
 from latentmill.pipeline.planning.jobs import find_weights, options_of, recipe_of
 from latentmill.pipeline.planning.plan import Plan
+from latentmill.transforms.framing import Framed
 
 if TYPE_CHECKING:  # a run that only reuses latents imports no torch
     import torch
@@ -63,7 +64,8 @@ class DatasetModel:
         if encoder.time_stride:
             self._memory.add_video_model(clip.frames if clip else encoder.chunk_frames or math.inf)
         batch_size = self._batch_size or getattr(job.datasets[self.name], "chunk_frames", None)
-        is_only_reader = len(self._plan.datasets) == 1 and not clip
+        sends_twice = clip or self.recipe.segments or self.recipe.augment or self.recipe.condition
+        is_only_reader = len(self._plan.datasets) == 1 and not sends_twice
         return Runner(encoder, self.recipe, self._device(), batch_size, may_overwrite=is_only_reader)
 
     def prepare(self, reader: Reader, refs: Sequence[EpisodeRef]) -> None:
@@ -76,7 +78,7 @@ class DatasetModel:
 
             to_read = self._plan.datasets[self.name].to_read
             frames = sum(ref.frames or USUAL_FRAMES for ref in self._plan.episodes if ref.id in to_read)
-            trials = calibrate(self.runner, lambda: _probe(reader, refs, frames), frames)
+            trials = calibrate(self.runner, lambda: _probe(reader, self.name, refs, frames), frames)
             self.causal = self._probe_causality(reader, refs)
         self.report = WorkerReport(
             device=describe_device(self.runner.device), precision=self.runner.precision, trials=trials
@@ -90,9 +92,9 @@ class DatasetModel:
             return None
         for ref in refs[:PROBE_EPISODES]:
             with suppress(EpisodeError):  # the later stages will report it
-                frames, yuv = reader.sample(ref, 1, 1)
-                size = (frames.shape[1] * 2 // 3 if yuv else frames.shape[1], frames.shape[2])
-                return measure_causal(encoder, lambda video: self.runner.encode(video, {}), size)
+                frames, framing = reader.sample(ref, self.name, 1, 1, most=1)[0]
+                encode = partial(self.runner.encode, columns={}, framing=framing)
+                return measure_causal(encoder, encode, frames.shape[1:])
         return None
 
     def note_outcome(self, episode: str, error: EpisodeError | None) -> None:
@@ -111,13 +113,13 @@ class DatasetModel:
             self.runner.close()
 
 
-def _probe(reader: Reader, refs: Sequence[EpisodeRef], frames_to_come: int) -> list[FrameChunk]:
+def _probe(reader: Reader, dataset: str, refs: Sequence[EpisodeRef], frames_to_come: int) -> list[Framed]:
     """Frames of one size from episodes far apart, and from all over each. On a fixed camera, neighbours hardly vary."""
     chosen = refs[:: max(1, len(refs) // PROBE_EPISODES)][:PROBE_EPISODES]
     reach = min(max(PROBE_FRAMES, int(frames_to_come * PROBE_SHARE / len(chosen))), PROBE_REACH)
     samples = []
     for ref in chosen:
         with suppress(EpisodeError):  # the read stage will report it
-            samples.append(reader.sample(ref, PROBE_FRAMES // len(chosen), reach))
-    kinds = [(sample.frames.shape[1:], sample.yuv) for sample in samples]
+            samples.append(reader.sample(ref, dataset, PROBE_FRAMES // len(chosen), reach, most=1)[0])
+    kinds = [(sample.frames.shape[1:], sample.framing) for sample in samples]
     return [sample for sample, kind in zip(samples, kinds, strict=True) if kind == kinds[0]]

@@ -33,7 +33,7 @@ class Progress:
         if isinstance(item, Chunk):
             self._frames += len(item.frames) if self._started else 0  # the first chunk waits for the model to load
             self._started = self._started or now
-            share = (item.start + len(item.frames)) / item.reading.frames
+            share = (item.start + len(item.frames)) / len(item.reading.decoded)
             position = self._done + int(share * self._costs[item.reading.ref.id])
         else:
             self._done_episodes += 1

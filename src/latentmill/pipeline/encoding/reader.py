@@ -1,8 +1,9 @@
 """The read stage: open an episode, check its columns, and decode the frames that are to be encoded."""
 
+import heapq
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, nullcontext
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,12 +19,14 @@ from latentmill.pipeline.encoding.background import in_background
 from latentmill.pipeline.encoding.memory import MemoryBudget
 from latentmill.pipeline.encoding.pixel_range import Pixels
 from latentmill.pipeline.encoding.reuse import Reusable
+from latentmill.pipeline.encoding.selection import Selection, common_length, frames_to_decode, select
 from latentmill.pipeline.planning.jobs import options_of
 from latentmill.pipeline.planning.plan import Plan
 from latentmill.sources.read_errors import classifying_errors
 from latentmill.sources.readers.video_frames import VideoFrames
 from latentmill.sources.registry import source_class
 from latentmill.store.records import EpisodeRecord
+from latentmill.transforms.framing import Framed, each_framed
 from latentmill.validation.checks import checked_columns
 from latentmill.validation.frozen_frames import FrozenFrames
 
@@ -37,11 +40,12 @@ class Reading:
 
     ref: EpisodeRef
     datasets: list[str]  # that need it
-    cameras: list[str] = field(default_factory=list)
+    selections: dict[str, Selection] = field(default_factory=dict)  # by dataset
+    misfits: dict[str, EpisodeError] = field(default_factory=dict)  # for the datasets that cannot take it
+    cameras: list[str] = field(default_factory=list)  # that some dataset needs
     source_frames: int = 0
-    frames: int = 0  # after `frame_stride`
+    decoded: Sequence[int] = ()  # the numbers of the source frames that are read
     columns: dict[str, Column] = field(default_factory=dict)
-    task: str | None = None
     split: str | None = None
     unread: Mapping[str, str] = field(default_factory=dict)
     metadata: dict[str, Any] = field(default_factory=dict)
@@ -58,7 +62,7 @@ class Chunk:
 
     reading: Reading
     camera: str
-    start: int  # the number of the first, among the frames that are encoded
+    start: int  # the position of the first in `reading.decoded`
     frames: np.ndarray  # RGB uint8 [n, H, W, 3], or YUV planes
     yuv: Yuv | None
 
@@ -71,6 +75,7 @@ class Reader:
         self._source = source_class(plan.format)(plan.job.source)
         self._reusable = {name: Reusable(dataset, plan.request.force) for name, dataset in plan.datasets.items()}
         self._encoder_columns = {name: options_of(spec).columns for name, spec in plan.job.datasets.items()}
+        self._recipes = {name: dataset.recipe for name, dataset in plan.datasets.items()}
         self._pixels = Pixels(plan.job.source, plan.format)
         self._opening = nullcontext() if self._source.reads_in_parallel else threading.Lock()
 
@@ -79,7 +84,7 @@ class Reader:
         try:
             with classifying_errors(ref):
                 episode = self._open(reading)
-            with closing(self._memory.reservation(reading.frames, len(reading.cameras))) as reservation:
+            with closing(self._memory.reservation(len(reading.decoded), len(reading.cameras))) as reservation:
                 for chunk in self._chunks_to_encode(reading, episode, episodes_at_once):
                     reservation.wait_for_room(chunk.frames[0].nbytes)
                     yield chunk
@@ -87,20 +92,30 @@ class Reader:
             reading.error = error
         yield reading
 
-    def sample(self, ref: EpisodeRef, count: int, among_first: int) -> FrameChunk:
-        """`count` frames of the first camera, spread over the episode's first frames."""
+    def sample(
+        self, ref: EpisodeRef, dataset: str, count: int, among_first: int, most: int | None = None
+    ) -> list[Framed]:
+        """`count` frames, spread over the episode's first ones, for each of the `most` first cameras of a dataset."""
+        recipe = self._recipes[dataset]
         with classifying_errors(ref):
-            episode = self._open(reading := Reading(ref, []))
+            episode = self._open(reading := Reading(ref, [dataset]))
+            if dataset in reading.misfits:
+                raise reading.misfits[dataset]
             wanted = np.unique(np.linspace(0, min(reading.source_frames, among_first) - 1, count).astype(int)).tolist()
-            frames: list[np.ndarray] = []
-            for chunk in self._select(episode, episode.cameras[reading.cameras[0]], wanted, threads=1):
-                frames += list(chunk.frames)
-                if len(frames) == len(wanted):
-                    break
-        return FrameChunk(np.stack(frames), chunk.yuv)
+            cameras = reading.cameras if recipe.tile else reading.cameras[:most]
+            chunks = {camera: self._sample_camera(episode, camera, wanted) for camera in cameras}
+        return list(each_framed(recipe, chunks).values())
 
     def close(self) -> None:
         self._source.close()
+
+    def _sample_camera(self, episode: Episode, camera: str, wanted: Sequence[int]) -> FrameChunk:
+        frames: list[np.ndarray] = []
+        for chunk in self._select(episode, episode.cameras[camera], wanted, threads=1):
+            frames += list(chunk.frames)
+            if len(frames) == len(wanted):
+                break
+        return FrameChunk(np.stack(frames), chunk.yuv)
 
     def _open(self, reading: Reading) -> Episode:
         if reading.ref.problem:
@@ -111,45 +126,53 @@ class Reader:
         where = self._plan.job.source.where or {}
         if reading.datasets and not matches(reading.metadata, where):  # a sample of frames may come from any episode
             raise LeftOutError([key for key in where if key not in reading.metadata])
-        counts = {name: camera.count for name, camera in episode.cameras.items()}
-        if len(set(counts.values())) > 1:
-            lengths = ", ".join(f"{name} has {count}" for name, count in counts.items())
-            raise EpisodeError(f"Its cameras differ in their frames: {lengths}. Choose with `source.cameras`.")
-        reading.cameras, reading.source_frames = list(counts), next(iter(counts.values()))
-        if not reading.source_frames:
-            raise EpisodeError("It has no frames. List it under `source.exclude`.")
-        reading.frames = self._plan.alignment.encoded_frames(reading.source_frames)
+        for name in reading.datasets:
+            try:
+                reading.selections[name] = select(self._recipes[name], episode)
+            except EpisodeError as error:
+                reading.misfits[name] = error
+        if not (selections := reading.selections.values()):
+            return episode
+        reading.cameras = [name for name in episode.cameras if any(name in each.cameras for each in selections)]
+        reading.source_frames = common_length(episode, reading.cameras)
+        # Without digests, the content is the hash of the decoded frames, and must not depend on other datasets.
+        may_skip = _has_digests(episode) and all(self._recipes[name].has_own_timing for name in reading.selections)
+        reading.decoded = frames_to_decode(selections, only_in_clips=may_skip)
         reading.columns = checked_columns(episode.columns, reading.source_frames, self._plan.alignment)
-        reading.task, reading.split, reading.unread = episode.task, episode.split, {**episode.unread, **unread_metadata}
+        reading.split, reading.unread = episode.split, {**episode.unread, **unread_metadata}
         if _has_digests(episode):
             self._set_contents(reading, {name: camera.digest for name, camera in episode.cameras.items()})
         return episode
 
     def _chunks_to_encode(self, reading: Reading, episode: Episode, episodes_at_once: int) -> Iterable[Chunk]:
         """No chunks, if every dataset already has latents for the same content."""
+        if not reading.selections:
+            return ()
         chunks = self._decode(reading, episode, episodes_at_once)
-        if not any(self._reusable[name] for name in reading.datasets):
-            return chunks
+        if not any(self._reusable[name] or self._recipes[name].augment for name in reading.selections):
+            return chunks  # nothing needs the content yet
         held = None if reading.contents else _hold(chunks)  # without digests, only the frames tell the content
-        for name in reading.datasets:
+        for name in reading.selections:
             if records := self._reusable[name].find(reading.ref.id, reading.contents[name]):
                 reading.reused[name] = records
-        if len(reading.reused) == len(reading.datasets):
+        if len(reading.reused) == len(reading.selections):
             return ()
         return held or self._decode(reading, episode, episodes_at_once)
 
     def _decode(self, reading: Reading, episode: Episode, episodes_at_once: int) -> Iterator[Chunk]:
-        """Videos are decoded side by side. Other cameras may share an open file, and are read in turn."""
+        """Videos are decoded side by side. Other cameras may share an open file, and are read on one thread."""
         cameras, hashes = reading.cameras, dict[str, object]()
-        at_once = len(cameras) if all(isinstance(each, VideoFrames) for each in episode.cameras.values()) else 1
+        at_once = len(cameras) if all(isinstance(episode.cameras[name], VideoFrames) for name in cameras) else 1
         # A decoder is most efficient on one thread, so it gets more only when cores would be idle.
         threads = max(1, min(cores() // (episodes_at_once * at_once), _MOST_DECODER_THREADS))
 
-        def decode(camera: str) -> Iterator[Chunk]:
+        def decode(camera: str) -> Generator[Chunk]:
             return self._decode_camera(reading, episode, camera, threads, hashes)
 
         with classifying_errors(reading.ref):
-            if at_once > 1:
+            if any(self._recipes[name].tile for name in reading.selections):
+                yield from _in_step(decode, cameras, has_own_threads=at_once > 1)
+            elif at_once > 1:
                 yield from in_background(decode, cameras, at_once, ahead=1)
             else:
                 yield from (chunk for camera in cameras for chunk in decode(camera))
@@ -158,10 +181,9 @@ class Reader:
 
     def _decode_camera(
         self, reading: Reading, episode: Episode, name: str, threads: int, hashes: dict[str, object]
-    ) -> Iterator[Chunk]:
-        wanted = range(0, reading.source_frames, self._plan.alignment.frame_stride)
+    ) -> Generator[Chunk]:
         hasher, watcher, first, start = Hasher(), FrozenFrames(), None, 0
-        for chunk in self._select(episode, episode.cameras[name], wanted, threads):
+        for chunk in self._select(episode, episode.cameras[name], reading.decoded, threads):
             size = chunk.frames.shape[1:3]
             if (first := first or (size, chunk.yuv)) != (size, chunk.yuv):
                 change = f"size, from {first[0]} to {size}" if first[1] == chunk.yuv else "their colour format"
@@ -183,10 +205,19 @@ class Reader:
             yield chunk if chunk.yuv else FrameChunk(self._pixels.to_rgb(chunk.frames))
 
     def _set_contents(self, reading: Reading, hashes: Mapping[str, object]) -> None:
-        for name in reading.datasets:
+        for name, selection in reading.selections.items():
             if name not in reading.reused:
+                own = {camera: hashes[camera] for camera in selection.cameras}
                 columns = _hash_columns(reading.columns, self._encoder_columns[name])
-                reading.contents[name] = hash_json([hashes, columns])
+                clips = [[list(clip.frames) for clip in selection.clips]] if self._recipes[name].has_own_timing else []
+                reading.contents[name] = hash_json([own, columns, *clips])
+
+
+def _in_step(decode: Callable[[str], Generator[Chunk]], cameras: list[str], has_own_threads: bool) -> Iterator[Chunk]:
+    """Always the next chunk of the camera that is furthest behind, so that tiling holds back only a chunk of each."""
+    with ExitStack() as stack:
+        each = (in_background(decode, [name], 1, ahead=1) if has_own_threads else decode(name) for name in cameras)
+        yield from heapq.merge(*(stack.enter_context(closing(chunks)) for chunks in each), key=lambda c: c.start)
 
 
 def _has_digests(episode: Episode) -> bool:

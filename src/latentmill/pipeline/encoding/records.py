@@ -1,5 +1,7 @@
-"""From an encoded episode to its episode records: one for the episode, or one for each clip."""
+"""From an encoded episode to its episode records: one for the episode or for each clip, in each view."""
 
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,6 +12,7 @@ from latentmill.core.hashing import hash_json
 from latentmill.pipeline.encoding.episode import EncodedEpisode
 from latentmill.store.records import EpisodeRecord
 from latentmill.store.shards import Piece
+from latentmill.transforms.timeline import Clip
 
 
 @dataclass
@@ -22,24 +25,26 @@ class Draft:
 
 
 def drafts_of(episode: EncodedEpisode, alignment: Alignment) -> list[Draft]:
-    return (_reused if episode.is_reused else _encoded)(episode, alignment)
+    if episode.is_reused:
+        return _reused(episode, alignment)
+    return [draft for view in episode.views for draft in _encoded(episode, view, alignment)]
 
 
-def _encoded(episode: EncodedEpisode, alignment: Alignment) -> list[Draft]:
-    reading, fields, encoder = episode.reading, episode.fields, episode.model.runner.encoder
+def _encoded(episode: EncodedEpisode, view: int, alignment: Alignment) -> list[Draft]:
+    reading, fields, encoder = episode.reading, episode.fields_of(view), episode.model.runner.encoder
     if clash := {field.name for field in fields} & reading.columns.keys():
         raise EpisodeError(f"`{min(clash)}` is both a column and an output. Set `source.columns`.", "validate")
     streamed = {field.name: field.slices(field.file) for field in fields if field.file}
     drafts = []
-    for clip, span in enumerate(episode.spans):
-        draft = _draft(episode, span, encoder.time_stride or 1, encoder.first_step_frames, alignment)
+    for clip, (record_id, span) in enumerate(_named_clips(episode, view)):
+        draft = _draft(episode, record_id, span, encoder.time_stride or 1, encoder.first_step_frames, alignment)
         draft.latents = {field.name: field.piece(clip) for field in fields if not field.file}
         only_outputs = [field.only_output(clip) for field in fields]
         draft.record = replace(
             draft.record,
             slices={name: slices[clip] for name, slices in streamed.items()},
-            frozen=[camera for camera in reading.cameras if camera in reading.frozen],
-            black=[camera for camera in reading.cameras if camera in reading.black],
+            frozen=[camera for camera in episode.selection.cameras if camera in reading.frozen],
+            black=[camera for camera in episode.selection.cameras if camera in reading.black],
             only_output=hash_json(only_outputs) if all(only_outputs) else None,
         )
         drafts.append(draft)
@@ -49,9 +54,10 @@ def _encoded(episode: EncodedEpisode, alignment: Alignment) -> list[Draft]:
 def _reused(episode: EncodedEpisode, alignment: Alignment) -> list[Draft]:
     """Keep the stored latents, and the stored columns too if they are still the same."""
     drafts = []
-    for span, old in zip(episode.spans, episode.reading.reused[episode.model.name], strict=True):
-        draft = _draft(episode, span, old.time_stride, old.first_step_frames, alignment)
-        latents = dict(old.latents())
+    clips = (item for view in episode.views for item in _named_clips(episode, view))
+    for (record_id, clip), old in zip(clips, episode.reading.reused[episode.model.name], strict=True):
+        draft = _draft(episode, record_id, clip, old.time_stride, old.first_step_frames, alignment)
+        latents = {name: stored for name, stored in old.slices.items() if stored.field.camera}
         is_same = draft.columns.keys() == old.slices.keys() - latents.keys() and all(
             piece.is_stored_as(old.slices[name]) for name, piece in draft.columns.items()
         )
@@ -61,30 +67,44 @@ def _reused(episode: EncodedEpisode, alignment: Alignment) -> list[Draft]:
     return drafts
 
 
+def _named_clips(episode: EncodedEpisode, view: int) -> Iterator[tuple[str, Clip]]:
+    """Each clip with its record's id. Overlapping segments, or a frame that `fps` repeats, can share a first frame."""
+    seen: Counter[int] = Counter()
+    for clip in episode.selection.clips:
+        first = clip.frames[0]
+        start = f"#{first}.{seen[first]}" if seen[first] else f"#{first}" if _is_cut(episode) else ""
+        seen[first] += 1
+        yield episode.reading.ref.id + start + (f"~{view}" if view else ""), clip
+
+
+def _is_cut(episode: EncodedEpisode) -> bool:
+    return bool(episode.model.recipe.clip or episode.model.recipe.segments)
+
+
 def _draft(
-    episode: EncodedEpisode, span: range, time_stride: int, first_step_frames: int, alignment: Alignment
+    episode: EncodedEpisode, record_id: str, clip: Clip, time_stride: int, first_step_frames: int, alignment: Alignment
 ) -> Draft:
     """With the columns, and no latents."""
-    reading, is_clip = episode.reading, episode.model.recipe.clip is not None
-    pieces = {"steps": Piece.of(Column(alignment.steps(len(span), time_stride, first_step_frames)), "steps")}
+    reading, is_clip = episode.reading, _is_cut(episode)
+    pieces = {"steps": Piece.of(Column(alignment.steps_of(clip.frames, time_stride, first_step_frames)), "steps")}
     for name, column in reading.columns.items():
-        pieces[name] = Piece.of(alignment.cut(column, span) if is_clip else column, role_of(name))
-    first_frame = span.start * alignment.frame_stride
+        pieces[name] = Piece.of(alignment.cut(column, clip.frames) if is_clip else column, role_of(name))
     record = EpisodeRecord(
-        id=f"{reading.ref.id}#{first_frame}" if is_clip else reading.ref.id,
+        id=record_id,
         episode=reading.ref.id,
-        first_frame=first_frame,
-        length=len(span),
+        first_frame=clip.frames[0],
+        length=len(clip.frames),
         time_stride=time_stride,
         first_step_frames=first_step_frames,
         content=reading.contents[episode.model.name],
-        task=reading.task,
+        task=clip.task,
         split=reading.split,
         metadata=reading.metadata,
         slices={},
         frozen=[],
         black=[],
         only_output=None,
-        unread=[f"`{name}` is not read: {why.rstrip('.')}" for name, why in reading.unread.items()],
+        unread=[f"`{name}` is not read: {why.rstrip('.')}" for name, why in reading.unread.items()]
+        + episode.selection.notes,
     )
     return Draft(record, columns=pieces)

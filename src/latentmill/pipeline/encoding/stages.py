@@ -129,7 +129,7 @@ class _Running(NamedTuple):
 
 
 def _has_frames_waiting(episode: EncodedEpisode) -> bool:
-    return any(episode.model.runner.batcher.holds(stream) for stream in episode.streams.values())
+    return any(episode.model.runner.batcher.holds(stream) for own in episode.streams.values() for stream in own)
 
 
 def _is_too_much(running: deque[_Running]) -> bool:

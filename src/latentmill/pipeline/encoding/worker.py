@@ -12,6 +12,7 @@ from latentmill.core.machine import spare_threads
 from latentmill.pipeline.encoding.background import in_background
 from latentmill.pipeline.encoding.memory import MemoryBudget
 from latentmill.pipeline.encoding.model import DatasetModel
+from latentmill.pipeline.encoding.preflight import check_fit
 from latentmill.pipeline.encoding.reader import Chunk, Reader, Reading
 from latentmill.pipeline.encoding.stages import collect_latents, make_batches, run_batches, select_frames
 from latentmill.pipeline.encoding.writer import ShardWriter
@@ -37,9 +38,11 @@ class Worker:
         self._reader = Reader(plan, lambda: self.device().type in YUV_DEVICES, memory)
         self._models = [DatasetModel(plan, dataset, self.device, batch_size, memory) for dataset in plan.datasets]
         self._writers = {model.name: ShardWriter(plan, model, self.name) for model in self._models}
+        self._unchecked = list(self._models)
 
     def encode(self, refs: Sequence[EpisodeRef], observe: Observer | None = None) -> None:
         """Leave a receipt for every episode. If interrupted, leave one for those that are complete."""
+        self._check_fit()
         with self._saving(), closing(self._read(refs, observe)) as chunks:
             frames = select_frames(chunks, lambda dataset, reading: self._writers[dataset].start(reading))
             batches = make_batches(frames, lambda model: model.prepare(self._reader, refs))
@@ -63,6 +66,11 @@ class Worker:
             for model in self._models:
                 stack.callback(model.close)
                 stack.callback(self._writers[model.name].close)
+
+    def _check_fit(self) -> None:
+        for model in self._unchecked:
+            check_fit(self.plan, model, self._reader)
+        self._unchecked = []
 
     def _read(self, refs: Sequence[EpisodeRef], observe: Observer | None) -> Generator[Chunk | Reading]:
         threads = max(1, min(spare_threads(), len(refs)))

@@ -155,7 +155,7 @@ class ShardWriter:
         stamp = None if name in changed else self._plan.stamps[name]
         if isinstance(error, LeftOutError):
             return Outcome(episode=name, stamp=stamp, left_out=True, missing_keys=error.missing_keys)
-        frames = sum(draft.record.length for draft in drafts) * len(episode.outputs)
+        frames = sum(draft.record.length for draft in drafts) * len({camera for _, camera in episode.outputs})
         return Outcome(
             episode=name,
             stamp=stamp,
@@ -172,6 +172,6 @@ class ShardWriter:
 def _statistics(episodes: Sequence[EncodedEpisode]) -> dict[str, Statistics]:
     totals: dict[str, Moments] = {}
     for latents in (latents for episode in episodes for latents in episode.fields):
-        if (moments := latents.moments) is not None:
+        if (moments := latents.moments) is not None and latents.field.has_statistics:
             totals[latents.name] = totals[latents.name] + moments if latents.name in totals else moments
     return {name: Statistics.of(moments) for name, moments in totals.items()}

@@ -96,11 +96,11 @@ def recipe_of(spec: DatasetSpec, job: Job, weights: Weights | None) -> Recipe:
         dtype=spec.dtype or family.dtype,
         precision=spec.precision,
         tolerance=spec.tolerance,
-        resize=spec.resize,
-        fit=spec.fit,
-        clip=spec.clip,
+        **spec.frame_keys,
         pixels=source.pixels,
         frame_stride=source.frame_stride,
+        fps=source.fps,
+        recorded_fps=source.recorded_fps if source.fps else None,
     )
 
 

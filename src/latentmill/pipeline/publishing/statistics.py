@@ -26,7 +26,8 @@ def compute_statistics(
     columns: dict[str, Moments] = {}
     quantiles: dict[str, Quantiles] = defaultdict(Quantiles)
     # Quantiles cannot be merged, so the columns, which are small, are read again.
-    slices = (item for record in records for item in record.slices.items() if item[1].field.role != "latent")
+    originals = (record for record in records if not record.is_augmented)
+    slices = (item for record in originals for item in record.slices.items() if item[1].field.role != "latent")
     fillers = set(_starting_with_filler(records)) if alignment.direction == "arriving" else set()
     for name, values in _read(folder, (item for item in slices if item[1].field.has_statistics), fillers):
         _add(columns, name, Moments.of(values))

@@ -97,7 +97,8 @@ class LeRobot(Source):
         cameras = {name: frames(key) for name, key in selection.cameras.items()}
         episode = selection.episode(cameras, column, task, notes["split"])
         metadata, unread_metadata = notes["metadata"]
-        return replace(episode, unread={**episode.unread, **unread, **unread_metadata}, metadata=metadata)
+        times = column("timestamp").reshape(-1) if self.spec.fps and "timestamp" in names else None
+        return replace(episode, unread={**episode.unread, **unread, **unread_metadata}, metadata=metadata, times=times)
 
     def close(self) -> None:
         self._open = None

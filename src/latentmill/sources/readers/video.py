@@ -28,14 +28,15 @@ def all_frames(info: FileInfo, last: int | None = None) -> VideoFrames:
     with open_video(info) as (container, stream):
         packets = list(_packets(container, stream))
         _check_whole(info, container, stream, packets)
-        settings = _settings(stream)
+        tick, settings = float(stream.time_base), _settings(stream)
     count = sum(packet.is_shown for packet in packets)
     skipped = 0 if last is None else count - last
     if skipped < 0:
         raise EpisodeError(f"{info.uri} has {count} frames, and its rows need {last}. Copy or record it again.")
 
     digest = hash_json([settings, skipped, [packet[2:] for packet in packets]])
-    return VideoFrames(info, count - skipped, digest, skipped)
+    times = np.sort([packet.pts for packet in packets if packet.is_shown])[skipped:] * tick
+    return VideoFrames(info, count - skipped, digest, skipped, times=times)
 
 
 def frames_at(info: FileInfo, timing: Timing) -> tuple[VideoFrames, int]:
@@ -61,7 +62,7 @@ def frames_at(info: FileInfo, timing: Timing) -> tuple[VideoFrames, int]:
 
     used = [(packet.digest, bool(shown)) for packet, shown in zip(packets, is_wanted, strict=True)][first : last + 1]
     excerpt = Excerpt(origin, range(first, last + 1), frozenset(wanted.tolist()))
-    return VideoFrames(info, len(wanted), hash_json([settings, used]), excerpt=excerpt), spare
+    return VideoFrames(info, len(wanted), hash_json([settings, used]), excerpt=excerpt, times=wanted * tick), spare
 
 
 def _packets(container: Any, stream: Any, until: float = np.inf) -> Iterator[_Packet]:

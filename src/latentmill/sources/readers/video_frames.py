@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, groupby, islice
 from typing import Any
 
@@ -39,6 +39,7 @@ class VideoFrames:
     digest: str
     skipped: int = 0
     excerpt: Excerpt | None = None
+    times: np.ndarray | None = field(default=None, compare=False)  # of each frame, in seconds
 
     def select(self, wanted: Sequence[int], *, allow_yuv: bool = False, threads: int = 1) -> Iterator[FrameChunk]:
         from av.video.reformatter import VideoReformatter

@@ -1,0 +1,29 @@
+"""Refusing a key that does not fit the model or the source, before anything is encoded."""
+
+from latentmill.core.errors import EpisodeError, JobError, MisfitError
+from latentmill.pipeline.encoding.model import DatasetModel
+from latentmill.pipeline.encoding.reader import Reader
+from latentmill.pipeline.planning.plan import Plan
+
+TRIED_EPISODES = 8
+
+
+def check_fit(plan: Plan, model: DatasetModel, reader: Reader) -> None:
+    """A key is at fault if it fits none of a few episodes from all over the source. Otherwise each fails alone."""
+    dataset = plan.datasets[model.name]
+    if dataset.base_recipe == model.recipe.hash or not model.recipe.depends_on_source:
+        return
+    refs = [ref for ref in plan.episodes if ref.id in dataset.to_read]
+    misfits = []
+    for ref in refs[:: max(1, len(refs) // TRIED_EPISODES)][:TRIED_EPISODES]:
+        try:
+            for frames, framing in reader.sample(ref, model.name, count=1, among_first=1):
+                model.runner.check_fit(frames, framing)
+        except MisfitError as error:
+            misfits.append(f"`datasets.{model.name}` does not fit the source, as episode {ref.id} shows. {error}")
+        except EpisodeError:
+            continue  # the read stage will report it
+        else:
+            return
+    if misfits:
+        raise JobError(misfits[0])
