@@ -45,7 +45,8 @@ class Described(Source):
 @pytest.fixture(scope="module", autouse=True)
 def described_format():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(registry.FORMATS, "described", f"{__name__}:Described")
+        formats = registry.formats() | {"described": f"{__name__}:Described"}
+        patch.setattr(registry, "formats", lambda: formats)
         yield
 
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from latentmill.core.episode import Yuv
-from latentmill.encoders.runtime import forward
 from latentmill.pipeline.encoding import worker
+from latentmill.transforms import preprocessing
 from latentmill.transforms.yuv import yuv_to_rgb
 from support.calls import IDENTITY, counts, job, joined, publish, run
 
@@ -38,7 +38,9 @@ def on_device(monkeypatch):
     def switch():
         converted = []
         monkeypatch.setattr(worker, "YUV_DEVICES", ("cpu", "cuda"))
-        monkeypatch.setattr(forward, "yuv_to_rgb", lambda planes, yuv: converted.append(yuv) or yuv_to_rgb(planes, yuv))
+        monkeypatch.setattr(
+            preprocessing, "yuv_to_rgb", lambda planes, yuv: converted.append(yuv) or yuv_to_rgb(planes, yuv)
+        )
         return converted
 
     return switch

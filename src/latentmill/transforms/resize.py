@@ -141,7 +141,7 @@ class Normalise(nn.Module):
 
     @property
     def spec(self) -> NormalizeSpec:
-        mean, std = ((values.flatten().double() / 255).tolist() for values in (self.mean, self.std))
+        mean, std = (tuple((values.flatten().double() / 255).tolist()) for values in (self.mean, self.std))
         return NormalizeSpec(mean=mean, std=std)
 
     def forward(self, frames: Tensor) -> Tensor:

@@ -92,7 +92,7 @@ class DatasetModel:
             return None
         for ref in refs[:PROBE_EPISODES]:
             with suppress(EpisodeError):  # the later stages will report it
-                frames, framing = reader.sample(ref, self.name, 1, 1, most=1)[0]
+                frames, framing = reader.sample(ref, self.name, 1, 1)
                 encode = partial(self.runner.encode, columns={}, framing=framing)
                 return measure_causal(encoder, encode, frames.shape[1:])
         return None
@@ -120,6 +120,6 @@ def _probe(reader: Reader, dataset: str, refs: Sequence[EpisodeRef], frames_to_c
     samples = []
     for ref in chosen:
         with suppress(EpisodeError):  # the read stage will report it
-            samples.append(reader.sample(ref, dataset, PROBE_FRAMES // len(chosen), reach, most=1)[0])
+            samples.append(reader.sample(ref, dataset, PROBE_FRAMES // len(chosen), reach))
     kinds = [(sample.frames.shape[1:], sample.framing) for sample in samples]
     return [sample for sample, kind in zip(samples, kinds, strict=True) if kind == kinds[0]]

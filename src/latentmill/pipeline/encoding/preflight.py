@@ -17,7 +17,7 @@ def check_fit(plan: Plan, model: DatasetModel, reader: Reader) -> None:
     misfits = []
     for ref in refs[:: max(1, len(refs) // TRIED_EPISODES)][:TRIED_EPISODES]:
         try:
-            for frames, framing in reader.sample(ref, model.name, count=1, among_first=1):
+            for frames, framing in reader.first_frames(ref, model.name):
                 model.runner.check_fit(frames, framing)
         except MisfitError as error:
             misfits.append(f"`datasets.{model.name}` does not fit the source, as episode {ref.id} shows. {error}")

@@ -26,7 +26,7 @@ from latentmill.sources.read_errors import classifying_errors
 from latentmill.sources.readers.video_frames import VideoFrames
 from latentmill.sources.registry import source_class
 from latentmill.store.records import EpisodeRecord
-from latentmill.transforms.framing import Framed, each_framed
+from latentmill.transforms.framing import Framed, each_framed, framed
 from latentmill.validation.checks import checked_columns
 from latentmill.validation.frozen_frames import FrozenFrames
 
@@ -55,6 +55,11 @@ class Reading:
     black: set[str] = field(default_factory=set)
     error: EpisodeError | None = None
 
+    def selection_for(self, dataset: str) -> Selection:
+        if dataset in self.misfits:
+            raise self.misfits[dataset]
+        return self.selections[dataset]
+
 
 @dataclass(frozen=True)
 class Chunk:
@@ -76,6 +81,7 @@ class Reader:
         self._reusable = {name: Reusable(dataset, plan.request.force) for name, dataset in plan.datasets.items()}
         self._encoder_columns = {name: options_of(spec).columns for name, spec in plan.job.datasets.items()}
         self._recipes = {name: dataset.recipe for name, dataset in plan.datasets.items()}
+        self._where = plan.job.source.where or {}
         self._pixels = Pixels(plan.job.source, plan.format)
         self._opening = nullcontext() if self._source.reads_in_parallel else threading.Lock()
 
@@ -83,7 +89,7 @@ class Reader:
         reading = Reading(ref, [name for name, dataset in self._plan.datasets.items() if ref.id in dataset.to_read])
         try:
             with classifying_errors(ref):
-                episode = self._open(reading)
+                episode = self._open(reading, self._where)
             with closing(self._memory.reservation(len(reading.decoded), len(reading.cameras))) as reservation:
                 for chunk in self._chunks_to_encode(reading, episode, episodes_at_once):
                     reservation.wait_for_room(chunk.frames[0].nbytes)
@@ -92,19 +98,21 @@ class Reader:
             reading.error = error
         yield reading
 
-    def sample(
-        self, ref: EpisodeRef, dataset: str, count: int, among_first: int, most: int | None = None
-    ) -> list[Framed]:
-        """`count` frames, spread over the episode's first ones, for each of the `most` first cameras of a dataset."""
+    def sample(self, ref: EpisodeRef, dataset: str, count: int, among_first: int) -> Framed:
+        """`count` frames of a dataset's first camera, spread over the first frames, whatever `source.where` says."""
         recipe = self._recipes[dataset]
         with classifying_errors(ref):
-            episode = self._open(reading := Reading(ref, [dataset]))
-            if dataset in reading.misfits:
-                raise reading.misfits[dataset]
+            episode = self._open(reading := Reading(ref, [dataset]), where={})
+            cameras = reading.selection_for(dataset).cameras[: None if recipe.tile else 1]
             wanted = np.unique(np.linspace(0, min(reading.source_frames, among_first) - 1, count).astype(int)).tolist()
-            cameras = reading.cameras if recipe.tile else reading.cameras[:most]
-            chunks = {camera: self._sample_camera(episode, camera, wanted) for camera in cameras}
-        return list(each_framed(recipe, chunks).values())
+            return framed(recipe, {camera: self._sample_camera(episode, camera, wanted) for camera in cameras})
+
+    def first_frames(self, ref: EpisodeRef, dataset: str) -> list[Framed]:
+        """One frame of each of a dataset's cameras."""
+        with classifying_errors(ref):
+            episode = self._open(reading := Reading(ref, [dataset]), self._where)
+            chunks = {name: self._sample_camera(episode, name, [0]) for name in reading.selection_for(dataset).cameras}
+        return list(each_framed(self._recipes[dataset], chunks).values())
 
     def close(self) -> None:
         self._source.close()
@@ -117,14 +125,13 @@ class Reader:
                 break
         return FrameChunk(np.stack(frames), chunk.yuv)
 
-    def _open(self, reading: Reading) -> Episode:
+    def _open(self, reading: Reading, where: Mapping[str, Any]) -> Episode:
         if reading.ref.problem:
             raise EpisodeError(reading.ref.problem)
         with self._opening:
             episode = self._source.read(reading.ref)
         reading.metadata, unread_metadata = storable(episode.metadata)
-        where = self._plan.job.source.where or {}
-        if reading.datasets and not matches(reading.metadata, where):  # a sample of frames may come from any episode
+        if not matches(reading.metadata, where):
             raise LeftOutError([key for key in where if key not in reading.metadata])
         for name in reading.datasets:
             try:
