@@ -24,7 +24,7 @@ class Described(Source):
     """Each JSON file describes an episode."""
 
     @classmethod
-    def detect(cls, tree):
+    def recognises(cls, tree):
         return False
 
     def episodes(self, tree):
