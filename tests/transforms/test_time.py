@@ -33,7 +33,7 @@ class Described(Source):
     def read(self, ref):
         told = json.loads(Path(ref.files[0].uri).read_text())
         numbers = np.arange(len(told["ticks"]))
-        pictures = np.zeros((len(numbers), 4, 4, 3), np.uint8)
+        pictures = np.zeros((len(numbers), 8, 8, 3), np.uint8)
         pictures[:, 0, 0] = numbers[:, None]
         chunks = [pictures[start : start + 3] for start in numbers[::3]]
         camera = Frames(len(numbers), lambda: iter(chunks), str(len(numbers)) if told["digest"] else None)
