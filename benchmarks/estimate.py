@@ -45,6 +45,7 @@ def compare_estimates(real: Path, scratch: Path, wan: dict[str, Any], targets: T
     rows = []
     for name, (keys, sampled) in SAMPLES.items():
         job = job_of({"path": str(real / name), **keys}, scratch / name, wan)
+        timed_run(job, dry_run=True)  # imports the format's libraries
         guess = estimate(load_job(job), "cpu", sampled)["set"]
         seconds, report = timed_run(job, device="cpu")
         size = sum(path.stat().st_size for path in (scratch / name).rglob("*") if path.is_file())

@@ -9,7 +9,6 @@ import latentmill
 from latentmill.pipeline.estimating import survey
 from latentmill.pipeline.estimating.estimate import estimate
 from latentmill.pipeline.planning.jobs import load_job
-from latentmill.reading.text import text_of
 from support.calls import IDENTITY, command, job, run, save_job
 from support.data import draw_many, write_folders, write_hdf5
 from support.text import save_text_model, write_tasks
@@ -19,9 +18,7 @@ LENGTHS = np.random.default_rng(0).integers(8, 60, 40).tolist()
 
 def stored(whole_job):
     cache = latentmill.open(run(whole_job).uri)
-    size = sum(episode[name].nbytes for episode in cache for name in cache.fields)
-    if text := text_of(cache):
-        size += sum(text.embedding(task).nbytes for task in {"", *cache.episodes.task})
+    size = sum(path.stat().st_size for path in whole_job["store"].rglob("*") if path.is_file())
     return len(cache), cache.episodes.length.sum(), size
 
 
@@ -41,15 +38,18 @@ def test_a_sample_predicts_the_dataset(tmp_path, out, monkeypatch, write, source
     found = estimate(load_job(whole_job), most_sampled=6)["set"]
     assert 4 <= found.sampled <= 6
     assert not out.exists()
-    assert (found.episodes, found.frames, found.bytes) == pytest.approx(stored(whole_job), rel=error)
+    episodes, frames, size = stored(whole_job)
+    assert (found.episodes, found.frames) == pytest.approx((episodes, frames), rel=error)
+    assert found.bytes == pytest.approx(size, rel=0.1)
 
 
 def test_text_counts_once_for_each_distinct_task(tmp_path, out):
     save_text_model(tmp_path / "text", "t5")
-    keys = IDENTITY | {"text": {"weights": tmp_path / "text", "masked": False, "max_length": 128}}
+    keys = IDENTITY | {"text": {"weights": tmp_path / "text", "masked": False, "max_length": 512}}
     for name, tasks in {"same": ["push"] * 8, "distinct": list("abcdefgh")}.items():
         whole_job = job(write_tasks(tmp_path / name, draw_many(*[2] * 8, size=(8, 8)), tasks), out / name, keys)
-        assert estimate(load_job(whole_job), most_sampled=4)["set"].bytes == stored(whole_job)[2]
+        found = estimate(load_job(whole_job), most_sampled=4)["set"]
+        assert found.bytes == pytest.approx(stored(whole_job)[2], rel=0.1)
 
 
 def test_the_command_reports_each_dataset_and_the_episodes_that_would_fail(tmp_path, out):

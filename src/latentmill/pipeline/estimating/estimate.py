@@ -3,16 +3,18 @@
 import tempfile
 import time
 from collections import Counter
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from latentmill.config.job import Job, Request
-from latentmill.core.errors import Error
+from latentmill.core.errors import BlockedError, Error
 from latentmill.pipeline.encoding.worker import Worker
 from latentmill.pipeline.estimating.survey import Survey, spread, survey
 from latentmill.pipeline.planning.plan import Plan, make_plan
+from latentmill.pipeline.publishing.publish import publish
+from latentmill.pipeline.publishing.validate import validate
 from latentmill.pipeline.text.stored import tasks_of
 from latentmill.store import receipts
 from latentmill.store.folder import Folder, unique_name
@@ -60,10 +62,13 @@ def _estimate_dataset(plan: Plan, source: Survey, planning: float, device: str |
     frames = [sum(record.length for record in outcome.rows) for outcome in outcomes]
     sizes = [sum(stored.size for record in outcome.rows for stored in record.slices.values()) for outcome in outcomes]
     text_bytes, text_seconds = _estimate_text(plan, outcomes, source, device)
+    started = time.perf_counter()
+    metadata_bytes = _estimate_metadata(plan, outcomes, source)
+    seconds += time.perf_counter() - started
     return Estimate(
         episodes=_total(records, lengths, source, grows_with_length=False),
         frames=_total(frames, lengths, source),
-        bytes=_total(sizes, lengths, source) + round(text_bytes),
+        bytes=_total(sizes, lengths, source) + round(text_bytes + metadata_bytes),
         seconds=round(seconds + text_seconds, 1),
         device=next((receipt.device for receipt in written if receipt.device), ""),
         sampled=len(outcomes),
@@ -113,6 +118,19 @@ def _estimate_text(plan: Plan, outcomes: list[Outcome], source: Survey, device: 
     mean_size = sum(sizes[task] for task in seen) / max(1, len(seen))
     seconds_each = sum(receipt.seconds.get("text", 0) for receipt in written) / len(tasks)
     return sum(sizes.values()) + unseen * mean_size, seconds + unseen * seconds_each
+
+
+def _estimate_metadata(plan: Plan, outcomes: list[Outcome], source: Survey) -> float:
+    """Publish the sample, and return the bytes of the whole dataset's manifest, tables and receipts."""
+    ((name, dataset),) = plan.datasets.items()
+    sample = replace(dataset, to_read={outcome.episode: "sampled" for outcome in outcomes})
+    with suppress(BlockedError):  # one failure is a large share of a sample
+        publish(validate(replace(plan, datasets={name: sample}), name))
+    folder = Folder(dataset.uri)
+    parts = ("log", "versions", "tables", "receipts")
+    of_sample = sum(file.size for part in parts for file in folder.list(part).values())
+    per_episode = sum(len(outcome.model_dump_json()) for outcome in outcomes) / len(outcomes)  # in a receipt
+    return of_sample + per_episode * (source.episodes - len(outcomes))
 
 
 def _receipts(plan: Plan) -> list[Receipt]:
