@@ -121,6 +121,17 @@ def test_lingbot_with_one_span_for_each_episode(lingbot):
     lingbot.assert_loads(episodes, 2)
 
 
+def test_lingbot_with_segments(lingbot):
+    episodes = write_source(lingbot.source, [26], [[(0, 12, "reach"), (12, 26, "pull")]])
+    assert lingbot.export({"segments": "action_config"}, frame_stride=2).exit_code == 0
+    lingbot.assert_loads(episodes, 2)
+
+
+def test_lingbot_refuses_unevenly_spaced_frames(lingbot):
+    write_source(lingbot.source, [24])
+    assert "needs evenly spaced frames" in lingbot.export(fps=formats.FPS * 0.4).stderr
+
+
 @pytest.mark.parametrize(
     ("length", "spans", "keys", "message"),
     [
