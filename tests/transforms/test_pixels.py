@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
@@ -40,10 +40,10 @@ def test_lanczos_equals_pillow_on_floats(old, new):
 
 
 @settings(max_examples=40)
-@given(SIDES, SIDES, st.booleans())
-def test_area_weighs_partial_pixels(one, other, enlarges):
-    small, large = tuple(map(min, one, other)), tuple(map(max, one, other))
-    old, new = (small, large) if enlarges else (large, small)
+@given(st.tuples(SIDES, SIDES).map(lambda pair: (tuple(map(max, *pair)), tuple(map(min, *pair)))))
+@example(((4, 6), (7, 8)))
+def test_area_weighs_partial_pixels(sizes):
+    old, new = sizes
     fine = noise(old).repeat(new[0], 2).repeat(new[1], 3).reshape(1, 3, new[0], old[0], new[1], old[1])
     np.testing.assert_allclose(scale_exactly(torch.tensor(noise(old)), new, "area", True), fine.mean((3, 5)), atol=1e-3)
 

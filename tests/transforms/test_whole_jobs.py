@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 
 import numpy as np
 import pytest
@@ -85,6 +86,44 @@ def test_tiled_videos_are_read_in_step(tmp_path, out, monkeypatch, as_yuv):
     whole = np.concatenate(list(episode["cameras"].values()), axis=1)[::2]
     np.testing.assert_array_equal(stored["latents"][:, :, 4::8] > 127, whole[:, :, 4::8] > 127)
     assert max(held) == 1
+
+
+@pytest.mark.parametrize("write", [formats.robomimic, formats.aloha, formats.replay_buffer, formats.rlds])
+def test_cameras_that_share_a_file_can_be_tiled(tmp_path, out, write):
+    [episode] = episodes = formats.counting(20, sizes=((64, 96), (32, 96)))
+    (tmp_path / "source").mkdir()
+    source = write(tmp_path / "source", episodes)
+    cameras = publish(source, out / "apart").cameras
+    stored = publish(source, out, IDENTITY | {"tile": [[camera] for camera in cameras]})[0]
+    whole = np.concatenate(list(episode["cameras"].values()), axis=1)
+    np.testing.assert_array_equal(stored["latents"][:, :, 4::8] > 127, whole[:, :, 4::8] > 127)
+
+
+def test_a_job_file_cuts_lerobot_episodes_at_their_spans(tmp_path, out):
+    source = formats.lerobot_v2(tmp_path / "source", formats.counting(12), "h264")
+    spans = [{"start_frame": 0, "end_frame": 5, "action_text": "reach"}, {"start_frame": 5, "end_frame": 12}]
+    listed = {"episode_index": 0, "tasks": ["pick"], "length": 12, "action_config": spans}
+    (source / "meta/episodes.jsonl").write_text(json.dumps(listed))
+    (tmp_path / "job.yaml").write_text(f"""
+source: {{path: source, fps: 5}}
+store: {out}
+datasets:
+  set:
+    encoder: python
+    factory: support.models:identity
+    segments: action_config
+    resize: [8, 8]
+    antialias: false
+    cameras:
+      cam0:
+      cam1: {{resize: [8, 16]}}
+    tile: [[cam0, null], [cam1]]
+""")
+    assert command("run", tmp_path / "job.yaml").exit_code == 0
+    cache = latentmill.open(out / "set")
+    assert (cache.episode_ids, cache.episodes["task"].tolist()) == (["0#0", "0#6"], ["reach", "pick"])
+    assert cache[1]["latents"].shape == (3, 3, 16, 16)
+    assert cache[1]["actions"][cache[1]["steps"], 0].tolist() == [6, 8, 10]
 
 
 def test_a_tiled_frame_that_the_vae_cannot_take_is_refused(tmp_path, out):

@@ -39,9 +39,10 @@ def _area(old: int, new: int, device: torch.device) -> Tensor:
 @lru_cache(64)
 def _area_enlarging(old: int, new: int, device: torch.device) -> Tensor:
     """If either side grows, OpenCV blends only two neighbours, along both sides."""
-    pixels = np.arange(new)
-    first = pixels * old // new
-    share = np.maximum(pixels + 1 - (first + 1) * new / old, 0) % 1
+    pixels, growth = np.arange(new), new / old
+    # Rounded as OpenCV rounds. Where an old and a new edge coincide, that can decide which pixel is taken.
+    first = np.floor(pixels * (1 / growth)).astype(int)
+    share = np.maximum(pixels + 1 - (first + 1) * growth, 0).astype(np.float32) % 1
     weights = np.zeros((new, old))
     weights[pixels, first] = 1 - share
     weights[pixels, np.minimum(first + 1, old - 1)] += share

@@ -1,75 +1,35 @@
 """The read stage: open an episode, check its columns, and decode the frames that are to be encoded."""
 
-import heapq
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, nullcontext
-from dataclasses import dataclass, field
+from contextlib import closing, nullcontext
 from typing import Any
 
 import numpy as np
 
 from latentmill.core.alignment import Column
-from latentmill.core.episode import Camera, Episode, EpisodeRef, FrameChunk, Yuv
+from latentmill.core.episode import Camera, Episode, EpisodeRef, FrameChunk
 from latentmill.core.errors import EpisodeError, LeftOutError
 from latentmill.core.hashing import Hasher, hash_bytes, hash_json, raw_bytes
 from latentmill.core.machine import cores
 from latentmill.core.metadata import matches, storable
 from latentmill.pipeline.encoding.background import in_background
+from latentmill.pipeline.encoding.chunks import Chunk, Reading, in_step
 from latentmill.pipeline.encoding.memory import MemoryBudget
 from latentmill.pipeline.encoding.pixel_range import Pixels
 from latentmill.pipeline.encoding.reuse import Reusable
-from latentmill.pipeline.encoding.selection import Selection, common_length, frames_to_decode, select
+from latentmill.pipeline.encoding.selection import common_length, frames_to_decode, select
 from latentmill.pipeline.planning.jobs import options_of
 from latentmill.pipeline.planning.plan import Plan
 from latentmill.sources.read_errors import classifying_errors
 from latentmill.sources.readers.video_frames import VideoFrames
 from latentmill.sources.registry import source_class
-from latentmill.store.records import EpisodeRecord
 from latentmill.transforms.framing import Framed, each_framed, framed
 from latentmill.validation.checks import checked_columns
 from latentmill.validation.frozen_frames import FrozenFrames
 
 HELD_BYTES = 128 * 2**20  # a longer episode that has to be hashed before it is encoded is read twice
 _MOST_DECODER_THREADS = 4
-
-
-@dataclass(eq=False)
-class Reading:
-    """What is known of one episode. The reader yields it after the episode's last chunk."""
-
-    ref: EpisodeRef
-    datasets: list[str]  # that need it
-    selections: dict[str, Selection] = field(default_factory=dict)  # by dataset
-    misfits: dict[str, EpisodeError] = field(default_factory=dict)  # for the datasets that cannot take it
-    cameras: list[str] = field(default_factory=list)  # that some dataset needs
-    source_frames: int = 0
-    decoded: Sequence[int] = ()  # the numbers of the source frames that are read
-    columns: dict[str, Column] = field(default_factory=dict)
-    split: str | None = None
-    unread: Mapping[str, str] = field(default_factory=dict)
-    metadata: dict[str, Any] = field(default_factory=dict)
-    contents: dict[str, str] = field(default_factory=dict)  # for each dataset, the hash of what its encoder reads
-    reused: dict[str, list[EpisodeRecord]] = field(default_factory=dict)  # for the datasets that have its latents
-    frozen: set[str] = field(default_factory=set)  # cameras
-    black: set[str] = field(default_factory=set)
-    error: EpisodeError | None = None
-
-    def selection_for(self, dataset: str) -> Selection:
-        if dataset in self.misfits:
-            raise self.misfits[dataset]
-        return self.selections[dataset]
-
-
-@dataclass(frozen=True)
-class Chunk:
-    """The next frames of one camera."""
-
-    reading: Reading
-    camera: str
-    start: int  # the position of the first in `reading.decoded`
-    frames: np.ndarray  # RGB uint8 [n, H, W, 3], or YUV planes
-    yuv: Yuv | None
 
 
 class Reader:
@@ -178,7 +138,7 @@ class Reader:
 
         with classifying_errors(reading.ref):
             if any(self._recipes[name].tile for name in reading.selections):
-                yield from _in_step(decode, cameras, has_own_threads=at_once > 1)
+                yield from in_step(decode, cameras, has_own_threads=at_once > 1)
             elif at_once > 1:
                 yield from in_background(decode, cameras, at_once, ahead=1)
             else:
@@ -218,13 +178,6 @@ class Reader:
                 columns = _hash_columns(reading.columns, self._encoder_columns[name])
                 clips = [[list(clip.frames) for clip in selection.clips]] if self._recipes[name].has_own_timing else []
                 reading.contents[name] = hash_json([own, columns, *clips])
-
-
-def _in_step(decode: Callable[[str], Generator[Chunk]], cameras: list[str], has_own_threads: bool) -> Iterator[Chunk]:
-    """Always the next chunk of the camera that is furthest behind, so that tiling holds back only a chunk of each."""
-    with ExitStack() as stack:
-        each = (in_background(decode, [name], 1, ahead=1) if has_own_threads else decode(name) for name in cameras)
-        yield from heapq.merge(*(stack.enter_context(closing(chunks)) for chunks in each), key=lambda c: c.start)
 
 
 def _has_digests(episode: Episode) -> bool:

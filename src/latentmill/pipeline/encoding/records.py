@@ -12,6 +12,7 @@ from latentmill.core.hashing import hash_json
 from latentmill.pipeline.encoding.episode import EncodedEpisode
 from latentmill.store.records import EpisodeRecord
 from latentmill.store.shards import Piece
+from latentmill.transforms.framing import TILED
 from latentmill.transforms.timeline import Clip
 
 
@@ -35,6 +36,11 @@ def _encoded(episode: EncodedEpisode, view: int, alignment: Alignment) -> list[D
     if clash := {field.name for field in fields} & reading.columns.keys():
         raise EpisodeError(f"`{min(clash)}` is both a column and an output. Set `source.columns`.", "validate")
     streamed = {field.name: field.slices(field.file) for field in fields if field.file}
+    frozen, black = (
+        [name for name in episode.selection.cameras if name in own] for own in (reading.frozen, reading.black)
+    )
+    if episode.model.recipe.tile and len(frozen + black) == len(episode.selection.cameras):
+        frozen.append(TILED)  # so that its constant latents are not blamed on the model
     drafts = []
     for clip, (record_id, span) in enumerate(_named_clips(episode, view)):
         draft = _draft(episode, record_id, span, encoder.time_stride or 1, encoder.first_step_frames, alignment)
@@ -43,8 +49,8 @@ def _encoded(episode: EncodedEpisode, view: int, alignment: Alignment) -> list[D
         draft.record = replace(
             draft.record,
             slices={name: slices[clip] for name, slices in streamed.items()},
-            frozen=[camera for camera in episode.selection.cameras if camera in reading.frozen],
-            black=[camera for camera in episode.selection.cameras if camera in reading.black],
+            frozen=frozen,
+            black=black,
             only_output=hash_json(only_outputs) if all(only_outputs) else None,
         )
         drafts.append(draft)

@@ -11,9 +11,9 @@ from latentmill.core.errors import EpisodeError, LeftOutError, ModelError
 from latentmill.core.machine import spare_threads
 from latentmill.core.report import Failure
 from latentmill.core.statistics import Moments
+from latentmill.pipeline.encoding.chunks import Reading
 from latentmill.pipeline.encoding.episode import EncodedEpisode
 from latentmill.pipeline.encoding.model import DatasetModel
-from latentmill.pipeline.encoding.reader import Reading
 from latentmill.pipeline.encoding.records import Draft, drafts_of
 from latentmill.pipeline.planning.plan import Plan
 from latentmill.sources.read_errors import changed_episodes
