@@ -10,13 +10,9 @@ from latentmill.config.job import Request
 from latentmill.config.job_file import JobLike
 from latentmill.core.errors import JobError
 from latentmill.core.report import RunReport
-from latentmill.core.uris import is_remote
 from latentmill.pipeline.planning.jobs import load_job, short_job
 from latentmill.pipeline.planning.plan import Plan
 from latentmill.pipeline.run import Stages, run_job
-from latentmill.reading.cache import Cache
-from latentmill.reading.disk_cache import DiskCache
-from latentmill.store.version import Version
 
 
 def run(
@@ -48,18 +44,6 @@ def run(
     request = Request.checked(force=force, episodes=episodes, limit_episodes=limit_episodes)
     encode = partial(_encode_here, device=device, batch_size=batch_size, progress=progress)
     return run_job(load_job(job, overrides, as_name), request, Stages(encode), dry_run)
-
-
-def open(
-    uri: str | os.PathLike[str], cache_dir: str | os.PathLike[str] | None = None, cache_size: int | str | None = None
-) -> Cache:
-    """Open `<store>/<name>`, optionally with `@v7` or `@tag`. The result stays on that version.
-
-    Shards are copied into `cache_dir` as they are needed, up to `cache_size`: bytes, or text such as "200GB".
-    """
-    version = Version.named(uri)
-    is_wanted = cache_dir is not None or (cache_size is not None and is_remote(version.folder.uri))
-    return Cache(version, DiskCache(cache_dir, cache_size) if is_wanted else None)
 
 
 def _devices(names: str | None) -> list[str]:

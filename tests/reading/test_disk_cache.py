@@ -13,8 +13,7 @@ from latentmill.reading import disk_cache
 from latentmill.reading.disk_cache import DiskCache
 from latentmill.store.folder import Folder
 from latentmill.training.batches import WindowIndex
-from latentmill.training.noise import Noise
-from latentmill.training.sampler import ShardSampler
+from latentmill.training.shard_order import ShardOrder
 
 
 def shard_files(tmp_path, count, size):
@@ -75,6 +74,8 @@ def test_the_sampler_keeps_to_a_few_episodes_when_each_has_a_file_per_camera():
     actions = SimpleNamespace(file=np.zeros(12, int), size=np.full(12, 1))
     cameras = [SimpleNamespace(file=1 + 2 * episodes + camera, size=np.full(12, 1000)) for camera in (0, 1)]
     maps = SimpleNamespace(sizes=[12, *[1000] * 24], limit=3 * 4100)
-    order = np.array(list(ShardSampler(WindowIndex(np.full(12, 10), 1, 1), [actions, *cameras], maps, Noise(0))))
+    order = np.concatenate(
+        list(ShardOrder(WindowIndex(np.full(12, 10), 1, 1), [actions, *cameras], maps).blocks([0], 0, range(120)))
+    )
     assert sorted(order) == list(range(120))
     assert [len(set(block)) for block in (order // 10).reshape(6, 20)] == [2] * 6

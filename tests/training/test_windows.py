@@ -19,6 +19,7 @@ from latentmill import Windows
 from latentmill.pipeline.encoding import writer
 from latentmill.training import series, shard_maps
 from latentmill.training.noise import Noise
+from latentmill.training.pytorch import Torch
 from support.calls import IDENTITY, SUMS, joined, publish
 from support.data import draw_many, write_folder, write_folders, write_hdf5
 
@@ -140,7 +141,7 @@ def test_draws_have_the_posterior_s_mean_and_variance(cache):
 
 def test_noise_has_normal_tails_and_leaves_torch_s_global_generator_alone():
     state = torch.get_rng_state()
-    values = Noise(0).normal(torch.Size([4_000_000])).numpy()
+    values = Noise(0, Torch()).draws(0).normal((4_000_000,))
     for bound in (1, 2, 3, 4, 4.4):
         expected = len(values) * NormalDist().cdf(-bound)
         for found in ((values > bound).sum(), (values < -bound).sum()):

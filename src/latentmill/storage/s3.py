@@ -8,8 +8,6 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO, TypeVar
 
-import s3fs
-from aiohttp import ClientError as HttpError
 from botocore import exceptions as boto
 from botocore.config import Config
 from botocore.session import Session
@@ -23,7 +21,13 @@ T = TypeVar("T")
 
 PATIENCE_SECONDS = 120.0  # how long a server that has answered before may stay away
 
-_CONNECTION_ERRORS = (boto.ConnectionError, boto.HTTPClientError, boto.IncompleteReadError, HttpError, TimeoutError)
+_CONNECTION_ERRORS = (
+    boto.ConnectionError,
+    boto.HTTPClientError,
+    boto.IncompleteReadError,
+    ConnectionError,
+    TimeoutError,
+)
 
 
 def connect() -> "Bucket":
@@ -42,19 +46,25 @@ def _connection(process: int, settings: object) -> "Bucket":
 
 class Bucket:
     def __init__(self) -> None:
-        # With the listings cache, s3fs would miss what other writers add.
-        self._fs = s3fs.S3FileSystem(use_listings_cache=False, skip_instance_cache=True)
-        # Reads and parts go through botocore, on the caller's thread. s3fs would sign and hash them all on its one
+        # All else goes through botocore, on the caller's thread. s3fs would sign and hash them all on its one
         # thread, which can also deadlock with h5py's lock when it collects garbage.
         self._client = Session().create_client("s3", config=Config(max_pool_connections=8 * CONCURRENT_REQUESTS))
         self._has_answered = False
+
+    @functools.cached_property
+    def _fs(self) -> Any:
+        """Only writing a whole file needs s3fs. The light install reads without it."""
+        import s3fs
+
+        # With the listings cache, s3fs would miss what other writers add.
+        return s3fs.S3FileSystem(use_listings_cache=False, skip_instance_cache=True)
 
     def stat(self, uri: str) -> FileInfo | None:
         bucket, key = _split(uri)
         if not key:
             return None
         try:
-            reply = self._call("read", uri, lambda: self._fs.call_s3("head_object", Bucket=bucket, Key=key))
+            reply = self._call("read", uri, lambda: self._client.head_object(Bucket=bucket, Key=key))
         except FileNotFoundError:
             return None
         return _info(uri, reply["ContentLength"], reply)
@@ -64,7 +74,7 @@ class Bucket:
         request = {"Bucket": bucket, "Prefix": key + "/" if key else ""}
         files = []
         while True:
-            page = self._call("list", uri, lambda: self._fs.call_s3("list_objects_v2", **request))
+            page = self._call("list", uri, lambda: self._client.list_objects_v2(**request))
             objects = [item for item in page.get("Contents", ()) if not item["Key"].endswith("/")]
             files += [_info(f"s3://{bucket}/{item['Key']}", item["Size"], item) for item in objects]
             if not page.get("IsTruncated"):
@@ -86,8 +96,13 @@ class Bucket:
         return open_ranged(self, info)
 
     def create(self, uri: str, data: bytes) -> bool:
+        from aiohttp import ClientError as HttpError
+
         def put() -> bool:
-            self._fs.pipe_file(uri, data, mode="create")
+            try:
+                self._fs.pipe_file(uri, data, mode="create")
+            except HttpError as error:
+                raise ConnectionError(describe(error)) from None
             return True
 
         # A request whose reply was lost is sent again, and is then refused because of its own first attempt.
@@ -105,7 +120,7 @@ class Bucket:
     def delete(self, uris: list[str]) -> None:
         def delete(uri: str) -> None:
             bucket, key = _split(uri)
-            self._call("delete", uri, lambda: self._fs.call_s3("delete_object", Bucket=bucket, Key=key))
+            self._call("delete", uri, lambda: self._client.delete_object(Bucket=bucket, Key=key))
 
         with ThreadPoolExecutor(CONCURRENT_REQUESTS) as pool:
             list(pool.map(delete, uris))
@@ -116,13 +131,13 @@ class Bucket:
         while True:
             try:
                 result = request()
-            except (OSError, boto.BotoCoreError, boto.ClientError, HttpError) as error:
+            except (OSError, boto.BotoCoreError, boto.ClientError) as error:
                 code, status = _reply(error)
                 if refusals and code in refusals:
                     return refusals[code]
                 if code == "NoSuchBucket":
                     raise JobError(f"{uri}: the bucket does not exist. Create it, or correct its name.") from error
-                if isinstance(error, FileNotFoundError) or code == "NoSuchKey":
+                if isinstance(error, FileNotFoundError) or code in ("NoSuchKey", "404"):
                     raise FileNotFoundError(errno.ENOENT, "No such object", uri) from None
                 passing = isinstance(error, _CONNECTION_ERRORS) or status in (409, 429) or status >= 500
                 if not (passing and self._has_answered and time.monotonic() < deadline):

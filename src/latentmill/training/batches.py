@@ -1,4 +1,4 @@
-"""Read a whole batch at once, and let an ordinary DataLoader pass it on without splitting and restacking it."""
+"""Datasets that read a whole batch at once."""
 
 import operator
 from abc import ABC, abstractmethod
@@ -6,63 +6,62 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from torch import Tensor
-from torch.utils.data import Dataset, default_collate
-from torch.utils.data._utils.collate import default_collate_fn_map
 
-Tensors = dict[str, Tensor]
+Batch = dict[str, Any]  # arrays or tensors, with the windows on the first axis
 
 
 class WindowIndex:
     """Numbers the windows of all episodes in order. Its memory grows with the episodes, and not with the windows."""
 
-    def __init__(self, transitions: np.ndarray, span: int, hop: int) -> None:
+    def __init__(self, transitions: np.ndarray, span: int, hop: int, first_start: int = 0) -> None:
         self.counts = np.maximum(0, (transitions - span) // hop + 1)
         self.firsts = np.concatenate([[0], np.cumsum(self.counts)])
-        self._hop = hop
+        self._hop, self._first_start = hop, first_start
 
     def __len__(self) -> int:
         return int(self.firsts[-1])
 
     def locate(self, indices: Sequence[int] | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return each window's episode, and the latent step at which it starts."""
-        wanted = np.asarray(indices, np.int64)
-        if ((wanted < -len(self)) | (wanted >= len(self))).any():
-            raise IndexError(f"Index {wanted[np.abs(wanted).argmax()]} is out of range for {len(self):,} windows.")
-        wanted = wanted % max(1, len(self))
+        wanted = checked_indices(indices, len(self))
         episodes = np.searchsorted(self.firsts, wanted, side="right") - 1
-        return episodes, (wanted - self.firsts[episodes]) * self._hop
+        return episodes, self._first_start + (wanted - self.firsts[episodes]) * self._hop
 
 
-class BatchedDataset(Dataset[Tensors], ABC):
-    """A dataset of windows that reads all the items of a batch in one call."""
+def checked_indices(indices: Sequence[int] | np.ndarray, length: int) -> np.ndarray:
+    wanted = np.asarray(indices, np.int64)
+    if ((wanted < -length) | (wanted >= length)).any():
+        raise IndexError(f"Index {wanted[np.abs(wanted).argmax()]} is out of range for {length:,} windows.")
+    return wanted % max(1, length)
 
-    _index: WindowIndex
 
-    def __len__(self) -> int:
-        return len(self._index)
-
-    def __getitem__(self, index: int) -> Tensors:
-        return {name: values[0] for name, values in self._gather(*self._index.locate([operator.index(index)])).items()}
-
-    def __getitems__(self, indices: Sequence[int]) -> Sequence[Tensors]:
-        return _Batch(self._gather(*self._index.locate(indices)), len(indices))
+class BatchedDataset(ABC):
+    """A map-style dataset that reads all the items of a batch in one call."""
 
     @abstractmethod
-    def _gather(self, episodes: np.ndarray, starts: np.ndarray) -> Tensors:
-        """Return the windows that start at these steps of these episodes, stacked."""
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def _batch(self, indices: Sequence[int]) -> Batch: ...
+
+    def __getitem__(self, index: int) -> Batch:
+        index = index if isinstance(index, int) else operator.index(index)
+        return {name: values[0] for name, values in self._batch([index]).items()}
+
+    def __getitems__(self, indices: Sequence[int]) -> Sequence[Batch]:
+        return Items(self._batch(indices), len(indices))
 
 
-class _Item(Tensors):
-    """One window of a `_Batch`. `default_collate` sees this type and calls `_collate`."""
+class Item(Batch):
+    """One window of `Items`. torch's `default_collate` sees this type, and takes the whole batch."""
 
 
-class _Batch(Sequence[Tensors]):
-    """Stacked windows that look like a list of dicts to a user's own `collate_fn`."""
+class Items(Sequence[Batch]):
+    """A batch that looks like a list of dicts to a user's own `collate_fn`."""
 
-    def __init__(self, tensors: Tensors, size: int) -> None:
-        self.tensors, self._size = tensors, size
-        self.items: dict[int, _Item] = {}
+    def __init__(self, batch: Batch, size: int) -> None:
+        self.batch, self._size = batch, size
+        self.taken: dict[int, Item] = {}
 
     def __len__(self) -> int:
         return self._size
@@ -70,16 +69,6 @@ class _Batch(Sequence[Tensors]):
     def __getitem__(self, index: Any) -> Any:
         if isinstance(position := range(self._size)[index], range):
             return [self[each] for each in position]
-        if position not in self.items:
-            self.items[position] = _Item({name: values[position] for name, values in self.tensors.items()})
-        return self.items[position]
-
-
-def _collate(batch: Sequence[Tensors], **_: Any) -> Tensors:
-    """Return the tensors that are already stacked, unless a `collate_fn` took items out and may have changed them."""
-    # torch itself takes out the first item, to see its type.
-    is_untouched = isinstance(batch, _Batch) and len(batch.items) == 1 < len(batch)
-    return batch.tensors if is_untouched else default_collate([dict(item) for item in batch])  # type: ignore[attr-defined]
-
-
-default_collate_fn_map[_Item] = _collate
+        if position not in self.taken:
+            self.taken[position] = Item({name: values[position] for name, values in self.batch.items()})
+        return self.taken[position]

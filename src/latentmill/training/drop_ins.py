@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
-from latentmill.training.batches import BatchedDataset, Tensors, WindowIndex
+from latentmill.training.batches import Batch, BatchedDataset, WindowIndex
 from latentmill.training.noise import Noise
+from latentmill.training.pytorch import Torch
 from latentmill.training.roots import load_meta, load_root
 
 N_ACTIONS = 3
@@ -18,7 +19,7 @@ _KEYS = ("z", "a", "a_idx", "z_next", "hit", "reward", "state", "state_in")
 PathLike = str | os.PathLike[str]
 
 
-class LatentSequenceDataset(BatchedDataset):
+class LatentSequenceDataset(BatchedDataset, Dataset[Batch]):
     def __init__(
         self,
         roots: PathLike | Sequence[PathLike],
@@ -45,7 +46,7 @@ class LatentSequenceDataset(BatchedDataset):
         self.frame_targets = {name: self._target(name, arrays) for name, arrays in (frame_targets or {}).items()}
         self._firsts = np.cumsum([0, *(len(root.actions) for root in self.eps)])
         transitions = np.concatenate([np.full(*root.actions.shape) for root in self.eps])
-        self._index, self._noise = WindowIndex(transitions, self.seq_len, int(stride)), Noise(seed)
+        self._index, self._noise = WindowIndex(transitions, self.seq_len, int(stride)), Noise(seed, Torch())
 
     @cached_property
     def index_arr(self) -> np.ndarray:
@@ -82,7 +83,11 @@ class LatentSequenceDataset(BatchedDataset):
         roots = np.searchsorted(self._firsts, episodes, side="right") - 1
         return roots, episodes - self._firsts[roots]
 
-    def _gather(self, episodes: np.ndarray, starts: np.ndarray) -> Tensors:
+    def __len__(self) -> int:
+        return len(self._index)
+
+    def _batch(self, indices: Sequence[int]) -> Batch:
+        episodes, starts = self._index.locate(indices)
         roots, episodes = self._in_roots(episodes)
 
         def rows(arrays: str | list[np.ndarray], count: int, shift: int = 0) -> np.ndarray:
@@ -119,7 +124,7 @@ def make_seq_loader(
     num_workers: int = 0,
     latent_suffix: str | None = "",
     frame_targets: Mapping[str, Sequence[Any]] | None = None,
-) -> DataLoader[Tensors]:
+) -> DataLoader[Batch]:
     dataset = LatentSequenceDataset(roots, seq_len, stride, use_mean, seed, latent_suffix, frame_targets)
     return DataLoader(dataset, batch_size, shuffle, num_workers=num_workers)
 

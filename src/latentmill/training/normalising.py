@@ -1,51 +1,52 @@
-"""Normalise fields with a mean and a standard deviation per channel."""
+"""Normalise a field channel by channel."""
 
-from collections.abc import Iterable, Mapping
-from functools import reduce
-from operator import add
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from latentmill.core.errors import JobError
-from latentmill.core.statistics import Moments, is_constant
+from latentmill.core.statistics import is_constant
+
+Stats = dict[str, list[Any]]  # plain lists, which both JSON and `torch.save` accept
+METHODS = {"zscore": ("mean", "std"), "quantile": ("q01", "q99"), "minmax": ("min", "max")}
 
 
-def merged(parts: Iterable[Moments]) -> dict[str, list[float]]:
-    """Combine moments into a `mean` and a `std`, as plain lists that both JSON and `torch.save` accept."""
-    total = reduce(add, parts)
-    return {"mean": total.mean.tolist(), "std": np.sqrt(total.variance).tolist()}
-
-
-def published_moments(stats: Mapping[str, Any]) -> Moments:
-    mean, std, low, high = (np.nan_to_num(np.atleast_1d(stats[key])) for key in ("mean", "std", "min", "max"))
-    return Moments(stats["count"], stats["count"] - np.atleast_1d(stats["nan"]).astype(float), mean, std**2, low, high)
-
-
+@dataclass(frozen=True)
 class Normaliser:
-    """Scales each channel to mean 0 and standard deviation 1.
+    """Maps values to (values - centre) / scale."""
 
-    A nearly constant channel is only centred, because dividing would magnify its rounding errors.
-    """
+    stats: Stats
+    centre: np.ndarray
+    scale: np.ndarray
 
-    def __init__(self, name: str, stats: Mapping[str, Any], row_shape: tuple[int, ...]) -> None:
-        channels = row_shape[-1] if row_shape else 1
-        mean, std = (np.array(stats.get(key, ()), np.float64).reshape(-1) for key in ("mean", "std"))
-        if not len(mean) == len(std) == channels:
+    @classmethod
+    def of(cls, name: str, method: str, stats: Mapping[str, Any], row_shape: tuple[int, ...]) -> "Normaliser":
+        """A nearly constant channel is only centred, because dividing would magnify its rounding errors."""
+        channels, keys = row_shape[-1] if row_shape else 1, METHODS[method]
+        first, second = (np.array(stats.get(key, ()), np.float64).reshape(-1) for key in keys)
+        if not len(first) == len(second) == channels:
             raise JobError(
-                f"`stats` needs a `mean` and a `std` of {channels} values for `{name}`. Pass `windows.stats`."
+                f"`stats` needs a `{keys[0]}` and a `{keys[1]}` of {channels} values for `{name}`. Pass `windows.stats`."
             )
-        self.stats = {"mean": mean.tolist(), "std": std.tolist()}
-        scale = np.where(is_constant(mean, std), 1, std)
-        self._mean, self._scale = (torch.from_numpy(values.reshape(row_shape[-1:])) for values in (mean, scale))
+        centre, spread = (first, second) if method == "zscore" else ((first + second) / 2, (second - first) / 2)
+        scale = np.where(is_constant(centre, spread), 1, spread)
+        own = {keys[0]: first.tolist(), keys[1]: second.tolist()}
+        return cls(own, centre.reshape(row_shape[-1:]), scale.reshape(row_shape[-1:]))
 
-    def __call__(self, values: Tensor) -> Tensor:
-        dtype = torch.float32 if values.element_size() <= 4 else torch.float64  # Unix times need float64
-        return (values.to(dtype) - self._mean.to(dtype)).div_(self._scale.to(dtype)).float()
+    def __call__(self, values: np.ndarray) -> np.ndarray:
+        dtype = np.float32 if values.itemsize <= 4 else np.float64  # Unix times need float64
+        values = values.astype(dtype, copy=False)
+        # NumPy is slow over a short last axis, so the constants are first repeated to a whole window.
+        window = values.shape[1:] if values[0].size < 2**16 else self.centre.shape
+        values -= np.full(window, self.centre, dtype)
+        values /= np.full(window, self.scale, dtype)
+        return values.astype(np.float32, copy=False)
 
-    def inverse(self, values: Any) -> Any:
-        if not isinstance(values, Tensor):
-            return np.asarray(values) * self._scale.numpy() + self._mean.numpy()
-        return values * self._scale.to(values) + self._mean.to(values)
+
+def undo(values: Any, centre: np.ndarray, scale: np.ndarray) -> Any:
+    """For an array, or a tensor on any device."""
+    if hasattr(values, "new_tensor"):
+        return values * values.new_tensor(scale) + values.new_tensor(centre)
+    return np.asarray(values) * scale + centre

@@ -1,81 +1,90 @@
-"""A sampler that shuffles within a few shard files at a time, so that a small disk cache fetches each once an epoch."""
+"""A sampler that can be stopped and resumed in the middle of an epoch."""
 
-import os
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
+from typing import Any, Protocol
 
 import numpy as np
-from torch.utils.data import Sampler
 
-from latentmill.training.batches import WindowIndex
-from latentmill.training.noise import Noise, rank_and_world
-from latentmill.training.series import Series
-from latentmill.training.shard_maps import ShardMaps
-
-# A block that has this many groups and this many episodes is mixed well enough, and takes no more.
-ENOUGH_GROUPS, ENOUGH_EPISODES = 64, 1024
-# At the end of a block, workers read from two. Room for a third keeps the files that both need from being evicted.
-_BLOCKS_IN_DISK_CACHE = 3
+from latentmill.core.errors import JobError
+from latentmill.training.frameworks import rank_and_world
+from latentmill.training.noise import Noise, SampledIndex
 
 
-class ShardSampler(Sampler[int]):
-    """Shuffles groups of episodes, cuts that order into blocks, and shuffles the windows within each block.
+class Order(Protocol):
+    block_bytes: int | None  # depends on the machine's disk, so a resumed run takes it from the state
 
-    A group is the episodes that share a shard file of the largest field. Each rank gets its own part of the order, and
-    the same number of windows as every other rank, which distributed training needs.
+    def blocks(self, seed: list[int], rank: int, share: range) -> Iterator[np.ndarray]:
+        """Yield the indices at the positions `share` of an order that all ranks agree on."""
+
+
+class ResumableSampler:
+    """Each rank gets the same number of windows, which distributed training needs.
+
+    Each pass has a new order, even if `set_epoch` is never called.
     """
 
-    def __init__(self, index: WindowIndex, series: Collection[Series], maps: ShardMaps, noise: Noise) -> None:
-        self._index, self._noise = index, noise
-        episodes = np.flatnonzero(index.counts)
-        largest = max(series, key=lambda field: field.size[episodes].sum())
-        episodes = episodes[np.argsort(largest.file[episodes], kind="stable")]
-        _, firsts, groups = np.unique(largest.file[episodes], return_index=True, return_inverse=True)
-        self._groups = np.split(episodes, firsts[1:])
-        # An episode can lie in several files, and a group needs room for all the files of its episodes.
-        pairs = np.unique(np.concatenate([np.stack([groups, field.file[episodes]], 1) for field in series]), axis=0)
-        self._group_bytes = np.bincount(pairs[:, 0], np.array(maps.sizes)[pairs[:, 1]])
+    def __init__(self, order: Order, windows: int, noise: Noise) -> None:
+        self._order, self._windows, self._noise = order, windows, noise
         self._rank, self._world = rank_and_world()
-        local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", self._world))  # they share the disk cache
-        self._block_bytes = maps.limit / _BLOCKS_IN_DISK_CACHE / local_ranks if maps.limit else np.inf
-        self._passes = (noise.epoch, 0)
+        self._seed, self._entropy = noise.seed or 0, noise.entropy
+        self._epoch = self._pass = self._position = 0
+        self._times_set = 0  # the calls of `set_epoch` that it has taken into account
+        self._is_resuming = self._is_started = False
 
     def __len__(self) -> int:
-        return -(-len(self._index) // self._world)
+        return -(-self._windows // self._world)
 
     def set_epoch(self, epoch: int) -> None:
         self._noise.set_epoch(epoch)
 
+    def state_dict(self, seen: int | None = None) -> dict[str, Any]:
+        """Where this pass stands. All ranks have the same state.
+
+        A plain DataLoader with workers takes indices ahead, so pass the number of windows `seen` in this epoch.
+        """
+        if seen is not None and not 0 <= seen <= len(self):
+            raise JobError(f"`seen` cannot be {seen}. Count this rank's windows in this epoch: 0 to {len(self):,}.")
+        return {
+            "size": [self._windows, self._world],
+            "seed": int(self._seed),
+            "entropy": str(self._entropy),  # it has 128 bits, more than some checkpoint formats take
+            "block_bytes": self._order.block_bytes,
+            "place": [self._epoch, self._pass, self._position if seen is None else int(seen)],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The next pass goes on from there, unless `set_epoch` is then called with another epoch."""
+        if list(state["size"]) != [self._windows, self._world]:
+            raise JobError(
+                "The sampler's state is for {:,} windows on {} ranks, and there are now {:,} on {}. Open the same "
+                "version with the same arguments, or start a new epoch.".format(
+                    *state["size"], self._windows, self._world
+                )
+            )
+        self._seed, self._entropy, self._order.block_bytes = state["seed"], int(state["entropy"]), state["block_bytes"]
+        self._epoch, self._pass, self._position = state["place"]
+        self._times_set, self._is_resuming, self._is_started = self._noise.epoch[1], True, False
+
     def __iter__(self) -> Iterator[int]:
-        # Counting the passes gives each a new order, even if `set_epoch` is never called.
-        passes = self._passes[1] if self._passes[0] == self._noise.epoch else 0
-        self._passes = self._noise.epoch, passes + 1
-        seed = [self._noise.seed or 0, self._noise.epoch[0], passes]  # the same on every rank
-        order = np.random.default_rng(seed).permutation(len(self._groups))
-        random = np.random.default_rng([*seed, 1 + self._rank])
-        for block in self._blocks(order):
-            yield from map(int, random.permutation(np.concatenate(block)))
+        # Loaders ask for iterators that they never use, so a pass only counts once it has started.
+        epoch, times_set = self._noise.epoch
+        was_set, self._times_set = times_set != self._times_set, times_set
+        is_other_epoch = times_set > 0 and epoch != self._epoch
+        if (was_set and is_other_epoch) if self._is_resuming else (was_set or is_other_epoch):
+            self._epoch, self._pass, self._position = epoch, 0, 0
+        elif self._is_started:
+            self._pass, self._position = self._pass + 1, 0
+        self._is_started = self._position == len(self)
+        self._is_resuming &= not self._is_started
+        return self._indices(self._epoch, self._pass, self._position)
 
-    def _blocks(self, order: np.ndarray) -> Iterator[list[np.ndarray]]:
-        block: list[np.ndarray] = []
-        size = episodes = 0
-        for group, windows in self._windows_of_this_rank(order):
-            is_enough = len(block) >= ENOUGH_GROUPS and episodes >= ENOUGH_EPISODES
-            if block and (is_enough or size + self._group_bytes[group] > self._block_bytes):
-                yield block
-                block, size, episodes = [], 0, 0
-            block.append(windows)
-            size += self._group_bytes[group]
-            episodes += len(self._groups[group])
-        yield block
-
-    def _windows_of_this_rank(self, order: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-        """Yield each group that this rank reads from, with the indices of the windows that it takes."""
-        start, passed = self._rank * len(self._index) // self._world, 0
-        for group in order:
-            episodes = self._groups[group]
-            count = int(self._index.counts[episodes].sum())
-            if passed + count > start and passed < start + len(self):
-                firsts = self._index.firsts
-                windows = np.concatenate([np.arange(firsts[episode], firsts[episode + 1]) for episode in episodes])
-                yield group, windows[max(0, start - passed) : start + len(self) - passed]
-            passed += count
+    def _indices(self, epoch: int, passes: int, skipped: int) -> Iterator[int]:
+        self._is_resuming, self._is_started = False, True
+        first, passed = self._rank * self._windows // self._world, 0
+        for block in self._order.blocks([self._seed, epoch, passes], self._rank, range(first, first + len(self))):
+            for position in range(max(passed, skipped), passed + len(block)):
+                index = SampledIndex(block[position - passed])
+                index.place = self._entropy, self._rank, epoch, passes, position
+                self._position = position + 1
+                yield index
+            passed += len(block)

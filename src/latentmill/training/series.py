@@ -5,14 +5,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 
 from latentmill.core.hashing import hash_bytes
 from latentmill.store.records import Field
+from latentmill.training.buffers import BufferPool
 from latentmill.training.shard_maps import ShardMaps
 
 CHUNK_BYTES = 16 * 2**20  # about how much `all_rows` yields at a time
-_LARGE_ROW_BYTES = 512  # larger rows are copied one by one, so that the rows which `frameskip` skips are never read
+LARGE_RUN_BYTES = 64 * 2**10  # such a run of rows is converted straight from the file into the batch
+_SLICE_COST_BYTES = 1024  # copying so many bytes takes as long as cutting one more slice out of a file
 
 
 @dataclass
@@ -23,51 +24,67 @@ class Series:
     """
 
     field: Field
-    shape: tuple[int, ...]  # of a window's rows: (L + 1,), (L,) or (L, k)
-    row_stride: int  # stored rows from one of a window's rows to the next
-    rows_per_step: int  # stored rows per latent step
+    maps: ShardMaps
     file: np.ndarray  # a position in `ShardMaps.files`, or -1 if the episode lacks the field
     offset: np.ndarray  # of the episode's slice, in bytes
     size: np.ndarray
     checksum: np.ndarray
-    origin: np.ndarray  # the stored row at which a window from step 0 starts
+    first_row: np.ndarray  # the episode's row that is stored first
 
     def __post_init__(self) -> None:
-        self._row_bytes = math.prod(self.field.shape) * np.dtype(self.field.dtype).itemsize
+        self.row_bytes = math.prod(self.field.shape) * np.dtype(self.field.dtype).itemsize
+        self.dtype = _batch_dtype(self.field)
         # In shared memory, so that one worker verifies an episode's checksum for all of them.
-        self._is_verified = torch.zeros(len(self.file), dtype=torch.bool).share_memory_()
+        self._is_verified = self.maps.framework.shared_zeros(len(self.file), "bool")
+        self._buffers = BufferPool()
 
-    def gather(self, maps: ShardMaps, episodes: np.ndarray, starts: np.ndarray) -> np.ndarray:
-        """Copy these windows into a new array of shape [B, *shape, *field.shape]."""
-        files, numbers = self._verified_files(maps, episodes), self.file[episodes]
-        offsets = self.offset[episodes] + (self.origin[episodes] + starts * self.rows_per_step) * self._row_bytes
-        rows, stride = math.prod(self.shape), self.row_stride
-        size = ((rows - 1) * stride + 1) * self._row_bytes
-        if stride > 1 and self._row_bytes > _LARGE_ROW_BYTES:
-            offsets = (offsets[:, None] + np.arange(rows) * stride * self._row_bytes).ravel()
-            numbers, size, stride = numbers.repeat(rows), self._row_bytes, 1
-        places = zip(numbers.tolist(), offsets.tolist(), strict=True)
-        data = bytearray().join([files[number][offset : offset + size] for number, offset in places])
-        values = np.frombuffer(data, self.field.dtype).reshape(len(episodes), -1, *self.field.shape)[:, ::stride]
-        return np.ascontiguousarray(values).reshape(len(episodes), *self.shape, *self.field.shape)
+    def gather(self, episodes: np.ndarray, rows: np.ndarray, run: int = 1) -> np.ndarray:
+        """Copy `run` consecutive rows from each of `rows` [B, n] into a new array [B * n * run, *field.shape]."""
+        files, numbers = self._verified_files(episodes), self.file[episodes]
+        origins = self.offset[episodes] - self.first_row[episodes] * self.row_bytes
+        if (count := rows.shape[1]) > 1 and run == 1:
+            lowest = rows.min(1)
+            spans = rows.max(1) + 1 - lowest
+            if spans.sum() * self.row_bytes <= rows.size * _SLICE_COST_BYTES:  # copy the rows in between too
+                starts = origins + lowest * self.row_bytes
+                covered = self._rows(bytearray().join(_slices(files, numbers, starts, starts + spans * self.row_bytes)))
+                return self._converted(covered.take((rows + (spans.cumsum() - spans - lowest)[:, None]).ravel(), 0))
+        starts = (origins[:, None] + rows * self.row_bytes).ravel()
+        slices = _slices(files, numbers.repeat(count), starts, starts + run * self.row_bytes)
+        if run * self.row_bytes < LARGE_RUN_BYTES:
+            return self._converted(self._rows(bytearray().join(slices)))
+        values = self._buffers.empty((len(slices), run, *self.field.shape), self.dtype)
+        for target, data in zip(values, slices, strict=True):
+            self.maps.framework.copy(target, self._rows(data))
+        return values.reshape(-1, *self.field.shape)
 
-    def all_rows(self, maps: ShardMaps, episodes: np.ndarray) -> Iterator[np.ndarray]:
-        """Yield every row of these episodes in chunks, going through one shard file after another."""
+    def all_rows(self, episodes: np.ndarray, skipped: np.ndarray) -> Iterator[np.ndarray]:
+        """Yield these episodes' rows in chunks, file by file. `skipped` counts each episode's first rows to leave out."""
         episodes = episodes[np.argsort(self.file[episodes], kind="stable")]
-        chunk_bytes = max(1, CHUNK_BYTES // self._row_bytes) * self._row_bytes
+        chunk_bytes = max(1, CHUNK_BYTES // self.row_bytes) * self.row_bytes
         chunk = bytearray()
         for group in np.split(episodes, np.flatnonzero(np.diff(self.file[episodes])) + 1):
-            [file] = self._verified_files(maps, group).values()
-            for data in (self._slice(file, episode) for episode in group):
+            [file] = self._verified_files(group).values()
+            for data in (self._slice(file, episode)[skipped[episode] * self.row_bytes :] for episode in group):
                 for start in range(0, len(data), chunk_bytes):
                     if len(chunk) >= chunk_bytes:
-                        yield np.frombuffer(chunk, self.field.dtype).reshape(-1, *self.field.shape)
+                        yield self._rows(chunk)
                         chunk = bytearray()
                     chunk += data[start : start + chunk_bytes]
-        yield np.frombuffer(chunk, self.field.dtype).reshape(-1, *self.field.shape)
+        yield self._rows(chunk)
 
-    def _verified_files(self, maps: ShardMaps, episodes: np.ndarray) -> dict[int, memoryview]:
+    def _rows(self, data: bytearray | memoryview) -> np.ndarray:
+        return np.frombuffer(data, self.field.dtype).reshape(-1, *self.field.shape)
+
+    def _converted(self, values: np.ndarray) -> np.ndarray:
+        if values.dtype == self.dtype:
+            return values
+        self.maps.framework.copy(converted := np.empty(values.shape, self.dtype), values)
+        return converted
+
+    def _verified_files(self, episodes: np.ndarray) -> dict[int, memoryview]:
         """Map the files of these episodes, and verify the checksum of each episode that is read for the first time."""
+        maps = self.maps
         files, is_verified = maps.get(set(self.file[episodes].tolist())), self._is_verified.numpy()
         for number in files if maps.limit else ():
             if maps.is_new_copy(number, id(self)):  # the copy that was verified may have been evicted since
@@ -87,3 +104,18 @@ class Series:
 
     def _slice(self, file: memoryview, episode: int) -> memoryview:
         return file[self.offset[episode] : self.offset[episode] + self.size[episode]]
+
+
+def _slices(
+    files: dict[int, memoryview], numbers: np.ndarray, starts: np.ndarray, stops: np.ndarray
+) -> list[memoryview]:
+    places = zip(numbers.tolist(), starts.tolist(), stops.tolist(), strict=True)
+    return [files[number][start:stop] for number, start, stop in places]
+
+
+def _batch_dtype(field: Field) -> np.dtype:
+    """Latents become float32 and tokens int64. Columns keep their dtype, unless torch cannot compute with it."""
+    stored = np.dtype(field.dtype)
+    if field.role == "latent":
+        return np.dtype(np.float32 if stored.kind == "f" else np.int64)
+    return np.dtype(np.int64) if stored.kind == "u" and stored.itemsize > 1 else stored

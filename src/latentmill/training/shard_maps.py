@@ -4,7 +4,6 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-import torch
 from tqdm import tqdm
 
 from latentmill.core.errors import MachineError, describe
@@ -12,6 +11,7 @@ from latentmill.reading.disk_cache import DiskCache
 from latentmill.storage.base import CONCURRENT_REQUESTS
 from latentmill.store.folder import Folder
 from latentmill.store.version import unless_removed
+from latentmill.training.frameworks import NumPy
 
 MAX_MAPS = 8192  # Linux allows a process about 65,000, and one process may have several `Windows`
 
@@ -26,7 +26,8 @@ class ShardFile(NamedTuple):
 class ShardMaps:
     """Maps files on demand, and unmaps the oldest. A file is known by its position in `files`."""
 
-    def __init__(self) -> None:
+    def __init__(self, framework: NumPy) -> None:
+        self.framework = framework
         self.files: list[ShardFile] = []
         self.sizes: list[int] = []  # in bytes; 0 for a file that is read in place
         self.limit: int | None = None  # the size of the disk cache, if the files do not all fit in it
@@ -100,17 +101,15 @@ class ShardMaps:
         with unless_removed(folder, version):
             if disk_cache:
                 with disk_cache.holding(folder, path) as copy:
-                    return _mapped(copy)
+                    return self._mapped(copy)
             try:
-                return _mapped(folder.locate(path))
+                return self._mapped(folder.locate(path))
             except FileNotFoundError:
                 raise folder.damage(path, "is missing") from None
 
-
-def _mapped(path: str) -> memoryview:
-    size = os.path.getsize(path)
-    try:  # Python's own mmap would keep a file descriptor open for each map
-        return torch.from_file(path, shared=False, size=size, dtype=torch.uint8).numpy().data
-    except RuntimeError as error:
-        os.stat(path)  # raises FileNotFoundError if the file has just been deleted
-        raise MachineError(f"Cannot map {path}: {describe(error)}. Check its permissions.") from error
+    def _mapped(self, path: str) -> memoryview:
+        try:
+            return self.framework.map_file(path)
+        except (OSError, RuntimeError) as error:
+            os.stat(path)  # raises FileNotFoundError if the file has just been deleted
+            raise MachineError(f"Cannot map {path}: {describe(error)}. Check its permissions.") from error

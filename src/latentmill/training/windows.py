@@ -1,28 +1,30 @@
-"""`latentmill.Windows`: a PyTorch dataset of fixed-length windows of latents and actions."""
+"""`latentmill.Windows`: a dataset of fixed-length windows of latents and actions."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import deepcopy
 from typing import Any, Literal
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.utils.data import Sampler
 
 from latentmill.core.errors import JobError
-from latentmill.core.statistics import Moments
 from latentmill.core.text import count, some
 from latentmill.reading.cache import Cache
-from latentmill.training.batches import BatchedDataset, Tensors, WindowIndex
-from latentmill.training.fields import FieldSelection
+from latentmill.training.batches import Batch
+from latentmill.training.choice import split_episodes
+from latentmill.training.dataset import TrainingDataset, framework_named
+from latentmill.training.fields import FieldSelection, Shape
 from latentmill.training.index import EpisodeIndex
-from latentmill.training.noise import Noise
-from latentmill.training.normalising import Normaliser, merged, published_moments
-from latentmill.training.sampler import ShardSampler
+from latentmill.training.noise import Draws
+from latentmill.training.normalising import Stats
+from latentmill.training.processing import Processing
+from latentmill.training.reader import WindowReader
+from latentmill.training.shard_order import ShardOrder
+from latentmill.training.statistics import Statistics
 
 
-class Windows(BatchedDataset):
-    """A map-style PyTorch dataset of windows. Each has `length` consecutive transitions of one episode.
+class Windows(TrainingDataset):
+    """A map-style dataset of windows. Each has `length` consecutive transitions of one episode, 16 by default.
 
     A window has `length` + 1 rows of each latent field and per-frame column, `length` rows of actions and other
     per-transition columns, and its `episode` (a position in `episode_ids`) and `start`. See `docs/training.md`.
@@ -31,123 +33,107 @@ class Windows(BatchedDataset):
     def __init__(
         self,
         cache: Cache | Sequence[Cache],
-        length: int = 16,
+        length: int | None = None,
         hop: int = 1,
         frameskip: int = 1,
         fields: Sequence[str] | None = None,
-        episodes: Sequence[str | int] | None = None,
-        split: Literal["train", "val"] | None = None,
-        val_fraction: float = 0.1,
-        normalize: Sequence[str] = (),
+        episodes: Iterable[str | int | bool] | None = None,
+        split: str | None = None,
+        val_fraction: float | None = None,
+        normalize: Sequence[str] | Mapping[str, str] = (),
         stats: Mapping[str, Mapping[str, Any]] | None = None,
         one_hot: int | Mapping[str, int] | None = None,
         sample: bool = True,
         seed: int | None = None,
+        *,
+        split_by: Literal["hash", "source"] | None = None,
+        offsets: Mapping[str, Iterable[int]] | None = None,
+        pad: Literal["repeat"] | None = None,
+        goal: tuple[int, int] | None = None,
+        relative: Mapping[str, str] | None = None,
+        absolute: Mapping[str, Sequence[int]] | None = None,
+        scale: bool = False,
+        clamp: Mapping[str, float] | None = None,
+        pad_to: Mapping[str, int] | None = None,
+        layout: Literal["cthw", "tchw", "thwc"] | None = None,
+        join_cameras: Literal["width", "height", "stack"] | None = None,
+        transform: Callable[[Batch], Batch] | None = None,
+        framework: Literal["torch", "numpy"] = "torch",
     ) -> None:
         caches = list(cache) if isinstance(cache, Sequence) else [cache]
-        _check(caches, split, val_fraction, length=length, hop=hop, frameskip=frameskip)
-        index = EpisodeIndex(caches, [episodes] if isinstance(episodes, str) else episodes)
-        transitions = index.transitions()
-        is_validation = index.is_validation(val_fraction) if split else np.zeros(len(transitions), bool)
-        is_chosen = is_validation if split == "val" else ~is_validation
-        self._index = WindowIndex(np.where(is_chosen, transitions, -1), length * frameskip, hop)
+        if not (caches and all(isinstance(own, Cache) for own in caches)):
+            raise JobError("Windows takes what `latentmill.open` returns, or a list of those.")
+        if not (transform is None or callable(transform)):
+            raise JobError("`transform` must be a function that takes a batch and returns one.")
+        super().__init__(framework_named(framework), seed)
+        self._transform = transform
+
+        # Which windows there are, and what is read for each.
+        shape = Shape.checked(length, hop, frameskip, offsets, pad)
+        self._episodes = index = EpisodeIndex(caches, episodes, self._framework)
+        sources, source_splits = index.column("episode"), index.column("split")
+        is_chosen, is_training = split_episodes(sources, source_splits, split, split_by, val_fraction)
+        if not is_chosen.any():
+            raise JobError("No episode is chosen. Check `episodes`, or change `val_fraction` if a split is empty.")
+        selection = FieldSelection(index, is_chosen, fields, shape, sample)
+        self._reader = reader = WindowReader(index, selection, shape, goal)
+        self._index = reader.windows(is_chosen)
         self.episode_ids = index.ids
+        self.used_ids: list[str] = index.column("id")[self._index.counts > 0].tolist()
         self.too_short: list[str] = index.column("id")[is_chosen & (self._index.counts == 0)].tolist()
-        self._report_short(transitions[is_chosen], length * frameskip)
+        self._report_short(index.transitions[is_chosen])
 
-        self._selection = selection = FieldSelection(index, self._index.counts > 0, fields, normalize, one_hot, sample)
-        self._series = {name: index.series(name, kind, length, frameskip) for name, kind in selection.kinds.items()}
-        self._positions, self._maps, self._noise = index.positions, index.maps, Noise(seed)
-        files = (series.file[self._index.counts > 0] for series in self._series.values())
-        self._maps.fetch_if_they_fit({number for numbers in files for number in np.unique(numbers).tolist()})
-
-        self._normalisers = {}
-        for name, stored in selection.normalised.items():
-            if stats is not None:
-                own = stats.get(name) or stats.get(stored, {})
-            else:
-                own = self._training_stats(stored, ~is_validation) if split else _published(caches, stored)
-            self._normalisers[name] = Normaliser(name, own, self._series[stored].field.shape)
+        # What happens to each batch, in this order.
+        self._processing = processing = Processing(index, selection, reader)
+        processing.relative(relative, absolute)
+        self._fetch_files()  # now that all fields are known, and before statistics read them
+        processing.scale(scale)
+        processing.normalize(normalize, stats, Statistics(index, reader, is_training, is_split=split is not None))
+        processing.clamp(clamp)
+        processing.one_hot(one_hot)
+        processing.pad_to(pad_to)
+        processing.arrange(layout, join_cameras)
 
     @property
-    def stats(self) -> dict[str, dict[str, list[float]]]:
-        """The `mean` and `std` of each normalised field. Save them with a model: they change with each version."""
-        return {name: dict(normaliser.stats) for name, normaliser in self._normalisers.items()}
+    def stats(self) -> dict[str, Stats]:
+        """The constants of each normalised or scaled field. Save them with a model: they change with each version."""
+        return {name: deepcopy(normaliser.stats) for name, normaliser in self._processing.normalisers.items()}
 
     def denormalize(self, name: str, values: Any) -> Any:
-        """Undo the normalisation of the field `name`, for a tensor or an array."""
-        if name not in self._normalisers:
-            raise JobError(f"`{name}` is not normalised. The normalised fields are: {some(self._normalisers)}.")
-        return self._normalisers[name].inverse(values)
+        """Undo `normalize` or `scale`, and `pad_to`, for a tensor or an array that is arranged like the field `name`."""
+        return self._processing.denormalize(name, values)
 
-    def set_epoch(self, epoch: int) -> None:
-        """Seed the draws and the order of `sampler()` for this epoch, so that a resumed run repeats them."""
-        self._noise.set_epoch(epoch)
-
-    def sampler(self) -> Sampler[int]:
-        """Return a sampler of this rank's windows, for a dataset that is larger than the disk cache."""
-        return ShardSampler(self._index, self._series.values(), self._maps, self._noise)
+    def __len__(self) -> int:
+        return len(self._index)
 
     def __repr__(self) -> str:
-        episodes = count(int(np.count_nonzero(self._index.counts)), "episode")
+        episodes = count(len(self.used_ids), "episode")
         return f"<{count(len(self), 'window')} in {episodes}, with {len(self.too_short):,} more too short>"
 
-    def _gather(self, episodes: np.ndarray, starts: np.ndarray) -> Tensors:
-        stored = {
-            name: _tensor(s.gather(self._maps, episodes, starts), s.field.role) for name, s in self._series.items()
-        }
-        for name, (mu, logvar) in self._selection.drawn.items():
-            if logvar:
-                std = (stored[logvar] / 2).exp_()
-                stored[name] = self._noise.normal(std.shape).mul_(std).add_(stored[mu])
-            else:
-                stored[name] = stored[mu].clone()
-        batch = {name: stored[name] for name in self._selection.names}
-        for name, normaliser in self._normalisers.items():
-            batch[name] = normaliser(batch[name])
-        for name, classes in self._selection.one_hot.items():
-            indices = batch[name].squeeze(-1) if self._series[name].field.shape == (1,) else batch[name]
-            batch[name] = torch.zeros(*indices.shape, classes, dtype=torch.float32, device="cpu")
-            batch[name].scatter_(-1, indices.long().unsqueeze(-1), 1)
-        return batch | {"episode": torch.from_numpy(self._positions[episodes]), "start": torch.from_numpy(starts)}
+    def _load(self, indices: np.ndarray, draws: Draws) -> Batch:
+        episodes, starts = self._index.locate(indices)
+        batch = self._reader.read(episodes, starts, draws)
+        for operation in self._processing.operations:
+            operation(batch)
+        batch |= {"episode": self._episodes.positions[episodes], "start": starts}
+        batch = {name: self._framework.convert(values) for name, values in batch.items()}
+        if self._transform and not isinstance(batch := self._transform(batch), Mapping):
+            raise JobError(f"`transform` returned {type(batch).__name__}. Return the batch, as a dict.")
+        return batch
 
-    def _training_stats(self, name: str, is_training: np.ndarray) -> dict[str, list[float]]:
-        series = self._series[name]
-        if not len(episodes := np.flatnonzero(is_training & (series.file >= 0))):
-            raise JobError("The training split is empty, so there are no statistics to normalise by. Pass `stats`.")
-        return merged(map(Moments.of, series.all_rows(self._maps, episodes)))
+    def _order(self) -> ShardOrder:
+        return ShardOrder(self._index, self._reader.series, self._episodes.maps)
 
-    def _report_short(self, transitions: np.ndarray, needed: int) -> None:
-        if not len(transitions):
-            raise JobError("No episode is chosen. Check `episodes`, or change `val_fraction` if a split is empty.")
+    def _fetch_files(self) -> None:
+        files = (np.unique(series.file[self._index.counts > 0]).tolist() for series in self._reader.series)
+        self._episodes.maps.fetch_if_they_fit({number for numbers in files for number in numbers})
+
+    def _report_short(self, transitions: np.ndarray) -> None:
         if not len(self):
             raise JobError(
-                f"A window spans {needed} transitions, and the longest episode has {transitions.max()}. Lower `length`."
+                f"A window spans {self._reader.least_transitions} transitions, and the longest episode has "
+                f'{transitions.max()}. Lower `length` or `offsets`, or pass `pad="repeat"`.'
             )
         if self.too_short:
             message = f"{len(self.too_short):,} of {count(len(transitions), 'episode')} are too short for a window"
             warnings.warn(f"{message}: {some(self.too_short)}.", stacklevel=3)
-
-
-def _check(caches: Sequence[Any], split: str | None, val_fraction: float, **sizes: int) -> None:
-    if not (caches and all(isinstance(cache, Cache) for cache in caches)):
-        raise JobError("Windows takes what `latentmill.open` returns, or a list of those.")
-    for name, value in sizes.items():
-        if not (isinstance(value, int | np.integer) and value >= 1):
-            raise JobError(f"`{name}` cannot be {value!r}. Give a whole number from 1 up.")
-    if split not in (None, "train", "val") or not 0 <= val_fraction <= 1:
-        raise JobError(
-            f'`split` is "train", "val" or None, and `val_fraction` 0 to 1; not {split!r} and {val_fraction}.'
-        )
-
-
-def _published(caches: Sequence[Cache], name: str) -> dict[str, list[float]]:
-    return merged(published_moments(cache.stats[name]) for cache in caches)
-
-
-def _tensor(values: np.ndarray, role: str) -> Tensor:
-    """Convert latents to float32 and tokens to int64. Columns keep their dtype, unless torch cannot compute with it."""
-    if values.dtype.kind == "u" and values.itemsize > 1:
-        values = values.astype(np.int64)
-    tensor = torch.from_numpy(values)
-    return tensor if role != "latent" else tensor.float() if tensor.is_floating_point() else tensor.long()

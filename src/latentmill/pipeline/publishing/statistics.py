@@ -1,13 +1,14 @@
 """A version's statistics, over exactly the rows that it publishes."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import numpy as np
 
 from latentmill.core.alignment import Alignment
+from latentmill.core.overlap import repeated_rows
 from latentmill.core.statistics import Moments, Quantiles
 from latentmill.store import receipts
 from latentmill.store.folder import Folder
@@ -17,6 +18,8 @@ from latentmill.store.version import Version
 
 T = TypeVar("T")
 Named = tuple[str, Slice]
+Rows = tuple[str, Slice, int]  # with the number of its first rows that are left out
+Item = TypeVar("Item", Named, Rows)
 
 
 def compute_statistics(
@@ -26,22 +29,26 @@ def compute_statistics(
     columns: dict[str, Moments] = {}
     quantiles: dict[str, Quantiles] = defaultdict(Quantiles)
     # Quantiles cannot be merged, so the columns, which are small, are read again.
-    originals = (record for record in records if not record.is_augmented)
-    slices = (item for record in originals for item in record.slices.items() if item[1].field.role != "latent")
-    fillers = set(_starting_with_filler(records)) if alignment.direction == "arriving" else set()
-    for name, values in _read(folder, (item for item in slices if item[1].field.has_statistics), fillers):
+    for name, values in _read(folder, _column_rows(records, alignment)):
         _add(columns, name, Moments.of(values))
         quantiles[name].add(values)
     statistics = {name: Statistics.of(moments) for name, moments in latents.items()}
     return statistics | {name: Statistics.of(moments, quantiles[name].result()) for name, moments in columns.items()}
 
 
-def _starting_with_filler(records: Sequence[EpisodeRecord]) -> Iterator[Slice]:
-    """When actions arrive at their frame, none led to the episode's first frame. A row 0 only fills that place."""
+def _column_rows(records: Sequence[EpisodeRecord], alignment: Alignment) -> Iterator[Rows]:
+    """Each source row once, even if overlapping clips or augmented views hold it several times."""
+    columns, parts = [], []
     for record in records:
-        for stored in record.slices.values() if record.first_frame == 0 else ():
-            if stored.field.role in ("actions", "rewards") and stored.first_row == 0:
-                yield stored
+        for name, stored in record.slices.items():
+            if stored.field.role != "latent" and stored.field.has_statistics:
+                rate = {"rows": alignment.rows_per_frame, "frames": 1, None: 0}[stored.follows]
+                columns.append((name, stored))
+                parts.append(((record.episode, name), record.first_frame * rate + stored.first_row, stored.rows))
+    for (name, stored), (_, start, _), repeated in zip(columns, parts, repeated_rows(parts), strict=True):
+        # When actions arrive at their frame, none led to the episode's first frame. A row 0 only fills that place.
+        is_filler = alignment.direction == "arriving" and stored.field.role in ("actions", "rewards") and start == 0
+        yield name, stored, max(repeated, int(is_filler))
 
 
 def _latent_moments(folder: Folder, records: Sequence[EpisodeRecord], last: Version | None) -> dict[str, Moments]:
@@ -64,18 +71,18 @@ def _latent_moments(folder: Folder, records: Sequence[EpisodeRecord], last: Vers
                     _add(totals, name, statistics.moments())
             else:
                 to_read += by_receipt[path]
-    for name, values in _read(folder, to_read):
+    for name, values in _read(folder, ((name, stored, 0) for name, stored in to_read)):
         _add(totals, name, Moments.of(values))
     return totals
 
 
-def _read(folder: Folder, slices: Iterable[Named], fillers: Collection[Slice] = ()) -> Iterator[tuple[str, np.ndarray]]:
-    """Each field's rows in each file, a few files at a time. The first row of each of the `fillers` is left out."""
+def _read(folder: Folder, slices: Iterable[Rows]) -> Iterator[tuple[str, np.ndarray]]:
+    """Each field's rows in each file, a few files at a time."""
 
-    def read(in_file: list[Named]) -> dict[str, np.ndarray]:
+    def read(in_file: list[Rows]) -> dict[str, np.ndarray]:
         arrays = defaultdict(list)
-        for (name, stored), values in zip(in_file, read_slices(folder, [item[1] for item in in_file]), strict=True):
-            arrays[name].append(values[1:] if fillers and stored in fillers else values)
+        for (name, _, skipped), values in zip(in_file, read_slices(folder, [item[1] for item in in_file]), strict=True):
+            arrays[name].append(values[skipped:])
         return {name: np.concatenate(parts) for name, parts in arrays.items()}
 
     with ThreadPoolExecutor(4) as pool:
@@ -84,10 +91,10 @@ def _read(folder: Folder, slices: Iterable[Named], fillers: Collection[Slice] = 
                 yield from arrays.items()
 
 
-def _grouped(slices: Iterable[Named], key: Callable[[Slice], str]) -> dict[str, list[Named]]:
+def _grouped(slices: Iterable[Item], key: Callable[[Slice], str]) -> dict[str, list[Item]]:
     groups = defaultdict(list)
-    for name, stored in slices:
-        groups[key(stored)].append((name, stored))
+    for item in slices:
+        groups[key(item[1])].append(item)
     return groups
 
 
