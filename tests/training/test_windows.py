@@ -255,7 +255,7 @@ def test_several_caches_cameras_dict_actions_tokens_and_one_hot(tmp_path, out):
     )
     np.testing.assert_array_equal(last["latents.frames"], episodes[0]["frames"][2::2])
     np.testing.assert_array_equal(last["actions.jump"], np.eye(2)[caches[1][0]["actions.jump"][3:]].reshape(2, 2, 2))
-    every = np.concatenate([joined(cache, "actions.camera") for cache in caches]).astype(float)
+    every = np.concatenate([joined(caches[0], "actions.camera"), caches[1][0]["actions.camera"][1:]]).astype(float)
     np.testing.assert_allclose(windows.stats["actions.camera"]["std"], every.std(0))
     with pytest.raises(latentmill.Error, match="differ in their options"):
         Windows([caches[0], publish(write_hdf5(tmp_path / "c.h5", episodes), out)])

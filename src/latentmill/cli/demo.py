@@ -28,9 +28,9 @@ def demo(folder: Path) -> None:
     # Turn Prefect's telemetry off. This has to happen before Prefect is imported.
     os.environ.setdefault("DO_NOT_TRACK", "1")
     os.environ.setdefault("PREFECT_SERVER_ANALYTICS_ENABLED", "false")
-    from latentmill import api
     from latentmill.cli.drawing import draw_episodes
     from latentmill.flows.local import encode_here
+    from latentmill.reading.opening import open as open_dataset
     from latentmill.storage.disk import Disk
     from latentmill.store.version import Version
 
@@ -43,6 +43,6 @@ def demo(folder: Path) -> None:
 
     uri = report.datasets["dinov2"].uri
     say(["", *describe_version(Version.named(uri)), "", f">>> cache = latentmill.open({uri!r})"])
-    episode = api.open(uri)[0]
+    episode = open_dataset(uri)[0]
     for name in ("latents", "actions"):
         say([f">>> cache[0][{name!r}].shape", str(episode[name].shape)])

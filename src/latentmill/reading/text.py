@@ -23,6 +23,7 @@ class TaskEmbeddings:
 
     def __init__(self, folder: Folder, version: int, text: StoredText, disk_cache: DiskCache | None) -> None:
         self.max_length = text.recipe.most_rows
+        self.recipe_hash = text.recipe.hash
         self.width = text.field.shape[0]
         self.dtype = np.dtype(text.field.dtype)
         self._folder, self._version, self._text, self._disk_cache = folder, version, text, disk_cache

@@ -28,7 +28,8 @@ class Normaliser:
         first, second = (np.array(stats.get(key, ()), np.float64).reshape(-1) for key in keys)
         if not len(first) == len(second) == channels:
             raise JobError(
-                f"`stats` needs a `{keys[0]}` and a `{keys[1]}` of {channels} values for `{name}`. Pass `windows.stats`."
+                f"`stats` needs a `{keys[0]}` and a `{keys[1]}` of {channels} values for `{name}`. "
+                "Pass `windows.stats`."
             )
         centre, spread = (first, second) if method == "zscore" else ((first + second) / 2, (second - first) / 2)
         scale = np.where(is_constant(centre, spread), 1, spread)

@@ -1,4 +1,4 @@
-"""Turn the arguments of `Windows` into the operations that each batch goes through, and refuse those that cannot apply."""
+"""Turn the arguments of `Windows` into operations on a batch, and refuse those that cannot apply."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial

@@ -44,7 +44,8 @@ class Torch(NumPy):
     def add_base_class(self, instance: object, name: str) -> None:
         """Trainers test for these classes. Inheriting from them in the usual way would make NumPy users need torch."""
         if not isinstance(instance, getattr(data, name)):
-            instance.__class__ = _subclass(type(instance), name)
+            own: type = type(instance)
+            instance.__class__ = _subclass(own, name)
 
 
 class _SharedTensor:

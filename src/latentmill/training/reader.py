@@ -63,10 +63,9 @@ class WindowReader:
                 batch[f"{name}_is_pad"] = is_pad
         for name, origin in self.origins.items():
             batch[f"{name} origin"] = origin.read_step(episodes, starts)
-        if self._goal:
-            batch |= self._goals(
-                episodes, starts + draws.generator.integers(*self._goal, len(starts), endpoint=True), draws
-            )
+        if self._goal is not None:
+            distances = draws.generator.integers(self._goal[0], self._goal[1] + 1, len(starts))
+            batch |= self._goals(episodes, starts + distances, draws)
         return batch
 
     def _goals(self, episodes: np.ndarray, later_starts: np.ndarray, draws: Draws) -> Batch:

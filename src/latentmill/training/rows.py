@@ -16,7 +16,7 @@ from latentmill.training.series import Series
 class Timeline:
     """For each latent step of each episode: its source frame, and the first source row of the transition from it.
 
-    Episodes whose `steps` have the same checksum share their entries, so most datasets need few reads and little memory.
+    Episodes whose `steps` have the same checksum share their entries, so most datasets need only a few reads.
     """
 
     def __init__(self, index: EpisodeIndex) -> None:
@@ -107,7 +107,7 @@ class FieldWindow:
     def read_step(self, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
         """One row for each episode, [B, ...]: that of the step, or of the last step if the episode ends before it."""
         last = self._transitions[episodes] - (self.kind == "rows")
-        return self.series.gather(episodes, self._rows_at(episodes, np.minimum(steps, last)[:, None]))
+        return self.series.gather(episodes, self._rows_at(episodes, steps.clip(0, last)[:, None]))
 
     def _rows_at(self, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
         return self._timeline.at(self.kind, episodes, steps) if self._timeline else steps

@@ -54,12 +54,11 @@ class ResumableSampler:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The next pass goes on from there, unless `set_epoch` is then called with another epoch."""
-        if list(state["size"]) != [self._windows, self._world]:
+        windows, world = state["size"]
+        if (windows, world) != (self._windows, self._world):
             raise JobError(
-                "The sampler's state is for {:,} windows on {} ranks, and there are now {:,} on {}. Open the same "
-                "version with the same arguments, or start a new epoch.".format(
-                    *state["size"], self._windows, self._world
-                )
+                f"The sampler's state is for {windows:,} windows on {world} ranks, and there are now {self._windows:,} "
+                f"on {self._world}. Open the same version with the same arguments, or start a new epoch."
             )
         self._seed, self._entropy, self._order.block_bytes = state["seed"], int(state["entropy"]), state["block_bytes"]
         self._epoch, self._pass, self._position = state["place"]

@@ -59,7 +59,7 @@ class Series:
         return values.reshape(-1, *self.field.shape)
 
     def all_rows(self, episodes: np.ndarray, skipped: np.ndarray) -> Iterator[np.ndarray]:
-        """Yield these episodes' rows in chunks, file by file. `skipped` counts each episode's first rows to leave out."""
+        """Yield these episodes' rows in chunks, file by file. `skipped` has the first rows to leave out of each."""
         episodes = episodes[np.argsort(self.file[episodes], kind="stable")]
         chunk_bytes = max(1, CHUNK_BYTES // self.row_bytes) * self.row_bytes
         chunk = bytearray()

@@ -21,6 +21,7 @@ from latentmill.training.processing import Processing
 from latentmill.training.reader import WindowReader
 from latentmill.training.shard_order import ShardOrder
 from latentmill.training.statistics import Statistics
+from latentmill.training.tasks import Tasks
 
 
 class Windows(TrainingDataset):
@@ -57,6 +58,7 @@ class Windows(TrainingDataset):
         pad_to: Mapping[str, int] | None = None,
         layout: Literal["cthw", "tchw", "thwc"] | None = None,
         join_cameras: Literal["width", "height", "stack"] | None = None,
+        task_dropout: float = 0.0,
         transform: Callable[[Batch], Batch] | None = None,
         framework: Literal["torch", "numpy"] = "torch",
     ) -> None:
@@ -77,6 +79,7 @@ class Windows(TrainingDataset):
             raise JobError("No episode is chosen. Check `episodes`, or change `val_fraction` if a split is empty.")
         selection = FieldSelection(index, is_chosen, fields, shape, sample)
         self._reader = reader = WindowReader(index, selection, shape, goal)
+        self._tasks = Tasks.of(index, fields, task_dropout)
         self._index = reader.windows(is_chosen)
         self.episode_ids = index.ids
         self.used_ids: list[str] = index.column("id")[self._index.counts > 0].tolist()
@@ -100,7 +103,7 @@ class Windows(TrainingDataset):
         return {name: deepcopy(normaliser.stats) for name, normaliser in self._processing.normalisers.items()}
 
     def denormalize(self, name: str, values: Any) -> Any:
-        """Undo `normalize` or `scale`, and `pad_to`, for a tensor or an array that is arranged like the field `name`."""
+        """Undo `normalize` or `scale`, and `pad_to`, for a tensor or an array shaped like the field `name`."""
         return self._processing.denormalize(name, values)
 
     def __len__(self) -> int:
@@ -115,6 +118,8 @@ class Windows(TrainingDataset):
         batch = self._reader.read(episodes, starts, draws)
         for operation in self._processing.operations:
             operation(batch)
+        if self._tasks:
+            batch |= self._tasks.read(episodes, draws)
         batch |= {"episode": self._episodes.positions[episodes], "start": starts}
         batch = {name: self._framework.convert(values) for name, values in batch.items()}
         if self._transform and not isinstance(batch := self._transform(batch), Mapping):

@@ -1,0 +1,3 @@
+from latentmill.cli.main import main
+
+main()

@@ -1,0 +1,99 @@
+"""An episode: where it lies, and its cameras and columns once it is opened."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Protocol
+
+import numpy as np
+
+from latentmill.core.errors import EpisodeError
+from latentmill.core.uris import FileInfo
+
+Role = Literal["latent", "steps", "actions", "rewards", "column"]
+
+
+@dataclass(frozen=True, slots=True)
+class EpisodeRef:
+    """Where an episode lies. Listing one reads none of its frames."""
+
+    id: str
+    files: tuple[FileInfo, ...]  # every file that it reads
+    at: tuple[int, ...] = ()  # its place in a file that holds several, in the format's own terms
+    frames: int | None = None  # its length, if the listing knows it
+    problem: str | None = None  # why it cannot be read, if the listing knows that
+    notes: str = ""  # whatever else `read` needs from the listing. Changing it changes the episode's stamp
+    files_missing: bool = False  # the `problem` is that files it needs are gone, so `missing: keep` applies
+
+
+@dataclass(frozen=True)
+class Yuv:
+    """How to turn 8-bit YUV 4:2:0 into RGB."""
+
+    matrix: Literal["bt601", "bt709"]
+    full_range: bool
+
+
+class FrameChunk(NamedTuple):
+    """A few consecutive frames. With `yuv` they are uint8 [n, H * 3 / 2, W]: the Y, U and V planes end to end."""
+
+    frames: np.ndarray  # otherwise [n, ...] as stored
+    yuv: Yuv | None = None
+
+
+class Camera(Protocol):
+    """One camera of one episode."""
+
+    @property
+    def count(self) -> int: ...
+
+    @property
+    def digest(self) -> str | None:
+        """A hash of the compressed frames, if there is one. It saves decoding them to see whether they changed."""
+
+    def select(self, wanted: Sequence[int], *, allow_yuv: bool = False, threads: int = 1) -> Iterator[FrameChunk]:
+        """Read the frames with these ascending numbers, in bounded memory. A number may repeat.
+
+        A video may give its decoder's planes if `allow_yuv` is set, and may decode on so many `threads`.
+        """
+
+
+@dataclass(frozen=True)
+class Frames:
+    """A camera that is stored as arrays. Each call of `chunks` reads it again, in order, in bounded memory."""
+
+    count: int
+    chunks: Callable[[], Iterator[np.ndarray]]  # [n, ...] as stored
+    digest: str | None = None
+
+    def select(self, wanted: Sequence[int], *, allow_yuv: bool = False, threads: int = 1) -> Iterator[FrameChunk]:
+        start = 0
+        for chunk in self.chunks():
+            own = wanted[bisect_left(wanted, start) : bisect_left(wanted, start + len(chunk))]
+            if isinstance(own, range) and own:  # a view is enough
+                yield FrameChunk(chunk[own[0] - start : own[-1] - start + 1 : own.step])
+            elif len(own):
+                yield FrameChunk(chunk[np.subtract(own, start)])
+            start += len(chunk)
+        check_frame_count(start, self.count)
+
+
+@dataclass(frozen=True)
+class Episode:
+    cameras: Mapping[str, Camera]
+    columns: dict[str, np.ndarray] = field(default_factory=dict)  # `actions`, `actions.<key>`, `rewards`, others
+    task: str | None = None
+    split: str | None = None
+    unread: Mapping[str, str] = field(default_factory=dict)  # a camera, column or file: why it is not read
+    metadata: Mapping[str, Any] = field(default_factory=dict)  # facts about the whole episode, as JSON values
+
+
+def check_frame_count(read: int, expected: int, where: str = "A camera") -> None:
+    if read != expected:
+        raise EpisodeError(f"{where}: {read} frames were read, not {expected}. Copy it again.")
+
+
+def role_of(column: str) -> Role:
+    if column == "actions" or column.startswith("actions."):
+        return "actions"
+    return "rewards" if column == "rewards" else "column"

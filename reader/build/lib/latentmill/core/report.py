@@ -1,0 +1,51 @@
+"""What a run tells its caller."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from typing_extensions import TypedDict
+
+from latentmill.core.precision import Precision, PrecisionTrial
+
+Stage = Literal["read", "encode", "validate"]
+
+
+class Failure(TypedDict):
+    episode: str
+    stage: Stage
+    reason: str
+
+
+class WorkerReport(TypedDict):
+    device: str
+    precision: Precision
+    trials: list[PrecisionTrial]
+
+
+@dataclass
+class DatasetReport:
+    uri: str  # pinned to `version`, if there is one
+    version: int | None
+    published: bool = False  # whether this run made that version
+    encoded: int = 0  # episodes that the model encoded in this run
+    reused: int = 0  # the version's other episodes
+    removed: int = 0
+    frames: int = 0  # frames that the model encoded in this run
+    failed: list[Failure] = field(default_factory=list)  # every episode that is set aside, also from earlier runs
+    deferred: dict[str, str] = field(default_factory=dict)  # episodes left for the next run, and why
+    planned: dict[str, str] = field(default_factory=dict)  # in a dry run: episodes that would be read, and why
+    warnings: list[str] = field(default_factory=list)
+    blocked: str | None = None  # why nothing was published
+    seconds: dict[str, float] = field(default_factory=dict)  # where the workers' time went, added up
+    workers: dict[str, WorkerReport] = field(default_factory=dict)  # those that ran the model, by name
+    texts: int = 0  # distinct tasks that the text encoder encoded in this run, counting the empty one
+
+
+@dataclass
+class RunReport:
+    datasets: dict[str, DatasetReport]
+    seconds: float
+
+    def to_dict(self) -> dict[str, Any]:
+        """The object that `latentmill run --json` prints."""
+        return asdict(self)

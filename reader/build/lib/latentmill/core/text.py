@@ -1,0 +1,35 @@
+"""Small helpers for names and messages."""
+
+import difflib
+import re
+from collections.abc import Iterable
+
+
+def natural_key(name: str) -> tuple[list[str | int], str]:
+    """A sort key that puts `ep_2` before `ep_10`."""
+    parts = re.split(r"([0-9]+)", name)
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)], name
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that a name cannot send commands to the terminal that shows it."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def some(names: Iterable[str], most: int = 8) -> str:
+    """Join the first few names, and say how many more there are."""
+    names = list(names)
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return (", ".join(names[:most]) or "none") + rest
+
+
+def suggest(wrong: str, known: Iterable[str]) -> str:
+    """Return a sentence that suggests the closest known name, or lists them all if none is close."""
+    known = list(known)
+    if nearest := difflib.get_close_matches(wrong.lower(), known, n=1):
+        return f"Did you mean `{nearest[0]}`?"
+    return f"Choose from: {some(known, 20)}."
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

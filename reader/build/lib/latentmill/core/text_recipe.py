@@ -1,0 +1,51 @@
+"""The `text` key of a dataset, and the recipe of its text embeddings, which is separate from that of its latents."""
+
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+from latentmill.core.hashing import hash_json
+from latentmill.core.specs import Section
+
+TASK_EMBEDDING = "task_embedding"  # the name under which readers find an episode's embedding
+
+
+def _check_template(template: str) -> str:
+    if "{task}" not in template:
+        raise ValueError("put {task} where the instruction goes, as in 'A robot arm: {task}'")
+    return template
+
+
+class TextSpec(Section):
+    weights: str = Field(min_length=1)
+    subfolder: str | None = None
+    tokenizer: str | None = Field(default=None, min_length=1)  # a folder, a hub id, or a subfolder of `weights`
+    max_length: int | None = Field(default=None, ge=2)
+    template: Annotated[str, AfterValidator(_check_template)] = "{task}"
+    clean: bool = False
+    masked: bool = True
+    output: Literal["tokens", "projected"] = "tokens"
+
+
+class TextRecipe(BaseModel):
+    """Settings that are None stay out of the hash. A new one must default to None, or every hash changes."""
+
+    model_config = ConfigDict(frozen=True)
+
+    revision: int = 1  # raised when we correct the text encoder
+    weights: str  # SHA-256 of their content
+    tokenizer: str  # likewise
+    max_length: int
+    template: str
+    clean: bool
+    masked: bool
+    output: Literal["tokens", "projected"]
+    dtype: Literal["float16", "float32"]
+
+    @property
+    def hash(self) -> str:
+        return hash_json(self.model_dump(mode="json", exclude_none=True))
+
+    @property
+    def most_rows(self) -> int:
+        return 1 if self.output == "projected" else self.max_length

@@ -1,0 +1,1 @@
+"""Internal. Reading published datasets: what `latentmill.open` returns, and the exports."""

@@ -1,0 +1,29 @@
+"""Compare two versions by their manifests and episode tables, without reading any shard file."""
+
+from latentmill.store.records import EpisodeRecord
+from latentmill.store.version import Version
+
+
+def differences(before: Version, after: Version) -> dict[str, list[str]]:
+    """Return the settings that differ, and the episode ids for each kind of change."""
+    old, new = ({record.id: record for record in version.records} for version in (before, after))
+    both = [(old[name], record) for name, record in new.items() if name in old]
+    failed_before = {failure["episode"] for failure in before.manifest.failures}
+    is_realigned = before.manifest.alignment != after.manifest.alignment
+    return {
+        "settings": before.manifest.recipe.differences(after.manifest.recipe) + ["alignment"] * is_realigned,
+        "added": [name for name in new if name not in old],
+        "removed": [name for name in old if name not in new],
+        "latents_changed": [b.id for a, b in both if _content(a, latent=True) != _content(b, latent=True)],
+        "columns_changed": [
+            b.id
+            for a, b in both
+            if (_content(a, latent=False), a.task, a.split) != (_content(b, latent=False), b.task, b.split)
+        ],
+        "newly_failed": [f["episode"] for f in after.manifest.failures if f["episode"] not in failed_before],
+    }
+
+
+def _content(record: EpisodeRecord, latent: bool) -> dict[str, object]:
+    chosen = ((name, stored) for name, stored in record.slices.items() if (stored.field.role == "latent") == latent)
+    return {name: (stored.field, stored.first_row, stored.checksum) for name, stored in chosen}

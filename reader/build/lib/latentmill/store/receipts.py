@@ -1,0 +1,82 @@
+"""Receipts: how they and their shard files are named, and which of them a run may build on."""
+
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import chain
+
+from latentmill.core.errors import DamageError
+from latentmill.storage.base import CONCURRENT_REQUESTS
+from latentmill.store import log
+from latentmill.store.folder import Folder, unique_name
+from latentmill.store.records import Entry, EpisodeRecord, Receipt, Slice
+
+
+def new_name(run: str, attempt: int, recipe_hash: str) -> str:
+    """The name holds the run and the recipe, so that a listing is enough to find a run's receipts."""
+    return f"{run}.{attempt}.{unique_name().rpartition('-')[2]}.{recipe_hash[:8]}"
+
+
+def receipt_path(name: str) -> str:
+    return f"receipts/{name}.json"
+
+
+def shard_path(name: str, kind: str) -> str:
+    return f"shards/{name}.{kind}.safetensors"
+
+
+def receipt_of(shard: str) -> str:
+    return receipt_path(shard.removeprefix("shards/").rsplit(".", 2)[0])
+
+
+def is_from(path: str, run: str, attempt: int | None = None) -> bool:
+    return path.startswith(f"receipts/{run}." + ("" if attempt is None else f"{attempt}."))
+
+
+def may_have_recipe(path: str, recipe_hash: str) -> bool:
+    return path.endswith(f".{recipe_hash[:8]}.json")
+
+
+def read_all(folder: Folder, paths: Iterable[str]) -> dict[str, Receipt]:
+    """Skips a receipt that is gone or damaged. Its episodes are then encoded again."""
+
+    def read(path: str) -> Receipt | None:
+        with suppress(DamageError):
+            return folder.read_record(path, Receipt)
+        return None
+
+    paths = sorted(paths)
+    with ThreadPoolExecutor(CONCURRENT_REQUESTS) as pool:
+        return {path: receipt for path, receipt in zip(paths, pool.map(read, paths), strict=True) if receipt}
+
+
+def soundness_check(folder: Folder, entry: Entry) -> Callable[[Iterable[EpisodeRecord]], bool]:
+    """A test that records use nothing that the log, up to `entry`, names as condemned or damaged."""
+    condemned, damaged = log.condemned(folder, entry), set(entry.damaged)
+
+    def is_sound(records: Iterable[EpisodeRecord]) -> bool:
+        slices = (stored for record in records for stored in record.slices.values())
+        return not (condemned or damaged) or not any(s.file in condemned or s.place in damaged for s in slices)
+
+    return is_sound
+
+
+def reuse_check(
+    folder: Folder, entry: Entry, episodes: Sequence[list[EpisodeRecord]]
+) -> Callable[[list[EpisodeRecord]], bool]:
+    """A test that one of these episodes is sound, and uses no shard file that is missing or cut short."""
+    is_sound, sizes = soundness_check(folder, entry), shard_sizes(folder) if episodes else {}
+    cut = {path for path, end in needed_sizes(chain(*episodes)).items() if sizes.get(path, 0) < end}
+    return lambda records: is_sound(records) and not (cut and cut & needed_sizes(records).keys())
+
+
+def shard_sizes(folder: Folder) -> dict[str, int]:
+    return {path: file.size for path, file in folder.list("shards").items()}
+
+
+def needed_sizes(records: Iterable[EpisodeRecord], embeddings: Iterable[Slice] = ()) -> dict[str, int]:
+    """The least size that each shard file of these records and text embeddings must have."""
+    ends: dict[str, int] = {}
+    for stored in chain(embeddings, (stored for record in records for stored in record.slices.values())):
+        ends[stored.file] = max(ends.get(stored.file, 0), stored.offset + stored.size)
+    return ends

@@ -1,0 +1,108 @@
+"""Shard files: safetensors files with one tensor per field, and the episodes end to end."""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from latentmill.core.alignment import Column, Follows
+from latentmill.core.episode import Role
+from latentmill.core.hashing import hash_bytes, raw_bytes
+from latentmill.store.folder import Folder
+from latentmill.store.records import TEXT_DTYPES, Field, Slice
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One episode's rows of one field, ready to be stored."""
+
+    field: Field
+    data: np.ndarray
+    rows: int
+    first_row: int
+    checksum: str
+    follows: Follows | None
+
+    @classmethod
+    def of(cls, column: Column, role: Role, **details: Any) -> "Piece":
+        """`details` are the further keys of its Field."""
+        if (values := column.values).dtype.kind in "US":
+            dtype = "str" if values.dtype.kind == "U" else "bytes"
+            text = values if dtype == "str" else np.char.decode(values, "latin-1")
+            data = np.frombuffer(json.dumps(text.tolist()).encode(), np.uint8)
+        else:
+            dtype = values.dtype.name
+            data = np.ascontiguousarray(values, values.dtype.newbyteorder("<"))
+        field = Field(role, dtype, values.shape[1:], **details)
+        return cls(field, data, len(values), column.first_row, hash_bytes(data), column.follows)
+
+    def is_stored_as(self, stored: Slice) -> bool:
+        mine = (self.field, self.rows, self.first_row, self.checksum, self.follows)
+        return mine == (stored.field, stored.rows, stored.first_row, stored.checksum, stored.follows)
+
+
+def write_shard(folder: Folder, path: str, episodes: Sequence[Mapping[str, Piece]]) -> list[dict[str, Slice]]:
+    """Write the episodes into one file, and return where each piece lies. Pieces of one name must have one Field."""
+    parts = defaultdict(list)
+    for episode in episodes:
+        for name, piece in episode.items():
+            parts[name].append(piece.data)
+    if not parts:
+        return [{} for _ in episodes]
+    names = sorted(parts, key=lambda name: (-parts[name][0].itemsize, name))  # so that each tensor is aligned
+    shapes = {name: (sum(map(len, parts[name])), *parts[name][0].shape[1:]) for name in names}
+    header, offsets = safetensors_header({name: (parts[name][0].dtype, shapes[name]) for name in names})
+    folder.write(path, b"".join([header, *(raw_bytes(part) for name in names for part in parts[name])]))
+    starts = dict.fromkeys(parts, 0)
+
+    def place(name: str, piece: Piece) -> Slice:
+        offset, start, size = offsets[name], starts[name], piece.data.nbytes
+        offsets[name] += size
+        starts[name] += len(piece.data)
+        return Slice(piece.field, path, offset, size, start, piece.rows, piece.first_row, piece.checksum, piece.follows)
+
+    return [{name: place(name, piece) for name, piece in episode.items()} for episode in episodes]
+
+
+def safetensors_header(tensors: Mapping[str, tuple[np.dtype, tuple[int, ...]]]) -> tuple[bytes, dict[str, int]]:
+    """The header for tensors that follow in this order, and the offset of each in the file.
+
+    The safetensors library can neither write a file in parts, nor write one without copying its data four times.
+    """
+    described: dict[str, Any] = {}
+    end = 0
+    for name, (dtype, shape) in tensors.items():
+        start, end = end, end + dtype.itemsize * math.prod(shape)
+        kind = "BOOL" if dtype.kind == "b" else f"{dtype.kind.upper()}{8 * dtype.itemsize}"
+        described[name] = {"dtype": kind, "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(described, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    header = len(text).to_bytes(8, "little") + text
+    return header, {name: len(header) + tensor["data_offsets"][0] for name, tensor in described.items()}
+
+
+def read_slice(folder: Folder, stored: Slice) -> np.ndarray:
+    return decode(folder, stored, folder.read(stored.file, stored.offset, stored.size))
+
+
+def read_slices(folder: Folder, slices: Sequence[Slice]) -> Iterator[np.ndarray]:
+    """Read slices of one file with one request."""
+    start = min(stored.offset for stored in slices)
+    data = folder.read(slices[0].file, start, max(stored.offset + stored.size for stored in slices) - start)
+    for stored in slices:
+        yield decode(folder, stored, data[stored.offset - start : stored.offset - start + stored.size])
+
+
+def decode(folder: Folder, stored: Slice, data: bytes) -> np.ndarray:
+    """Check a slice's bytes, and return them as an array of the caller's own."""
+    if hash_bytes(data) != stored.checksum:
+        raise folder.damage(stored.file, f"does not match its checksum in the {stored.size:,} bytes at {stored.offset}")
+    shape = (stored.rows, *stored.field.shape)
+    if stored.field.dtype in TEXT_DTYPES:
+        text = np.array(json.loads(data), str).reshape(shape)
+        return text if stored.field.dtype == "str" else np.char.encode(text, "latin-1")
+    return np.frombuffer(data, stored.field.dtype).reshape(shape).copy()

@@ -1,0 +1,105 @@
+"""A version's two Parquet files: the episode table, and the source stamps by which a run skips unchanged episodes."""
+
+import io
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from latentmill.store.folder import Folder, unique_name
+from latentmill.store.records import EpisodeRecord, Field, FileRef, Slice
+
+EPISODE_COLUMNS = {
+    "id": pa.string(),
+    "episode": pa.string(),
+    "first_frame": pa.int64(),
+    "length": pa.int64(),
+    "time_stride": pa.int64(),
+    "content": pa.string(),
+    "task": pa.string(),
+    "split": pa.string(),
+    "frozen": pa.list_(pa.string()),
+    "black": pa.list_(pa.string()),
+    "only_output": pa.string(),
+    "unread": pa.list_(pa.string()),  # older tables lack it
+    "first_step_frames": pa.int64(),  # likewise
+}
+_SLICE_MEMBERS = {
+    "file": pa.string(),
+    "offset": pa.int64(),
+    "size": pa.int64(),
+    "start": pa.int64(),
+    "rows": pa.int64(),
+    "first_row": pa.int64(),
+    "checksum": pa.string(),
+    "follows": pa.string(),
+}
+_FIELD_PREFIX = "field:"
+_METADATA = "metadata"  # a JSON object as text, or null. Older tables lack the column
+
+
+def write_table(folder: Folder, records: Sequence[EpisodeRecord], fields: Mapping[str, Field]) -> FileRef:
+    columns = {
+        name: pa.array([getattr(record, name) for record in records], kind) for name, kind in EPISODE_COLUMNS.items()
+    }
+    texts = [json.dumps(record.metadata) if record.metadata else None for record in records]
+    columns[_METADATA] = pa.array(texts, pa.large_string())
+    for name in fields:
+        slices = (record.slices.get(name) for record in records)
+        members = [stored and tuple(getattr(stored, key) for key in _SLICE_MEMBERS) for stored in slices]
+        columns[_FIELD_PREFIX + name] = pa.array(members, pa.struct(_SLICE_MEMBERS))
+    return write_parquet(folder, "episodes", columns)
+
+
+def read_table(folder: Folder, file: FileRef) -> pa.Table:
+    table = pq.ParquetFile(pa.BufferReader(folder.read_checked(file))).read(use_threads=False)
+    pa.default_memory_pool().release_unused()  # otherwise Arrow keeps several times the table's size allocated
+    return table
+
+
+def to_records(table: pa.Table, fields: Mapping[str, Field]) -> list[EpisodeRecord]:
+    return [_record(cells, fields) for batch in table.to_batches(4096) for cells in batch.to_pylist()]
+
+
+def _record(cells: dict[str, Any], fields: Mapping[str, Field]) -> EpisodeRecord:
+    members = {name: cells[_FIELD_PREFIX + name] for name in fields}
+    slices = {name: Slice(fields[name], **stored) for name, stored in members.items() if stored}
+    plain = {name: cells[name] for name in EPISODE_COLUMNS if name in cells}
+    return EpisodeRecord(**plain, slices=slices, metadata=json.loads(cells.get(_METADATA) or "{}"))
+
+
+def metadata_of(table: pa.Table) -> list[dict[str, Any]]:
+    texts = table[_METADATA].to_pylist() if _METADATA in table.column_names else [None] * len(table)
+    return [json.loads(text or "{}") for text in texts]
+
+
+def first_step_frames(table: pa.Table) -> int:
+    """The frames in a first latent step, which is the same for all episodes."""
+    return table["first_step_frames"][0].as_py() if "first_step_frames" in table.column_names else 1
+
+
+def slices_of(table: pa.Table, field: str) -> dict[str, pa.ChunkedArray]:
+    """Return one column for each member of the field's slices (`file`, `offset` and so on), over all episodes."""
+    return dict(zip(_SLICE_MEMBERS, table[_FIELD_PREFIX + field].flatten(), strict=True))
+
+
+def shard_files(table: pa.Table) -> set[str]:
+    columns = (table[name] for name in table.column_names if name.startswith(_FIELD_PREFIX))
+    return {file for column in columns for file in column.flatten()[0].unique().drop_null().to_pylist()}
+
+
+def write_stamps(folder: Folder, stamps: Mapping[str, str]) -> FileRef:
+    return write_parquet(folder, "stamps", {"episode": list(stamps), "stamp": list(stamps.values())})
+
+
+def read_stamps(folder: Folder, file: FileRef) -> dict[str, str]:
+    table = read_table(folder, file)
+    return dict(zip(table["episode"].to_pylist(), table["stamp"].to_pylist(), strict=True))
+
+
+def write_parquet(folder: Folder, kind: str, columns: dict[str, Any]) -> FileRef:
+    buffer = io.BytesIO()
+    pq.write_table(pa.table(columns), buffer, compression="zstd")
+    return folder.write(f"tables/{unique_name()}.{kind}.parquet", buffer.getvalue())

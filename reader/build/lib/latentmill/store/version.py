@@ -1,0 +1,108 @@
+"""Open a published version by its URI, number or tag."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+
+import pyarrow as pa
+
+from latentmill.core.errors import DamageError, NotFoundError
+from latentmill.core.text import some
+from latentmill.core.uris import resolve
+from latentmill.store import log
+from latentmill.store.folder import Folder
+from latentmill.store.records import Entry, EpisodeRecord, Manifest, Slice
+from latentmill.store.table import read_stamps, read_table, to_records
+from latentmill.store.text import read_text_table
+
+
+@dataclass
+class Version:
+    folder: Folder
+    manifest: Manifest
+
+    @classmethod
+    def at(cls, folder: Folder, entry: Entry, number: int) -> "Version":
+        return cls(folder, folder.read_record(entry.versions[number], Manifest))
+
+    @classmethod
+    def current(cls, folder: Folder, entry: Entry) -> "Version | None":
+        """Return the version that a run builds on. There is none if `verify` found its manifest or tables damaged."""
+        if entry.current is None or entry.versions[entry.current] in entry.damaged:
+            return None
+        return cls.at(folder, entry, entry.current)
+
+    @classmethod
+    def named(cls, uri: str | os.PathLike[str]) -> "Version":
+        """Open `<dataset>`, `<dataset>@v7` or `<dataset>@<tag>`."""
+        folder, selector = split_uri(uri)
+
+        def attempt(head: Entry) -> "Version":
+            version = cls.at(folder, head, select(folder, head, selector))
+            version.table  # noqa: B018  (read it here, where losing a race with gc is retried)
+            return version
+
+        return log.at_head(folder, attempt)
+
+    @property
+    def uri(self) -> str:
+        return f"{self.folder.uri}@v{self.manifest.version}"
+
+    @cached_property
+    def table(self) -> pa.Table:
+        return read_table(self.folder, self.manifest.table)
+
+    @cached_property
+    def records(self) -> list[EpisodeRecord]:
+        return to_records(self.table, self.manifest.fields)
+
+    @cached_property
+    def stamps(self) -> dict[str, str]:
+        return read_stamps(self.folder, self.manifest.stamps)
+
+    @cached_property
+    def embeddings(self) -> dict[str, Slice]:
+        """Where each task's text embedding lies. Empty if the version has no `text`."""
+        return read_text_table(self.folder, self.manifest.text) if self.manifest.text else {}
+
+
+def split_uri(uri: str | os.PathLike[str]) -> tuple[Folder, str | None]:
+    uri = resolve(uri)
+    if match := re.fullmatch(r"(.+)@([^/@]*)", uri):
+        return Folder(match[1].rstrip("/")), match[2]
+    return Folder(uri), None
+
+
+@contextmanager
+def unless_removed(folder: Folder, number: int) -> Iterator[None]:
+    """Report a missing file as a removed version, and not as damage, if gc has removed version `number`."""
+    try:
+        yield
+    except DamageError:
+        select(folder, log.head(folder), f"v{number}")
+        raise
+
+
+def select(folder: Folder, entry: Entry, selector: str | None) -> int:
+    """Return the number of the version that `selector` names: `v7`, a tag, or None for the current one."""
+    if entry.current is None:
+        raise NotFoundError(f"No dataset is published at {folder.uri}. Check the URI, or run its job first.")
+    if selector is None:
+        return entry.current
+    number = int(selector[1:]) if re.fullmatch(r"v[0-9]+", selector) else entry.tags.get(selector)
+    if number is not None and number in entry.versions:
+        return number
+    cause = "gc has removed it" if number and number < entry.current else "there is no such version or tag"
+    choices = [*entry.tags, *(f"v{number}" for number in sorted(entry.versions, reverse=True))]
+    raise NotFoundError(f"Cannot open {folder.uri}@{selector}: {cause}. Choose from: {some(choices)}.")
+
+
+def by_episode(records: Iterable[EpisodeRecord]) -> dict[str, list[EpisodeRecord]]:
+    """Group episode records by their source episode. An episode that was cut into clips has several."""
+    groups: dict[str, list[EpisodeRecord]] = {}
+    for record in records:
+        groups.setdefault(record.episode, []).append(record)
+    return groups

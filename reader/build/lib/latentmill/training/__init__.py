@@ -1,0 +1,1 @@
+"""Internal. Windows of latents and actions for a PyTorch training loop."""

@@ -1,0 +1,67 @@
+"""What `Windows` and `Mixture` have in common: epochs, draws, and a sampler that resumes."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from latentmill.core.errors import JobError
+from latentmill.training.arguments import check_choice, check_positive
+from latentmill.training.batches import Batch, BatchedDataset
+from latentmill.training.frameworks import NumPy
+from latentmill.training.noise import Draws, Noise
+from latentmill.training.sampler import Order, ResumableSampler
+
+
+class TrainingDataset(BatchedDataset):
+    def __init__(self, framework: NumPy, seed: int | None) -> None:
+        framework.add_base_class(self, "Dataset")
+        self._framework, self._noise = framework, Noise(seed, framework)
+        self._own_sampler: ResumableSampler | None = None
+
+    def set_epoch(self, epoch: int) -> None:
+        """Seed the draws and the order of `sampler()` for this epoch, so that a resumed run repeats them."""
+        self._noise.set_epoch(epoch)
+
+    def sampler(self) -> ResumableSampler:
+        """Return a sampler of this rank's windows, which has `state_dict` and `load_state_dict`."""
+        self._framework.add_base_class(sampler := ResumableSampler(self._order(), len(self), self._noise), "Sampler")
+        return sampler
+
+    def batches(self, size: int, sampler: Iterable[int] | None = None) -> Iterator[Batch]:
+        """Yield one epoch's batches without a DataLoader. By default they are shuffled, anew at each call."""
+        check_positive(size=size)
+        if sampler is None:
+            sampler = self._own_sampler = self._own_sampler or self.sampler()
+        indices = iter(sampler)
+        while chosen := list(islice(indices, size)):
+            yield self._batch(chosen)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state of this process's draws. torchdata's StatefulDataLoader saves it for each worker."""
+        return self._noise.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._noise.load_state_dict(state)
+
+    def _batch(self, indices: Sequence[int]) -> Batch:
+        return self._load(np.asarray(indices, np.int64), self._noise.draws(indices[0]))
+
+    @abstractmethod
+    def _load(self, indices: np.ndarray, draws: Draws) -> Batch: ...
+
+    @abstractmethod
+    def _order(self) -> Order: ...
+
+
+def framework_named(name: str) -> NumPy:
+    check_choice("framework", name, ("torch", "numpy"))
+    if name == "numpy":
+        return NumPy()
+    try:
+        from latentmill.training.pytorch import Torch
+    except ModuleNotFoundError as error:
+        raise JobError(f'{error}. Install PyTorch, or pass `framework="numpy"`.') from None
+    return Torch()

@@ -1,0 +1,118 @@
+"""An index of the episodes of one or more caches: where each field is stored, and how its rows line up with steps."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+
+from latentmill.core.errors import JobError
+from latentmill.core.text import some
+from latentmill.core.uris import is_remote
+from latentmill.reading.cache import Cache, origin_of
+from latentmill.reading.disk_cache import DiskCache
+from latentmill.store.records import TEXT_DTYPES, Field
+from latentmill.store.table import first_step_frames, slices_of
+from latentmill.store.version import Version
+from latentmill.training.choice import positions_of
+from latentmill.training.frameworks import NumPy
+from latentmill.training.series import Series
+from latentmill.training.shard_maps import ShardFile, ShardMaps
+
+_MAY_DIFFER = {"pixels", "clip", "precision", "frame_stride"}  # recipe keys that combined caches need not share
+Kind = Literal["steps", "frames", "rows", "single"]  # what a field has a row for; or it has one for the whole episode
+
+
+class UnusableFieldError(JobError):
+    """A field cannot be cut into windows."""
+
+
+class EpisodeIndex:
+    def __init__(self, caches: Sequence[Cache], episodes: Any, framework: NumPy) -> None:
+        self.caches, self.maps = caches, ShardMaps(framework)
+        self.parts: list[CacheEpisodes] = []
+        self.ids = [name for cache in caches for name in cache.episode_ids]
+        self.positions = positions_of(episodes, self.ids)
+        for cache, first in zip(caches, accumulate(map(len, caches), initial=0), strict=False):
+            own = self.positions[(self.positions >= first) & (self.positions < first + len(cache))] - first
+            self.parts.append(CacheEpisodes(cache, own))
+            _check_same_encoder(self.parts[0].version, self.parts[-1].version)
+        self._file_numbers: dict[tuple[int, str], int] = {}
+        self.cache_numbers = np.repeat(np.arange(len(caches)), [len(part.table) for part in self.parts])
+        # A last step that was padded with repeated frames ends no transition.
+        later_frames = self.column("length") - first_step_frames(self.parts[0].version.table)
+        self.transitions: np.ndarray = np.maximum(later_frames, 0) // self.column("time_stride")
+
+    def column(self, name: str) -> np.ndarray:
+        return np.concatenate([part.table[name].to_numpy() for part in self.parts])
+
+    def field(self, name: str) -> Field:
+        fields = [cache.fields.get(name) for cache in self.caches]
+        for cache, field in zip(self.caches, fields, strict=True):
+            if field is None:
+                raise UnusableFieldError(f"{cache.uri} has no field `{name}`. It has: {some(cache.fields, 20)}.")
+            if replace(field, camera=None) != replace(fields[0] or field, camera=None):
+                raise JobError(
+                    f"`{name}` is {field.dtype} {field.shape} in {cache.uri}, unlike in the first cache. Set `fields`."
+                )
+        return self.caches[0].fields[name]
+
+    def kind(self, name: str, needed: np.ndarray) -> Kind:
+        """Return whether the field has a row per latent step, per frame or per source row in the `needed` episodes."""
+        field = self.field(name)
+        if lacking := self.column("id")[needed & self._member(name, "file").is_null().to_numpy()].tolist():
+            raise UnusableFieldError(f"The episodes {some(lacking)} have no `{name}`. Set `episodes` or `fields`.")
+        if field.role in ("latent", "steps"):
+            rows = self._member(name, "rows").fill_null(0).to_numpy()
+            return "steps" if (rows > self.transitions)[needed].all() else "single"
+        follows = set(self._member(name, "follows").filter(pa.array(needed)).unique().to_pylist())
+        if field.dtype in TEXT_DTYPES or 0 in field.shape or follows not in ({"frames"}, {"rows"}):
+            raise UnusableFieldError(f"`{name}` is not numbers per frame or per transition. Read it as cache[i][name].")
+        return follows.pop()
+
+    def series(self, name: str) -> Series:
+        def numbers(member: str) -> np.ndarray:
+            return self._member(name, member).fill_null(0).to_numpy()
+
+        checksums = self._member(name, "checksum").fill_null("").to_numpy().astype("S32")
+        files = self._files(name)
+        return Series(
+            self.field(name), self.maps, files, numbers("offset"), numbers("size"), checksums, numbers("first_row")
+        )
+
+    def _member(self, name: str, member: str) -> pa.ChunkedArray:
+        return pa.chunked_array([part.member(name, member) for part in self.parts])
+
+    def _files(self, name: str) -> np.ndarray:
+        """Add the field's shard files to `maps`, and return each episode's file number, or -1 if it has none."""
+        numbers = []
+        for index, part in enumerate(self.parts):
+            folder, version = part.version.folder, part.version.manifest.version
+            files = part.member(name, "file").dictionary_encode()
+            for file in (names := files.dictionary.to_pylist()):
+                if (index, file) not in self._file_numbers:
+                    self._file_numbers[index, file] = len(self.maps.files)
+                    self.maps.files.append(ShardFile(folder, version, part.disk_cache, file))
+            known = np.array([*(self._file_numbers[index, file] for file in names), -1])
+            numbers.append(known[files.indices.fill_null(-1).to_numpy()])
+        return np.concatenate(numbers)
+
+
+class CacheEpisodes:
+    """The chosen episodes of one cache."""
+
+    def __init__(self, cache: Cache, positions: np.ndarray) -> None:
+        self.cache, self.positions = cache, positions
+        self.version, disk_cache = origin_of(cache)
+        self.disk_cache = disk_cache or (DiskCache() if is_remote(self.version.folder.uri) else None)
+        self.table = self.version.table if len(positions) == len(cache) else self.version.table.take(positions)
+
+    def member(self, name: str, member: str) -> pa.Array:
+        return slices_of(self.table, self.version.manifest.stored_name(name))[member].combine_chunks()
+
+
+def _check_same_encoder(first: Version, other: Version) -> None:
+    if differing := set(other.manifest.recipe.differences(first.manifest.recipe)) - _MAY_DIFFER:
+        raise JobError(f"{first.uri} and {other.uri} differ in their {some(sorted(differing))}. Use one encoder.")

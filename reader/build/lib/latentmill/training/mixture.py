@@ -1,0 +1,139 @@
+"""`latentmill.Mixture`: several `Windows` as one dataset, in chosen proportions."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from latentmill.core.errors import JobError
+from latentmill.core.text import count
+from latentmill.training.arguments import check_positive
+from latentmill.training.batches import Batch, checked_indices
+from latentmill.training.dataset import TrainingDataset
+from latentmill.training.noise import Draws
+from latentmill.training.windows import Windows
+
+_MAX_LENGTH = 2**31  # so that the product of two indices fits in 64 bits
+
+
+class Mixture(TrainingDataset):
+    """An epoch has `length` items, of which each dataset gets its share of `weights`. Items gain `dataset`, a position.
+
+    By default every window comes once. A column that is wider in one dataset is padded, and gets `<field>_mask`.
+    """
+
+    def __init__(
+        self,
+        datasets: Sequence[Windows],
+        weights: Sequence[float] | None = None,
+        length: int | None = None,
+        seed: int = 0,
+    ) -> None:
+        if not (isinstance(datasets, Sequence) and datasets and all(isinstance(own, Windows) for own in datasets)):
+            raise JobError("Mixture takes a list of `latentmill.Windows`.")
+        if len({type(own._framework) for own in datasets}) > 1:
+            raise JobError("The datasets of a Mixture need the same `framework`.")
+        super().__init__(datasets[0]._framework, seed)
+        self.datasets, sizes = list(datasets), [len(own) for own in datasets]
+        check_positive(length=(length := sum(sizes) if length is None else length))
+        if max(length, *sizes) > _MAX_LENGTH:
+            raise JobError(f"A Mixture takes at most {_MAX_LENGTH:,} windows. Lower `length`, or raise `hop`.")
+        self._firsts = _shares(sizes if weights is None else weights, len(sizes), length)
+        random = np.random.default_rng(self._noise.entropy)
+        self._interleave, *self._shuffles = (_Permutation.of(size, random) for size in (length, *sizes))
+        examples = [own._load(np.zeros(1, np.int64), self._noise.draws(0)) for own in datasets]
+        self._shapes, self._padded = self._common_shapes(examples)
+
+    def __len__(self) -> int:
+        return int(self._firsts[-1])
+
+    def __repr__(self) -> str:
+        return f"<{count(len(self), 'window')} from {count(len(self.datasets), 'dataset')}>"
+
+    def _load(self, indices: np.ndarray, draws: Draws) -> Batch:
+        slots = self._interleave(checked_indices(indices, len(self)))
+        numbers = np.searchsorted(self._firsts, slots, side="right") - 1
+        zeros, convert = self._framework.zeros, self._framework.convert
+        batch = {name: zeros((len(slots), *shape), like) for name, (shape, like) in self._shapes.items()}
+        for number in np.unique(numbers).tolist():
+            own, (first, stop) = np.flatnonzero(numbers == number), self._firsts[number : number + 2].tolist()
+            # Each epoch goes on where the last one stopped, so a large dataset with a small share is all seen in time.
+            windows = self._shuffles[number](slots[own] - first + draws.epoch * (stop - first))
+            part = self.datasets[number]._load(windows, draws)
+            for name in self._padded:
+                if f"{name}_mask" not in part:
+                    part[f"{name}_mask"] = convert(np.ones(part[name].shape, bool))
+            for name, values in part.items():
+                batch[name][(convert(own), *map(slice, values.shape[1:]))] = values
+        return batch | {"dataset": convert(numbers)}
+
+    def _order(self) -> "_Shuffle":
+        return _Shuffle(len(self))
+
+    def _common_shapes(self, examples: list[Batch]) -> tuple[dict[str, tuple[tuple[int, ...], object]], list[str]]:
+        """Each key's shape in one item, with an example of its type. Also the columns that have to be padded."""
+        shapes, padded = {}, []
+        keys = dict.fromkeys(name for example in examples for name in example)
+        for name in keys:
+            found = [example[name] for example in examples if name in example]
+            own = [tuple(values.shape[1:]) for values in found]
+            is_mask = name.endswith("_mask") and self._is_column(name.removesuffix("_mask"))
+            if len(found) < len(examples) and not (is_mask or name.endswith("_is_pad")):
+                raise JobError(f"Only some datasets of the Mixture have `{name}`. Give them the same `fields`.")
+            may_differ = is_mask or self._is_column(name)
+            if len({shape[:-1] if may_differ else shape for shape in own}) > 1:
+                raise JobError(f"The datasets of the Mixture differ in the shape of `{name}`: {own}. Make them equal.")
+            if len(dtypes := {str(values.dtype) for values in found}) > 1:
+                raise JobError(
+                    f"The datasets of the Mixture differ in the dtype of `{name}`: {sorted(dtypes)}. Normalise it, or "
+                    "convert it in a `transform`."
+                )
+            shapes[name] = max(own), found[0]
+            if self._is_column(name) and (len(set(own)) > 1 or f"{name}_mask" in keys):
+                padded.append(name)
+        mask = self._framework.convert(np.zeros(0, bool))
+        return shapes | {f"{name}_mask": (shapes[name][0], mask) for name in padded}, padded
+
+    def _is_column(self, name: str) -> bool:
+        """Whether it has channels in every dataset."""
+        return all(own._processing.width(name) for own in self.datasets)
+
+
+def _shares(weights: Sequence[float], datasets: int, length: int) -> np.ndarray:
+    """The first slot of each dataset, and the end of the last."""
+    shares = np.array(weights, float)
+    if shares.shape != (datasets,) or not (np.isfinite(shares).all() and shares.min() >= 0 and shares.any()):
+        raise JobError(f"`weights` cannot be {weights!r}. Give a number from 0 up for each of the {datasets} datasets.")
+    firsts = np.rint(np.cumsum([0, *shares]) / shares.sum() * length).astype(np.int64)
+    if len(starved := np.flatnonzero((np.diff(firsts) == 0) & (shares > 0))):
+        raise JobError(f"Dataset {starved[0]} would get none of the {length:,} items. Raise `length` or its weight.")
+    return firsts
+
+
+@dataclass(frozen=True)
+class _Permutation:
+    """Spreads neighbouring numbers evenly over range(size), and needs no table."""
+
+    size: int
+    stride: int
+    shift: int
+
+    @classmethod
+    def of(cls, size: int, random: np.random.Generator) -> "_Permutation":
+        stride = round(size * (math.sqrt(5) - 1) / 2)  # the golden ratio spreads them best
+        while math.gcd(stride, size) != 1:
+            stride += 1
+        return cls(size, stride, int(random.integers(size)))
+
+    def __call__(self, numbers: np.ndarray) -> np.ndarray:
+        return (numbers % self.size * self.stride + self.shift) % self.size
+
+
+@dataclass
+class _Shuffle:
+    length: int
+    block_bytes: int | None = None
+
+    def blocks(self, seed: list[int], rank: int, share: range) -> Iterator[np.ndarray]:
+        yield np.random.default_rng(seed).permutation(self.length)[share.start : share.stop]

@@ -1,0 +1,127 @@
+"""Which stored rows a window takes of a field. Each episode's stored `steps` decides."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
+
+from latentmill.core.errors import JobError
+from latentmill.core.text import some
+from latentmill.reading.cache import Cache
+from latentmill.storage.base import CONCURRENT_REQUESTS
+from latentmill.training.index import EpisodeIndex, Kind
+from latentmill.training.series import Series
+
+
+class Timeline:
+    """For each latent step of each episode: its source frame, and the first source row of the transition from it.
+
+    Episodes whose `steps` have the same checksum share their entries, so most datasets need only a few reads.
+    """
+
+    def __init__(self, index: EpisodeIndex) -> None:
+        frames, firsts, size = [], [], 0
+        self._rows_by_cache: list[list[np.ndarray]] = []
+        all_transitions = np.split(index.transitions, np.cumsum([len(part.table) for part in index.parts]))
+        for part, transitions in zip(index.parts, all_transitions, strict=False):
+            checksums = part.member("steps", "checksum").dictionary_encode().indices.to_numpy().astype(np.int64)
+            _, examples, groups = np.unique(checksums << 32 | transitions, return_index=True, return_inverse=True)
+            with ThreadPoolExecutor(CONCURRENT_REQUESTS) as pool:
+                steps = list(pool.map(partial(_steps, part.cache), part.positions[examples], transitions[examples]))
+            alignment = part.version.manifest.alignment
+            frames += [own // alignment.rows_per_frame for own in steps]
+            self._rows_by_cache.append([own + alignment.transition(0, 0).start for own in steps])
+            starts = size + np.cumsum([0, *map(len, steps)])
+            firsts.append(starts[groups])
+            size = starts[-1]
+        self._first = np.concatenate(firsts)
+        rows = [own for tables in self._rows_by_cache for own in tables]
+        self._tables = {"frames": np.concatenate(frames), "rows": np.concatenate(rows)}
+        self._gaps = [
+            {gap for own in tables for gap in np.unique(np.diff(own)).tolist()} for tables in self._rows_by_cache
+        ]
+        self.is_even = len(set().union(*self._gaps)) <= 1  # whether all transitions span the same number of rows
+        self.takes_every_frame = all((np.diff(own) == 1).all() for own in frames)
+
+    def at(self, kind: Kind, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        return self._tables[kind][self._first[episodes, None] + steps]
+
+    def most_rows(self, name: str, span: int) -> int:
+        """The most rows that lead from a step to the one `span` later."""
+        gaps = sorted(set().union(*self._gaps))
+        if self.is_even:
+            return span * max(gaps, default=1)
+        if all(len(own) <= 1 for own in self._gaps):
+            spans = some(map(str, gaps))
+            raise JobError(f"A step spans {spans} rows of `{name}` in these caches. Leave it out of `fields`.")
+        tables = (own for tables in self._rows_by_cache for own in tables)
+        return max(int((own.take(np.arange(len(own)) + span, mode="clip") - own).max()) for own in tables)
+
+
+def _steps(cache: Cache, position: int, transitions: int) -> np.ndarray:
+    return cache[position]["steps"][: transitions + 1]
+
+
+class FieldWindow:
+    """One field at some `offsets`, in latent steps from a window's start. A transition spans `span` steps."""
+
+    def __init__(
+        self,
+        name: str,
+        series: Series,
+        kind: Kind,
+        timeline: Timeline | None,  # only columns need it
+        transitions: np.ndarray,
+        offsets: np.ndarray,
+        span: int = 1,
+        pad: bool = False,
+    ) -> None:
+        self.series, self.kind, self.offsets = series, kind, offsets
+        self._timeline, self._transitions, self._span, self._pad = timeline, transitions, span, pad
+        self._width = timeline.most_rows(name, span) if timeline and kind == "rows" else 1
+        self.rows = len(offsets) * self._width
+        self._shape = (len(offsets), self._width) if self._width > 1 else (len(offsets),)
+        self._marks_padding = pad or (timeline is not None and kind == "rows" and not timeline.is_even)
+        is_adjacent = bool((np.diff(offsets) == (span if kind == "rows" else 1)).all())
+        skips_frames = timeline is not None and kind == "frames" and not timeline.takes_every_frame
+        self._is_one_run = is_adjacent and not (self._marks_padding or skips_frames)
+
+    @property
+    def last_step(self) -> int:
+        """The last step that it needs, from the window's start."""
+        return int(self.offsets.max()) + (self._span if self.kind == "rows" else 0)
+
+    def read(self, episodes: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+        """Return the values [B, n, ...], or [B, n, k, ...] for transitions of k rows, and where they are padding."""
+        if self.kind == "single":
+            return self.series.gather(episodes, np.zeros((len(episodes), 1), np.int64))[:, None], None
+        shape = (len(episodes), *self._shape)
+        if self._is_one_run:
+            rows, is_pad = self._rows_at(episodes, starts[:, None] + self.offsets[0]), None
+            values = self.series.gather(episodes, rows, self.rows)
+        else:
+            rows, is_pad = self._all_rows(episodes, starts[:, None] + self.offsets)
+            values = self.series.gather(episodes, rows.reshape(len(episodes), -1))
+        return values.reshape(*shape, *values.shape[1:]), None if is_pad is None else is_pad.reshape(shape)
+
+    def read_step(self, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        """One row for each episode, [B, ...]: that of the step, or of the last step if the episode ends before it."""
+        last = self._transitions[episodes] - (self.kind == "rows")
+        return self.series.gather(episodes, self._rows_at(episodes, steps.clip(0, last)[:, None]))
+
+    def _rows_at(self, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        return self._timeline.at(self.kind, episodes, steps) if self._timeline else steps
+
+    def _all_rows(self, episodes: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+        """Padding repeats the nearest row."""
+        last = self._transitions[episodes, None]
+        inside = steps.clip(0, last) if self._pad else steps
+        rows = self._rows_at(episodes, inside)
+        if self.kind != "rows":
+            return rows, inside != steps if self._pad else None
+        rows = rows[..., None] + np.arange(self._width)
+        if not self._marks_padding:
+            return rows, None
+        ends = self._rows_at(episodes, (steps + self._span).clip(0, last))[..., None]
+        first = self._rows_at(episodes, np.zeros_like(last))[..., None]
+        return np.maximum(np.minimum(rows, ends - 1), first), rows >= ends

@@ -1,0 +1,89 @@
+"""A sampler that can be stopped and resumed in the middle of an epoch."""
+
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import numpy as np
+
+from latentmill.core.errors import JobError
+from latentmill.training.frameworks import rank_and_world
+from latentmill.training.noise import Noise, SampledIndex
+
+
+class Order(Protocol):
+    block_bytes: int | None  # depends on the machine's disk, so a resumed run takes it from the state
+
+    def blocks(self, seed: list[int], rank: int, share: range) -> Iterator[np.ndarray]:
+        """Yield the indices at the positions `share` of an order that all ranks agree on."""
+
+
+class ResumableSampler:
+    """Each rank gets the same number of windows, which distributed training needs.
+
+    Each pass has a new order, even if `set_epoch` is never called.
+    """
+
+    def __init__(self, order: Order, windows: int, noise: Noise) -> None:
+        self._order, self._windows, self._noise = order, windows, noise
+        self._rank, self._world = rank_and_world()
+        self._seed, self._entropy = noise.seed or 0, noise.entropy
+        self._epoch = self._pass = self._position = 0
+        self._times_set = 0  # the calls of `set_epoch` that it has taken into account
+        self._is_resuming = self._is_started = False
+
+    def __len__(self) -> int:
+        return -(-self._windows // self._world)
+
+    def set_epoch(self, epoch: int) -> None:
+        self._noise.set_epoch(epoch)
+
+    def state_dict(self, seen: int | None = None) -> dict[str, Any]:
+        """Where this pass stands. All ranks have the same state.
+
+        A plain DataLoader with workers takes indices ahead, so pass the number of windows `seen` in this epoch.
+        """
+        if seen is not None and not 0 <= seen <= len(self):
+            raise JobError(f"`seen` cannot be {seen}. Count this rank's windows in this epoch: 0 to {len(self):,}.")
+        return {
+            "size": [self._windows, self._world],
+            "seed": int(self._seed),
+            "entropy": str(self._entropy),  # it has 128 bits, more than some checkpoint formats take
+            "block_bytes": self._order.block_bytes,
+            "place": [self._epoch, self._pass, self._position if seen is None else int(seen)],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The next pass goes on from there, unless `set_epoch` is then called with another epoch."""
+        windows, world = state["size"]
+        if (windows, world) != (self._windows, self._world):
+            raise JobError(
+                f"The sampler's state is for {windows:,} windows on {world} ranks, and there are now {self._windows:,} "
+                f"on {self._world}. Open the same version with the same arguments, or start a new epoch."
+            )
+        self._seed, self._entropy, self._order.block_bytes = state["seed"], int(state["entropy"]), state["block_bytes"]
+        self._epoch, self._pass, self._position = state["place"]
+        self._times_set, self._is_resuming, self._is_started = self._noise.epoch[1], True, False
+
+    def __iter__(self) -> Iterator[int]:
+        # Loaders ask for iterators that they never use, so a pass only counts once it has started.
+        epoch, times_set = self._noise.epoch
+        was_set, self._times_set = times_set != self._times_set, times_set
+        is_other_epoch = times_set > 0 and epoch != self._epoch
+        if (was_set and is_other_epoch) if self._is_resuming else (was_set or is_other_epoch):
+            self._epoch, self._pass, self._position = epoch, 0, 0
+        elif self._is_started:
+            self._pass, self._position = self._pass + 1, 0
+        self._is_started = self._position == len(self)
+        self._is_resuming &= not self._is_started
+        return self._indices(self._epoch, self._pass, self._position)
+
+    def _indices(self, epoch: int, passes: int, skipped: int) -> Iterator[int]:
+        self._is_resuming, self._is_started = False, True
+        first, passed = self._rank * self._windows // self._world, 0
+        for block in self._order.blocks([self._seed, epoch, passes], self._rank, range(first, first + len(self))):
+            for position in range(max(passed, skipped), passed + len(block)):
+                index = SampledIndex(block[position - passed])
+                index.place = self._entropy, self._rank, epoch, passes, position
+                self._position = position + 1
+                yield index
+            passed += len(block)

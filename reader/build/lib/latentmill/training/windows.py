@@ -1,0 +1,144 @@
+"""`latentmill.Windows`: a dataset of fixed-length windows of latents and actions."""
+
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import deepcopy
+from typing import Any, Literal
+
+import numpy as np
+
+from latentmill.core.errors import JobError
+from latentmill.core.text import count, some
+from latentmill.reading.cache import Cache
+from latentmill.training.batches import Batch
+from latentmill.training.choice import split_episodes
+from latentmill.training.dataset import TrainingDataset, framework_named
+from latentmill.training.fields import FieldSelection, Shape
+from latentmill.training.index import EpisodeIndex
+from latentmill.training.noise import Draws
+from latentmill.training.normalising import Stats
+from latentmill.training.processing import Processing
+from latentmill.training.reader import WindowReader
+from latentmill.training.shard_order import ShardOrder
+from latentmill.training.statistics import Statistics
+from latentmill.training.tasks import Tasks
+
+
+class Windows(TrainingDataset):
+    """A map-style dataset of windows. Each has `length` consecutive transitions of one episode, 16 by default.
+
+    A window has `length` + 1 rows of each latent field and per-frame column, `length` rows of actions and other
+    per-transition columns, and its `episode` (a position in `episode_ids`) and `start`. See `docs/training.md`.
+    """
+
+    def __init__(
+        self,
+        cache: Cache | Sequence[Cache],
+        length: int | None = None,
+        hop: int = 1,
+        frameskip: int = 1,
+        fields: Sequence[str] | None = None,
+        episodes: Iterable[str | int | bool] | None = None,
+        split: str | None = None,
+        val_fraction: float | None = None,
+        normalize: Sequence[str] | Mapping[str, str] = (),
+        stats: Mapping[str, Mapping[str, Any]] | None = None,
+        one_hot: int | Mapping[str, int] | None = None,
+        sample: bool = True,
+        seed: int | None = None,
+        *,
+        split_by: Literal["hash", "source"] | None = None,
+        offsets: Mapping[str, Iterable[int]] | None = None,
+        pad: Literal["repeat"] | None = None,
+        goal: tuple[int, int] | None = None,
+        relative: Mapping[str, str] | None = None,
+        absolute: Mapping[str, Sequence[int]] | None = None,
+        scale: bool = False,
+        clamp: Mapping[str, float] | None = None,
+        pad_to: Mapping[str, int] | None = None,
+        layout: Literal["cthw", "tchw", "thwc"] | None = None,
+        join_cameras: Literal["width", "height", "stack"] | None = None,
+        task_dropout: float = 0.0,
+        transform: Callable[[Batch], Batch] | None = None,
+        framework: Literal["torch", "numpy"] = "torch",
+    ) -> None:
+        caches = list(cache) if isinstance(cache, Sequence) else [cache]
+        if not (caches and all(isinstance(own, Cache) for own in caches)):
+            raise JobError("Windows takes what `latentmill.open` returns, or a list of those.")
+        if not (transform is None or callable(transform)):
+            raise JobError("`transform` must be a function that takes a batch and returns one.")
+        super().__init__(framework_named(framework), seed)
+        self._transform = transform
+
+        # Which windows there are, and what is read for each.
+        shape = Shape.checked(length, hop, frameskip, offsets, pad)
+        self._episodes = index = EpisodeIndex(caches, episodes, self._framework)
+        sources, source_splits = index.column("episode"), index.column("split")
+        is_chosen, is_training = split_episodes(sources, source_splits, split, split_by, val_fraction)
+        if not is_chosen.any():
+            raise JobError("No episode is chosen. Check `episodes`, or change `val_fraction` if a split is empty.")
+        selection = FieldSelection(index, is_chosen, fields, shape, sample)
+        self._reader = reader = WindowReader(index, selection, shape, goal)
+        self._tasks = Tasks.of(index, fields, task_dropout)
+        self._index = reader.windows(is_chosen)
+        self.episode_ids = index.ids
+        self.used_ids: list[str] = index.column("id")[self._index.counts > 0].tolist()
+        self.too_short: list[str] = index.column("id")[is_chosen & (self._index.counts == 0)].tolist()
+        self._report_short(index.transitions[is_chosen])
+
+        # What happens to each batch, in this order.
+        self._processing = processing = Processing(index, selection, reader)
+        processing.relative(relative, absolute)
+        self._fetch_files()  # now that all fields are known, and before statistics read them
+        processing.scale(scale)
+        processing.normalize(normalize, stats, Statistics(index, reader, is_training, is_split=split is not None))
+        processing.clamp(clamp)
+        processing.one_hot(one_hot)
+        processing.pad_to(pad_to)
+        processing.arrange(layout, join_cameras)
+
+    @property
+    def stats(self) -> dict[str, Stats]:
+        """The constants of each normalised or scaled field. Save them with a model: they change with each version."""
+        return {name: deepcopy(normaliser.stats) for name, normaliser in self._processing.normalisers.items()}
+
+    def denormalize(self, name: str, values: Any) -> Any:
+        """Undo `normalize` or `scale`, and `pad_to`, for a tensor or an array shaped like the field `name`."""
+        return self._processing.denormalize(name, values)
+
+    def __len__(self) -> int:
+        return len(self._index)
+
+    def __repr__(self) -> str:
+        episodes = count(len(self.used_ids), "episode")
+        return f"<{count(len(self), 'window')} in {episodes}, with {len(self.too_short):,} more too short>"
+
+    def _load(self, indices: np.ndarray, draws: Draws) -> Batch:
+        episodes, starts = self._index.locate(indices)
+        batch = self._reader.read(episodes, starts, draws)
+        for operation in self._processing.operations:
+            operation(batch)
+        if self._tasks:
+            batch |= self._tasks.read(episodes, draws)
+        batch |= {"episode": self._episodes.positions[episodes], "start": starts}
+        batch = {name: self._framework.convert(values) for name, values in batch.items()}
+        if self._transform and not isinstance(batch := self._transform(batch), Mapping):
+            raise JobError(f"`transform` returned {type(batch).__name__}. Return the batch, as a dict.")
+        return batch
+
+    def _order(self) -> ShardOrder:
+        return ShardOrder(self._index, self._reader.series, self._episodes.maps)
+
+    def _fetch_files(self) -> None:
+        files = (np.unique(series.file[self._index.counts > 0]).tolist() for series in self._reader.series)
+        self._episodes.maps.fetch_if_they_fit({number for numbers in files for number in numbers})
+
+    def _report_short(self, transitions: np.ndarray) -> None:
+        if not len(self):
+            raise JobError(
+                f"A window spans {self._reader.least_transitions} transitions, and the longest episode has "
+                f'{transitions.max()}. Lower `length` or `offsets`, or pass `pad="repeat"`.'
+            )
+        if self.too_short:
+            message = f"{len(self.too_short):,} of {count(len(transitions), 'episode')} are too short for a window"
+            warnings.warn(f"{message}: {some(self.too_short)}.", stacklevel=3)
