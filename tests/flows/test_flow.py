@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from PIL import Image
 from prefect import get_client
 from prefect.client.schemas.filters import FlowRunFilter
 from prefect.testing.utilities import prefect_test_harness
@@ -24,6 +25,7 @@ from support.calls import SUMS, assert_holds, counts, job, run, save_job
 from support.data import draw_many, write_hdf5
 from support.needs import ROOT, hub_model
 from support.text import save_text_model, write_tasks
+from support.vaes import save_vae
 
 
 @pytest.fixture(scope="module")
@@ -110,11 +112,10 @@ def test_a_blocked_publish_is_a_failed_run(server, tmp_path, out):
     assert "actions: NaN in row 0 of 3" in state.message
 
 
-def test_the_training_example_beats_no_change_and_shuffled_actions(server, tmp_path, out, monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "examples")
-    (tmp_path / "discs.h5").write_bytes(draw_episodes([24] * 300))
-    dataset = {"encoder": "python", "factory": "my_encoder:load", "options": {"width": 8}}
-    uri = run(job(tmp_path / "discs.h5", out, dataset)).uri
-    losses = runpy.run_path(ROOT / "examples/train.py")["train"](str(out / "set"), str(tmp_path))
+def test_the_training_example_beats_no_change_and_shuffled_actions(server, tmp_path, out):
+    (tmp_path / "discs.h5").write_bytes(draw_episodes([10] * 100, side=20))
+    uri = run(job(tmp_path / "discs.h5", out, save_vae(tmp_path / "vae", "flux")[0].dataset)).uri
+    losses = runpy.run_path(ROOT / "examples/train.py")["train"](str(out / "set"), str(tmp_path), 300, 16)
+    assert np.shape(Image.open(tmp_path / "dynamics-v1.png")) == (2 * 20, 5 * 20, 3)
     assert losses["model"] < 0.85 * min(losses["no change"], losses["shuffled actions"])
     assert torch.load(tmp_path / "dynamics-v1.pt", weights_only=True)["dataset"] == uri

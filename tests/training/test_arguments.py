@@ -6,7 +6,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
@@ -51,7 +51,7 @@ def naive_items(cache, is_arriving, options):
         steps, last = episode["steps"].tolist(), len(episode["steps"]) - 1
         reach = [*at["latents"], *at["pose"], *at["actions"], *(step + span for step in at["actions"]), 0]
         starts = [start for start in range(last + 1) if pad or 0 <= start + min(reach) <= start + max(reach) <= last]
-        for start in starts[:: options["hop"]]:
+        for start in starts[:: options["hop"]] if last else ():  # a single step has no action to repeat
             item, masks = {"episode": position, "start": start}, {}
             own = [min(max(start + offset, 0), last) for offset in at["latents"]]
             cameras = {name: episode[f"mu.{name}"].astype(np.float32) for name in CAMERAS}
@@ -104,9 +104,9 @@ def naive_normalised(items, cache, is_arriving, options):
         yield item | {"actions": actions}
 
 
-@settings(max_examples=80)
+@settings(max_examples=80, phases=[Phase.generate])  # shrinking would take minutes
 @given(
-    name=st.sampled_from(["plain", "strided"]),
+    name=st.sampled_from(["plain", "strided", "uneven"]),
     timing=st.fixed_dictionaries({"length": st.integers(1, 3), "frameskip": st.integers(1, 2)})
     | st.fixed_dictionaries({"offsets": st.fixed_dictionaries({"latents": STEPS, "actions": STEPS, "pose": STEPS})}),
     relative=st.just({})

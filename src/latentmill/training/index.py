@@ -21,7 +21,8 @@ from latentmill.training.frameworks import NumPy
 from latentmill.training.series import Series
 from latentmill.training.shard_maps import ShardFile, ShardMaps
 
-_MAY_DIFFER = {"pixels", "clip", "precision", "frame_stride"}  # recipe keys that combined caches need not share
+# The recipe keys that combined caches need not share.
+_MAY_DIFFER = {"pixels", "clip", "precision", "frame_stride", "fps", "recorded_fps", "segments", "augment"}
 Kind = Literal["steps", "frames", "rows", "single"]  # what a field has a row for; or it has one for the whole episode
 
 
