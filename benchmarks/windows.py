@@ -1,4 +1,4 @@
-"""Windows against an item-by-item loader in RAM, at two sizes, and a training step with and without them.
+"""Windows against item-by-item loaders, memory maps and Lance, and a training step with and without them.
 
 python benchmarks/windows.py
 """
@@ -17,10 +17,12 @@ from torch.utils.data import DataLoader, Dataset
 
 import gpu
 import latentmill
+import loaders
 from latentmill.cli.drawing import draw_episodes
 from measure import Targets, in_turn, isolated, print_table, spread, stopwatch
 
-FRAMES, LENGTH, BATCH, ROUNDS = 201, 32, 256, 5
+FRAMES, LENGTH, BATCH, ROUNDS = 201, 32, 256, 3
+PATCH_BATCH = 16
 
 
 def publish(folder: Path, episodes: int) -> str:
@@ -80,6 +82,46 @@ def rate(uri: str, is_ours: bool) -> tuple[float, float]:
     return count / seconds[0], private_megabytes()
 
 
+def rates_with_all_options(uri: str) -> dict[str, list[float]]:
+    torch.set_num_threads(1)
+    cache, rates = latentmill.open(uri), defaultdict(list)
+    field = {
+        "Item by item": loaders.NaiveWithAllOptions(cache),
+        "Windows": latentmill.Windows(cache, **loaders.ALL_OPTIONS),
+    }
+    assert torch.allclose(field["Item by item"][190]["actions"], field["Windows"][190]["actions"], atol=1e-5)
+    for name in in_turn(list(field), ROUNDS + 2):
+        batches = iter(DataLoader(field[name], BATCH, sampler=torch.utils.data.RandomSampler(field[name], True, 10**9)))
+        sum(1 for _ in islice(batches, 3))
+        with stopwatch() as seconds:
+            count = sum(len(batch["latents"]) for batch in islice(batches, 20))
+        rates[name].append(count / seconds[0])
+    return dict(rates)
+
+
+def rates_with_patches(folder: Path, episodes: int) -> dict[str, list[float]]:
+    """Every loader reads the same windows, from files that are in the page cache. Lance may use all cores."""
+    torch.set_num_threads(1)
+    names = [
+        "Memory maps, as stored",
+        "Windows, as float32",
+        *["Lance, as stored"] * (folder / "latents.lance").exists(),
+    ]
+    field, rates = {name: loaders.patch_loader(name, folder) for name in names}, defaultdict(list)
+    windows = episodes * (loaders.PATCH_FRAMES - loaders.PATCH_LENGTH)
+    batches = np.random.default_rng(0).integers(windows, size=(30, PATCH_BATCH))
+    for load in field.values():
+        assert np.array_equal(load(batches[0]), field[names[0]](batches[0]))
+        for numbers in batches:
+            load(numbers)
+    for name in in_turn(names, ROUNDS + 2):
+        with stopwatch() as seconds:
+            for numbers in batches:
+                field[name](numbers)
+        rates[name].append(batches.size / seconds[0])
+    return dict(rates)
+
+
 def step_seconds(folder: Path) -> list[float]:
     """A GRU's step on 16 windows of 4 transitions: from LeWM's cache, and with LeWM run on frames in RAM."""
     import h5py
@@ -117,10 +159,15 @@ def main() -> None:
         for name in in_turn(list(field), ROUNDS):
             for series, value in zip((rates, memory), isolated(rate, *field[name])[0], strict=True):
                 series[name].append(value)
+        options = isolated(rates_with_all_options, loaders.publish_small(Path(scratch, "vae"), episodes // 10))[0]
+        loaders.publish_patches(Path(scratch, "patches"), episodes // 30)
+        patches = isolated(rates_with_patches, Path(scratch, "patches"), episodes // 30)[0]
         cached, live = step_seconds(Path(scratch))
     print_table(
         ("Loader", "Windows/s", "Private MB"), *((n, spread(rates[n], 0), f"{max(memory[n]):.0f}") for n in field)
     )
+    for title, found in (("Small latents, all options", options), ("Patch latents", patches)):
+        print_table((title, "Windows/s"), *((name, spread(values, 0)) for name, values in found.items()))
     print_table(
         ("A training step", "Milliseconds"),
         ("From the cache", f"{1000 * cached:.1f}"),
@@ -131,6 +178,14 @@ def main() -> None:
     targets.at_least("Windows over item by item", ours / plain, 5)
     targets.at_least("its rate at ten times the data", ten / ours, 0.85)
     targets.at_most("its private memory at ten times the data", tenfold / once, 1.1)
+    naive, with_options = map(statistics.median, options.values())
+    targets.at_least("with all options, over item by item", with_options / naive, 3)
+    mapped, with_patches, *lance = map(statistics.median, patches.values())
+    targets.at_least("with patches, over memory maps", with_patches / mapped, 0.7)
+    if lance:
+        targets.at_least("with patches, over Lance", with_patches / lance[0], 1)
+    else:
+        print('\nLance was not measured. It comes with `pip install ".[benchmarks]"`.')
     targets.at_least("the step's speed-up", live / cached, 1)
     targets.finish()
 
