@@ -288,3 +288,8 @@ def test_linked_folders_are_followed_but_not_in_circles(source, out, tmp_path):
     (source / "linked").symlink_to(tmp_path / "elsewhere")
     (source / "again").symlink_to(source)
     assert_holds(publish(source, out), {"linked": EPISODE})
+
+
+def test_an_npz_episode_s_task_is_read(tmp_path, out):
+    np.savez(tmp_path / "ep_0.npz", task="Pick up the cup", **draw(3))
+    assert publish(tmp_path, out).episodes["task"].tolist() == ["Pick up the cup"]

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 import latentmill
+from latentmill.sources.readers import video
+from latentmill.storage.disk import Disk
 from support.calls import IDENTITY, publish
 from support.needs import lacking
 
@@ -73,3 +75,32 @@ def test_an_mp4_is_read_whole_or_refused_as_cut(tmp_path, out, layout):
     (cut := tmp_path / "cut.mp4").write_bytes(whole.read_bytes()[:middle_of_a_packet])
     with pytest.raises(latentmill.Error, match=r"it holds 22 of its 2[345] frames"):
         publish(cut, out / "cut", IDENTITY)
+
+
+def copied_from_a_raw_stream(path):
+    ffmpeg("-i", path, "-c", "copy", raw := path.with_suffix(".h264"))
+    ffmpeg("-r", 25, "-i", raw, "-c", "copy", path)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "options", "remake"),
+    [
+        ("mp4", ("-c:v", "libx264", "-x264-params", "b-adapt=0"), None),
+        ("mkv", ("-c:v", "libx264", "-x264-params", "b-adapt=0:open-gop=1:keyint=9"), None),
+        ("mp4", ("-c:v", "libx264", "-bf", 0), None),
+        ("mp4", ("-c:v", "libx264", "-x264-params", "b-adapt=0"), copied_from_a_raw_stream),
+        ("avi", ("-c:v", "libx264", "-x264-params", "b-adapt=0"), None),
+        ("mp4", ("-c:v", "libx265", "-x265-params", "log-level=none"), None),
+    ],
+)
+def test_skipping_frames_changes_none_of_the_others(tmp_path, suffix, options, remake):
+    path = tmp_path / f"a.{suffix}"
+    ffmpeg("-f", "lavfi", "-i", "testsrc=96x64:duration=1.2", "-pix_fmt", "yuv420p", *options, path)
+    if remake:
+        remake(path)
+    with av.open(path) as container:
+        every = np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
+    camera = video.all_frames(Disk().stat(str(path)))
+    for wanted, threads in ((range(0, len(every), 3), 1), (range(0, len(every), 2), 3), ([1, 1, 7, 22], 1)):
+        found = np.concatenate([chunk.frames for chunk in camera.select(wanted, threads=threads)])
+        np.testing.assert_array_equal(found, every[wanted])

@@ -36,4 +36,4 @@ def write(dataset: Dataset, target: Target) -> None:
             arrays[name] = np.concatenate([dataset.read(record, name) for record in records])
         name = f"{archive[: -len(_ENDING)]}{_NAMES[recipe.options['output']]}encodings_labels.npz"
         with target.open(name) as file:
-            np.savez_compressed(file, modelpath=np.array(dataset.manifest.weights), **arrays)
+            np.savez_compressed(file, modelpath=np.array(dataset.manifest.weights), **arrays)  # type: ignore[arg-type]

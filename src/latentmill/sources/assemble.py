@@ -4,8 +4,6 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from latentmill.config.job import SourceSpec
 from latentmill.core.episode import Camera, Episode
 from latentmill.core.errors import EpisodeError
@@ -94,7 +92,7 @@ def assemble(
         for name, key in selection.cameras.items()
     }
     task = content.get("task")
-    text = str(task) if isinstance(task, np.ndarray) and task.dtype.kind == "U" and not task.shape else None
+    text = str(arrays.load(task)) if task is not None and task.dtype.kind == "U" and not task.shape else None
     episode = selection.episode(cameras, lambda key: arrays.load(checked(key)), text)
     single = [key for key, array in content.items() if not array.shape and array.dtype.kind in "biufUS"]
     return replace(episode, metadata={key: arrays.load(content[key]) for key in single if key != "task" or not text})

@@ -7,6 +7,7 @@ import contextlib
 import copy
 import io
 import logging
+import os
 import warnings
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -71,6 +72,7 @@ def _export(model: nn.Module, example: Tensor) -> bytes:
 
 
 def _load(path: Path, threads: int) -> Forward:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # read on import
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()

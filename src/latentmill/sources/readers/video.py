@@ -29,14 +29,15 @@ def all_frames(info: FileInfo, last: int | None = None) -> VideoFrames:
         packets = list(_packets(container, stream))
         _check_whole(info, container, stream, packets)
         tick, settings = float(stream.time_base), _settings(stream)
+        is_timed = _timestamps_give_the_order(container, stream, packets)
     count = sum(packet.is_shown for packet in packets)
     skipped = 0 if last is None else count - last
     if skipped < 0:
         raise EpisodeError(f"{info.uri} has {count} frames, and its rows need {last}. Copy or record it again.")
 
     digest = hash_json([settings, skipped, [packet[2:] for packet in packets]])
-    times = np.sort([packet.pts for packet in packets if packet.is_shown])[skipped:] * tick
-    return VideoFrames(info, count - skipped, digest, skipped, times=times)
+    ticks = np.sort([packet.pts for packet in packets if packet.is_shown])[skipped:]
+    return VideoFrames(info, count - skipped, digest, skipped, times=ticks * tick, ticks=ticks if is_timed else None)
 
 
 def frames_at(info: FileInfo, timing: Timing) -> tuple[VideoFrames, int]:
@@ -61,8 +62,9 @@ def frames_at(info: FileInfo, timing: Timing) -> tuple[VideoFrames, int]:
     first, last = max(keys, default=0), int(np.flatnonzero(is_wanted)[-1])
 
     used = [(packet.digest, bool(shown)) for packet, shown in zip(packets, is_wanted, strict=True)][first : last + 1]
-    excerpt = Excerpt(origin, range(first, last + 1), frozenset(wanted.tolist()))
-    return VideoFrames(info, len(wanted), hash_json([settings, used]), excerpt=excerpt, times=wanted * tick), spare
+    excerpt = Excerpt(origin, range(first, last + 1))
+    digest = hash_json([settings, used])
+    return VideoFrames(info, len(wanted), digest, excerpt=excerpt, times=wanted * tick, ticks=wanted), spare
 
 
 def _packets(container: Any, stream: Any, until: float = np.inf) -> Iterator[_Packet]:
@@ -73,6 +75,14 @@ def _packets(container: Any, stream: Any, until: float = np.inf) -> Iterator[_Pa
         if packet.size:
             pts = packet.dts or 0 if packet.pts is None else packet.pts
             yield _Packet(pts, packet.is_keyframe, not packet.is_discard, Hasher(packet).hexdigest())
+
+
+def _timestamps_give_the_order(container: Any, stream: Any, packets: list[_Packet]) -> bool:
+    """AVI has none. A raw stream that was copied into a container has them in decoding order, even with B-frames."""
+    codec, ticks = stream.codec_context, [packet.pts for packet in packets]
+    if "avi" in container.format.name or codec.codec.canonical_name not in ("h264", "hevc", "av1"):
+        return False
+    return len(set(ticks)) == len(ticks) and (ticks != sorted(ticks) or not codec.has_b_frames)
 
 
 def _settings(stream: Any) -> list[Any]:

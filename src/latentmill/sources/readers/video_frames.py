@@ -1,5 +1,6 @@
-"""Decoding a video: every frame is decoded in order, and only the wanted ones are converted."""
+"""Decoding a video in order. Only the wanted frames are converted."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -27,7 +28,6 @@ class Excerpt:
 
     seek_to: float  # seconds
     packets: range  # counted from there, starting at a key frame
-    timestamps: frozenset[int]  # of the episode's frames
 
 
 @dataclass(frozen=True)
@@ -40,32 +40,51 @@ class VideoFrames:
     skipped: int = 0
     excerpt: Excerpt | None = None
     times: np.ndarray | None = field(default=None, compare=False)  # of each frame, in seconds
+    # Each frame's timestamp, if that identifies it. An excerpt always has them.
+    ticks: np.ndarray | None = field(default=None, compare=False)
 
     def select(self, wanted: Sequence[int], *, allow_yuv: bool = False, threads: int = 1) -> Iterator[FrameChunk]:
         from av.video.reformatter import VideoReformatter
 
         converter = VideoReformatter()
         with open_video(self.file, threads) as (container, stream):
-            decoded = self._checked(self._decode(container, stream))
-            frames = (frame for _, frame in only_wanted(decoded, wanted, self.count, self.file.uri))
+            frames = self._of_one_size(self._decode(container, stream, wanted))
             for yuv, alike in groupby(frames, _yuv_of if allow_yuv else lambda _: None):
                 arrays = (frame.to_ndarray() if yuv else _as_rgb(frame, converter) for frame in alike)
                 yield from (FrameChunk(chunk, yuv) for chunk in in_chunks(arrays))
 
-    def _decode(self, container: Any, stream: Any) -> Iterator[Any]:
-        if (excerpt := self.excerpt) is None:
-            return islice(container.decode(stream), self.skipped, None)
-        seek(container, stream, excerpt.seek_to)
-        packets = (packet for packet in container.demux(stream) if packet.size)
-        needed = chain(islice(packets, excerpt.packets.start, excerpt.packets.stop), [None])  # None flushes
-        frames = (frame for packet in needed for frame in stream.codec_context.decode(packet))
-        return (frame for frame in frames if frame.pts in excerpt.timestamps)
+    def _decode(self, container: Any, stream: Any, wanted: Sequence[int]) -> Iterator[tuple[int, Any]]:
+        """Each wanted frame, with its number."""
+        if self.ticks is None or not len(wanted) or (self.excerpt is None and len(wanted) >= self.count):
+            frames = islice(container.decode(stream), self.skipped, None)
+            return only_wanted(map(self._sound, frames), wanted, self.count, self.file.uri)
+        packets: Iterator[Any] = (packet for packet in container.demux(stream) if packet.size)
+        if self.excerpt:
+            seek(container, stream, self.excerpt.seek_to)
+            packets = islice(packets, self.excerpt.packets.start, self.excerpt.packets.stop)
+        return self._decode_at(stream.codec_context, packets, deque((n, int(self.ticks[n])) for n in wanted))
 
-    def _checked(self, frames: Iterator[Any]) -> Iterator[Any]:
+    def _decode_at(self, codec: Any, packets: Iterator[Any], left: deque[tuple[int, int]]) -> Iterator[tuple[int, Any]]:
+        """`left` has each wanted frame's number and timestamp. In H.264, frames that none depends on are skipped."""
+        needed = {tick for _, tick in left}
+        for packet in chain(packets, [None]):  # None flushes the decoder
+            if packet is not None and codec.name == "h264":
+                codec.skip_frame = "DEFAULT" if packet.pts in needed else "NONREF"
+            for frame in map(self._sound, codec.decode(packet)):
+                while frame.pts == left[0][1]:
+                    yield left.popleft()[0], frame
+                    if not left:
+                        return
+        raise damaged(self.file, f"frame {left[0][0]} does not decode")
+
+    def _sound(self, frame: Any) -> Any:
+        if frame.is_corrupt:
+            raise damaged(self.file, f"the frame at {frame.time or 0:.2f} s does not decode")
+        return frame
+
+    def _of_one_size(self, frames: Iterator[tuple[int, Any]]) -> Iterator[Any]:
         size = None
-        for index, frame in enumerate(frames):
-            if frame.is_corrupt:
-                raise damaged(self.file, f"frame {index} does not decode")
+        for index, frame in frames:
             if (size := size or (frame.height, frame.width)) != (frame.height, frame.width):
                 raise EpisodeError(
                     f"{self.file.uri} changes its size at frame {index}. Encode the video again at one size."
