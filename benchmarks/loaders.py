@@ -111,11 +111,16 @@ def patch_loader(kind: str, folder: Path) -> Callable[[np.ndarray], object]:
     def first_rows(numbers: np.ndarray) -> np.ndarray:
         return numbers + numbers // (PATCH_FRAMES - PATCH_LENGTH) * PATCH_LENGTH
 
+    def as_stored(numbers: np.ndarray) -> np.ndarray:
+        return np.stack([mapped[row : row + len(window)] for row in first_rows(numbers)])
+
     if kind == "Windows, as float32":
         windows = latentmill.Windows(latentmill.open(folder / "set"), PATCH_LENGTH, fields=["latents"])
         return lambda numbers: next(windows.batches(len(numbers), numbers.tolist()))["latents"]
     if kind == "Memory maps, as stored":
-        return lambda numbers: np.stack([mapped[row : row + len(window)] for row in first_rows(numbers)])
+        return as_stored
+    if kind == "Memory maps, as float32":
+        return lambda numbers: torch.from_numpy(as_stored(numbers)).float()
     import lance
 
     table = lance.dataset(folder / "latents.lance")

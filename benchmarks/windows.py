@@ -104,6 +104,7 @@ def rates_with_patches(folder: Path, episodes: int) -> dict[str, list[float]]:
     torch.set_num_threads(1)
     names = [
         "Memory maps, as stored",
+        "Memory maps, as float32",
         "Windows, as float32",
         *["Lance, as stored"] * (folder / "latents.lance").exists(),
     ]
@@ -180,7 +181,7 @@ def main() -> None:
     targets.at_most("its private memory at ten times the data", tenfold / once, 1.1)
     naive, with_options = map(statistics.median, options.values())
     targets.at_least("with all options, over item by item", with_options / naive, 3)
-    mapped, with_patches, *lance = map(statistics.median, patches.values())
+    mapped, _, with_patches, *lance = map(statistics.median, patches.values())
     targets.at_least("with patches, over memory maps", with_patches / mapped, 0.7)
     if lance:
         targets.at_least("with patches, over Lance", with_patches / lance[0], 1)

@@ -52,8 +52,11 @@ class _SharedTensor:
     """Also shared with workers that are spawned."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self.numpy = tensor.share_memory_().numpy
-        self._tensor = tensor
+        self._tensor = tensor.share_memory_()
+        self._values = tensor.numpy()
+
+    def numpy(self) -> np.ndarray:
+        return self._values
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _SharedTensor, (self._tensor,)

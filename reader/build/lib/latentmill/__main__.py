@@ -1,3 +1,0 @@
-from latentmill.cli.main import main
-
-main()

@@ -1,1 +1,0 @@
-"""Internal. Windows of latents and actions for a PyTorch training loop."""
