@@ -21,7 +21,8 @@ from measure import TRIVIAL, Targets, in_turn, isolated, print_table, spread, st
 
 PATCHES = (256, 384)  # DINOv2-small's, in float16
 FRAME_MB = np.prod(PATCHES) * 2 / 1e6
-PATCH_ENCODER = {"encoder": "python", "factory": "hot_path:Patches", "input": "uint8"}
+EXACT = {"precision": "float32"}  # `auto` would probe first, which costs a worker the same for a job of any length
+PATCH_ENCODER = {"encoder": "python", "factory": "hot_path:Patches", "input": "uint8"} | EXACT
 EPISODES, FRAMES = 24, 500
 VIDEO_EPISODES, VIDEO_FRAMES, CAMERAS = 12, 300, 3
 
@@ -81,18 +82,18 @@ def feed_video(source: Path, store: Path, stride: int = 1, resize: list[int] | N
     """Source frames a second, over the whole run."""
     warm_up(source)
     job = {"source": {"path": source, "frame_stride": stride}, "store": store}
-    seconds, report = timed_run(job | {"datasets": {"set": TRIVIAL | {"resize": resize}}}, device="cpu")
+    seconds, report = timed_run(job | {"datasets": {"set": TRIVIAL | EXACT | {"resize": resize}}}, device="cpu")
     assert report.frames == VIDEO_EPISODES * CAMERAS * len(range(0, VIDEO_FRAMES, stride))
     return VIDEO_EPISODES * CAMERAS * VIDEO_FRAMES / seconds
 
 
 def feed_planes(source: Path, store: Path) -> float:
     """What the host does for a GPU. The conversion that would run there is left out."""
-    from latentmill.encoders.runtime import forward
     from latentmill.pipeline.encoding import worker
+    from latentmill.transforms import preprocessing
 
     worker.YUV_DEVICES = ("cpu",)
-    forward.yuv_to_rgb = lambda planes, yuv: planes[:, :8, :24].unflatten(2, (8, 3))
+    preprocessing.yuv_to_rgb = lambda planes, yuv: planes[:, :8, :24].unflatten(2, (8, 3))
     return feed_video(source, store)
 
 

@@ -47,12 +47,13 @@ def naive_items(cache, is_arriving, options):
         int(e["steps"][min(i + span, len(e["steps"]) - 1)] - s) for e in cache for i, s in enumerate(e["steps"])
     )
     is_uneven = len({int(gap) for episode in cache for gap in np.diff(episode["steps"])}) > 1
+    used = {}
     for position, episode in enumerate(cache):
         steps, last = episode["steps"].tolist(), len(episode["steps"]) - 1
         reach = [*at["latents"], *at["pose"], *at["actions"], *(step + span for step in at["actions"]), 0]
         starts = [start for start in range(last + 1) if pad or 0 <= start + min(reach) <= start + max(reach) <= last]
         for start in starts[:: options["hop"]] if last else ():  # a single step has no action to repeat
-            item, masks = {"episode": position, "start": start}, {}
+            item, masks = {"episode": used.setdefault(position, len(used)), "start": start}, {}
             own = [min(max(start + offset, 0), last) for offset in at["latents"]]
             cameras = {name: episode[f"mu.{name}"].astype(np.float32) for name in CAMERAS}
             cameras = {name: (mu - 0.11) * 0.36 if options["scale"] else mu for name, mu in cameras.items()}
@@ -159,8 +160,8 @@ def test_goals_are_drawn_from_their_whole_range(tmp_path, out):
 
 def test_text_is_padded_masked_and_dropped(robots):
     cache = robots["plain"]
-    for item in Windows(cache, 2, hop=20):
-        stored = cache[item["episode"]]["task_embedding"]
+    for item in (windows := Windows(cache, 2, hop=20)):
+        stored = cache[windows.episode_ids[item["episode"]]]["task_embedding"]
         np.testing.assert_array_equal(item["task_embedding"], np.pad(stored, [(0, 8 - len(stored)), (0, 0)]))
         assert item["task_mask"].tolist() == [token < len(stored) for token in range(8)]
     batch = next(Windows(cache, 2, task_dropout=0.25, seed=0).batches(1000, [0] * 1000))
@@ -182,7 +183,7 @@ def test_a_transform_gets_the_batch_and_a_mask_chooses_episodes(robots):
     cache = robots["plain"]
     windows = Windows(cache, 2, episodes=cache.episodes.task == "open", transform=lambda b: {"sum": b["pose"].sum(1)})
     assert isinstance(windows, torch.utils.data.Dataset)
-    assert windows.used_ids == cache.episode_ids[1:3]
+    assert windows.episode_ids == cache.episode_ids[1:3]
     batch = next(iter(DataLoader(windows, 2)))
     np.testing.assert_allclose(batch["sum"], [cache[1]["pose"][start : start + 3].sum(0) for start in (0, 1)], 1e-5)
 
@@ -190,7 +191,7 @@ def test_a_transform_gets_the_batch_and_a_mask_chooses_episodes(robots):
 def test_the_source_s_own_split(tmp_path, out):
     cache = publish(formats.lerobot_v2(tmp_path / "source", formats.counting(3, 4, 5), codec=None), out)
     train, val = (Windows(cache, 1, split=s, split_by="source", normalize="actions") for s in ("train", "val"))
-    assert (train.used_ids, val.used_ids) == (["0", "1"], ["2"])
+    assert (train.episode_ids, val.episode_ids) == (["0", "1"], ["2"])
     np.testing.assert_allclose(val.stats["actions"]["mean"], joined(cache, "actions")[:7].mean(0), 1e-6)
     with pytest.warns(UserWarning, match="The source has its own split"):
         Windows(cache, 1, split="train")

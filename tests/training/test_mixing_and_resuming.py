@@ -46,7 +46,7 @@ def test_a_mixture_has_its_shares_and_pads_narrower_actions(caches, framework):
         seen.update(items)
     assert len(seen) == 18 + 20
     for row, (dataset, episode, start) in enumerate(items):
-        stored = caches[dataset][episode]
+        stored = caches[dataset][parts[dataset].episode_ids[episode]]
         np.testing.assert_array_equal(batch["latents"][row], stored["mu"][start : start + 3])
         actions = np.pad(stored["actions"][start : start + 2], [(0, 0), (0, 1 - dataset)])
         np.testing.assert_array_equal(batch["actions"][row], actions)

@@ -79,7 +79,7 @@ def test_each_window_pairs_the_right_actions_with_the_right_latents(
             item = {name: values[index].tolist() for name, values in batch.items()}
             shift = 1000 * e + (direction == "arriving")
             blocks = [[shift + row for row in range(a * rate, b * rate)] for a, b in itertools.pairwise(frames)]
-            assert (item["episode"], item["start"]) == (position, start)
+            assert (windows.episode_ids[item["episode"]], item["start"]) == (cache.episode_ids[position], start)
             assert item["latents"] == [[e, frame] for frame in frames]
             assert item["pose"] == [1000 * e + frame for frame in frames]
             assert item["actions"] == [block if len(block) > 1 else block[0] for block in blocks]
@@ -99,7 +99,7 @@ def test_a_window_holds_every_field_that_has_rows(cache):
         windows = Windows(cache, 4, sample=False)
     shapes = {"latents": (5, 3), "mu": (5, 3), "logvar": (5, 3), "steps": (5,), "actions": (4, 2), "button": (4,)}
     assert {k: tuple(v.shape) for k, v in windows[-1].items()} == shapes | {"state": (5, 3), "episode": (), "start": ()}
-    np.testing.assert_array_equal(windows[-1]["latents"], cache[windows[-1]["episode"]]["mu"][-5:])
+    np.testing.assert_array_equal(windows[-1]["latents"], cache[windows.episode_ids[windows[-1]["episode"]]]["mu"][-5:])
     windows[0]["latents"].zero_()
     assert windows[0]["latents"].any()
     assert len(list(windows)) == len(windows) == 15 * (5 + 8)

@@ -34,10 +34,9 @@ class EpisodeIndex:
     def __init__(self, caches: Sequence[Cache], episodes: Any, framework: NumPy) -> None:
         self.caches, self.maps = caches, ShardMaps(framework)
         self.parts: list[CacheEpisodes] = []
-        self.ids = [name for cache in caches for name in cache.episode_ids]
-        self.positions = positions_of(episodes, self.ids)
+        positions = positions_of(episodes, [name for cache in caches for name in cache.episode_ids])
         for cache, first in zip(caches, accumulate(map(len, caches), initial=0), strict=False):
-            own = self.positions[(self.positions >= first) & (self.positions < first + len(cache))] - first
+            own = positions[(positions >= first) & (positions < first + len(cache))] - first
             self.parts.append(CacheEpisodes(cache, own))
             _check_same_encoder(self.parts[0].version, self.parts[-1].version)
         self._file_numbers: dict[tuple[int, str], int] = {}

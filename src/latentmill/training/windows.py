@@ -81,8 +81,9 @@ class Windows(TrainingDataset):
         self._reader = reader = WindowReader(index, selection, shape, goal)
         self._tasks = Tasks.of(index, fields, task_dropout)
         self._index = reader.windows(is_chosen)
-        self.episode_ids = index.ids
-        self.used_ids: list[str] = index.column("id")[self._index.counts > 0].tolist()
+        is_used = self._index.counts > 0
+        self.episode_ids: list[str] = index.column("id")[is_used].tolist()
+        self._episode_numbers = is_used.cumsum() - 1
         self.too_short: list[str] = index.column("id")[is_chosen & (self._index.counts == 0)].tolist()
         self._report_short(index.transitions[is_chosen])
 
@@ -110,7 +111,7 @@ class Windows(TrainingDataset):
         return len(self._index)
 
     def __repr__(self) -> str:
-        episodes = count(len(self.used_ids), "episode")
+        episodes = count(len(self.episode_ids), "episode")
         return f"<{count(len(self), 'window')} in {episodes}, with {len(self.too_short):,} more too short>"
 
     def _load(self, indices: np.ndarray, draws: Draws) -> Batch:
@@ -120,7 +121,7 @@ class Windows(TrainingDataset):
             operation(batch)
         if self._tasks:
             batch |= self._tasks.read(episodes, draws)
-        batch |= {"episode": self._episodes.positions[episodes], "start": starts}
+        batch |= {"episode": self._episode_numbers[episodes], "start": starts}
         batch = {name: self._framework.convert(values) for name, values in batch.items()}
         if self._transform and not isinstance(batch := self._transform(batch), Mapping):
             raise JobError(f"`transform` returned {type(batch).__name__}. Return the batch, as a dict.")

@@ -3,12 +3,15 @@
 import math
 import socket
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property, partial
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from latentmill.core.episode import EpisodeRef
 from latentmill.core.errors import EpisodeError, JobError, MachineError, ModelError
+from latentmill.core.machine import spare_threads
 from latentmill.core.report import WorkerReport
 from latentmill.core.text import some
 from latentmill.encoders.weights.files import Weights
@@ -117,9 +120,13 @@ def _probe(reader: Reader, dataset: str, refs: Sequence[EpisodeRef], frames_to_c
     """Frames of one size from episodes far apart, and from all over each. On a fixed camera, neighbours hardly vary."""
     chosen = refs[:: max(1, len(refs) // PROBE_EPISODES)][:PROBE_EPISODES]
     reach = min(max(PROBE_FRAMES, int(frames_to_come * PROBE_SHARE / len(chosen))), PROBE_REACH)
-    samples = []
-    for ref in chosen:
+
+    def sample(ref: EpisodeRef) -> list[Framed]:
         with suppress(EpisodeError):  # the read stage will report it
-            samples.append(reader.sample(ref, dataset, PROBE_FRAMES // len(chosen), reach))
+            return [reader.sample(ref, dataset, PROBE_FRAMES // len(chosen), reach)]
+        return []
+
+    with ThreadPoolExecutor(spare_threads()) as pool:
+        samples = list(chain.from_iterable(pool.map(sample, chosen)))
     kinds = [(sample.frames.shape[1:], sample.framing) for sample in samples]
     return [sample for sample, kind in zip(samples, kinds, strict=True) if kind == kinds[0]]
