@@ -101,13 +101,16 @@ CLIPS = st.fixed_dictionaries(
 def test_each_steps_actions_are_the_sources_own(gaps, choice, bounds, clip, time_stride, rate, direction, digest):
     ticks = np.cumsum([0, *gaps]).tolist()
     spans = [(a % len(ticks), min(a % len(ticks) + n, len(ticks)), f"span {i}") for i, (a, n) in enumerate(bounds)]
-    taken = (
-        nearest_frames(ticks, choice["fps"]) if "fps" in choice else range(len(ticks))[:: choice.get("frame_stride")]
-    )
+
+    def taken(start, end):
+        if "fps" in choice:
+            return [frame for frame in nearest_frames(ticks, choice["fps"]) if start <= frame < end]
+        return list(range(start, end, choice.get("frame_stride", 1)))
+
     expected = [
         (frames, text)
         for start, end, text in spans or [(0, len(ticks), "whole")]
-        for frames in plain_clips([frame for frame in taken if start <= frame < end], clip)
+        for frames in plain_clips(taken(start, end), clip)
     ]
     video = {"factory": "support.models:video_sums", "options": {"stride": time_stride}, "time_stride": time_stride}
     dataset = SUMS | {"clip": clip, "segments": "spans" if spans else None} | (video if time_stride > 1 else {})
@@ -149,6 +152,19 @@ def test_editing_a_segments_text_encodes_no_frame_and_moving_it_does(tmp_path, o
     np.testing.assert_array_equal(after["ep#4"]["condition"], before["ep#4"]["latents"][:1])
     describe(tmp_path / "source", range(9), [(0, 4, "a"), (5, 9, "b")])
     assert counts(run(described)) == (1, 0, 0, 0)
+
+
+@pytest.mark.parametrize("digest", [False, True])
+def test_a_segments_own_stride_does_not_disturb_another_dataset(tmp_path, out, digest):
+    source = describe(tmp_path / "source", range(12), [(1, 8, "a")], digest)
+    described = job(source, out, format="described", frame_stride=3)
+    run(described)
+    described["datasets"] |= {"cut": SUMS | {"segments": "spans"}}
+    both = latentmill.run(described, force=True).datasets
+    whole, cut = (latentmill.open(both[name].uri)[0]["latents"][:, 0].tolist() for name in ("set", "cut"))
+    assert (whole, cut) == ([0, 3, 6, 9], [1, 4, 7])
+    uris = (both["set"].uri, run(job(source, tmp_path / "alone", format="described", frame_stride=3)).uri)
+    assert len({Version.named(uri).records[0].content for uri in uris}) == 1
 
 
 def test_fps_goes_by_a_videos_own_timestamps(tmp_path, out):

@@ -106,7 +106,7 @@ def _span(dataset: Dataset, record: EpisodeRecord, stride: int) -> tuple[int, in
         return 0, max([last + 1, *(stored.rows for stored in record.slices.values() if stored.follows == "frames")])
     for span in listed or ():
         start, end = span.get("start_frame", 0), span.get("end_frame", 0)
-        if first - stride < start <= first and last < end <= last + stride:
+        if start == first and last < end <= last + stride:
             return start, end
     raise dataset.refusal(
         f"needs the spans of `action_config`, and {record.id} is none of them. Encode with `segments: action_config`, "

@@ -108,7 +108,8 @@ class Reader:
         reading.columns = checked_columns(episode.columns, reading.source_frames, self._plan.alignment)
         reading.split, reading.unread = episode.split, {**episode.unread, **unread_metadata}
         if _has_digests(episode):
-            self._set_contents(reading, {name: camera.digest for name, camera in episode.cameras.items()})
+            digests = {name: dict.fromkeys(reading.selections, own.digest) for name, own in episode.cameras.items()}
+            self._set_contents(reading, digests)
         return episode
 
     def _chunks_to_encode(self, reading: Reading, episode: Episode, episodes_at_once: int) -> Iterable[Chunk]:
@@ -128,7 +129,7 @@ class Reader:
 
     def _decode(self, reading: Reading, episode: Episode, episodes_at_once: int) -> Iterator[Chunk]:
         """Videos are decoded side by side. Other cameras may share an open file, and are read on one thread."""
-        cameras, hashes = reading.cameras, dict[str, object]()
+        cameras, hashes = reading.cameras, dict[str, Mapping[str, object]]()
         at_once = len(cameras) if all(isinstance(episode.cameras[name], VideoFrames) for name in cameras) else 1
         # A decoder is most efficient on one thread, so it gets more only when cores would be idle.
         threads = max(1, min(cores() // (episodes_at_once * at_once), _MOST_DECODER_THREADS))
@@ -147,20 +148,25 @@ class Reader:
             self._set_contents(reading, hashes)
 
     def _decode_camera(
-        self, reading: Reading, episode: Episode, name: str, threads: int, hashes: dict[str, object]
+        self, reading: Reading, episode: Episode, name: str, threads: int, hashes: dict[str, Mapping[str, object]]
     ) -> Generator[Chunk]:
-        hasher, watcher, first, start = Hasher(), FrozenFrames(), None, 0
+        # A dataset's hash covers only its own frames. Datasets with the same frames share one.
+        covered = {dataset: frozenset(each.frames) for dataset, each in reading.selections.items()}
+        hashers = {frames: Hasher() for frames in covered.values()}
+        watcher, first, start = FrozenFrames(), None, 0
         for chunk in self._select(episode, episode.cameras[name], reading.decoded, threads):
             size = chunk.frames.shape[1:3]
             if (first := first or (size, chunk.yuv)) != (size, chunk.yuv):
                 change = f"size, from {first[0]} to {size}" if first[1] == chunk.yuv else "their colour format"
                 raise EpisodeError(f"{name}: its frames change {change}. Export the episode again.")
-            if not _has_digests(episode):
-                hasher.update(raw_bytes(chunk.frames))
+            for frames, hasher in () if _has_digests(episode) else hashers.items():
+                is_own = [number in frames for number in reading.decoded[start : start + len(chunk.frames)]]
+                if any(is_own):
+                    hasher.update(raw_bytes(chunk.frames if all(is_own) else chunk.frames[is_own]))
             watcher.add(chunk)
             yield Chunk(reading, name, start, chunk.frames, chunk.yuv)
             start += len(chunk.frames)
-        hashes[name] = [first and first[0], hasher.hexdigest()]
+        hashes[name] = {dataset: [first and first[0], hashers[own].hexdigest()] for dataset, own in covered.items()}
         if watcher.is_frozen or watcher.is_black:
             (reading.black if watcher.is_black else reading.frozen).add(name)
 
@@ -171,10 +177,11 @@ class Reader:
         for chunk in camera.select(wanted, allow_yuv=is_untouched and self._device_takes_yuv(), threads=threads):
             yield chunk if chunk.yuv else FrameChunk(self._pixels.to_rgb(chunk.frames))
 
-    def _set_contents(self, reading: Reading, hashes: Mapping[str, object]) -> None:
+    def _set_contents(self, reading: Reading, hashes: Mapping[str, Mapping[str, object]]) -> None:
+        """`hashes` has each camera's hash for each dataset."""
         for name, selection in reading.selections.items():
             if name not in reading.reused:
-                own = {camera: hashes[camera] for camera in selection.cameras}
+                own = {camera: hashes[camera][name] for camera in selection.cameras}
                 columns = _hash_columns(reading.columns, self._encoder_columns[name])
                 clips = [[list(clip.frames) for clip in selection.clips]] if self._recipes[name].has_own_timing else []
                 reading.contents[name] = hash_json([own, columns, *clips])

@@ -14,7 +14,7 @@ from latentmill.transforms.timeline import Clip, clips_of, clock_of, frames_at_t
 @dataclass(frozen=True)
 class Selection:
     cameras: list[str]
-    frames: Sequence[int]  # the source frames that `fps` or `frame_stride` takes
+    frames: Sequence[int]  # ascending: those that `fps` or `frame_stride` takes from the episode or its segments
     clips: list[Clip]  # sorted by their first frame
     notes: list[str] = field(default_factory=list)  # about what is left out
 
@@ -50,8 +50,15 @@ def select(recipe: Recipe, episode: Episode) -> Selection:
         frames = frames_at_ticks(clock_of(times, length, recipe.recorded_fps), recipe.fps)
     parts, notes = [Clip(frames, episode.task)], []
     if recipe.segments:
-        segments = segments_of(recipe.segments, episode.metadata, length)
-        parts = [Clip(frames_in(each, frames), episode.task if each.task is None else each.task) for each in segments]
+        parts = [
+            Clip(
+                frames_in(each, frames) if recipe.fps else range(each.start, each.end, recipe.frame_stride),
+                episode.task if each.task is None else each.task,
+            )
+            for each in segments_of(recipe.segments, episode.metadata, length)
+        ]
+    if recipe.fps or recipe.segments:
+        frames = sorted({*frames, *(frame for part in parts for frame in part.frames)})
     cut = [clips_of(part, recipe.clip) if part.frames else [] for part in parts]
     if not any(cut):
         raise _nothing_to_encode(recipe, max((len(part.frames) for part in parts), default=0))
@@ -61,12 +68,11 @@ def select(recipe: Recipe, episode: Episode) -> Selection:
 
 
 def frames_to_decode(selections: Collection[Selection], only_in_clips: bool) -> Sequence[int]:
-    """Ascending, and each once. All datasets of a job have the same `fps` or `frame_stride`."""
+    """Ascending, and each once."""
     if only_in_clips:
         return sorted({frame for each in selections for clip in each.clips for frame in clip.frames})
-    if isinstance(frames := next(iter(selections)).frames, range):
-        return frames
-    return sorted(set(frames))
+    first, *others = (each.frames for each in selections)
+    return first if all(frames == first for frames in others) else sorted(set(first).union(*others))
 
 
 def _nothing_to_encode(recipe: Recipe, longest: int) -> MisfitError:
