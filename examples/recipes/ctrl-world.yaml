@@ -1,0 +1,18 @@
+# Ctrl-World on DROID. See docs/recipes.md.
+source:
+  path: ../../data/droid   # LeRobot v2
+  cameras: [observation.images.exterior_1_left, observation.images.exterior_2_left, observation.images.wrist_left]
+  columns: [observation.state.cartesian_position, observation.state.gripper_position]
+  frame_stride: 3
+store: ../../out
+datasets:
+  ctrl-world:
+    encoder: diffusers
+    weights: stabilityai/stable-video-diffusion-img2vid
+    subfolder: vae
+    precision: float32
+    resize: [192, 320]
+    fit: stretch
+    kernel: bilinear
+    antialias: false
+    text: {weights: openai/clip-vit-base-patch32, output: projected}

@@ -1,0 +1,28 @@
+# LingBot-VA on RoboTwin. See docs/recipes.md.
+source:
+  path: ../../data/robotwin   # LeRobot v2.1, with `action_config` in meta/episodes.jsonl
+  cameras:
+    high: observation.images.cam_high
+    left: observation.images.cam_left_wrist
+    right: observation.images.cam_right_wrist
+  frame_stride: 4             # LIBERO: 1, with both cameras at [128, 128]
+store: ../../out
+datasets:
+  lingbot-va:
+    encoder: diffusers
+    weights: Wan-AI/Wan2.2-TI2V-5B-Diffusers
+    subfolder: vae
+    precision: float32
+    cameras:
+      high: {resize: [256, 320]}
+      left: {resize: [128, 160]}
+      right: {resize: [128, 160]}
+    fit: stretch
+    kernel: bilinear
+    antialias: false
+    segments: action_config
+    text:
+      weights: Wan-AI/Wan2.2-TI2V-5B-Diffusers
+      subfolder: text_encoder
+      max_length: 512
+      clean: true
