@@ -63,7 +63,7 @@ def shard_costs(job: dict, shards: int = 200) -> tuple[float, float]:
     from latentmill.fleet.child import take_shards
     from latentmill.fleet.work_queue import WorkQueue
     from latentmill.pipeline.planning.jobs import load_job
-    from latentmill.pipeline.planning.plan import make_plan
+    from latentmill.pipeline.planning.planner import make_plan
     from latentmill.pipeline.publishing.publish import publish
     from latentmill.tasks.steps import encode_shard
 

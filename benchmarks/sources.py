@@ -29,7 +29,7 @@ from latentmill.pipeline.encoding.chunks import Chunk
 from latentmill.pipeline.encoding.memory import MemoryBudget
 from latentmill.pipeline.encoding.reader import Reader
 from latentmill.pipeline.planning.jobs import load_job
-from latentmill.pipeline.planning.plan import make_plan
+from latentmill.pipeline.planning.planner import make_plan
 from measure import TRIVIAL, Targets, in_turn, isolated, print_table, spread, stopwatch
 from support import formats
 

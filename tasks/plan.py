@@ -3,7 +3,8 @@
 from prefect import task
 
 from latentmill.config.job import Job, Request
-from latentmill.pipeline.planning.plan import Plan, make_plan
+from latentmill.pipeline.planning.plan import Plan
+from latentmill.pipeline.planning.planner import make_plan
 from latentmill.tasks import UNCACHED
 
 

@@ -22,7 +22,8 @@ from latentmill.fleet.child import take_shards
 from latentmill.fleet.pools import Status
 from latentmill.fleet.processes import Processes
 from latentmill.pipeline.planning.jobs import load_job
-from latentmill.pipeline.planning.plan import Plan, make_plan
+from latentmill.pipeline.planning.plan import Plan
+from latentmill.pipeline.planning.planner import make_plan
 from latentmill.pipeline.run import Stages, run_job
 from latentmill.report.summary import dataset_summary
 from latentmill.store.folder import Folder

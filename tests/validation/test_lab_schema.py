@@ -56,6 +56,12 @@ def test_adding_or_editing_it_judges_published_episodes_and_encodes_nothing(job_
     assert_holds(latentmill.open(report.uri), episodes)
 
 
+def test_an_edit_to_a_module_that_it_imports_counts_too(job_with, tmp_path):
+    for bound, failed in ((10, 1), (99, 0)):
+        (tmp_path / "reach.py").write_text(f"BOUND = {bound}")
+        assert len(run(job_with("from reach import BOUND\n" + RULES.format(bound="BOUND"))).failed) == failed
+
+
 def test_only_the_fields_that_it_looks_at_are_read(job_with, monkeypatch):
     read, real = [], lab_schema.read_slice
     monkeypatch.setattr(lab_schema, "read_slice", lambda folder, s: read.append(s.field.role) or real(folder, s))

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from latentmill.config.job import Job, Request
 from latentmill.core.errors import BlockedError, DamageError, Error
 from latentmill.core.report import DatasetReport, RunReport
-from latentmill.pipeline.planning.plan import Plan, make_plan
+from latentmill.pipeline.planning.plan import Plan
+from latentmill.pipeline.planning.planner import make_plan
 from latentmill.pipeline.publishing.gathering import standing_report
 from latentmill.pipeline.publishing.publish import publish
 from latentmill.pipeline.publishing.text import missing_texts

@@ -63,13 +63,13 @@ class ByField(Mapping[str, T]):
 class Cache:
     """One version of a dataset. `cache[0]` or `cache["17"]` maps an episode's field names to NumPy arrays."""
 
-    def __init__(self, version: Version, mirror: DiskCache | None = None) -> None:
+    def __init__(self, version: Version, disk_cache: DiskCache | None = None) -> None:
         self._version = version
-        self._mirror = mirror
+        self._disk_cache = disk_cache
         self._manifest = version.manifest
         self._table = version.table
         text = self._manifest.text
-        self._text = TaskEmbeddings(version.folder, self.version, text, mirror) if text else None
+        self._text = TaskEmbeddings(version.folder, self.version, text, disk_cache) if text else None
 
     @property
     def uri(self) -> str:
@@ -176,7 +176,7 @@ class Cache:
         return {episode: position for position, episode in enumerate(self._table["id"].to_pylist())}
 
     def _read(self, stored: Slice) -> np.ndarray:
-        return read_stored(self._version.folder, self.version, self._mirror, stored)
+        return read_stored(self._version.folder, self.version, self._disk_cache, stored)
 
     def _row(self, episode: SupportsIndex | str) -> EpisodeRecord:
         if isinstance(episode, str):
@@ -198,7 +198,7 @@ class Cache:
 
 def origin_of(cache: Cache) -> tuple[Version, DiskCache | None]:
     """A cache's version and disk cache, for internal use. As attributes they would be public."""
-    return cache._version, cache._mirror
+    return cache._version, cache._disk_cache
 
 
 def _as_arrays(statistics: Statistics, field: Field) -> dict[str, Any]:

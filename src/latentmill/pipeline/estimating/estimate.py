@@ -12,7 +12,8 @@ from latentmill.config.job import Job, Request
 from latentmill.core.errors import BlockedError, Error
 from latentmill.pipeline.encoding.worker import Worker
 from latentmill.pipeline.estimating.survey import Survey, spread, survey
-from latentmill.pipeline.planning.plan import Plan, make_plan
+from latentmill.pipeline.planning.plan import Plan
+from latentmill.pipeline.planning.planner import make_plan
 from latentmill.pipeline.publishing.publish import publish
 from latentmill.pipeline.publishing.validate import validate
 from latentmill.pipeline.text.stored import tasks_of

@@ -8,12 +8,12 @@ from typing import Any
 from latentmill.config.job import DatasetSpec, Job, check_name
 from latentmill.config.job_file import MAX_BYTES, Draft, JobLike
 from latentmill.core.errors import JobError
-from latentmill.core.hashing import hash_bytes
+from latentmill.core.hashing import hash_bytes, hash_json
 from latentmill.core.recipe import Recipe
 from latentmill.core.uris import resolve
 from latentmill.encoders.families import FAMILIES
 from latentmill.encoders.options import Options
-from latentmill.encoders.weights.factory import find_source
+from latentmill.encoders.weights.factory import find_source, hash_other_files
 from latentmill.encoders.weights.files import Weights, locate
 from latentmill.storage import storage_of
 
@@ -105,7 +105,8 @@ def recipe_of(spec: DatasetSpec, job: Job, weights: Weights | None) -> Recipe:
 
 
 def lab_schema_hash(job: Job) -> str | None:
-    """Of the schema's name and its source file."""
+    """Of the schema's name, its source file, and the local modules that it imports."""
     if (reference := job.checks.lab_schema) is None:
         return None
-    return hash_bytes(reference.encode() + find_source(reference, job.folder).read_bytes())
+    source = hash_bytes(find_source(reference, job.folder).read_bytes())
+    return hash_json([reference, source, hash_other_files(reference, {}, job.folder)])

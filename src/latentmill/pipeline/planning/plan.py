@@ -1,29 +1,13 @@
-"""Deciding what a run has to read, from listings and stamps alone. Writes nothing and loads no model."""
+"""A run's plan: which episodes each dataset needs, and why. It travels to the workers as JSON."""
 
 from dataclasses import dataclass, field
-from functools import partial
 
 from latentmill.config.job import Job, Request
 from latentmill.core.alignment import Alignment
 from latentmill.core.episode import EpisodeRef
-from latentmill.core.errors import DamageError, JobError
 from latentmill.core.recipe import Recipe
 from latentmill.core.text_recipe import TextRecipe, TextSpec
-from latentmill.core.uris import absolute
-from latentmill.encoders.weights.text_files import find_text
-from latentmill.pipeline.planning.jobs import dataset_uri, find_weights, lab_schema_hash, recipe_of
-from latentmill.pipeline.planning.listing import Choice, Listing, selection_of
-from latentmill.pipeline.planning.stamps import (
-    failure_stamp,
-    is_provisional,
-    is_published,
-    left_out_stamp,
-    provisional_stamp,
-)
-from latentmill.store import log, receipts
-from latentmill.store.folder import Folder
-from latentmill.store.records import Entry, Manifest
-from latentmill.store.version import Version, by_episode
+from latentmill.store.records import Entry
 
 
 @dataclass
@@ -78,143 +62,3 @@ class Plan:
         if all(ref.frames is not None or ref.problem for ref in self.episodes):
             return {ref.id: ref.frames or 1 for ref in self.episodes}
         return {ref.id: sum(file.size for file in ref.files) or 1 for ref in self.episodes}
-
-
-def make_plan(job: Job, request: Request, run: str, attempt: int = 0) -> Plan:
-    while True:
-        # Read the logs before listing the source. The next entry's writer then has a later listing than the last's.
-        heads = {name: log.head(Folder(dataset_uri(job, name))) for name in job.datasets}
-        try:
-            return _plan_from(heads, job, request, run, attempt)
-        except DamageError:
-            if not any(log.has_moved(Folder(dataset_uri(job, name)), head) for name, head in heads.items()):
-                raise
-
-
-def _plan_from(heads: dict[str, Entry], job: Job, request: Request, run: str, attempt: int) -> Plan:
-    listing, lab_schema = Listing(job.source), lab_schema_hash(job)
-    datasets, settled = {}, []
-    for name, spec in job.datasets.items():
-        weights = find_weights(spec)
-        current = Version.current(Folder(dataset_uri(job, name)), heads[name])
-        recipe = recipe_of(spec, job, weights).continuing(current.manifest.recipe if current else None)
-        plan = datasets[name] = DatasetPlan(
-            dataset_uri(job, name), recipe, weights.origin if weights else None, heads[name]
-        )
-        plan.base_recipe = current.manifest.recipe.hash if current else None
-        if spec.text:
-            text = find_text(spec.text, recipe.dtype)
-            plan.text = TextPlan(text.recipe, text.pinned)
-        if current:
-            plan.has_new_schema = current.manifest.lab_schema != lab_schema
-            has_moved = current.manifest.source != absolute(job.source.path)
-            plan.needs_refresh = plan.has_new_schema or has_moved or recipe.facts != current.manifest.recipe.facts
-            plan.text_is_stale = _is_text_stale(plan, current.manifest)
-            plan.needs_refresh |= plan.text_is_stale
-        is_plain = not (request.force or request.narrowed or plan.base.needs_healing or plan.needs_refresh)
-        if current and is_plain and (plan.base_recipe, current.manifest.listing) == (recipe.hash, listing.hash):
-            plan.carries_over = True
-            settled.append(current.manifest)
-        else:
-            _compare(plan, current, listing, request, run)
-    begin = partial(Plan, run, attempt, job, request, listing.hash, datasets=datasets, lab_schema=lab_schema)
-    if len(settled) == len(datasets):
-        same = settled[0]
-        return begin(same.source_format, same.alignment, episodes=[], stamps={}, warnings=same.source_warnings)
-    if job.checks.lab_schema:
-        from latentmill.validation.lab_schema import load_schema  # imports pandera, which an idle run saves
-
-        load_schema(job.checks.lab_schema, job.folder)  # so that a mistake in it shows before any encoding
-    needed = [ref for name, ref in listing.episodes.items() if any(name in plan.to_read for plan in datasets.values())]
-    file_order = {uri: index for index, uri in enumerate(dict.fromkeys(ref.files[0].uri for ref in needed))}
-    needed.sort(key=lambda ref: (file_order[ref.files[0].uri], ref.at))
-    stamps = {ref.id: listing.stamps[ref.id] for ref in needed}
-    return begin(listing.format, listing.alignment, episodes=needed, stamps=stamps, warnings=listing.warnings)
-
-
-def _is_text_stale(plan: DatasetPlan, manifest: Manifest) -> bool:
-    if plan.text is None or manifest.text is None:
-        return bool(plan.text or manifest.text)
-    return plan.text.recipe != manifest.text.recipe or plan.base.needs_healing
-
-
-def _compare(plan: DatasetPlan, current: Version | None, listing: Listing, request: Request, run: str) -> None:
-    """Fill in the plan from how the source differs from the current version."""
-    changes = _changed_settings(current.manifest, plan.recipe, listing) if current else []
-    if changes and request.narrowed:
-        raise JobError(
-            f"{plan.uri} was published with other settings ({', '.join(changes)}), and a version cannot mix the two. "
-            "Publish this trial under another name with --as NAME, or run on all episodes."
-        )
-    plan.carries_over = not changes
-    known = current.stamps if current else {}
-    damaged = _damaged_episodes(current, plan.base) if current else set()
-
-    def reason(episode: str) -> str | None:
-        before, now = known.get(episode), listing.stamps[episode]
-        if before is None:
-            return "new"
-        if request.force or changes or episode in damaged:
-            return "forced" if request.force else f"other {', '.join(changes)}" if changes else "damaged"
-        if before in (failure_stamp(now), provisional_stamp(now)):
-            return "failed before" if request.episodes is not None else None
-        return None if before in (now, left_out_stamp(now)) else "its files or the job's source keys changed"
-
-    ids = listing.narrowed(request)
-    reasons = {episode: why for episode in ids if (why := reason(episode))}
-    if not request.narrowed:
-        _find_absent(plan, known, listing, damaged)
-    if reasons or plan.removed or plan.has_new_schema:
-        reasons |= {episode: "failed before" for episode in ids if is_provisional(known.get(episode, ""))}
-    plan.deferred = {episode: "younger than `source.min_age`" for episode in reasons if episode in listing.too_young}
-    plan.to_read = {episode: why for episode, why in reasons.items() if episode not in plan.deferred}
-    plan.needs_refresh |= current is not None and current.manifest.source_warnings != listing.warnings
-    if plan.to_read:
-        _adopt(plan, current, listing, request.force, run)
-
-
-def _changed_settings(manifest: Manifest, recipe: Recipe, listing: Listing) -> list[str]:
-    if recipe.hash != manifest.recipe.hash:
-        return recipe.differences(manifest.recipe)
-    changed = {
-        "alignment": listing.alignment != manifest.alignment,
-        "cameras or actions": selection_of(listing.spec) != manifest.selection,
-    }
-    return [name for name, is_changed in changed.items() if is_changed]
-
-
-def _damaged_episodes(current: Version, entry: Entry) -> set[str]:
-    if not entry.needs_healing:
-        return set()
-    is_sound = receipts.soundness_check(current.folder, entry)
-    return {episode for episode, records in by_episode(current.records).items() if not is_sound(records)}
-
-
-def _find_absent(plan: DatasetPlan, known: dict[str, str], listing: Listing, damaged: set[str]) -> None:
-    is_included = Choice(listing.spec)
-    for episode, stamp in known.items():
-        # A file that is still being written is listed under its own name, in place of the episodes inside.
-        if episode in listing.episodes or (plan.carries_over and episode.rpartition("/")[0] in listing.too_young):
-            continue
-        is_whole = episode not in damaged and is_published(stamp)
-        is_kept = listing.spec.missing == "keep" and is_whole and is_included(episode)
-        (plan.expired if is_kept and plan.carries_over else plan.removed).append(episode)
-        if is_kept and not plan.carries_over:
-            plan.stranded.append(episode)
-
-
-def _adopt(plan: DatasetPlan, current: Version | None, listing: Listing, force: bool, run: str) -> None:
-    """Take over episodes that an earlier run finished and did not publish. If the stamp is the same, none is read."""
-    folder = Folder(plan.uri)
-    used_up = set(current.manifest.receipts if current else ())
-    paths = (path for path in folder.list("receipts") if receipts.may_have_recipe(path, plan.recipe.hash))
-    paths = (path for path in paths if path not in used_up and (not force or receipts.is_from(path, run)))
-    found = {path: own for path, own in receipts.read_all(folder, paths).items() if own.recipe == plan.recipe.hash}
-    plan.receipts = list(found)
-    outcomes = [(path, outcome) for path, receipt in found.items() for outcome in receipt.outcomes if outcome.rows]
-    is_reusable = receipts.reuse_check(folder, plan.base, [outcome.rows for _, outcome in outcomes])
-    for path, outcome in outcomes:
-        is_current = outcome.episode in plan.to_read and outcome.stamp == listing.stamps[outcome.episode]
-        if is_current and is_reusable(outcome.rows):
-            plan.adopted[outcome.episode] = path
-            del plan.to_read[outcome.episode]
