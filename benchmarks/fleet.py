@@ -65,19 +65,20 @@ def shard_costs(job: dict, shards: int = 200) -> tuple[float, float]:
     from latentmill.pipeline.planning.jobs import load_job
     from latentmill.pipeline.planning.planner import make_plan
     from latentmill.pipeline.publishing.publish import publish
-    from latentmill.tasks.steps import encode_shard
+    from latentmill.pipeline.publishing.validate import validate
+    from latentmill.tasks.encode_shard import run_encode_shard
 
     seconds = []
     for name, size in (("warm", shards), ("one", shards), ("many", 1)):
         loaded = load_job(job, {"datasets.set.options.seconds_per_frame": 0}, name)
         plan = make_plan(loaded, Request(limit_episodes=shards), name)
-        board = WorkQueue.post(plan, [plan.episodes[start : start + size] for start in range(0, shards, size)], 0)
+        queue = WorkQueue.post(plan, [plan.episodes[start : start + size] for start in range(0, shards, size)], 0)
         with stopwatch() as child:
-            flow(lambda ticket=board.ticket("child"): take_shards(ticket, lambda: True, encode_shard))()  # noqa: B008
+            flow(lambda own=queue.assignment("child"): take_shards(own, lambda: True, run_encode_shard))()  # noqa: B008
         with stopwatch() as parent:
-            board.refresh()
-            board.close()
-            publish(plan, name)
+            queue.refresh()
+            queue.close()
+            publish(validate(plan, name))
         seconds.append(np.array([child[0], parent[0]]))
     return tuple((seconds[2] - seconds[1]) / (shards - 1))
 
