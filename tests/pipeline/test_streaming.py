@@ -12,7 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import latentmill
-from latentmill.pipeline.encoding import episode, memory
+from latentmill.encoders.runtime import outputs
+from latentmill.pipeline.encoding import episode, latents, memory, reader
 from latentmill.pipeline.publishing import statistics
 from latentmill.sources.readers.video_frames import VideoFrames
 from latentmill.storage.partial_file import PartialFile
@@ -27,6 +28,7 @@ from support.data import draw, draw_many, write_folder, write_folders
 def all_streamed(monkeypatch):
     monkeypatch.setattr(episode, "STREAMED_BYTES", 0)
     monkeypatch.setattr(streaming, "PART_BYTES", 100)
+    monkeypatch.setattr(latents, "REDUCED_BYTES", 100)
 
 
 @settings(max_examples=15)
@@ -41,7 +43,11 @@ def test_streamed_latents_are_those_of_a_shared_file(lengths, batch, part_bytes,
         source = write_folders(Path(scratch, "source"), draw_many(*lengths))
         dataset = SUMS | {"factory": "support.models:posterior", "clip": clip}
         shared = publish(source, f"{scratch}/shared", dataset)
-        with mock.patch.object(episode, "STREAMED_BYTES", 0), mock.patch.object(streaming, "PART_BYTES", part_bytes):
+        with (
+            mock.patch.object(episode, "STREAMED_BYTES", 0),
+            mock.patch.object(streaming, "PART_BYTES", part_bytes),
+            mock.patch.object(outputs, "SMALL_BYTES", 30),  # so that both ways of reducing are used
+        ):
             streamed = latentmill.open(run(job(source, scratch, dataset), batch_size=batch).uri)
         assert streamed.episode_ids == shared.episode_ids
         files = [safetensors.numpy.load_file(path) for path in Path(scratch).glob("set/shards/*latents-*")]
@@ -107,6 +113,7 @@ def test_a_file_that_gc_deletes_while_it_is_written_still_appears(tmp_path):
 def test_an_episode_s_cameras_are_decoded_at_once_and_stored_in_order(tmp_path, out, monkeypatch):
     for camera in ("cam_a", "cam_b", "cam_c"):
         formats.write_video(tmp_path / f"source/ep_0/{camera}.mp4", draw(4, ord(camera[-1]))["frames"])
+    monkeypatch.setattr(reader, "cores", lambda: 3)
     together, decode = threading.Barrier(3, timeout=30), VideoFrames._decode
     monkeypatch.setattr(VideoFrames, "_decode", lambda *arguments: (together.wait(), decode(*arguments))[1])
     assert publish(tmp_path / "source", out, SUMS | {"precision": "float32"}).cameras == ["cam_a", "cam_b", "cam_c"]

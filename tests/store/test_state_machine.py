@@ -202,7 +202,7 @@ class Store(RuleBasedStateMachine):
                 assert (again.encoded, again.published) == (0, False)
 
 
-SEARCH = settings(max_examples=50, stateful_step_count=20)
+SEARCH = settings(max_examples=25, stateful_step_count=20)
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ import pytest
 from pandera.errors import SchemaError
 
 import latentmill
+from latentmill.encoders.runtime import outputs
 from latentmill.pipeline.encoding import episode
 from latentmill.pipeline.publishing.contents import Contents
 from latentmill.validation import checks
@@ -52,6 +53,7 @@ def faulty_job(tmp_path, out, fault):
 def test_bad_outputs(tmp_path, out, monkeypatch, fault, check, reason, streamed):
     if streamed:
         monkeypatch.setattr(episode, "STREAMED_BYTES", 0)
+        monkeypatch.setattr(outputs, "SMALL_BYTES", 0)
     assert_only_the_second_fails(latentmill.open(run(faulty_job(tmp_path, out, fault)).uri), reason, check)
     assert not list(out.rglob(".partial*"))
 

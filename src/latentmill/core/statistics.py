@@ -95,3 +95,12 @@ def _from_counts(counts: np.ndarray) -> np.ndarray:
 def is_constant(mean: np.ndarray, std: np.ndarray) -> np.ndarray:
     """For each channel, whether it varies by no more than rounding or a sensor's last digit would."""
     return std <= np.maximum(1e-6, 1e-4 * np.abs(mean))
+
+
+def plain_moments(values: np.ndarray) -> np.ndarray:
+    """float64 [4, C]: each channel's mean, variance, minimum and maximum. A NaN or an infinity shows in them."""
+    if not values.size or values.dtype.kind == "c":  # the schemas refuse these
+        return np.zeros((4, 0))
+    table = by_channel(values).astype(np.float64)
+    with np.errstate(over="ignore", invalid="ignore"):
+        return np.stack([table.mean(0), table.var(0), table.min(0), table.max(0)])

@@ -55,7 +55,7 @@ class FrameModel(nn.Module):
                 "Return a tensor, or a dict of tensors by name."
             )
         # A copy, since a module may write into the same buffer again.
-        return {name: output.clone() for name, output in outputs.items()}
+        return {name: _copy(output) for name, output in outputs.items()}
 
 
 class VideoModel(FrameModel):
@@ -92,6 +92,13 @@ class VideoModel(FrameModel):
                     f"{len(frames)} frames, with no axis for its {steps} steps. Check `time_stride`."
                 )
         return {name: axes[0] for name, axes in found.items()}
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    """On a CPU, torch would copy on every core and leave them spinning, which slows the threads that read and write."""
+    if tensor.is_cuda or tensor.dtype not in (torch.float16, torch.float32):
+        return tensor.clone()
+    return torch.from_numpy(tensor.numpy(force=True).copy())
 
 
 def load(model: Model) -> Encoder:

@@ -10,7 +10,7 @@ import numpy as np
 from latentmill.transforms.framing import Framing
 
 MOST_BATCH_BYTES = 128 * 2**20  # on the host
-_MOST_CPU_OUTPUT_BYTES = 16 * 2**20
+_MOST_CPU_OUTPUT_BYTES = 8 * 2**20
 _FIRST_BATCH_FRAMES = 8  # until the size of the outputs is known
 _MOST_FILLING = 8  # batches, each for one size and framing
 # A batch that the model finishes in less time costs as much to hand over as to compute.

@@ -13,13 +13,15 @@ from latentmill.core.errors import EpisodeError
 A = TypeVar("A", Tensor, np.ndarray)
 B = TypeVar("B", Tensor, np.ndarray)
 
-_CPU_BLOCK_VALUES = 2**17  # keeps the float64 copy in the processor's cache
+_CPU_BLOCK_VALUES = 2**18  # keeps the float64 copy in the processor's cache
+SMALL_BYTES = 2**20
 
 
 @dataclass(frozen=True)
 class Output(Generic[A]):
     values: A  # [steps, ...], in the stored dtype if they are floats
-    moments: A  # float64 [4, C]: mean, variance, minimum and maximum. The last two show any NaN or infinity
+    # float64 [4, C]: mean, variance, minimum and maximum. The last two show any NaN or infinity.
+    moments: A | None  # None for a small output on a CPU, which costs less to reduce together with the next ones
 
 
 # One entry for each camera stream in a batch: its outputs by name, or why the model failed on it.
@@ -32,21 +34,19 @@ Computed = list[dict[str, Tensor] | EpisodeError]
 
 def with_moments(computed: Computed, grids: bool) -> Results[Tensor]:
     """With `grids`, outputs are [steps, height, width, ...], and are stored with those two axes as one."""
-    return [
-        own
-        if isinstance(own, EpisodeError)
-        else {name: Output(x, moments_of(x.flatten(1, 2) if grids else x)) for name, x in own.items()}
-        for own in computed
-    ]
+
+    def reduced(x: Tensor) -> Output[Tensor]:
+        is_small = not x.is_cuda and x.nbytes < SMALL_BYTES
+        return Output(x, None if is_small else moments_of(x.flatten(1, 2) if grids else x))
+
+    return [own if isinstance(own, EpisodeError) else {name: reduced(x) for name, x in own.items()} for own in computed]
 
 
 def map_results(function: Callable[[A], B], results: Results[A]) -> Results[B]:
-    return [
-        result
-        if isinstance(result, EpisodeError)
-        else {name: Output(function(output.values), function(output.moments)) for name, output in result.items()}
-        for result in results
-    ]
+    def mapped(output: Output[A]) -> Output[B]:
+        return Output(function(output.values), None if output.moments is None else function(output.moments))
+
+    return [own if isinstance(own, EpisodeError) else {name: mapped(x) for name, x in own.items()} for own in results]
 
 
 def moments_of(values: Tensor) -> Tensor:

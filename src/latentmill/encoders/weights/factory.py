@@ -4,6 +4,7 @@ import importlib.util
 import os
 import re
 import sys
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,6 +16,7 @@ from typing import Any
 from latentmill.core.errors import JobError
 from latentmill.encoders.weights.local_files import hash_modules, hash_named_files, local_modules, with_importers
 
+_FINDING = threading.Lock()  # `invalidate_caches` can fail if two threads call it at once
 _STARTED = time.time()
 _executed: dict[str, bytes] = {}  # the source that each module was last run from
 _added: set[str] = set()  # the entries that we put on sys.path
@@ -30,7 +32,8 @@ def find_source(factory: str, folder: str) -> Path:
     """The module's file: beside the job file, in the working folder, or installed. Nothing is imported."""
     name = factory.partition(":")[0]
     top, *inner = name.split(".")
-    importlib.invalidate_caches()
+    with _FINDING:
+        importlib.invalidate_caches()
     if name == "__main__":
         origin = getattr(sys.modules[name], "__file__", None)
     else:

@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import TypeVar
 
 S = TypeVar("S")
@@ -53,3 +54,13 @@ def _next(waiting: deque[S]) -> tuple[S] | None:
     with suppress(IndexError):
         return (waiting.popleft(),)
     return None
+
+
+def in_turns(items: Iterator[T], turns: threading.Semaphore) -> Iterator[T]:
+    """Produce each item while holding one of the `turns`."""
+    while True:
+        with turns:
+            produced = list(islice(items, 1))
+        if not produced:
+            return
+        yield produced[0]

@@ -119,8 +119,10 @@ class EncodedEpisode:
     def fail(self, error: EpisodeError) -> None:
         self._error = self._error or error
 
-    def release_frames(self) -> None:
-        """Once all frames are through the model. It also ends the cycle between the episode and its streams."""
+    def complete(self) -> None:
+        """Call it once all frames are through the model. It also ends the cycle between the episode and its streams."""
+        for latents in self.fields:
+            latents.flush()
         self.streams, self._cutters, self._joiner = {}, {}, None
 
     def facts(self) -> Iterator[LatentFacts]:

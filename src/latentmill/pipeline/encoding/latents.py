@@ -10,7 +10,7 @@ import numpy as np
 from latentmill.core.alignment import Column
 from latentmill.core.episode import Role
 from latentmill.core.hashing import Hasher, hash_bytes, raw_bytes
-from latentmill.core.statistics import Moments
+from latentmill.core.statistics import Moments, plain_moments
 from latentmill.store.records import Field, Slice
 from latentmill.store.shards import Piece
 from latentmill.store.streaming import StreamedFile
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from latentmill.encoders.runtime.outputs import Output
 
 OpenFile = Callable[[str, np.dtype, tuple[int, ...]], StreamedFile]  # takes a tensor's name, dtype and shape
+
+REDUCED_BYTES = 2**19  # of small outputs, gathered before they are reduced
 
 
 @dataclass
@@ -62,15 +64,35 @@ class LatentField:
         steps = sum(clip.expected_steps for clip in self.clips)
         self.file = open(self.name, stored.dtype, (steps, *stored.shape[1:])) if open else None
         self._encoder = encoder
+        self._small: list[np.ndarray] = []  # steps that came without their statistics
+        self._small_clip = self._small_bytes = 0
 
     def add(self, number: int, output: "Output[np.ndarray]") -> None:
         """Take the next steps of the clip with that number."""
-        clip, (mean, variance, low, high) = self.clips[number], output.moments
-        is_first = not clip.measured.steps
-        clip.measured.add(output.values, low.min(initial=np.inf), high.max(initial=-np.inf))
+        values, waiting = output.values, self._small
+        goes_on = not waiting or (number, *_kind(values)) == (self._small_clip, *_kind(waiting[0]))
+        if output.moments is not None or not goes_on or self._small_bytes >= REDUCED_BYTES:
+            self.flush()
+        if output.moments is None:
+            # The original lies among the model's freed activations, and would keep malloc from reusing their memory.
+            self._small.append(values.copy())
+            self._small_clip, self._small_bytes = number, self._small_bytes + values.nbytes
+        else:
+            self._take(self.clips[number], values if self.file else values.copy(), output.moments)
+
+    def flush(self) -> None:
+        """Reduce and take the small outputs that are waiting."""
+        if self._small:
+            values, self._small, self._small_bytes = np.concatenate(self._small), [], 0
+            as_stored = values.reshape(len(values), -1, *values.shape[3:]) if self.field.grid else values
+            self._take(self.clips[self._small_clip], values, plain_moments(as_stored))
+
+    def _take(self, clip: _Clip, steps: np.ndarray, reduced: np.ndarray) -> None:
+        is_first, (mean, variance, low, high) = not clip.measured.steps, reduced
+        clip.measured.add(steps, low.min(initial=np.inf), high.max(initial=-np.inf))
         if clip.measured.other_step_shape or clip.measured.steps > clip.expected_steps or not mean.size:
             return  # these have no place in the file, and the schema will refuse the episode
-        values = self._encoder.as_stored(output.values)
+        values = self._encoder.as_stored(steps)
         count = values.size // len(mean)
         moments = Moments(count, np.full(len(mean), float(count)), mean, variance, low, high)
         self.moments = moments if self.moments is None else self.moments + moments
@@ -81,8 +103,7 @@ class LatentField:
             clip.hasher.update(raw_bytes(values))
             self.file.append(values)
         else:
-            # The original lies among the model's freed activations, and would keep malloc from reusing their memory.
-            clip.kept.append(values.copy())
+            clip.kept.append(values)
             self.kept_bytes += values.nbytes
 
     def only_output(self, number: int) -> str | None:
@@ -104,3 +125,7 @@ class LatentField:
             slices.append(Slice(self.field, file.path, offset, steps * step_bytes, start, steps, 0, checksum, None))
             start += steps
         return slices
+
+
+def _kind(values: np.ndarray) -> tuple[np.dtype, tuple[int, ...]]:
+    return values.dtype, values.shape[1:]

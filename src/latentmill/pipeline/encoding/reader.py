@@ -13,7 +13,8 @@ from latentmill.core.errors import EpisodeError, LeftOutError
 from latentmill.core.hashing import Hasher, hash_bytes, hash_json, raw_bytes
 from latentmill.core.machine import cores
 from latentmill.core.metadata import matches, storable
-from latentmill.pipeline.encoding.background import in_background
+from latentmill.core.uris import is_remote
+from latentmill.pipeline.encoding.background import in_background, in_turns
 from latentmill.pipeline.encoding.chunks import Chunk, Reading, in_step
 from latentmill.pipeline.encoding.memory import MemoryBudget
 from latentmill.pipeline.encoding.pixel_range import Pixels
@@ -44,6 +45,8 @@ class Reader:
         self._where = plan.job.source.where or {}
         self._pixels = Pixels(plan.job.source, plan.format)
         self._opening = nullcontext() if self._source.reads_in_parallel else threading.Lock()
+        # More decoders than cores evict each other's reference frames from the cache. Remote ones also wait for data.
+        self._decoders = threading.Semaphore(cores() * (2 if is_remote(plan.job.source.path) else 1))
 
     def read(self, ref: EpisodeRef, episodes_at_once: int = 1) -> Iterator[Chunk | Reading]:
         reading = Reading(ref, [name for name, dataset in self._plan.datasets.items() if ref.id in dataset.to_read])
@@ -154,7 +157,7 @@ class Reader:
         covered = {dataset: frozenset(each.frames) for dataset, each in reading.selections.items()}
         hashers = {frames: Hasher() for frames in covered.values()}
         watcher, first, start = FrozenFrames(), None, 0
-        for chunk in self._select(episode, episode.cameras[name], reading.decoded, threads):
+        for chunk in in_turns(self._select(episode, episode.cameras[name], reading.decoded, threads), self._decoders):
             size = chunk.frames.shape[1:3]
             if (first := first or (size, chunk.yuv)) != (size, chunk.yuv):
                 change = f"size, from {first[0]} to {size}" if first[1] == chunk.yuv else "their colour format"

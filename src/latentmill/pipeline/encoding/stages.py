@@ -105,7 +105,7 @@ def collect_latents(items: Iterable[ClipLatents | EncodedEpisode]) -> Iterator[E
             with item.stream.episode.model.clock("writing"):
                 item.stream.episode.add(item.stream, item.outputs)
             continue
-        item.release_frames()
+        item.complete()
         if item.outputs or item.error:
             item.model.note_outcome(item.reading.ref.id, item.error)
         yield item
