@@ -4,6 +4,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
@@ -14,6 +15,7 @@ from support.calls import SUMS, publish
 from support.data import write_folders
 
 
+@pytest.mark.slow
 @settings(max_examples=120)
 @given(
     frames=st.integers(1, 30),

@@ -45,6 +45,7 @@ def test_only_a_long_job_exports_and_later_ones_use_that(encode, tmp_path, monke
     assert (batches, cached.exists(), "ONNX Runtime is not used" in caplog.text) == (0, False, True)
 
 
+@pytest.mark.slow
 def test_a_vit_s_patches_are_the_same_on_both_runtimes(tmp_path, out, monkeypatch, caplog):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     sizes = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 7, "image_size": 28}

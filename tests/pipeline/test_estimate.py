@@ -43,6 +43,7 @@ def test_a_sample_predicts_the_dataset(tmp_path, out, monkeypatch, write, source
     assert found.bytes == pytest.approx(size, rel=0.1)
 
 
+@pytest.mark.slow
 def test_text_counts_once_for_each_distinct_task(tmp_path, out):
     save_text_model(tmp_path / "text", "t5")
     keys = IDENTITY | {"text": {"weights": tmp_path / "text", "masked": False, "max_length": 512}}

@@ -31,6 +31,7 @@ def all_streamed(monkeypatch):
     monkeypatch.setattr(latents, "REDUCED_BYTES", 100)
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(
     st.lists(st.integers(1, 20), min_size=1, max_size=3),

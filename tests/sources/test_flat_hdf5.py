@@ -12,6 +12,7 @@ from support.calls import LENIENT, assert_holds, command, job, publish, run
 from support.data import COMPRESSIONS, draw_many, sums_of, write_hdf5
 
 
+@pytest.mark.slow
 @given(
     lengths=st.lists(st.integers(1, 12), min_size=1, max_size=6),
     compression=st.sampled_from(list(COMPRESSIONS)),
@@ -27,6 +28,7 @@ def test_any_layout_gives_each_episode_its_own_rows(lengths, compression, chunk,
         )
 
 
+@pytest.mark.slow
 def test_source_and_store_on_s3(tmp_path, moto, monkeypatch):
     prefix, episodes = moto.new_prefix(monkeypatch), draw_many(30, 50, 7, size=(128, 128))
     source = moto.upload(write_hdf5(tmp_path / "a.h5", episodes, "blosc", chunk=25), f"{prefix}/a [1].h5")

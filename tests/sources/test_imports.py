@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from support.calls import job
 from support.data import draw_many, write_folders, write_hdf5
 
@@ -16,6 +18,7 @@ for job in json.loads(sys.argv[1]):
 """
 
 
+@pytest.mark.slow
 def test_libraries_are_imported_when_a_file_needs_them(tmp_path):
     episodes = draw_many(5, 6)
     sources = [write_folders(tmp_path / "arrays", episodes)]

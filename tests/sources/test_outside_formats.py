@@ -34,7 +34,7 @@ def test_every_format_has_a_writer():
     assert {name.split()[0] for name in WRITERS} == FORMATS.keys()
 
 
-@pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name in ON_S3)) for name in WRITERS])
 def test_every_latent_lies_beside_its_action(tmp_path, out, request, monkeypatch, name):
     lengths = (7, 7, 7) if name == "stacked" else (10, 13, 7, 1 + ("MineRL" in name))
     source = WRITERS[name](tmp_path / "source", episodes := counting(*lengths))

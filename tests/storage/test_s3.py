@@ -28,6 +28,7 @@ def test_a_store_that_ignores_create_if_absent_is_refused(source, moto, monkeypa
         latentmill.open(f"{store}/set")
 
 
+@pytest.mark.slow
 def test_a_write_whose_reply_is_lost_counts_once(source, moto, monkeypatch):
     def lose_each_first_reply(serve, request, respond):
         if request["REQUEST_METHOD"] != "PUT" or moto.requests.count(("PUT", request["PATH_INFO"])) > 1:

@@ -137,6 +137,7 @@ def test_verify_works_where_it_may_not_write(described, out, monkeypatch):
     assert (len(verdict["damaged"]), verdict["logged"]) == (3, False)
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(data=st.data())
 def test_no_flipped_bit_anywhere_gives_wrong_numbers_or_escapes_verify(described, out, data):

@@ -49,6 +49,7 @@ def setting(tmp_path):
     return Setting(tmp_path)
 
 
+@pytest.mark.slow
 def test_text_encodes_no_frame_and_no_instruction_twice(setting):
     plain = job(setting.source, setting.dataset.parent)
     first = latentmill.open(run(plain).uri)
@@ -69,6 +70,7 @@ def test_text_encodes_no_frame_and_no_instruction_twice(setting):
     assert "task_embedding" not in latentmill.open(run(plain).uri)[0]
 
 
+@pytest.mark.slow
 def test_gc_keeps_the_text_of_kept_versions_and_no_other(setting):
     setting.work()
     setting.work(template="Arm: {task}")
@@ -79,6 +81,7 @@ def test_gc_keeps_the_text_of_kept_versions_and_no_other(setting):
     assert setting.work() == (3, 0, 3)
 
 
+@pytest.mark.slow
 def test_a_damaged_embedding_is_found_and_only_it_is_encoded_again(setting):
     setting.work()
     flip_bit(next(setting.dataset.glob("shards/*.text.*")), -1)  # the longest task comes last
@@ -91,6 +94,7 @@ def test_a_damaged_embedding_is_found_and_only_it_is_encoded_again(setting):
     setting.assert_holds(TASKS)
 
 
+@pytest.mark.slow
 def test_no_version_is_published_on_a_missing_text_file(setting):
     setting.work()
     next(setting.dataset.glob("shards/*.text.*")).unlink()

@@ -105,6 +105,7 @@ def naive_normalised(items, cache, is_arriving, options):
         yield item | {"actions": actions}
 
 
+@pytest.mark.slow
 @settings(max_examples=80, phases=[Phase.generate])  # shrinking would take minutes
 @given(
     name=st.sampled_from(["plain", "strided", "uneven"]),

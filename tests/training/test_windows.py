@@ -173,6 +173,7 @@ def test_a_batch_is_its_windows_from_however_many_shards(tmp_path, out, monkeypa
             assert torch.equal(values, torch.stack([windows[index][name] for index in indices]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("context", "persistent"),
     [(None, False), ("fork", False), ("fork", True), pytest.param("spawn", True, marks=pytest.mark.slow)],

@@ -87,6 +87,7 @@ CLIPS = st.fixed_dictionaries(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(
     gaps=st.lists(st.integers(1, 3), min_size=3, max_size=24),
