@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-import gpu
 import latentmill
+import lewm_model
 import loaders
 from latentmill.cli.drawing import draw_episodes
 from measure import Targets, in_turn, isolated, print_table, spread, stopwatch
@@ -128,7 +128,12 @@ def step_seconds(folder: Path) -> list[float]:
     import h5py
 
     (folder / "discs.h5").write_bytes(draw_episodes([20] * 4, side=224))
-    latentmill.run(folder / "discs.h5", encoder="lewm", weights=gpu.write_lewm(folder / "lewm"), to=folder / "discs")
+    latentmill.run(
+        folder / "discs.h5",
+        encoder="lewm",
+        weights=lewm_model.write_random_weights(folder / "lewm"),
+        to=folder / "discs",
+    )
     cache, pixels = latentmill.open(folder / "discs"), h5py.File(folder / "discs.h5")["pixels"][:]
     encode, model = cache.encoder(), torch.nn.GRU(194, 192, 2, batch_first=True)
     optimiser, seconds = torch.optim.AdamW(model.parameters()), defaultdict(list)
