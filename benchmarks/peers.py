@@ -3,7 +3,7 @@
 `video` is the usual job with a trivial model: three cameras of 640 x 480 H.264 in, and 29 kB for each frame out.
 `lewm` is LeWM on ONNX Runtime, on a flat HDF5 file of 224 x 224 frames.
 
-python benchmarks/peers.py pusht.h5 MODEL_FOLDER --plot docs/images/peers.svg
+python benchmarks/peers.py pusht.h5 MODEL_FOLDER [--plot peers.svg]
 python benchmarks/peers.py --only video
 """
 
