@@ -87,6 +87,22 @@ class TestOneLargeFile:
         self.expect(0, 23, 1, 0)
 
 
+@pytest.mark.parametrize(
+    ("flags", "encoded"),
+    [({"episodes": ["cut"], "force": True}, 2), ({"episodes": ["cut/1"]}, 1), ({"episodes": [], "force": True}, 3)],
+)
+def test_a_repaired_file_is_encoded_and_no_longer_fails(tmp_path, out, flags, encoded):
+    (source := tmp_path / "source").mkdir()
+    write_hdf5(source / "a.h5", draw_many(3))
+    whole = write_hdf5(source / "cut.h5", draw_many(4, 5)).read_bytes()
+    (source / "cut.h5").write_bytes(whole[:2000])
+    assert [failure["episode"] for failure in run(job(source, out)).failed] == ["cut"]
+    (source / "cut.h5").write_bytes(whole)
+    report = run(job(source, out), **flags)
+    assert (report.encoded, report.version, report.failed) == (encoded, 2, [])
+    assert not latentmill.open(report.uri).failures
+
+
 class TestFolders:
     @pytest.fixture(autouse=True)
     def _published(self, tmp_path, out):

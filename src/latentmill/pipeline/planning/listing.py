@@ -6,6 +6,7 @@ from collections import Counter
 from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 from latentmill.config.job import Request, SourceSpec
@@ -18,7 +19,7 @@ from latentmill.core.text import count, natural_key, some
 from latentmill.sources.choice import Choice as Choice
 from latentmill.sources.damage import broken_link
 from latentmill.sources.registry import FORMATS, detect, source_class
-from latentmill.sources.tree import Tree
+from latentmill.sources.tree import Tree, stem
 from latentmill.sources.unread_files import unread_file_warnings
 from latentmill.storage.disk import BROKEN_LINK
 
@@ -97,10 +98,17 @@ class Listing:
         ids = list(self.episodes)[: request.limit_episodes]
         if request.episodes is None:
             return ids
-        if unknown := [name for name in request.episodes if name not in self.episodes]:
+        meant = {name: [name] if name in self.episodes else self._inside(name) for name in request.episodes}
+        if unknown := [name for name, own in meant.items() if not own]:
             raise JobError(f"{self.spec.path} has no episode {some(unknown)}. Choose from: {some(self.episodes)}.")
-        named = set(request.episodes)
+        named = set(chain(*meant.values()))
         return [name for name in ids if name in named]
+
+    def _inside(self, name: str) -> list[str]:
+        """The episodes of a file or folder. A broken file fails under its own name, which then stands for them."""
+        files = {file for path, file in self.tree.files.items() if stem(path) == name}
+        refs = self.episodes.values()
+        return [ref.id for ref in refs if ref.id.startswith(f"{name}/") or not files.isdisjoint(ref.files)]
 
 
 def recorded_settings(spec: SourceSpec) -> dict[str, Any]:

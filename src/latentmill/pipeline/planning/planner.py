@@ -107,6 +107,8 @@ def _compare(plan: DatasetPlan, current: Version | None, listing: Listing, reque
     reasons = {episode: why for episode in ids if (why := reason(episode))}
     if not request.narrowed:
         _find_absent(plan, known, listing, damaged)
+    elif current:  # it removes no published episode, but a repaired file is no longer listed under its own name
+        plan.removed = [own["episode"] for own in current.manifest.failures if own["episode"] not in listing.episodes]
     if reasons or plan.removed or plan.has_new_schema:
         reasons |= {episode: "failed before" for episode in ids if is_provisional(known.get(episode, ""))}
     plan.deferred = {episode: "younger than `source.min_age`" for episode in reasons if episode in listing.too_young}
