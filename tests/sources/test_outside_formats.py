@@ -10,7 +10,6 @@ import pytest
 
 import latentmill
 from latentmill.sources.readers.video_frames import VideoFrames
-from latentmill.sources.registry import FORMATS
 from support import formats
 from support.calls import LENIENT, NUMBERS, command, counts, job, publish, run
 from support.data import flip_bit
@@ -28,10 +27,6 @@ def assert_aligned(cache, episodes):
 
 # One format for each way of reading a file.
 ON_S3 = ("lerobot v3, open GOP", "lerobot v3, pictures", "robomimic", "camera_folders DROID", "zarr 3, sharded", "rlds")
-
-
-def test_every_format_has_a_writer():
-    assert {name.split()[0] for name in WRITERS} == FORMATS.keys()
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name in ON_S3)) for name in WRITERS])

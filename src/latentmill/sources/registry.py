@@ -7,10 +7,12 @@ from pkgutil import resolve_name
 from latentmill.config.job import SourceSpec
 from latentmill.core.errors import JobError, SourceError, describe
 from latentmill.core.text import some, suggest
+from latentmill.sources.evidence import Evidence
 from latentmill.sources.source import Source
 from latentmill.sources.tree import Tree
 
-FORMATS = {
+# A source that one of these reads must not change its format, and so its ids, when another format is added.
+_ESTABLISHED = {
     "flat_hdf5": "latentmill.sources.formats.flat_hdf5:FlatHdf5",
     "navdreams": "latentmill.sources.formats.navdreams:NavDreams",
     "stacked": "latentmill.sources.formats.stacked:Stacked",
@@ -28,8 +30,9 @@ FORMATS = {
     "videos": "latentmill.sources.formats.videos:Videos",
     "episodes": "latentmill.sources.formats.episodes:Episodes",
 }
-# One stray file is enough for these to match, so they are chosen only if no other format does, and in this order.
-FALLBACKS = ("camera_folders", "videos", "episodes")
+FORMATS = {
+    **_ESTABLISHED,
+}
 ENTRY_POINTS = "latentmill.sources"
 
 
@@ -48,13 +51,16 @@ def source_class(name: str) -> type[Source]:
         raise JobError(f"The format `{name}` does not load: {describe(error)}. Fix or remove its package.") from error
 
 
+def candidates(tree: Tree) -> dict[str, Evidence]:
+    """Every format that could read these files."""
+    return {name: evidence for name in formats() if (evidence := source_class(name).evidence_in(tree))}
+
+
 def detect(spec: SourceSpec, tree: Tree) -> str:
     """The name of the source's format."""
     if spec.format != "auto":
         return spec.format
-    found = [name for name in formats() if source_class(name).recognises(tree)]
-    found = [name for name in found if name not in FORMATS] or found  # a plugin wins over a built-in format
-    found = [name for name in found if name not in FALLBACKS] or found[:1]
+    found = _strongest(spec, candidates(tree))
     if len(found) > 1:
         raise JobError(f"{spec.path} could be read as {' or '.join(found)}. Set `source.format` to one of them.")
     if found:
@@ -66,3 +72,14 @@ def detect(spec: SourceSpec, tree: Tree) -> str:
         f"{spec.path} holds no episodes in a known format. Found: {some(tree.files, 5)}. Looked for: {expected}. "
         "Check `source.path`."
     )
+
+
+def _strongest(spec: SourceSpec, found: dict[str, Evidence]) -> list[str]:
+    """A plugin wins over a built-in format. Otherwise the strongest evidence wins, and then an established format."""
+    if plugins := [name for name in found if name not in FORMATS]:
+        return plugins
+    names = list(found)
+    if "videos" in found:
+        names = [name for name in names if name in _ESTABLISHED or not source_class(name).yields_to_videos(spec)]
+    strongest = [name for name in names if found[name] == max(map(found.__getitem__, names))]
+    return [name for name in strongest if name in _ESTABLISHED] or strongest

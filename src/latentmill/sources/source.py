@@ -7,6 +7,7 @@ from typing import ClassVar
 from latentmill.config.job import SourceSpec
 from latentmill.core.episode import Episode, EpisodeRef
 from latentmill.core.specs import Direction
+from latentmill.sources.evidence import Evidence
 from latentmill.sources.tree import Tree
 
 
@@ -14,6 +15,7 @@ class Source(ABC):
     """`episodes` and `read` may run on different machines, so the EpisodeRef must hold all that `read` needs."""
 
     looks_for: ClassVar[str]  # completes "Looked for: ..."
+    evidence: ClassVar[Evidence] = Evidence.LAYOUT  # how much it means if `recognises` is true
     alignment: ClassVar[Direction] = "leaving"
     reads_in_parallel: ClassVar[bool] = False  # whether several threads may be in `read` at once
     doubts: ClassVar[tuple[str, ...]] = ()  # what `inspect` asks the user to check for this format
@@ -26,6 +28,15 @@ class Source(ABC):
     @staticmethod
     @abstractmethod
     def recognises(tree: Tree) -> bool: ...
+
+    @classmethod
+    def evidence_in(cls, tree: Tree) -> Evidence:
+        return cls.evidence if cls.recognises(tree) else Evidence.NONE
+
+    @staticmethod
+    def yields_to_videos(spec: SourceSpec) -> bool:
+        """Whether the job's keys ask for this layout's videos to be read as loose videos."""
+        return bool(spec.side_file) or spec.actions == ()
 
     @abstractmethod
     def episodes(self, tree: Tree) -> Iterable[EpisodeRef]: ...

@@ -12,6 +12,7 @@ from latentmill.core.errors import EpisodeError
 from latentmill.core.text import some
 from latentmill.core.uris import FileInfo, absolute
 from latentmill.sources.assemble import FRAME_NAMES, assemble, read_folder, wanted_files
+from latentmill.sources.evidence import Evidence
 from latentmill.sources.formats import minerl
 from latentmill.sources.readers import arrays, images
 from latentmill.sources.source import Source
@@ -25,6 +26,7 @@ _WHOLE_FILE = -1
 
 class Episodes(Source):
     looks_for = "a .pt or .npz file for each episode, or a folder with frames.npy, frames.pt or pictures"
+    evidence = Evidence.LOOSE_FILES
 
     @staticmethod
     def recognises(tree: Tree) -> bool:

@@ -14,6 +14,7 @@ from latentmill.core.uris import FileInfo
 from latentmill.sources import suffixes
 from latentmill.sources.columns import Defaults, Selection, is_image
 from latentmill.sources.damage import explained
+from latentmill.sources.evidence import Evidence
 from latentmill.sources.formats.hdf5_layout import layout_of
 from latentmill.sources.limits import MAX_EPISODES
 from latentmill.sources.readers.hdf5 import Contents, Hdf5File
@@ -32,9 +33,13 @@ class FlatHdf5(Source):
 
     @staticmethod
     def recognises(tree: Tree) -> bool:
+        return layout_of(tree) == "flat"
+
+    @classmethod
+    def evidence_in(cls, tree: Tree) -> Evidence:
         # Also claim an unknown layout, so that the error says what it lacks. But beside videos it may be a side file.
-        layout = layout_of(tree)
-        return layout == "flat" or (layout == "unknown" and not tree.ending(*suffixes.VIDEOS))
+        is_unknown = layout_of(tree) == "unknown" and not tree.ending(*suffixes.VIDEOS)
+        return Evidence.UNKNOWN_HDF5 if is_unknown else super().evidence_in(tree)
 
     def episodes(self, tree: Tree) -> Iterator[EpisodeRef]:
         return tree.parts(tree.named(*suffixes.HDF5), self._refs)

@@ -16,6 +16,7 @@ from latentmill.sources import suffixes
 from latentmill.sources.assemble import assemble
 from latentmill.sources.choice import Choice
 from latentmill.sources.columns import ACTIONS, REWARDS, below
+from latentmill.sources.evidence import Evidence
 from latentmill.sources.formats import minerl
 from latentmill.sources.formats.side_files import ACTION_WORD, SideFiles, file_with_actions, read_side_files
 from latentmill.sources.readers import images, video
@@ -33,6 +34,7 @@ _ACTIONS_ADVICE = "Name them in `source.actions`, or set `source.actions: none` 
 
 class Videos(Source):
     looks_for = "a video for each episode"
+    evidence = Evidence.LOOSE_VIDEOS
     reads_in_parallel = True
 
     @staticmethod
@@ -116,6 +118,7 @@ class Videos(Source):
 
 class CameraFolders(Videos):
     looks_for = "a folder for each episode, with a video for each camera"
+    evidence = Evidence.CAMERA_FOLDERS
 
     @staticmethod
     def recognises(tree: Tree) -> bool:
