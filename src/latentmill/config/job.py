@@ -19,6 +19,7 @@ from pydantic import (
 from latentmill.core.errors import JobError
 from latentmill.core.precision import Precision
 from latentmill.core.specs import Direction, FrameSpec, PixelSpec, Section, as_list
+from latentmill.core.storage_spec import FROM_ENVIRONMENT, StorageSpec
 from latentmill.core.text_recipe import TextSpec
 
 Key = tuple[str | int, ...]  # the path to a value in a job, such as ("source", "path")
@@ -102,6 +103,7 @@ class SourceSpec(Section):
     min_age: Annotated[float, BeforeValidator(_as_seconds)] = 0
     missing: Literal["remove", "keep"] = "remove"
     trust_pickle: bool = False
+    storage: StorageSpec = FROM_ENVIRONMENT
 
     @field_validator("fps")
     @classmethod
@@ -112,7 +114,7 @@ class SourceSpec(Section):
 
     def reading_settings(self) -> dict[str, Any]:
         """Return the settings that decide what is read from an episode, without those that choose episodes."""
-        choice = {"path", "format", "include", "exclude", "min_age", "missing"}
+        choice = {"path", "format", "include", "exclude", "min_age", "missing", "storage"}
         return self.model_dump(mode="json", exclude=choice, exclude_defaults=True)
 
 

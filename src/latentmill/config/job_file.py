@@ -69,6 +69,8 @@ class Draft:
         job = self._validate(JobFile, self.values)
         datasets = {name: self._dataset(name, spec, encoders) for name, spec in job.datasets.items()}
         source = job.source.model_copy(update={"path": resolve(job.source.path, self.folder)})
+        if problem := source.storage.problem_with(source.path):
+            raise self._error(("source", "storage"), problem)
         for name in job.deploy.then.keys() - datasets.keys():
             raise self._error(("deploy", "then", name), f"is not one of the datasets. {suggest(name, datasets)}")
         if job.deploy.coordinator in job.deploy.pools:
@@ -96,7 +98,8 @@ class Draft:
             if problem["type"] == "missing":
                 raise self._error((*at, *key), f"is missing.{_misspelling(key, problem['input'])}") from None
             key = tuple(part for part in key if not _is_type_name(part))
-            raise self._error((*at, *key), f"cannot be {problem['input']!r:.80}: {_advice(error)}.") from None
+            shown = "that" if key[:2] == ("source", "storage") else f"{problem['input']!r:.80}"  # it may hold a secret
+            raise self._error((*at, *key), f"cannot be {shown}: {_advice(error)}.") from None
 
     def _dataset(self, name: str, spec: DatasetSpec, encoders: Mapping[str, type[Section]]) -> DatasetSpec:
         at = ("datasets", name)

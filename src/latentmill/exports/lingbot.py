@@ -8,10 +8,11 @@ import numpy as np
 import torch
 
 from latentmill.core.scaling import Scaling
+from latentmill.core.storage_spec import StorageSpec
 from latentmill.exports.dataset import Dataset
 from latentmill.exports.target import Target
 from latentmill.reading.text import TaskEmbeddings, text_of
-from latentmill.storage import storage_of
+from latentmill.storage import connect
 from latentmill.store.records import EpisodeRecord
 
 TIME_STRIDE = 4  # both are built into its loader
@@ -66,7 +67,7 @@ def _source_info(dataset: Dataset) -> dict[str, Any]:
         raise dataset.refusal("needs one LeRobot dataset as the source. Name the folder that holds `meta`")
     uri = posixpath.join(dataset.manifest.source, "meta/info.json")
     try:
-        info = json.loads(storage_of(uri).read(uri))
+        info = json.loads(connect(uri, StorageSpec.recorded_in(dataset.manifest.source_settings)).read(uri))
         return {key: info[key] for key in ("fps", "chunks_size", "features")}
     except (FileNotFoundError, ValueError, KeyError):
         raise dataset.refusal(f"needs `fps`, `chunks_size` and `features` from {uri}. Restore that file") from None

@@ -16,7 +16,7 @@ from filelock import FileLock, Timeout
 from latentmill.core.errors import JobError, MachineError
 from latentmill.core.hashing import hash_bytes
 from latentmill.core.machine import cache_folder
-from latentmill.storage import storage_of
+from latentmill.storage import connect
 from latentmill.store.folder import Folder
 
 SHARE_OF_FREE_SPACE = 0.8  # the default limit
@@ -81,7 +81,7 @@ class DiskCache:
     def _download(self, folder: Folder, file: str, partial: Path) -> None:
         """Copy a file in chunks. There is no fsync: readers verify checksums, and fetch a damaged copy again."""
         uri = folder.locate(file)
-        if (info := storage_of(uri).stat(uri)) is None:
+        if (info := connect(uri).stat(uri)) is None:
             raise folder.damage(file, "is missing")
         if info.size > self.limit:
             raise JobError(f"`cache_size` is {self.limit:,} bytes, and one shard file has {info.size:,}. Raise it.")

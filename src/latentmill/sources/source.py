@@ -9,6 +9,7 @@ from latentmill.core.episode import Episode, EpisodeRef
 from latentmill.core.specs import Direction
 from latentmill.sources.evidence import Evidence
 from latentmill.sources.tree import Tree
+from latentmill.storage import use_settings
 
 
 class Source(ABC):
@@ -22,6 +23,7 @@ class Source(ABC):
 
     def __init__(self, spec: SourceSpec) -> None:
         self.spec = spec
+        use_settings(spec.path, spec.storage)
         self.warnings: list[str] = []  # added by `episodes`, and shown in the run
         self.known_files: set[str] = set()  # paths that no episode lists but that need no warning, such as metadata
 

@@ -9,7 +9,7 @@ from latentmill.core.episode import EpisodeRef
 from latentmill.core.errors import EpisodeError, JobError, SourceError
 from latentmill.core.uris import FileInfo, resolve
 from latentmill.sources import suffixes
-from latentmill.storage import storage_of
+from latentmill.storage import storage_of, use_settings
 from latentmill.storage.disk import Disk
 
 _ZARR_METADATA = "/.zarray"  # the only hidden file that is listed
@@ -24,6 +24,7 @@ class Tree:
     @classmethod
     def scan(cls, spec: SourceSpec) -> "Tree":
         path = spec.path
+        use_settings(path, spec.storage)
         if file := storage_of(path).stat(path):
             tree = cls({posixpath.basename(path): file}, is_one_file=True)
         else:

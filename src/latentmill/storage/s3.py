@@ -8,11 +8,13 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO, TypeVar
 
+from botocore import UNSIGNED
 from botocore import exceptions as boto
 from botocore.config import Config
 from botocore.session import Session
 
 from latentmill.core.errors import JobError, MachineError, describe
+from latentmill.core.storage_spec import StorageSpec
 from latentmill.core.uris import FileInfo
 from latentmill.storage.base import CONCURRENT_REQUESTS
 from latentmill.storage.ranges import open_ranged
@@ -30,25 +32,30 @@ _CONNECTION_ERRORS = (
 )
 
 
-def connect() -> "Bucket":
-    settings = tuple(sorted(item for item in os.environ.items() if item[0].startswith("AWS_")))
-    return _connection(os.getpid(), settings)
+def connect(settings: StorageSpec) -> "Bucket":
+    variables = tuple(sorted(item for item in os.environ.items() if item[0].startswith("AWS_")))
+    return _connection(os.getpid(), variables, settings)
 
 
 @functools.cache
-def _connection(process: int, settings: object) -> "Bucket":
+def _connection(process: int, variables: object, settings: StorageSpec) -> "Bucket":
     """One connection for each set of AWS variables, and for each process, since s3fs does not survive a fork."""
     try:
-        return Bucket()
+        return Bucket(settings)
     except (boto.BotoCoreError, ValueError) as error:
         raise JobError(f"Cannot set up S3: {describe(error)}. Check the AWS variables and profile.") from None
 
 
 class Bucket:
-    def __init__(self) -> None:
+    def __init__(self, settings: StorageSpec) -> None:
         # All else goes through botocore, on the caller's thread. s3fs would sign and hash them all on its one
         # thread, which can also deadlock with h5py's lock when it collects garbage.
-        self._client = Session().create_client("s3", config=Config(max_pool_connections=8 * CONCURRENT_REQUESTS))
+        config = Config(
+            max_pool_connections=8 * CONCURRENT_REQUESTS, signature_version=UNSIGNED if settings.anonymous else None
+        )
+        session = Session(profile=settings.profile)
+        self._client = session.create_client("s3", endpoint_url=settings.endpoint_url, config=config)
+        self._payer = {"RequestPayer": "requester"} if settings.requester_pays else {}
         self._has_answered = False
 
     @functools.cached_property
@@ -64,14 +71,14 @@ class Bucket:
         if not key:
             return None
         try:
-            reply = self._call("read", uri, lambda: self._client.head_object(Bucket=bucket, Key=key))
+            reply = self._call("read", uri, lambda: self._client.head_object(Bucket=bucket, Key=key, **self._payer))
         except FileNotFoundError:
             return None
         return _info(uri, reply["ContentLength"], reply)
 
     def walk(self, uri: str) -> list[FileInfo]:
         bucket, key = _split(uri)
-        request = {"Bucket": bucket, "Prefix": key + "/" if key else ""}
+        request = {"Bucket": bucket, "Prefix": key + "/" if key else "", **self._payer}
         files = []
         while True:
             page = self._call("list", uri, lambda: self._client.list_objects_v2(**request))
@@ -85,7 +92,7 @@ class Bucket:
         if size == 0:
             return b""
         bucket, key = _split(uri)
-        request = {"Bucket": bucket, "Key": key}
+        request = {"Bucket": bucket, "Key": key, **self._payer}
         if start or size:
             request["Range"] = f"bytes={start}-{'' if size is None else start + size - 1}"
         return self._call("read", uri, lambda: self._client.get_object(**request)["Body"].read(), {"InvalidRange": b""})

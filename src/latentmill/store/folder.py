@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from latentmill.core.errors import DamageError, Error, JobError, MachineError, describe
 from latentmill.core.hashing import hash_bytes
 from latentmill.core.uris import FileInfo, absolute, is_remote
-from latentmill.storage import storage_of
+from latentmill.storage import connect
 from latentmill.storage.base import Upload
 from latentmill.storage.disk import Disk
 from latentmill.storage.partial_file import PARTIAL_PREFIX
@@ -40,16 +40,16 @@ class Folder:
 
     def list(self, part: str) -> dict[str, FileInfo]:
         """The files in one of the dataset's subfolders, by their path in the dataset."""
-        files = storage_of(self._root).walk(f"{self._root}/{part}")
+        files = connect(self._root).walk(f"{self._root}/{part}")
         paths = {file.uri.removeprefix(self._root + "/"): file for file in files}
         return {path: file for path, file in paths.items() if _PATH.fullmatch(path)}
 
     def has(self, path: str) -> bool:
-        return storage_of(self._root).stat(self.locate(path)) is not None
+        return connect(self._root).stat(self.locate(path)) is not None
 
     def read(self, path: str, start: int = 0, size: int | None = None) -> bytes:
         try:
-            return storage_of(self._root).read(self.locate(path), start, size)
+            return connect(self._root).read(self.locate(path), start, size)
         except FileNotFoundError:
             raise self.damage(path, "is missing") from None
 
@@ -74,7 +74,7 @@ class Folder:
     def create(self, path: str, data: bytes) -> bool:
         """Write a file unless it exists."""
         self._probe()
-        return storage_of(self._root).create(self.locate(path), data)
+        return connect(self._root).create(self.locate(path), data)
 
     def write(self, path: str, data: bytes) -> FileRef:
         """Write a file whose name is unique."""
@@ -84,10 +84,10 @@ class Folder:
 
     def start_upload(self, path: str) -> Upload:
         self._probe()
-        return storage_of(self._root).start_upload(self.locate(path))
+        return connect(self._root).start_upload(self.locate(path))
 
     def delete(self, paths: set[str]) -> None:
-        storage_of(self._root).delete([self.locate(path) for path in sorted(paths)])
+        connect(self._root).delete([self.locate(path) for path in sorted(paths)])
 
     def delete_partial_files(self, before: float) -> None:
         """Delete what killed writers left on a disk. A writer that is still alive then writes its file again."""
@@ -105,7 +105,7 @@ class Folder:
         """Some S3 servers ignore create-if-absent, and there two publishers would overwrite each other."""
         if self._is_probed:
             return
-        storage = storage_of(self._root)
+        storage = connect(self._root)
         if all(storage.create(self.locate(_PROBE), unique_name().encode()) for _ in range(2)):
             raise JobError(
                 f"{self.uri}: this store lets a conditional write (If-None-Match) replace a file, so publishing to it "

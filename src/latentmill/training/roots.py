@@ -11,10 +11,11 @@ import numpy as np
 
 from latentmill.core.alignment import Alignment
 from latentmill.core.errors import Error
+from latentmill.core.storage_spec import StorageSpec
 from latentmill.core.text import some
 from latentmill.core.uris import is_remote
 from latentmill.reading.cache import Cache
-from latentmill.storage import storage_of
+from latentmill.storage import connect
 from latentmill.store.version import Version, split_uri
 
 EVENT_PADDLE = 4
@@ -54,9 +55,10 @@ def load_meta(root: str, loaded: Root) -> Any:
     """Read the root's meta.json. A published dataset uses its source's, or just its sizes if that file is gone."""
     if not _is_published(root):
         return json.loads(Path(root, "meta.json").read_bytes())
-    uri = f"{Version.named(root).manifest.source}/meta.json"
+    manifest = Version.named(root).manifest
+    uri = f"{manifest.source}/meta.json"
     with suppress(FileNotFoundError, Error):
-        return json.loads(storage_of(uri).read(uri))
+        return json.loads(connect(uri, StorageSpec.recorded_in(manifest.source_settings)).read(uri))
     return dict(zip(("episodes", "steps"), loaded.actions.shape, strict=True))
 
 

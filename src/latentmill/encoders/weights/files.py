@@ -19,7 +19,7 @@ from latentmill.core.hashing import hash_json
 from latentmill.core.machine import cache_folder
 from latentmill.core.text import natural_key, some
 from latentmill.core.uris import FileInfo, is_hub_id, is_remote
-from latentmill.storage import storage_of
+from latentmill.storage import connect
 from latentmill.storage.disk import Disk
 
 
@@ -69,7 +69,7 @@ def locate(origin: str, wanted: WeightFiles, subfolder: str | None = None, trust
 
 def _select(place: str, wanted: WeightFiles, origin: str) -> tuple[str, str, dict[str, FileInfo]]:
     """Return the folder, the name of its tensor file, and the files to hash. The name is empty for a whole folder."""
-    storage = storage_of(place)
+    storage = connect(place)
     if info := storage.stat(place):
         folder, main = posixpath.split(place)
         listed = _listing(folder, deep=False) if wanted.beside else {main: info}
@@ -85,7 +85,7 @@ def _select(place: str, wanted: WeightFiles, origin: str) -> tuple[str, str, dic
 
 
 def _listing(folder: str, deep: bool) -> dict[str, FileInfo]:
-    storage, prefix = storage_of(folder), posixpath.join(folder, "")
+    storage, prefix = connect(folder), posixpath.join(folder, "")
     if deep or is_remote(folder):
         files = storage.walk(folder)
     else:
@@ -124,8 +124,8 @@ def _download(files: Mapping[str, FileInfo]) -> tuple[str, dict[str, FileInfo]]:
     folder = cache_folder("weights") / hash_json(sorted((info.uri, info.stamp) for info in files.values()))
     for name, info in files.items():
         if not (folder / name).exists():
-            data = storage_of(info.uri).read(info.uri)
-            if (now := storage_of(info.uri).stat(info.uri)) is None or now.stamp != info.stamp:
+            data = connect(info.uri).read(info.uri)
+            if (now := connect(info.uri).stat(info.uri)) is None or now.stamp != info.stamp:
                 raise MachineError(f"{info.uri} changed while it was downloaded. Run again.")
             Disk().create(str(folder / name), data)
     return str(folder), _listing(str(folder), deep=True)

@@ -15,16 +15,16 @@ from latentmill.encoders.families import FAMILIES
 from latentmill.encoders.options import Options
 from latentmill.encoders.weights.factory import find_source, hash_other_files
 from latentmill.encoders.weights.files import Weights, locate
-from latentmill.storage import storage_of
+from latentmill.storage import connect
 
 
 def read_draft(job: JobLike) -> Draft:
     if isinstance(job, Mapping):
         return Draft.from_dict(job)
     path = resolve(job)
-    if storage_of(path).stat(path) is None:
+    if connect(path).stat(path) is None:
         raise JobError(f"There is no job file {path}. Name a YAML file, or a source with --encoder and --to.")
-    return Draft.from_file(path, storage_of(path).read(path, 0, MAX_BYTES + 1))
+    return Draft.from_file(path, connect(path).read(path, 0, MAX_BYTES + 1))
 
 
 def load_job(job: JobLike, overrides: Mapping[str, Any] | None = None, as_name: str | None = None) -> Job:
