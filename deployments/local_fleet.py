@@ -86,7 +86,8 @@ def main() -> None:
             "AWS_SECRET_ACCESS_KEY",
             "AWS_DEFAULT_REGION",
         )
-        print(f"\nThe UI is at {server.ui}, and the first run at {server.ui}/runs/flow-run/{run}")
+        ui = f"{server.ui}/v2"  # a link without this prefix opens the old UI, which Prefect 3.10 removes
+        print(f"\nThe UI is at {ui}/, and the first run at {ui}/runs/flow-run/{run}")
         print(f"Logs and models are in {folder}. In another shell, with .venv active:\n")
         print("  export " + " ".join(f"{name}={os.environ[name]}" for name in names))
         print("  latentmill show s3://lab/latents/discs")
