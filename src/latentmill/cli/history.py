@@ -18,12 +18,10 @@ def show_log(uri: str, as_json: bool) -> None:
     from latentmill.store.version import select, split_uri
 
     folder, _ = split_uri(uri)
-    entries = log.read_all(folder)[::-1]
-    head = entries[0] if entries else log.head(folder)
+    head, entries = log.at_head(folder, lambda head: (head, log.read_all(folder, head)[::-1]))
     select(folder, head, None)
     if as_json:
-        shown = {"number", "kind", "commit", "time", "note", "current"}
-        listed = [entry.model_dump(mode="json", include=shown) for entry in entries]
+        listed = [entry.model_dump(mode="json") for entry in entries]
         click.echo(json.dumps({"versions": sorted(head.versions), "tags": head.tags, "entries": listed}))
         return
     lines = [("entry", "time (UTC)", "kind", "version", "")]

@@ -19,7 +19,7 @@ from latentmill.store.records import FORMAT, FileRef, Record
 
 R = TypeVar("R", bound=Record)
 
-_PATH = re.compile(r"(log|versions|tables|shards|receipts|plans)/[\w.-]*\w", re.ASCII)
+_PATH = re.compile(r"(log|history|versions|tables|shards|receipts|plans)/[\w.-]*\w", re.ASCII)
 _PROBE = "log/probe"
 
 

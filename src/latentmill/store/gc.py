@@ -35,7 +35,8 @@ def collect(folder: Folder, keep: int, keep_days: float, dry_run: bool = False) 
             raise NotFoundError(f"There is no dataset at {folder.uri}. Check the URI.")
         kept = _kept_versions(folder, head, keep, cutoff)
         live = {path for number in kept for path in _files_of(folder, head, number)}
-        unfinished = log.condemned(folder, head) & files.keys()  # left by a gc that was interrupted
+        interrupted = log.unfinished_collections(folder, head, files.keys())
+        unfinished = {path for paths in interrupted.values() for path in paths}
         # The age limit only saves a running job from redoing work. Safety comes from the log entry, which makes that
         # job plan again before it publishes.
         unused = {path for path, info in files.items() if path not in live and info.modified < cutoff} - unfinished
@@ -50,7 +51,8 @@ def collect(folder: Folder, keep: int, keep_days: float, dry_run: bool = False) 
                     note=f"removed {count(len(removed), 'version')} and {count(len(unused), 'file')}",
                     versions={number: head.versions[number] for number in kept},
                     condemned=sorted(unused),
-                    collections=[*head.collections, head.number + 1],
+                    # A finished gc is dropped: a publisher checks that its files exist after it reads the log.
+                    collections=[*interrupted, head.number + 1],
                 )
             folder.delete(unused | unfinished)
             folder.delete_partial_files(cutoff)

@@ -213,8 +213,28 @@ class Entry(Record):
     current: int | None = None
     versions: dict[int, str] = {}  # the manifest of each version that can be opened
     tags: dict[str, int] = {}
-    collections: list[int] = []  # the numbers of all gc entries
+    collections: list[int] = []  # the numbers of the gc entries whose files may still exist
     condemned: list[str] = []  # in a gc entry: the files that it deletes
     damaged: list[str] = []  # every slice (by its place) and manifest that was ever found damaged
     needs_healing: bool = False  # whether the current version uses one of them
     announced: int = 0  # the newest version that training was told of
+
+
+class PastEntry(Record):
+    """A log entry without the state after it."""
+
+    number: int
+    kind: str
+    commit: str
+    time: datetime | None
+    note: str
+    current: int | None
+
+    @classmethod
+    def of(cls, entry: Entry) -> "PastEntry":
+        return cls(**{key: getattr(entry, key) for key in cls.model_fields})
+
+
+class HistorySegment(Record):
+    format: int = FORMAT
+    entries: list[PastEntry]
