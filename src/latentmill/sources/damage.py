@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 
 from latentmill.core.errors import EpisodeError, Error, describe, raise_if_machine_fault
 from latentmill.core.uris import FileInfo
-from latentmill.storage import storage_of
+from latentmill.sources.embedded import open_file
 from latentmill.storage.disk import BROKEN_LINK
 
 # The first bytes of well-formed files that people save under the suffix of another format.
@@ -50,8 +50,8 @@ def damaged(info: FileInfo, cause: str) -> EpisodeError:
     """The error for a file that failed to parse. Its first bytes may show a better explanation than damage."""
     if info.stamp == BROKEN_LINK:
         return EpisodeError(broken_link(info))
-    with suppress(FileNotFoundError):
-        head = storage_of(info.uri).read(info.uri, 0, 256)
+    with suppress(FileNotFoundError), open_file(info) as file:
+        head = file.read(256)
         if head.startswith(b"version https://git-lfs"):
             return EpisodeError(f"{info.uri} is a Git LFS pointer, not the file. Run `git lfs pull`.")
         # A Zarr chunk has no suffix, and may rightly be in one of these formats.

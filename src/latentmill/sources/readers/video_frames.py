@@ -13,8 +13,8 @@ from latentmill.core.episode import FrameChunk, Yuv
 from latentmill.core.errors import EpisodeError, describe
 from latentmill.core.uris import FileInfo
 from latentmill.sources.damage import damaged, unsupported
+from latentmill.sources.embedded import open_file
 from latentmill.sources.readers.selection import in_chunks, only_wanted
-from latentmill.storage import storage_of
 
 _CONTAINERS = "mov,matroska,avi"  # a playlist with a video's suffix could make FFmpeg open other files, or URLs
 # FFmpeg's numbers for the colour matrices. It treats an untagged video as BT.601.
@@ -99,7 +99,7 @@ def open_video(info: FileInfo, threads: int = 1, **options: str) -> Iterator[tup
 
     try:
         with (
-            storage_of(info.uri).open(info.uri) as file,
+            open_file(info) as file,
             av.open(file, "r", options={"format_whitelist": _CONTAINERS, **options}) as container,
         ):
             if not container.streams.video or (stream := container.streams.video[0]).codec_context is None:
