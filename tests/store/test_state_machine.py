@@ -1,6 +1,7 @@
-"""Any sequence of edits, runs, crashes, races and collections leaves only whole and right versions."""
+"""Any sequence of edits, runs, crashes, races, compactions and collections leaves only whole and right versions."""
 
 import itertools
+import json
 import shutil
 import tempfile
 import threading
@@ -26,7 +27,8 @@ from latentmill.core.errors import BlockedError, NotFoundError
 from latentmill.pipeline.encoding import writer
 from latentmill.pipeline.encoding.reuse import Reusable
 from latentmill.storage.disk import Disk
-from latentmill.store import log
+from latentmill.store import history, log
+from latentmill.store.compaction import compact
 from latentmill.store.folder import Folder
 from latentmill.store.gc import collect
 from latentmill.store.tags import set_tag
@@ -53,10 +55,13 @@ class Store(RuleBasedStateMachine):
         self.episodes = {}  # None for a corrupt one
         self.published = {}  # version: the sound episodes when it appeared
         self.tags = {}
+        self.newest_entry = 0
         self.seeds = itertools.count()
         self.on_moment = lambda kind: None
         self.cleanup.enter_context(mock.patch.object(writer, "SHARD_EPISODES", 2))
         self.cleanup.enter_context(mock.patch.object(writer, "MOST_WRITING_THREADS", 1))  # so that moments repeat
+        self.cleanup.enter_context(mock.patch.object(history, "SEGMENT_ENTRIES", 2))  # so that the log is trimmed
+        self.cleanup.enter_context(mock.patch.object(log, "KEPT_ENTRIES", 2))
         self.cleanup.enter_context(mock.patch("os.fsync"))
         # A rival runs inside the other's call, so it would wait for Python 3.11's lock on each cached property.
         for member in (member for kind in (Version, Reusable) for member in vars(kind).values()):
@@ -77,12 +82,19 @@ class Store(RuleBasedStateMachine):
             self.on_moment("write" if name == "create" else "read")
             result = real(disk, target, *arguments)
             if name == "create":
-                if result and b'"kind":"publish"' in arguments[0]:
-                    self.published[len(self.published) + 1] = self.sound()
+                if result and "/log/0" in target:
+                    self.record(json.loads(arguments[0]))
                 self.on_moment("write")
             return result
 
         return operation
+
+    def record(self, entry):
+        if entry["number"] > self.newest_entry:  # any other has taken a number that had left the log
+            self.newest_entry = entry["number"]
+            if entry["kind"] == "publish":
+                last = len(self.published)
+                self.published[last + 1] = self.published[last] if "compacted" in entry["note"] else self.sound()
 
     @contextmanager
     def at(self, moment, action):
@@ -156,6 +168,11 @@ class Store(RuleBasedStateMachine):
         with suppress(NotFoundError):
             collect(self.folder, keep, keep_days=0)
 
+    @rule()
+    def compact(self):
+        with suppress(NotFoundError):
+            compact(self.folder)
+
     @precondition(lambda self: self.published)
     @rule(name=st.sampled_from("ab"))
     def tag(self, name="a"):
@@ -166,7 +183,7 @@ class Store(RuleBasedStateMachine):
         self.add()
         self.run()
 
-    @rule(moment=MOMENTS, victim=st.sampled_from(["run", "add_and_run", "gc"]))
+    @rule(moment=MOMENTS, victim=st.sampled_from(["run", "add_and_run", "gc", "compact"]))
     def crash(self, moment, victim):
         with self.at(moment, None):
             getattr(self, victim)()
@@ -175,16 +192,21 @@ class Store(RuleBasedStateMachine):
     def publish_against_gc(self, moment):
         self.publish_against(moment, "gc")
 
-    @rule(moment=MOMENTS, rival=st.sampled_from(["run", "add_and_run", "tag"]))
+    @rule(moment=MOMENTS, rival=st.sampled_from(["run", "add_and_run", "tag", "compact"]))
     def publish_against(self, moment, rival):
         with self.at(moment, getattr(self, rival)):
             self.add_and_run()
         assert_holds(latentmill.open(self.folder.uri), self.sound())
 
-    @rule(moment=MOMENTS, rival=st.sampled_from(["gc", "add_and_run", "tag"]))
+    @rule(moment=MOMENTS, rival=st.sampled_from(["gc", "add_and_run", "tag", "compact"]))
     def gc_against(self, moment, rival):
         with self.at(moment, getattr(self, rival)):
             self.gc()
+
+    @rule(moment=MOMENTS, rival=st.sampled_from(["gc", "add_and_run", "compact"]))
+    def compact_against(self, moment, rival):
+        with self.at(moment, getattr(self, rival)):
+            self.compact()
 
     @invariant()
     def every_offered_version_is_whole_and_right(self):

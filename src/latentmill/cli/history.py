@@ -1,4 +1,4 @@
-"""The commands that manage a dataset's history: log, diff, tag and gc."""
+"""The commands that manage a dataset's history: log, diff, tag, gc and compact."""
 
 import json
 from dataclasses import asdict
@@ -98,7 +98,36 @@ def gc(uri: str, keep: int, keep_days: float, dry_run: bool, as_json: bool) -> N
         raise JobError(f"gc works on a whole dataset. Name {folder.uri}, and `tag` a version to keep it.")
     result = collect(folder, keep, keep_days, dry_run)
     removed, kept = (some(f"v{number}" for number in numbers[::-1]) for numbers in (result.removed, result.kept))
-    files = f"{count(result.files, 'file')} ({result.bytes / 1e6:,.1f} MB)"
+    files = _files(result.files, result.bytes)
     say([f"{'Would remove' if dry_run else 'Removed'} {files}. Versions removed: {removed}. Kept: {kept}."], err=True)
     if as_json:
         click.echo(json.dumps(asdict(result)))
+
+
+@click.command()
+@click.argument("uri")
+@json_option
+def compact(uri: str, as_json: bool) -> None:
+    """Publish the same values again, without mostly dead or tiny shard files. Nothing is encoded."""
+    from latentmill.core.errors import JobError
+    from latentmill.store import compaction
+    from latentmill.store.version import split_uri
+
+    folder, selector = split_uri(uri)
+    if selector is not None:
+        raise JobError(f"compact works on the newest version. Name {folder.uri}, without @{selector}.")
+    result = compaction.compact(folder)
+    version, after = f"{folder.uri}@v{result.version}", _files(result.files_after, result.bytes_after)
+    if result.published:
+        before = _files(result.files_before, result.bytes_before)
+        say(
+            [f"Published {version} with {after} in place of {before}.", "`latentmill gc` frees the old ones."], err=True
+        )
+    else:
+        say([f"{version} is already compact: {after}."], err=True)
+    if as_json:
+        click.echo(json.dumps(asdict(result)))
+
+
+def _files(number: int, size: int) -> str:
+    return f"{count(number, 'file')} ({size / 1e6:,.1f} MB)"

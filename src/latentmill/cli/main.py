@@ -13,7 +13,7 @@ from latentmill.cli.datasets import export, report, show
 from latentmill.cli.demo import demo
 from latentmill.cli.deploy import deploy
 from latentmill.cli.estimate import estimate
-from latentmill.cli.history import diff, gc, show_log, tag
+from latentmill.cli.history import compact, diff, gc, show_log, tag
 from latentmill.cli.inspect import inspect
 from latentmill.cli.run import run
 from latentmill.cli.verify import verify
@@ -46,7 +46,7 @@ class Commands(click.Group):
 
 @click.group(
     cls=Commands,
-    commands=[run, estimate, inspect, show, report, export, show_log, diff, tag, gc, verify, deploy, demo],
+    commands=[run, estimate, inspect, show, report, export, show_log, diff, tag, gc, compact, verify, deploy, demo],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(RELEASE, prog_name="latentmill")

@@ -97,10 +97,14 @@ def read_slices(folder: Folder, slices: Sequence[Slice]) -> Iterator[np.ndarray]
         yield decode(folder, stored, data[stored.offset - start : stored.offset - start + stored.size])
 
 
-def decode(folder: Folder, stored: Slice, data: bytes) -> np.ndarray:
-    """Check a slice's bytes, and return them as an array of the caller's own."""
+def check_slice(folder: Folder, stored: Slice, data: bytes) -> None:
     if hash_bytes(data) != stored.checksum:
         raise folder.damage(stored.file, f"does not match its checksum in the {stored.size:,} bytes at {stored.offset}")
+
+
+def decode(folder: Folder, stored: Slice, data: bytes) -> np.ndarray:
+    """Check a slice's bytes, and return them as an array of the caller's own."""
+    check_slice(folder, stored, data)
     shape = (stored.rows, *stored.field.shape)
     if stored.field.dtype in TEXT_DTYPES:
         text = np.array(json.loads(data), str).reshape(shape)

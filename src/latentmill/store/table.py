@@ -85,6 +85,15 @@ def slices_of(table: pa.Table, field: str) -> dict[str, pa.ChunkedArray]:
     return dict(zip(_SLICE_MEMBERS, table[_FIELD_PREFIX + field].flatten(), strict=True))
 
 
+def with_slices(table: pa.Table, slices: Mapping[str, pa.Table]) -> pa.Table:
+    """Replace the slices of some fields. Each is a table with the columns that `slices_of` returns."""
+    for name, members in slices.items():
+        arrays = [members[member].combine_chunks() for member in _SLICE_MEMBERS]
+        column = pa.StructArray.from_arrays(arrays, list(_SLICE_MEMBERS), mask=arrays[0].is_null())
+        table = table.set_column(table.column_names.index(_FIELD_PREFIX + name), _FIELD_PREFIX + name, column)
+    return table
+
+
 def shard_files(table: pa.Table) -> set[str]:
     columns = (table[name] for name in table.column_names if name.startswith(_FIELD_PREFIX))
     return {file for column in columns for file in column.flatten()[0].unique().drop_null().to_pylist()}
@@ -99,7 +108,7 @@ def read_stamps(folder: Folder, file: FileRef) -> dict[str, str]:
     return dict(zip(table["episode"].to_pylist(), table["stamp"].to_pylist(), strict=True))
 
 
-def write_parquet(folder: Folder, kind: str, columns: dict[str, Any]) -> FileRef:
+def write_parquet(folder: Folder, kind: str, columns: dict[str, Any] | pa.Table) -> FileRef:
     buffer = io.BytesIO()
     pq.write_table(pa.table(columns), buffer, compression="zstd")
     return folder.write(f"tables/{unique_name()}.{kind}.parquet", buffer.getvalue())
