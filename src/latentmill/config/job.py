@@ -100,6 +100,7 @@ class SourceSpec(Section):
     frame_stride: PositiveInt = 1
     fps: Rate | None = None
     recorded_fps: Rate | None = None
+    max_gap: Annotated[float, BeforeValidator(_as_seconds), Field(gt=0)] = 0.5  # between two messages of an MCAP topic
     min_age: Annotated[float, BeforeValidator(_as_seconds)] = 0
     missing: Literal["remove", "keep"] = "remove"
     trust_pickle: bool = False

@@ -32,6 +32,11 @@ _ESTABLISHED = {
 }
 FORMATS = {
     **_ESTABLISHED,
+    "dino_wm": "latentmill.sources.formats.dino_wm:DinoWm",
+    "vpt": "latentmill.sources.formats.vpt:Vpt",
+    "zarr_zip": "latentmill.sources.formats.zipped_buffer:ZippedBuffer",
+    "webdataset": "latentmill.sources.formats.webdataset:WebDataset",
+    "mcap": "latentmill.sources.formats.mcap_bags:McapBags",
 }
 ENTRY_POINTS = "latentmill.sources"
 

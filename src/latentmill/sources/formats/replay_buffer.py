@@ -24,9 +24,10 @@ from latentmill.sources.readers import video
 from latentmill.sources.readers.timing import Timing
 from latentmill.sources.source import Source
 from latentmill.sources.tree import Tree, stem
+from latentmill.storage import storage_of
 
 if TYPE_CHECKING:
-    from latentmill.sources.readers.zarr_arrays import ZarrArray
+    from latentmill.sources.readers.zarr_arrays import Files, ZarrArray
 
 _METADATA = (".zarray", "zarr.json")
 _ENDS = re.compile(r"((?:.*/)?)meta/episode_ends/")
@@ -71,8 +72,11 @@ class ReplayBuffer(Source):
         from latentmill.sources.readers.zarr_arrays import ZarrArray
 
         if (key := (metadata, may_be_sparse)) not in self._arrays:
-            self._arrays = dict(list(self._arrays.items())[-64:]) | {key: ZarrArray(*key)}
+            self._arrays = dict(list(self._arrays.items())[-64:]) | {key: ZarrArray(*key, self._files(metadata))}
         return self._arrays[key]
+
+    def _files(self, metadata: FileInfo) -> "Files":
+        return storage_of(metadata.uri)
 
 
 class _Buffer:

@@ -24,7 +24,7 @@ from latentmill.sources.readers.arrays import Array
 from latentmill.sources.tree import Tree, stem
 
 ACTION_WORD = re.compile(r"(?<![a-z])actions?(?![a-z])", re.IGNORECASE)
-_TASK_KEYS = ("task", "texts", "language_instruction", "instruction")
+TASK_KEYS = ("task", "texts", "language_instruction", "instruction")
 _MOST_OPENED = 8  # files that are opened to see whether they hold actions
 
 
@@ -43,7 +43,7 @@ class SideData:
 
     @property
     def task(self) -> str | None:
-        found = (self.columns[key] for key in _TASK_KEYS if key in self.columns)
+        found = (self.columns[key] for key in TASK_KEYS if key in self.columns)
         texts = (arrays.load(array) for array in found if array.dtype.kind == "U")
         return next((str(text.flat[0]) for text in texts if text.size), None) or None
 
@@ -133,14 +133,14 @@ def _read(file: FileInfo, name: str, spec: SourceSpec) -> SideData:
     else:
         raise JobError(f"`source.side_file` must end in one of {', '.join(suffixes.SIDE_FILES)} or .pt.")
     content = {key or name: values for key, values in content.items()}
-    return SideData(minerl.modernised(content) if name == "rendered" else content, lists=_lists(document, prefix))
+    return SideData(minerl.modernised(content) if name == "rendered" else content, lists=lists_in(document, prefix))
 
 
-def _lists(value: Any, name: str) -> dict[str, list[Any]]:
+def lists_in(value: Any, name: str) -> dict[str, list[Any]]:
     """The lists in nested JSON objects, by their dotted names."""
     if not isinstance(value, dict):
         return {name: value} if name and isinstance(value, list) else {}
-    parts = (_lists(item, f"{name}.{key}" if name else key) for key, item in value.items())
+    parts = (lists_in(item, f"{name}.{key}" if name else key) for key, item in value.items())
     return {key: items for part in parts for key, items in part.items()}
 
 

@@ -4,21 +4,22 @@ import json
 import posixpath
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 
-from latentmill.core.episode import Episode, EpisodeRef, role_of
+from latentmill.config.job import SourceSpec
+from latentmill.core.episode import Camera, Episode, EpisodeRef, role_of
 from latentmill.core.errors import EpisodeError, SourceError
 from latentmill.core.text import natural_key, some
 from latentmill.core.uris import FileInfo, absolute
 from latentmill.sources import suffixes
 from latentmill.sources.assemble import assemble
 from latentmill.sources.choice import Choice
-from latentmill.sources.columns import ACTIONS, REWARDS, below
+from latentmill.sources.columns import ACTIONS, REWARDS, below, is_image
 from latentmill.sources.evidence import Evidence
 from latentmill.sources.formats import minerl
-from latentmill.sources.formats.side_files import ACTION_WORD, SideFiles, file_with_actions, read_side_files
+from latentmill.sources.formats.side_files import ACTION_WORD, SideData, SideFiles, file_with_actions, read_side_files
 from latentmill.sources.readers import images, video
 from latentmill.sources.readers.arrays import Array
 from latentmill.sources.source import Source
@@ -56,26 +57,9 @@ class Videos(Source):
         steps = minerl.steps(side.columns)
         last = None if steps is None else steps + 1
         cameras = {name: video.all_frames(file, last) for name, file in zip(names, ref.files, strict=False)}
-
-        # Side files also hold short lists, such as the paths of the videos. Those are not columns.
-        content, frames = minerl.renamed(side.columns), min((camera.count for camera in cameras.values()), default=0)
-        asked = {
-            *below(content, ACTIONS),
-            *below(content, REWARDS),
-            *(self.spec.actions or ()),
-            *(self.spec.columns or ()),
-        }
-        least_rows = max(frames - 1, 2)
-        short = {key for key, array in content.items() if array.shape and len(array) < least_rows} - asked
-        skipped = {key: "It has fewer rows than the video has frames." for key in short if _is_numeric(content[key])}
-        rows = {key: array for key, array in content.items() if key not in short}
-        where = (side_files or ref.files)[0].uri
+        frames = min((camera.count for camera in cameras.values()), default=0)
         openers = {name: partial(cameras.__getitem__, name) for name in names}
-        episode = assemble(self.spec, rows, where, openers, skipped=side.skipped | skipped)
-        if self.spec.actions is None and "actions" not in map(role_of, episode.columns):
-            episode = _without_actions(episode, [key for key, array in rows.items() if _is_numeric(array)], where)
-        lists = {key: items for key, items in side.lists.items() if len(items) < least_rows and key not in asked}
-        return replace(episode, task=side.task, metadata={**side.attributes, **lists, **episode.metadata})
+        return with_side_data(self.spec, openers, frames, side, (side_files or ref.files)[0].uri)
 
     def _id(self, path: str) -> str:
         """An episode at the top of the source is named after the source."""
@@ -143,6 +127,25 @@ class CameraFolders(Videos):
         if unread and expected and not self.spec.cameras:
             self.warnings.append(f"Few episodes have the videos {some(sorted(unread))}, so they are not read.")
         return self._refs(tree, list(folders.items()), expected, True)
+
+
+def with_side_data(
+    spec: SourceSpec, cameras: Mapping[str, Callable[[], Camera]], frames: int, side: SideData, where: str
+) -> Episode:
+    """An episode of so many frames, with the columns, task and metadata of its side files."""
+    # Side files also hold short lists, such as the paths of the videos. Those are not columns.
+    content = minerl.renamed(side.columns)
+    asked = {*below(content, ACTIONS), *below(content, REWARDS), *(spec.actions or ()), *(spec.columns or ())}
+    least_rows = max(frames - 1, 2)
+    short = {key for key, array in content.items() if array.shape and len(array) < least_rows} - asked
+    skipped = {key: "It has fewer rows than the video has frames." for key in short if _is_numeric(content[key])}
+    rows = {key: array for key, array in content.items() if key not in short}
+    episode = assemble(spec, rows, where, cameras, skipped=side.skipped | skipped)
+    if spec.actions is None and "actions" not in map(role_of, episode.columns):
+        numeric = [key for key, array in rows.items() if _is_numeric(array) and (cameras or not is_image(array.shape))]
+        episode = _without_actions(episode, numeric, where)
+    lists = {key: items for key, items in side.lists.items() if len(items) < least_rows and key not in asked}
+    return replace(episode, task=side.task, metadata={**side.attributes, **lists, **episode.metadata})
 
 
 def _is_numeric(array: Array) -> bool:

@@ -3,10 +3,11 @@
 import asyncio
 import io
 import itertools
+import json
 import math
 import posixpath
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import zarr
@@ -14,17 +15,25 @@ from zarr.abc.store import OffsetByteRequest, RangeByteRequest, Store
 
 from latentmill.core.errors import EpisodeError, describe, raise_if_machine_fault
 from latentmill.core.uris import FileInfo
-from latentmill.sources.damage import ColumnError, damaged
+from latentmill.sources.damage import ColumnError, damaged, explained
+from latentmill.sources.limits import check_size
 from latentmill.sources.readers.chunked import ChunkedRows, never_written
-from latentmill.sources.readers.tables import read_json
-from latentmill.storage import storage_of
+from latentmill.sources.readers.zarr_pictures import with_picture_codec
+
+
+class Files(Protocol):
+    """Where an array's files lie: a storage, or a zip archive."""
+
+    def stat(self, uri: str) -> FileInfo | None: ...
+
+    def read(self, uri: str, start: int = 0, size: int | None = None) -> bytes: ...
 
 
 class ZarrArray:
-    def __init__(self, metadata: FileInfo, may_be_sparse: bool = False) -> None:
+    def __init__(self, metadata: FileInfo, may_be_sparse: bool, files: Files) -> None:
         """With `may_be_sparse`, a chunk that is absent from a shard is read as the fill value."""
-        self.metadata, self.uri = metadata, posixpath.dirname(metadata.uri)
-        self._array = _open(metadata)
+        self.metadata, self.uri, self._files = metadata, posixpath.dirname(metadata.uri), files
+        self._array = _open(metadata, files)
         self.shape, self.dtype = self._array.shape, self._array.dtype
         self.fill_value = self._array.metadata.fill_value
         self._file_shape = self._array.shards or self._array.chunks  # the part of the array that one file holds
@@ -47,7 +56,7 @@ class ZarrArray:
             values = self._array[start:stop]
         except Exception as error:
             raise_if_machine_fault(error, f"Reading {self.uri}")
-            files = (storage_of(self.uri).stat(f"{self.uri}/{name}") for name in self.file_names(range(start, stop)))
+            files = (self._files.stat(f"{self.uri}/{name}") for name in self.file_names(range(start, stop)))
             raise damaged(next(filter(None, files), self.metadata), describe(error)) from None
         if self._checks_shards and values.dtype.kind in "biuf":
             self._check_written(values, start)
@@ -71,21 +80,24 @@ class ZarrArray:
         per_shard = np.floor_divide(self._file_shape, self._array.chunks)
         shard, inner = np.divmod(position, per_shard)
         uri = f"{self.uri}/{self._array.metadata.encode_chunk_key(tuple(shard.tolist()))}"
-        if (file := storage_of(uri).stat(uri)) is None:
+        if (file := self._files.stat(uri)) is None:
             return False
         settings = self._array.metadata.codecs[0].to_dict()["configuration"]
         checksum_bytes = 4 * sum(codec["name"] == "crc32c" for codec in settings["index_codecs"])
         index = 0 if settings["index_location"] == "start" else file.size - 16 * per_shard.prod() - checksum_bytes
         entry = int(index + 16 * np.ravel_multi_index(tuple(inner), tuple(per_shard)))
-        return storage_of(uri).read(uri, entry, 16) != b"\xff" * 16
+        return self._files.read(uri, entry, 16) != b"\xff" * 16
 
 
-def _open(metadata: FileInfo) -> Any:
-    uri, described = posixpath.dirname(metadata.uri), read_json(metadata)
+def _open(metadata: FileInfo, files: Files) -> Any:
+    uri = posixpath.dirname(metadata.uri)
+    check_size(metadata.size, metadata.uri)
+    with explained(metadata):
+        described = with_picture_codec(json.loads(files.read(metadata.uri)), uri)
     if "pickle" in str(described).lower():
         raise EpisodeError(f"{uri} holds Python objects, and unpickling them can run any code. Save numbers.")
     try:
-        return zarr.Array.from_dict(zarr.storage.StorePath(_ChunkStore(uri)), described)
+        return zarr.Array.from_dict(zarr.storage.StorePath(_ChunkStore(uri, files)), described)
     except Exception as error:  # the JSON is well-formed, so zarr does not know something in it, such as a codec
         raise_if_machine_fault(error, f"Reading {uri}")
         problem = f"is not supported: zarr says {describe(error)}. Save it with Blosc or Zstandard."
@@ -95,9 +107,9 @@ def _open(metadata: FileInfo) -> Any:
 class _ChunkStore(Store):
     supports_writes = supports_deletes = supports_listing = False
 
-    def __init__(self, root: str) -> None:
+    def __init__(self, root: str, files: Files) -> None:
         super().__init__(read_only=True)
-        self._root = root
+        self._root, self._files = root, files
 
     def __eq__(self, other: object) -> bool:
         return other is self
@@ -108,15 +120,13 @@ class _ChunkStore(Store):
         except FileNotFoundError:
             return None
 
-    @staticmethod
-    def _read(uri: str, part: Any) -> bytes:
-        storage = storage_of(uri)
+    def _read(self, uri: str, part: Any) -> bytes:
         if isinstance(part, RangeByteRequest):
-            return storage.read(uri, part.start, part.end - part.start)
+            return self._files.read(uri, part.start, part.end - part.start)
         if part is None or isinstance(part, OffsetByteRequest):
-            return storage.read(uri, part.offset if part else 0)
-        info = storage.stat(uri)
-        return storage.read(uri, max(0, info.size - part.suffix) if info else 0)
+            return self._files.read(uri, part.offset if part else 0)
+        info = self._files.stat(uri)
+        return self._files.read(uri, max(0, info.size - part.suffix) if info else 0)
 
     def _unused(self, *arguments: Any, **options: Any) -> Any:
         """Every zarr store must define these methods, but reading an array's chunks calls none of them."""

@@ -1,0 +1,168 @@
+"""ROS 2 recordings in MCAP. An episode is a file, or a rosbag2 folder, whose recording may be split over several."""
+
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from itertools import compress
+from typing import Any
+
+import numpy as np
+import yaml
+
+from latentmill.core.episode import Episode, EpisodeRef
+from latentmill.core.errors import EpisodeError
+from latentmill.core.text import natural_key, some
+from latentmill.core.uris import FileInfo, absolute
+from latentmill.sources.columns import Defaults, Selection
+from latentmill.sources.damage import explained
+from latentmill.sources.evidence import Evidence, outnumbers_loose_files
+from latentmill.sources.extras import require
+from latentmill.sources.formats.side_files import TASK_KEYS
+from latentmill.sources.readers.mcap_topics import Recording, Topic
+from latentmill.sources.readers.ros_messages import TopicCamera, column_of, is_camera
+from latentmill.sources.readers.tables import read_text
+from latentmill.sources.readers.topic_rows import SECOND, latest, row_times
+from latentmill.sources.source import Source
+from latentmill.sources.tree import Tree, stem
+from latentmill.storage import storage_of
+from latentmill.storage.base import CONCURRENT_REQUESTS
+
+_BAG_INFO, _BAG_KEY = "metadata.yaml", "rosbag2_bagfile_information"
+_IMAGE_TRANSPORT = re.compile(r"(/(color|rgb))?(/image(_[a-z_]+)?)?(/compressed)?$")
+
+
+class McapBags(Source):
+    looks_for = "ROS 2 recordings in .mcap files"
+    evidence = Evidence.CONTAINER
+    reads_in_parallel = True
+    doubts = ("The first camera sets the rows, unless the job sets `source.fps`. Order them with `source.cameras`.",)
+
+    @staticmethod
+    def recognises(tree: Tree) -> bool:
+        return outnumbers_loose_files(tree, ".mcap")
+
+    def episodes(self, tree: Tree) -> Iterator[EpisodeRef]:
+        require("mcap_ros2", "mcap", self.spec.path)
+        infos = {name: file for name, file in tree.files.items() if posixpath.basename(name) == _BAG_INFO}
+        with ThreadPoolExecutor(CONCURRENT_REQUESTS) as pool:
+            bag_folders = set(map(posixpath.dirname, compress(infos, pool.map(_is_from_rosbag2, infos.values()))))
+        bags: dict[str, list[FileInfo]] = defaultdict(list)
+        for name in sorted(tree.named(".mcap"), key=natural_key):
+            folder = posixpath.dirname(name)
+            if folder in bag_folders:
+                bags[folder].append(tree.files[name])
+            else:
+                yield EpisodeRef(stem(name), (tree.files[name],))
+        for folder, parts in bags.items():
+            name = folder or posixpath.basename(absolute(self.spec.path))
+            yield EpisodeRef(name, (*parts, tree.files[posixpath.join(folder, _BAG_INFO)]))
+
+    def read(self, ref: EpisodeRef) -> Episode:
+        parts = [file for file in ref.files if not file.uri.endswith(_BAG_INFO)]
+        custom = _custom_data(ref.files[-1], parts) if len(parts) < len(ref.files) else {}
+        recording = Recording(parts, self._is_wanted)
+        selection, topics = self._select(recording.topics, parts[0].uri)
+        first, fps, max_gap = topics[next(iter(selection.cameras.values()))], self.spec.fps, self.spec.max_gap
+        rows, early = row_times(first, list(topics.values()), fps, max_gap)
+        taken = {key: latest(topic, rows, max_gap) for key, topic in topics.items()}
+        cameras = {name: TopicCamera(topics[key], taken[key]) for name, key in selection.cameras.items()}
+        episode = selection.episode(cameras, lambda key: column_of(topics[key], key.partition(".")[2], taken[key]))
+        metadata = custom | _metadata(recording)
+        texts = (text for key, text in metadata.items() if re.split("[./]", key)[-1] in TASK_KEYS)
+        reason = "They come before the first message of another topic that the job reads."
+        return replace(
+            episode,
+            task=next(map(str, filter(None, texts)), None),
+            unread={**episode.unread, **({f"first frames of {first.name}": reason} if early else {})},
+            metadata=metadata,
+            times=np.arange(len(rows)) / fps if fps else (rows - rows[0]) / SECOND,
+        )
+
+    @property
+    def _keys(self) -> list[str]:
+        return [*(self.spec.cameras or {}).values(), *(self.spec.actions or ()), *(self.spec.columns or ())]
+
+    def _is_wanted(self, topic: Topic) -> bool:
+        return any(_names(key, topic) for key in self._keys) or (not self.spec.cameras and is_camera(topic))
+
+    def _select(self, found: Mapping[str, Topic], where: str) -> tuple[Selection, dict[str, Topic]]:
+        """What the job reads, and the topic of each key in it."""
+        cameras = [] if self.spec.cameras else sorted(name for name, topic in found.items() if is_camera(topic))
+        topics = {name: found[name] for name in cameras}
+        for key in self._keys:
+            matches = [topic for topic in found.values() if _names(key, topic)]
+            exact = [topic for topic in matches if topic.name.lstrip("/") == key.partition(".")[0].lstrip("/")]
+            if len(exact or matches) != 1:
+                listed = some(sorted(topic.name for topic in matches or found.values()), 20)
+                problem = "several topics for" if matches else "no topic"
+                raise EpisodeError(f"{where} has {problem} `{key}`. Choose from: {listed}.")
+            topics[key] = (exact or matches)[0]
+        if not (cameras or self.spec.cameras):
+            listed = some((f"{name} ({_kind(topic)})" for name, topic in sorted(found.items())), 20)
+            raise EpisodeError(f"{where} has no ROS 2 topic of colour pictures. It has: {listed}. Check the recording.")
+        are_short = len(set(map(_short_name, cameras))) == len(cameras)
+        others = [topic for _, topic in sorted(found.items()) if topic not in topics.values() and not _is_task(topic)]
+        others = [topic for topic in others if not is_camera(topic)]
+        advice = "Name it in `source.actions` or `source.columns` if it holds numbers that you need."
+        defaults = Defaults(
+            cameras={_short_name(name) if are_short else name: name for name in cameras},
+            actions={},
+            rewards=None,
+            columns=[],
+            skipped={topic.name: f"It is a topic of {_kind(topic)}. {advice}" for topic in others},
+        )
+        selection = Selection.of(self.spec, defaults, topics, where, EpisodeError)
+        if self.spec.actions is None:
+            reason = "A recording does not say which topics they are. Set `source.actions`, to `none` for plain video."
+            selection = replace(selection, unread={"actions": reason, **selection.unread})
+        return selection, topics
+
+
+def _short_name(topic: str) -> str:
+    """`wrist` for /wrist/image_raw/compressed."""
+    return _IMAGE_TRANSPORT.sub("", topic, count=1).strip("/").replace("/", "_") or "frames"
+
+
+def _names(key: str, topic: Topic) -> bool:
+    """Whether one of the job's keys, such as `/joint_states.position` or `wrist`, names this topic."""
+    is_short_name = key == _short_name(topic.name) and is_camera(topic)
+    return is_short_name or key.partition(".")[0].lstrip("/") == topic.name.lstrip("/")
+
+
+def _kind(topic: Topic) -> str:
+    return topic.type if topic.is_ros2 else f"{topic.type}, not in ROS 2's encoding"
+
+
+def _is_task(topic: Topic) -> bool:
+    return topic.is_ros2 and topic.type == "std_msgs/msg/String" and posixpath.basename(topic.name) in TASK_KEYS
+
+
+def _metadata(recording: Recording) -> dict[str, Any]:
+    """The metadata records, but for rosbag2's own, and the first text on each topic that is named like a task."""
+    records = {name: values for name, values in recording.metadata.items() if name != "rosbag2"}
+    metadata = {f"{name}.{key}": value for name, values in records.items() for key, value in values.items()}
+    return metadata | {name: topic.first.data for name, topic in recording.topics.items() if _is_task(topic)}
+
+
+def _is_from_rosbag2(info: FileInfo) -> bool:
+    """A lab's own metadata.yaml must not join the files beside it into one episode."""
+    return bool(info.size) and _BAG_KEY.encode() in storage_of(info.uri).read(info.uri, 0, 256)
+
+
+def _custom_data(info: FileInfo, parts: Sequence[FileInfo]) -> dict[str, Any]:
+    """What was given to `ros2 bag record --custom-data`. Fail unless the folder holds exactly the bag's parts."""
+    with explained(info):
+        bag = yaml.safe_load(read_text(info))[_BAG_KEY]
+        listed = set(map(posixpath.basename, bag["relative_file_paths"]))
+        custom = {str(key): value for key, value in (bag.get("custom_data") or {}).items()}
+    present = {posixpath.basename(file.uri) for file in parts}
+    if listed != present:
+        problem = "its folder lacks" if listed - present else "it does not list"
+        raise EpisodeError(
+            f"{info.uri} does not fit its bag: {problem} {some(sorted(listed - present or present - listed))}. "
+            "Copy the bag again, or run `ros2 bag reindex`."
+        )
+    return custom

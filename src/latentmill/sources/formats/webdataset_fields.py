@@ -1,0 +1,116 @@
+"""Read the members of one WebDataset sample as cameras, columns, text and metadata, each by its suffix."""
+
+import json
+import pickle
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache, partial
+from typing import IO
+
+from latentmill.config.job import SourceSpec
+from latentmill.core.episode import Camera, Episode
+from latentmill.core.errors import EpisodeError
+from latentmill.core.uris import FileInfo
+from latentmill.sources import suffixes
+from latentmill.sources.assemble import FRAME_NAMES
+from latentmill.sources.columns import ACTIONS, REWARDS
+from latentmill.sources.damage import explained
+from latentmill.sources.embedded import Embedded, open_file
+from latentmill.sources.formats.side_files import SideData, lists_in
+from latentmill.sources.formats.videos import with_side_data
+from latentmill.sources.limits import check_size
+from latentmill.sources.readers import arrays, images, video
+from latentmill.sources.tree import stem
+
+_PICKLES = (".pkl", ".pyd", ".pth")
+_NEEDS_TRUST = "It is a pickle, which can run any code. Set `source.trust_pickle: true` if you trust the source."
+_UNKNOWN = "Its kind is not supported. Store columns as .npy, .npz or .json."
+
+
+def episode_of(spec: SourceSpec, fields: Mapping[str, Embedded], where: str) -> Episode:
+    """A field starts with its dot, as in `.wrist.mp4`."""
+    cameras, side = _cameras(fields), SideData()
+    for field, file in fields.items():
+        if not (field.endswith(suffixes.VIDEOS) or images.is_frame(field)):
+            _add(side, field, file, spec.trust_pickle)
+    named = (spec.cameras or {}).values()
+    first = next((opener for key, opener in cameras.items() if not named or key in named), None)
+    return with_side_data(spec, cameras, first().count if first else _array_frames(side), side, where)
+
+
+def _cameras(fields: Mapping[str, Embedded]) -> dict[str, Callable[[], Camera]]:
+    """`wrist.mp4` is the camera `wrist`, and so are `wrist.000.jpg` and the pictures that follow it."""
+    pictures = images.series({field[1:]: file for field, file in fields.items() if images.is_frame(field)})
+    videos = {field: file for field, file in sorted(fields.items()) if field.endswith(suffixes.VIDEOS)}
+    return {
+        **{name or "frames": partial(_pictures, files) for name, files in sorted(pictures.items())},
+        **{_name(field) or "frames": cache(partial(video.all_frames, file)) for field, file in videos.items()},
+    }
+
+
+def _pictures(files: list[FileInfo]) -> Camera:
+    return replace(images.frames_of(files), read=lambda: ((file, _bytes(file)) for file in files))
+
+
+def _array_frames(side: SideData) -> int:
+    return max((len(array) for key, array in side.columns.items() if key in FRAME_NAMES and array.shape), default=0)
+
+
+def _add(side: SideData, field: str, file: Embedded, trust_pickle: bool) -> None:
+    """Add a member's columns or metadata. A bare array is named after its field, or is the actions if it has none."""
+    name, suffix = _name(field), field[field.rfind(".") :]
+    prefix = name if name in (*ACTIONS, *REWARDS) else ""
+    with explained(file):
+        if suffix == ".npy":
+            found = arrays._npy(file, file.open, file.size, file.uri, prefix, trust_pickle)
+        elif suffix == ".npz":
+            found = _npz(file, prefix, trust_pickle)
+        elif suffix in (".json", ".cls"):
+            found = arrays.flatten(document := json.loads(_bytes(file)), prefix if suffix == ".json" else name or "cls")
+            side.lists |= lists_in(document, prefix)
+        elif suffix == ".txt":
+            found = arrays.flatten(_bytes(file).decode("utf-8-sig").strip(), name or "texts")
+        elif suffix in _PICKLES and trust_pickle:
+            found = arrays.flatten(_unpickled(file, suffix), prefix)
+        else:
+            side.skipped[prefix or field[1:]] = _NEEDS_TRUST if suffix in _PICKLES else _UNKNOWN
+            return
+    for key, array in ((key or name or "actions", array) for key, array in found.items()):
+        if array.shape and key in side.columns:
+            raise EpisodeError(f"{file.uri} holds `{key}`, and so does another member of its sample. Remove one.")
+        side.columns[key] = array
+
+
+def _npz(file: Embedded, prefix: str, trust_pickle: bool) -> dict[str, arrays.Array]:
+    @contextmanager
+    def opened(member: zipfile.ZipInfo) -> Iterator[IO[bytes]]:
+        with explained(file), file.open() as stream, zipfile.ZipFile(stream) as archive, archive.open(member) as data:
+            yield data
+
+    found: dict[str, arrays.Array] = {}
+    with file.open() as stream, zipfile.ZipFile(stream) as archive:
+        for member in archive.infolist():
+            key = prefix if member.filename == "arr_0.npy" else f"{prefix}.{stem(member.filename)}".lstrip(".")
+            found |= arrays._npy(file, partial(opened, member), member.file_size, file.uri, key, trust_pickle)
+    return found
+
+
+def _unpickled(file: Embedded, suffix: str) -> object:
+    with file.open() as stream:
+        if suffix != ".pth":
+            return pickle.load(stream)
+        import torch
+
+        return torch.load(stream, map_location="cpu", weights_only=False)
+
+
+def _name(field: str) -> str:
+    return field[1:].rpartition(".")[0]
+
+
+def _bytes(file: FileInfo) -> bytes:
+    check_size(file.size, file.uri)
+    with open_file(file) as stream:
+        return stream.read(file.size)
