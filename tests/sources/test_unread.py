@@ -81,10 +81,10 @@ def test_an_unknown_zarr_codec_is_not_called_damage(root, read):
     source = formats.replay_buffer(root, counting(3))
     for camera in ("cam1", "cam0"):
         described = json.loads((path := source / f"data/{camera}/.zarray").read_text())
-        formats.write_json(path, described | {"compressor": {"id": "imagecodecs_jpegxl"}})
+        formats.write_json(path, described | {"compressor": {"id": "imagecodecs_unheard_of"}})
         found = read(source)
         assert len(found.episodes) == (camera == "cam1")
-        assert all(text in found.said for text in ("not supported", "imagecodecs_jpegxl"))
+        assert all(text in found.said for text in ("not supported", "imagecodecs_unheard_of"))
         assert "damaged" not in found.said
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import zarr
 from zarr.abc.store import OffsetByteRequest, RangeByteRequest, Store
 
-from latentmill.core.errors import EpisodeError, describe, raise_if_machine_fault
+from latentmill.core.errors import EpisodeError, JobError, describe, raise_if_machine_fault
 from latentmill.core.uris import FileInfo
 from latentmill.sources.damage import ColumnError, damaged, explained
 from latentmill.sources.limits import check_size
@@ -54,6 +54,8 @@ class ZarrArray:
     def _load(self, start: int, stop: int) -> np.ndarray:
         try:
             values = self._array[start:stop]
+        except JobError:  # the codec's library is not installed
+            raise
         except Exception as error:
             raise_if_machine_fault(error, f"Reading {self.uri}")
             files = (self._files.stat(f"{self.uri}/{name}") for name in self.file_names(range(start, stop)))
@@ -93,7 +95,7 @@ def _open(metadata: FileInfo, files: Files) -> Any:
     uri = posixpath.dirname(metadata.uri)
     check_size(metadata.size, metadata.uri)
     with explained(metadata):
-        described = with_picture_codec(json.loads(files.read(metadata.uri)), uri)
+        described = with_picture_codec(json.loads(files.read(metadata.uri)))
     if "pickle" in str(described).lower():
         raise EpisodeError(f"{uri} holds Python objects, and unpickling them can run any code. Save numbers.")
     try:

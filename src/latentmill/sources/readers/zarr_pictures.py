@@ -10,11 +10,10 @@ from latentmill.sources.extras import require
 _DECODERS = {"imagecodecs_jpegxl": "jpegxl_decode", "imagecodecs_jpeg2k": "jpeg2k_decode"}
 
 
-def with_picture_codec(described: dict[str, Any], uri: str) -> dict[str, Any]:
+def with_picture_codec(described: dict[str, Any]) -> dict[str, Any]:
     """Replace such a compressor in an array's metadata. Its settings concern only encoding, and differ by release."""
     if (decoder := _DECODERS.get((described.get("compressor") or {}).get("id", ""))) is None:
         return described
-    require("imagecodecs", "imagecodecs", uri)
     numcodecs.register_codec(_Pictures)
     settings = {"id": _Pictures.codec_id, "decoder": decoder, "shape": described["chunks"], "dtype": described["dtype"]}
     return described | {"compressor": settings}
@@ -27,8 +26,7 @@ class _Pictures(numcodecs.abc.Codec):  # type: ignore[misc]
         self.decoder, self.shape, self.dtype = decoder, shape, dtype
 
     def decode(self, buf: Any, out: Any = None) -> np.ndarray:
-        import imagecodecs
-
+        imagecodecs = require("imagecodecs", "imagecodecs", "Zarr chunks of JPEG XL or JPEG 2000")
         # Given its output, the decoder refuses a picture of another size before it allocates anything.
         return getattr(imagecodecs, self.decoder)(buf, out=np.empty(self.shape, self.dtype).squeeze())
 
