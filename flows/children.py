@@ -78,11 +78,13 @@ class Children:
         self._runs |= {child: found[run.id] for child, run in self._runs.items() if run.id in found}
         return {child: self._status(child, found.get(self._runs[child].id)) for child in children}
 
-    def stop(self, child: str) -> None:
+    def stop(self, child: str, reason: str) -> None:
         run = self._runs[child]
+        if run.state_type == StateType.CANCELLING:  # its worker kills it, if it does not end within 30 s
+            return
         ending = Cancelled if run.state_type in (StateType.SCHEDULED, StateType.PENDING) else Cancelling
         with suppress(HTTPError, ObjectNotFound):
-            self._client.set_flow_run_state(run.id, ending(message="Its parent has no more work for it."))
+            self._client.set_flow_run_state(run.id, ending(message=f"Its parent stopped it: {reason}."))
 
     def unserved(self) -> Collection[str]:
         if time.monotonic() >= self._next_check:
@@ -104,8 +106,8 @@ class Children:
             return Status("failed", "its flow run was deleted")
         state, message = run.state, (run.state.message or run.state.name or "").removeprefix(_RAISED)
         if state.is_pending() and datetime.now(UTC) - state.timestamp > LONGEST_START:
-            self.stop(child)
-            return Status("failed", f"it did not start within {LONGEST_START}")
+            self.stop(child, reason := f"it did not start within {LONGEST_START}")
+            return Status("failed", reason)
         if not state.is_final():
             return Status("waiting" if state.is_scheduled() or state.is_pending() else "running")
         if message.startswith(refusal := f"{JobError.__name__}: "):

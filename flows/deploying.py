@@ -1,5 +1,6 @@
 """Creating, or bringing up to date, what a job needs on a Prefect server."""
 
+import json
 import os
 import shlex
 from collections.abc import Iterator
@@ -28,13 +29,17 @@ from latentmill.core.errors import JobError, MachineError, describe
 from latentmill.core.hashing import hash_json
 from latentmill.core.uris import absolute
 from latentmill.encoders.weights.factory import find_source
+from latentmill.flows import markdown
 from latentmill.flows.children import child_deployment
+from latentmill.flows.display import WITH_FAILURES
 from latentmill.flows.encoding import encode, encode_shards
-from latentmill.pipeline.planning.jobs import load_job, read_draft
+from latentmill.flows.overview import overview_link
+from latentmill.pipeline.planning.jobs import dataset_uri, load_job, read_draft
 
 TAG = "latentmill"  # the automation watches the runs that have it
 AUTOMATION = "latentmill: notice dead workers"
 HEARTBEAT_SECONDS = 30  # the shortest that Prefect allows. A run that misses three counts as crashed
+MOST_JOB_BYTES = 500 * 1024  # Prefect allows 512 KiB for all of a run's parameters
 
 
 @dataclass
@@ -50,6 +55,13 @@ def deploy(path: str) -> Deployed:
     job = load_job(absolute(path))
     name = job.deploy.name or "".join(char for char in PurePath(path).stem if char not in "%&><")
     schedules = _schedules(job.deploy, path)
+    # The job travels as a parameter, since the coordinator's machine may not have the file.
+    parameters = {"job": draft.values | {"folder": draft.folder}}
+    if (size := len(json.dumps(parameters, default=str))) > MOST_JOB_BYTES:
+        raise JobError(
+            f"{path} takes {size // 1024:,} KiB as a flow parameter, which is more than Prefect allows. "
+            "Replace its long lists with patterns, such as `include: day_3/*`, or with `source.where`."
+        )
     if not (url := get_current_settings().api.url):
         raise JobError("There is no Prefect server to deploy to. Set PREFECT_API_URL, as in http://HOST:4200/api.")
     result = Deployed(f"encode/{name}", warnings=list(_unshared(job)))
@@ -60,9 +72,8 @@ def deploy(path: str) -> Deployed:
                 result.workers += _worker_commands(client, pool, job.deploy.pools.get(pool))
             for pool in job.deploy.pools:
                 result.changes |= _ensure_deployment(client, encode_shards, child_deployment(name, pool), pool)
-            # The job travels as a parameter, since the coordinator's machine may not have the file.
-            parameters = {"job": draft.values | {"folder": draft.folder}}
             settings = {"parameters": parameters, "schedules": schedules, "concurrency_limit": 1}
+            settings["description"] = _description(job)
             result.changes |= _ensure_deployment(client, encode, name, job.deploy.coordinator, **settings)
             result.changes[f"automation {AUTOMATION}"] = _ensure_automation(client)
             result.warnings += _absent_training(client, job.deploy)
@@ -71,6 +82,13 @@ def deploy(path: str) -> Deployed:
             f"Cannot deploy to {url}: {describe(error)}. Check PREFECT_API_URL and the server."
         ) from None
     return result
+
+
+def _description(job: Job) -> str:
+    links = (f"- {overview_link(name, dataset_uri(job, name))}" for name in job.datasets)
+    return "\n".join(
+        [f"Encodes what is new or changed in {markdown.text(job.source.path)}, and publishes it.\n", *links]
+    )
 
 
 def _schedules(spec: Deploy, path: str) -> list[Any]:
@@ -100,7 +118,7 @@ def _ensure_deployment(
 ) -> dict[str, str]:
     """Applying a deployment resets its scheduled runs. Its version is a hash, so that an unchanged one is skipped."""
     settings |= {"job_variables": {"env": {"PREFECT_FLOWS_HEARTBEAT_FREQUENCY": str(HEARTBEAT_SECONDS)}}}
-    version = f"{RELEASE}+{hash_json([pool, settings.get('parameters')])[:12]}"
+    version = f"{RELEASE}+{hash_json([pool, settings.get('parameters'), flow.parameters.model_dump()])[:12]}"
     try:
         change = "unchanged" if client.read_deployment_by_name(f"{flow.name}/{name}").version == version else "updated"
     except ObjectNotFound:
@@ -113,9 +131,7 @@ def _ensure_deployment(
 
 def _ensure_automation(client: SyncPrefectClient) -> str:
     """Without it, a run whose worker died would stay `Running` for ever."""
-    if client.read_automations_by_name(AUTOMATION):
-        return "unchanged"
-    signs_of_life = ("heartbeat", "Completed", "Failed", "Cancelled", "Crashed", "TimedOut")
+    signs_of_life = ("heartbeat", "Completed", WITH_FAILURES, "Failed", "Cancelled", "Crashed", "TimedOut")
     silence = EventTrigger(
         posture=Posture.Proactive,
         threshold=1,
@@ -127,8 +143,13 @@ def _ensure_automation(client: SyncPrefectClient) -> str:
         match_related={"prefect.resource.id": f"prefect.tag.{TAG}", "prefect.resource.role": "tag"},
     )
     crash = ChangeFlowRunState(name=None, state=StateType.CRASHED, message="Its heartbeat stopped.", force=False)
-    Automation(name=AUTOMATION, trigger=silence, actions=[crash]).create()
-    return "created"
+    if not (found := client.read_automations_by_name(AUTOMATION)):
+        Automation(name=AUTOMATION, trigger=silence, actions=[crash]).create()
+        return "created"
+    if silence.expect <= getattr(found[0].trigger, "expect", set()):
+        return "unchanged"
+    client.update_automation(found[0].id, found[0].model_copy(update={"trigger": silence}))
+    return "updated"
 
 
 def _worker_commands(client: SyncPrefectClient, pool: str, slots: int | None) -> list[str]:

@@ -4,68 +4,98 @@ Deployments store this module's name and the names of both flows' parameters, so
 """
 
 from collections.abc import Callable
-from contextlib import closing, suppress
-from typing import Any
+from contextlib import closing, nullcontext, suppress
+from functools import partial
+from typing import Annotated, Any, cast
 from uuid import UUID
 
-from prefect import flow, get_client, get_run_logger
+from prefect import flow, get_client, runtime
+from pydantic import WithJsonSchema
 
 from latentmill.config.job import Job, Request
-from latentmill.core.errors import BlockedError, Error
+from latentmill.core.errors import BlockedError
 from latentmill.core.report import RunReport
 from latentmill.fleet.dispatch import dispatch
-from latentmill.fleet.shards import cut
+from latentmill.fleet.progress import Progress
 from latentmill.fleet.startup import import_worker_modules
 from latentmill.fleet.work_queue import Assignment
-from latentmill.flows import display, handover
+from latentmill.flows import handover
 from latentmill.flows.children import Children, has_child_deployments
+from latentmill.flows.commands import Commands, with_failed
+from latentmill.flows.display import Display, run_name
+from latentmill.flows.guard import check_parameters
 from latentmill.flows.overlap import Overlap
-from latentmill.pipeline.planning.jobs import check_same_settings, load_job
+from latentmill.flows.progress import ProgressArtifact
+from latentmill.pipeline.planning.jobs import load_job
 from latentmill.pipeline.planning.plan import Plan
 from latentmill.pipeline.run import Stages, run_job
 from latentmill.tasks import quoted
+from latentmill.tasks.advice import errors_for_flow
 from latentmill.tasks.plan import plan
 from latentmill.tasks.publish import publish
 from latentmill.tasks.validate import validate
 
+Encode = Callable[[Plan, Callable[[Progress], None]], list[str]]
+# Prefect's form shows no input for "a dict or None", and a JSON editor for a parameter with no type.
+Overrides = Annotated[dict[str, Any] | None, WithJsonSchema({})]
 
-@flow(name="encode", flow_run_name=display.run_name, persist_result=False)
+
+@flow(
+    name="encode",
+    flow_run_name=run_name,
+    description="Encode what is new or changed, and publish it.",
+    persist_result=False,
+)
 def encode(
     job: str | dict[str, Any],
     force: bool = False,
     episodes: list[str] | None = None,
     limit_episodes: int | None = None,
     dry_run: bool = False,
-    overrides: dict[str, Any] | None = None,
+    overrides: Overrides = None,
     as_name: str | None = None,
 ) -> RunReport:
-    """Encode what is new or changed, and publish it. The parameters are those of `latentmill.run`."""
-    request = Request.checked(force=force, episodes=episodes, limit_episodes=limit_episodes)
-    loaded = load_job(job, overrides, as_name)
-    with get_client(sync_client=True) as client:
-        if not has_child_deployments(client):
-            report = _run(loaded, request, dry_run, _encode_here)
+    """Encode what is new or changed, and publish it.
+
+    Args:
+        job: The job, or the path of its file. To change a key for one run, use overrides.
+        force: Also encode episodes that have not changed.
+        episodes: Look only at the episodes with these ids. The id (failed) stands for all that are failing.
+        limit_episodes: Look only at this many episodes, from the first.
+        dry_run: Say what would be encoded and why. Write nothing.
+        overrides: Job keys to change for this run, as in {"checks.max_failed": "20%"}. Other latents need as_name.
+        as_name: Publish under this name, beside the job's own dataset. It starts no training.
+    """
+    with errors_for_flow(), get_client(sync_client=True) as client:
+        loaded = load_job(job, overrides, as_name)
+        request = Request.checked(force=force, episodes=with_failed(episodes, loaded), limit_episodes=limit_episodes)
+        deployment = client.read_deployment(runtime.deployment.id) if runtime.deployment.id else None
+        display = Display(client, loaded, Commands.for_run(deployment, runtime.flow_run.parameters), dry_run)
+        run = partial(_run, loaded, request, dry_run, display)
+        if deployment and has_child_deployments(client):
+            check_parameters(client, deployment, loaded)
+            with closing(Overlap(client)) as overlap:
+
+                def fan_out(planned: Plan, observe: Callable[[Progress], None]) -> list[str]:
+                    return dispatch(planned, Children(client, loaded.deploy.pools, overlap.trim), observe)
+
+                with nullcontext() if dry_run or as_name else handover.around_run(loaded):
+                    report = run(fan_out)
+        else:
+            report = run(_encode_here)
             if not as_name:
                 handover.announce_published(report)
-            return report
-        if overrides:
-            check_same_settings(load_job(job), loaded)
-        with closing(Overlap(client)) as overlap:
-
-            def fan_out(planned: Plan) -> list[str]:
-                children = Children(client, loaded.deploy.pools, overlap.trim)
-                if planned.texts:
-                    return dispatch(planned, children, lambda finished: None)
-                return dispatch(planned, children, display.Progress(planned).show_finished)
-
-            if dry_run or as_name:
-                return _run(loaded, request, dry_run, fan_out)
-            return _run_and_hand_over(loaded, request, fan_out)
+    return cast(RunReport, display.final_state(report))  # Prefect gives the caller the state's data
 
 
 @flow(name="encode-shards", persist_result=False)
 def encode_shards(ticket: Assignment, parent: UUID) -> int:
-    """Started by the parent flow, on one GPU."""
+    """Encode shards on one GPU. The parent flow starts it.
+
+    Args:
+        ticket: Where the parent's work queue is.
+        parent: The parent's flow run. Once that has ended, this one takes no more shards.
+    """
     import_worker_modules()
     from latentmill.fleet.child import take_shards
     from latentmill.tasks.encode_shard import run_encode_shard
@@ -80,43 +110,34 @@ def encode_shards(ticket: Assignment, parent: UUID) -> int:
         return take_shards(ticket, is_parent_alive, run_encode_shard)
 
 
-def _run(job: Job, request: Request, dry_run: bool, encode_plan: Callable[[Plan], list[str]]) -> RunReport:
+def _run(job: Job, request: Request, dry_run: bool, display: Display, encode_plan: Encode) -> RunReport:
+    def encode_with_progress(planned: Plan) -> list[str]:
+        if planned.texts:
+            return encode_plan(planned, lambda progress: None)
+        with closing(ProgressArtifact(planned, display.failures)) as artifact:
+            return encode_plan(planned, artifact.show)
+
     tasks = Stages(
         plan=lambda *arguments: plan(*map(quoted, arguments)),
-        encode=encode_plan,
+        encode=encode_with_progress,
         validate=lambda planned, dataset: validate(quoted(planned), dataset),
         publish=lambda version: publish(quoted(version), version.name),
     )
     try:
         report = run_job(job, request, tasks, dry_run)
-    except BlockedError as error:
-        if error.report:
+    except BaseException as error:  # a cancellation is no Exception
+        if isinstance(error, BlockedError) and error.report:
             display.show_report(error.report)
+        else:
+            display.show_interruption()
         raise
-    display.show_report(report, dry_run)
+    display.show_report(report)
     return report
 
 
-def _run_and_hand_over(job: Job, request: Request, fan_out: Callable[[Plan], list[str]]) -> RunReport:
-    try:
-        handover.hand_over(job)  # a version that a crashed run published, before this run supersedes it
-    except Error as error:
-        get_run_logger().warning("%s", error)
-    try:
-        report = _run(job, request, False, fan_out)
-    except Error:
-        with suppress(Error):
-            handover.hand_over(job)  # the job's other datasets
-        raise
-    handover.hand_over(job)
-    return report
-
-
-def _encode_here(planned: Plan) -> list[str]:
-    from latentmill.fleet.child import worker_for
+def _encode_here(planned: Plan, observe: Callable[[Progress], None]) -> list[str]:
+    from latentmill.fleet.child import encode_alone
     from latentmill.tasks.encode_shard import run_encode_shard
 
-    with closing(worker_for(planned)) as worker:
-        for shard in cut(planned, slots=1):
-            run_encode_shard(worker, shard)
+    encode_alone(planned, run_encode_shard, observe)
     return []

@@ -1,6 +1,9 @@
 """The `announce` task."""
 
+from typing import cast
+
 from prefect import get_run_logger, task
+from prefect.client.schemas import FlowRun
 from prefect.deployments import run_deployment
 from prefect.events import emit_event
 from prefect.exceptions import ObjectNotFound, PrefectHTTPStatusError
@@ -11,12 +14,12 @@ from latentmill.tasks import UNCACHED
 
 
 @task(name="announce", task_run_name="announce {dataset}", **UNCACHED)
-def announce(version: Version, dataset: str, training: str | None = None) -> None:
-    """Start the `training` deployment on a new version, and emit the event `latentmill.published`."""
-    manifest = version.manifest
+def announce(version: Version, dataset: str, training: str | None = None) -> FlowRun | None:
+    """Start the `training` deployment on a new version, emit `latentmill.published`, and return the training run."""
+    manifest, run = version.manifest, None
     if training:
         try:
-            run_deployment(
+            run = run_deployment(
                 training,
                 parameters={"uri": version.uri},
                 flow_run_name=f"{dataset} v{manifest.version}",
@@ -36,3 +39,4 @@ def announce(version: Version, dataset: str, training: str | None = None) -> Non
         {"prefect.resource.id": f"latentmill.dataset.{dataset}", "prefect.resource.name": dataset},
         payload={"uri": version.uri, "version": manifest.version, "commit": manifest.commit},
     )
+    return cast(FlowRun | None, run)

@@ -6,9 +6,11 @@ from latentmill.config.job import Job, Request
 from latentmill.pipeline.planning.plan import Plan
 from latentmill.pipeline.planning.planner import make_plan
 from latentmill.tasks import UNCACHED
+from latentmill.tasks.advice import errors_for_flow
 
 
 @task(name="plan", task_run_name="plan", **UNCACHED)
 def plan(job: Job, request: Request, run: str, attempt: int) -> Plan:
     """List the source, compare it with each dataset's current version, and decide which episodes to read."""
-    return make_plan(job, request, run, attempt)
+    with errors_for_flow():
+        return make_plan(job, request, run, attempt)

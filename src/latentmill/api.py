@@ -69,7 +69,7 @@ def _encode_here(plan: Plan, device: str | None, batch_size: int | None, progres
     with closing(Progress(plan, progress)) as bar:
         if len(devices) > 1:
             with closing(Processes(devices, batch_size)) as pools:
-                return dispatch(plan, pools, bar.show_finished)
+                return dispatch(plan, pools, lambda done: bar.show_finished(done.episodes, done.share))
         with closing(Worker(plan, devices[0] if devices else None, batch_size)) as worker:
             worker.encode(plan.episodes, bar)
     return []

@@ -3,7 +3,6 @@
 import re
 import socket
 import subprocess
-import threading
 from contextlib import closing
 from functools import partial
 from unittest import mock
@@ -19,71 +18,21 @@ from latentmill.core.episode import EpisodeRef
 from latentmill.core.errors import JobError, MachineError
 from latentmill.fleet import dispatch, shards, work_queue
 from latentmill.fleet.child import take_shards
-from latentmill.fleet.pools import Status
 from latentmill.fleet.processes import Processes
 from latentmill.pipeline.planning.jobs import load_job
 from latentmill.pipeline.planning.plan import Plan
 from latentmill.pipeline.planning.planner import make_plan
-from latentmill.pipeline.run import Stages, run_job
 from latentmill.report.summary import dataset_summary
 from latentmill.store.folder import Folder
 from support.calls import SUMS, assert_holds, command, counts, job, run, save_job
 from support.data import draw_many, write_folders, write_hdf5
+from support.pools import Ending, Threads, healthy, run_on
 
 
-class Threads:
-    """`behaviours` has, for a pool, what its children do in place of encoding a shard; None for no worker."""
-
-    poll_seconds = 0.01
-
-    def __init__(self, **behaviours):
-        self.slots, self.behaviours, self.statuses = dict.fromkeys(behaviours, 1), behaviours, {}
-        self.threads = []
-
-    def start(self, pool, assignment):
-        def work():
-            try:
-                take_shards(assignment, lambda: True, self.behaviours[pool])
-                self.statuses[assignment.child] = Status("finished")
-            except Ending as ending:
-                self.statuses[assignment.child] = Status(*ending.args)
-
-        self.statuses[assignment.child] = Status("running" if self.behaviours[pool] else "waiting")
-        if self.behaviours[pool]:
-            self.threads.append(threading.Thread(target=work, daemon=True))
-            self.threads[-1].start()
-
-    def poll(self, children):
-        return {child: self.statuses[child] for child in children}
-
-    def stop(self, child):
-        self.statuses[child] = Status("failed", "stopped")
-
-    def unserved(self):
-        return [pool for pool, behaviour in self.behaviours.items() if behaviour is None]
-
-
-class Ending(Exception):
-    pass
-
-
-def healthy(worker, shard):
-    worker.encode(shard)
-
-
-def ends(state, worker, shard, on=None):
+def ends(state, worker, shard, observe, on=None):
     if on is None or on & {ref.id for ref in shard}:
         raise Ending(state, "on purpose")
     worker.encode(shard)
-
-
-def run_on(pools, spec):
-    stages = Stages(lambda plan: dispatch.dispatch(plan, pools, lambda finished: None))
-    try:
-        return run_job(load_job(spec), Request(), stages).datasets["set"]
-    finally:
-        for thread in pools.threads:
-            thread.join()
 
 
 @pytest.fixture
@@ -200,7 +149,7 @@ def test_a_wrong_job_on_several_devices_exits_2(tmp_path, out):
 def test_two_preemptions_set_no_episode_aside(tmp_path, out):
     deaths = ["killed", "killed"]
 
-    def preempted(worker, shard):
+    def preempted(worker, shard, observe):
         if deaths:
             raise Ending(deaths.pop(), "preempted")
         worker.encode(shard)

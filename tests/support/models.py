@@ -121,3 +121,15 @@ def raising(weights, error="RuntimeError"):
         return channel_sums(frames)
 
     return Lambda(encode)
+
+
+def freezing(weights, marker):
+    """Like `sums`, but the first process to use it stops for good, and ignores SIGTERM."""
+
+    def encode(frames):
+        if not os.path.exists(marker):
+            Path(marker).write_text(str(os.getpid()))
+            os.kill(os.getpid(), signal.SIGSTOP)
+        return channel_sums(frames)
+
+    return Lambda(encode)

@@ -1,13 +1,16 @@
-"""The parent's loop: keep each pool's slots filled, and hand out again what a dead child left."""
+"""The parent's loop: keep each pool's slots filled, and hand out again what a dead or hung child left."""
 
+import math
 import time
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import closing
 
 from latentmill.core.errors import Error, JobError, MachineError
 from latentmill.core.text import some
+from latentmill.fleet.expiry import ClaimTimer
 from latentmill.fleet.pools import Status, WorkerPools
+from latentmill.fleet.progress import Progress, RunProgress
 from latentmill.fleet.retries import RetryTracker
 from latentmill.fleet.shards import cut
 from latentmill.fleet.work_queue import WorkQueue
@@ -18,14 +21,15 @@ PATIENCE_SECONDS = 120.0  # how long to wait with no worker in any pool: enough 
 SPARE_CHILDREN = 2  # a pool is given up once its slots and so many more children have finished no shard
 
 
-def dispatch(plan: Plan, pools: WorkerPools, observe: Callable[[Collection[str]], None]) -> list[str]:
-    """Leave a receipt for every episode, and return warnings. `observe` is shown the finished episodes."""
+def dispatch(plan: Plan, pools: WorkerPools, observe: Callable[[Progress], None]) -> list[str]:
+    """Leave a receipt for every episode, and return warnings. `observe` is shown the progress after each poll."""
     return _Dispatch(plan, pools, observe).run()
 
 
 class _Dispatch:
-    def __init__(self, plan: Plan, pools: WorkerPools, observe: Callable[[Collection[str]], None]) -> None:
+    def __init__(self, plan: Plan, pools: WorkerPools, observe: Callable[[Progress], None]) -> None:
         self._plan, self._pools, self._observe = plan, pools, observe
+        self._progress = RunProgress(plan.costs())
         self._pool_of: dict[str, str] = {}  # every child so far
         self._alive: dict[str, Status] = {}  # those of this round
         self._ended: dict[str, Status] = {}
@@ -36,29 +40,34 @@ class _Dispatch:
 
     def run(self) -> list[str]:
         shards, retries = cut(self._plan, sum(self._pools.slots.values())), RetryTracker(self._plan)
+        timeout = math.inf if self._plan.texts else self._plan.job.deploy.claim_timeout  # text reports no progress
         for number in range(MOST_ROUNDS):
+            self._progress.start_round(shards)
             with closing(WorkQueue.post(self._plan, shards, number)) as queue:
-                self._run_round(queue)
+                self._run_round(queue, timer := ClaimTimer(queue, self._pools, timeout))
+            if timer.expired:  # in case the work is only slow
+                timeout *= 2
             unfinished = [(shards[index], self._ended.get(queue.owners[index])) for index in queue.unfinished()]
             if not (unfinished and (shards := retries.next_shards(unfinished))):
-                self._observe([ref.id for ref in self._plan.episodes])
+                self._progress.start_round([])
+                self._observe(self._progress.total({}))
                 return list(self._warnings)
         raise self._failure()
 
-    def _run_round(self, queue: WorkQueue) -> None:
+    def _run_round(self, queue: WorkQueue, timer: ClaimTimer) -> None:
         """Return once each shard is finished, or its child is dead."""
         is_over = False
         try:
             while not is_over:
                 self._fill_slots(queue)
                 time.sleep(self._pools.poll_seconds)
-                self._poll(queue)
+                self._poll(queue, timer)
                 owners = [queue.owners.get(index) for index in queue.unfinished()]
                 is_over = all(owner in self._ended for owner in owners)
         finally:
             for child, status in self._alive.items():
                 if status.state == "waiting" or not is_over:  # otherwise it finds nothing to take, and ends
-                    self._pools.stop(child)
+                    self._pools.stop(child, "there is no more work for it")
             self._alive = {}
 
     def _fill_slots(self, queue: WorkQueue) -> None:
@@ -74,14 +83,14 @@ class _Dispatch:
         if not self._alive:
             raise self._failure()
 
-    def _poll(self, queue: WorkQueue) -> None:
+    def _poll(self, queue: WorkQueue, timer: ClaimTimer) -> None:
         statuses = self._pools.poll(self._alive)
         queue.refresh()  # after the poll, so that it shows all that an ended child did
+        statuses = timer.check(statuses)
         self._alive = {child: status for child, status in statuses.items() if status.is_alive}
         for child in statuses.keys() - self._alive.keys():
             self._note_end(child, statuses[child], queue)
-        pending = {ref.id for index in queue.unfinished() for ref in queue.shards[index]}
-        self._observe([ref.id for ref in self._plan.episodes if ref.id not in pending])
+        self._observe(self._progress.total(queue.progress))
         self._check_served()
 
     def _note_end(self, child: str, status: Status, queue: WorkQueue) -> None:
@@ -90,7 +99,7 @@ class _Dispatch:
         if status.state != "finished":
             self._last_fault = status
             self._warnings[f"A child in `{pool}` {_ENDINGS[status.state]}: {status.message}"] = None
-        is_episode_at_fault = queue.is_retry and claimed and status.state == "killed" and not self._plan.texts
+        is_episode_at_fault = queue.is_retry and claimed and status.may_blame_episode and not self._plan.texts
         if claimed & queue.done:
             self._wasted[pool] = 0
         elif status.state == "refused":  # the next child would too
@@ -123,4 +132,4 @@ class _Dispatch:
         )
 
 
-_ENDINGS = {"refused": "refused the work", "failed": "failed", "killed": "died"}
+_ENDINGS = {"refused": "refused the work", "failed": "failed", "killed": "died", "hung": "was stopped"}

@@ -7,7 +7,8 @@ from typing import Literal, Protocol
 from latentmill.fleet.work_queue import Assignment
 
 # A `refused` child raised a JobError, and a `failed` one another error. A `killed` one ended without raising any.
-State = Literal["waiting", "running", "finished", "refused", "failed", "killed"]
+# The parent stopped a `hung` one, because its claim expired.
+State = Literal["waiting", "running", "finished", "refused", "failed", "killed", "hung"]
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,10 @@ class Status:
     def is_alive(self) -> bool:
         return self.state in ("waiting", "running")
 
+    @property
+    def may_blame_episode(self) -> bool:
+        return self.state in ("killed", "hung")
+
 
 class WorkerPools(Protocol):
     slots: Mapping[str, int]  # of each pool
@@ -28,7 +33,8 @@ class WorkerPools(Protocol):
 
     def poll(self, children: Collection[str]) -> dict[str, Status]: ...
 
-    def stop(self, child: str) -> None: ...
+    def stop(self, child: str, reason: str) -> None:
+        """Ask a child to end, and kill it if it does not. This may be called again until it has ended."""
 
     def unserved(self) -> Collection[str]:
         """The pools that have no worker to start a child."""

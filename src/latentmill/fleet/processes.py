@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections import Counter
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -26,6 +27,7 @@ class Processes:
         self._batch_size = batch_size
         self._scratch = tempfile.TemporaryDirectory(prefix="latentmill-")
         self._children: dict[str, tuple[subprocess.Popen[bytes], Path]] = {}
+        self._stopped_at: dict[str, float] = {}
         share = str(max(1, cores() // len(devices)))
         self._environment = os.environ | {"OMP_NUM_THREADS": share, "PYTHONPATH": os.pathsep.join(sys.path)}
 
@@ -43,8 +45,13 @@ class Processes:
     def poll(self, children: Collection[str]) -> dict[str, Status]:
         return {child: _status(*self._children[child]) for child in children}
 
-    def stop(self, child: str) -> None:
-        self._children[child][0].terminate()
+    def stop(self, child: str, reason: str) -> None:
+        process = self._children[child][0]
+        if child not in self._stopped_at:
+            self._stopped_at[child] = time.monotonic()
+            process.terminate()
+        elif time.monotonic() - self._stopped_at[child] > _SAVING_SECONDS:
+            process.kill()
 
     def unserved(self) -> Collection[str]:
         return ()

@@ -1,4 +1,4 @@
-"""Retry the episodes of a crashed worker, and quarantine one that crashes it repeatedly."""
+"""Retry the episodes of a crashed or hung worker, and quarantine one that crashes or hangs it repeatedly."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -15,6 +15,7 @@ from latentmill.store.records import Outcome, Receipt
 
 CRASHES_BEFORE_ISOLATING = 2  # these may be preemptions, even if the shard has only one episode
 CRASHES_ALONE = 2
+_HARMS = {"killed": ("killed", "give the workers more memory"), "hung": ("hung", "raise `deploy.claim_timeout`")}
 
 
 class RetryTracker:
@@ -36,10 +37,10 @@ class RetryTracker:
 
         shards: list[Shard] = []
         for shard, ending in unfinished:
-            if ending and ending.state == "killed":
+            if ending and ending.may_blame_episode:
                 self._crashes.update(ref.id for ref in shard)
                 if self._crashes[shard[0].id] == CRASHES_BEFORE_ISOLATING + CRASHES_ALONE:
-                    self._quarantine(shard[0], lacking(shard[0]), ending.message)
+                    self._quarantine(shard[0], lacking(shard[0]), ending)
                     continue
             shards += self._split([ref for ref in shard if lacking(ref)])
         return shards
@@ -55,12 +56,13 @@ class RetryTracker:
         own = (path for path in folder.list("receipts") if receipts.is_from(path, self._plan.run, self._plan.attempt))
         return {outcome.episode for receipt in receipts.read_all(folder, own).values() for outcome in receipt.outcomes}
 
-    def _quarantine(self, ref: EpisodeRef, datasets: list[DatasetPlan], how: str) -> None:
+    def _quarantine(self, ref: EpisodeRef, datasets: list[DatasetPlan], ending: Status) -> None:
         """Write the receipt that the episode's worker could not."""
         plan = self._plan
+        harm, remedy = _HARMS[ending.state]
         reason = (
-            f"It killed its process twice when encoded alone ({how.rstrip('.')}). Check {ref.files[0].uri}, "
-            "give the workers more memory, or list the episode under `source.exclude`."
+            f"It {harm} its process twice when encoded alone ({ending.message.rstrip('.')}). Check "
+            f"{ref.files[0].uri}, {remedy}, or list the episode under `source.exclude`."
         )
         failure = Failure(episode=ref.id, stage="encode", reason=reason)
         outcome = Outcome(episode=ref.id, stamp=plan.stamps[ref.id], failure=failure)

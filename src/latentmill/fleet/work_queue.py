@@ -1,18 +1,22 @@
 """The work queue: one round of shards in the dataset's `plans` folder. Children claim them by create-if-absent."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from pydantic import BaseModel, TypeAdapter
+from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from latentmill.core import RELEASE
 from latentmill.core.errors import DamageError, Error, JobError
+from latentmill.fleet.progress import Progress
 from latentmill.fleet.shards import Shard
 from latentmill.pipeline.planning.plan import Plan
 from latentmill.store.folder import Folder
 from latentmill.store.records import FileRef
+
+_PROGRESS = TypeAdapter(Progress)
 
 
 class Assignment(BaseModel):
@@ -38,6 +42,8 @@ class WorkQueue:
         self.shards = [list(islice(episodes, size)) for size in contents.sizes]
         self.owners: dict[int, str] = {}  # as of the last `refresh`, like `done`
         self.done: set[int] = set()
+        self.progress: dict[int, Progress] = {}
+        self.reports: dict[int, int] = {}  # the number of each shard's newest progress report
         self._folder, self._file = folder, file
         self._prefix = file.path.removesuffix("json")
 
@@ -81,13 +87,20 @@ class WorkQueue:
         index = next(
             (index for index in free if self._folder.create(self._marker(index, "claim"), child.encode())), None
         )
-        if index is not None and not self._folder.has(self._file.path):  # the round ended since the listing
-            self._folder.delete({self._marker(index, "claim")})
-            return None
-        return index
+        return None if index is None or self._remove_if_late(index, "claim") else index
 
-    def finish(self, index: int) -> None:
-        self._folder.create(self._marker(index, "done"), b"done")
+    def report(self, index: int, progress: Progress) -> None:
+        """Renew the claim. A file is written only once, so each report has a number, and replaces the last."""
+        number = self.reports[index] = self.reports.get(index, 0) + 1
+        with suppress(Error):  # the next one may get through
+            self._folder.create(self._marker(index, f"{number}.progress"), _PROGRESS.dump_json(progress))
+            self._folder.delete({self._marker(index, f"{number - 1}.progress")})
+            self._remove_if_late(index, f"{number}.progress")
+
+    def finish(self, index: int, progress: Progress) -> None:
+        self._folder.create(self._marker(index, "done"), _PROGRESS.dump_json(progress))
+        self._folder.delete({self._marker(index, f"{self.reports.get(index, 0)}.progress")})
+        self._remove_if_late(index, "done")
 
     def refresh(self) -> None:
         listed = self._folder.list("plans")
@@ -96,6 +109,12 @@ class WorkQueue:
                 self.owners[index] = self._folder.read(self._marker(index, "claim")).decode()
             if index in self.owners and self._marker(index, "done") in listed:
                 self.done.add(index)
+                self._read_progress(index, "done")
+        for path in listed:
+            match = re.fullmatch(r"(\d+)\.(\d+)\.progress", path.removeprefix(self._prefix))
+            if match and (index := int(match[1])) not in self.done and int(match[2]) > self.reports.get(index, 0):
+                self.reports[index] = int(match[2])
+                self._read_progress(index, f"{match[2]}.progress")
 
     def unfinished(self) -> Iterator[int]:
         return (index for index in range(len(self.shards)) if index not in self.done)
@@ -104,6 +123,17 @@ class WorkQueue:
         with suppress(Error):  # gc removes whatever is left
             self._folder.delete({self._file.path})  # first, or a late child would see the shards as unclaimed
             self._folder.delete({path for path in self._folder.list("plans") if path.startswith(self._prefix)})
+
+    def _read_progress(self, index: int, kind: str) -> None:
+        # A newer report may have replaced it. An older latentmill writes no progress into `done`.
+        with suppress(DamageError, ValidationError):
+            self.progress[index] = _PROGRESS.validate_json(self._folder.read(self._marker(index, kind)))
+
+    def _remove_if_late(self, index: int, kind: str) -> bool:
+        """Take a marker back if the round has ended, since the parent has then cleared up already."""
+        if is_late := not self._folder.has(self._file.path):
+            self._folder.delete({self._marker(index, kind)})
+        return is_late
 
     def _marker(self, index: int, kind: str) -> str:
         return f"{self._prefix}{index}.{kind}"

@@ -18,7 +18,7 @@ _STAGES = {
     ),
     "model": (
         "in the model",
-        "The model is the limit. More devices (--device), `resize` or `frame_stride` would help.",
+        "The model is the limit. More GPUs, `resize` or `frame_stride` would help.",
     ),
     "validating": ("validating", "Validating is the limit. Fewer `source.columns`, or smaller latents, would help."),
     "writing": ("writing", "Writing is the limit. A nearer store, `dtype: float16` or pooled latents would help."),
@@ -28,9 +28,13 @@ _STAGES = {
 def summary(report: RunReport, dry_run: bool = False) -> Iterator[str]:
     for dataset in report.datasets.values():
         yield from dataset_summary(dataset, dry_run)
+    yield total_time(report)
+
+
+def total_time(report: RunReport) -> str:
     frames = sum(dataset.frames for dataset in report.datasets.values())
     work = f": {count(frames, 'frame')} encoded, {frames / report.seconds:,.0f} frames/s in all" if frames else ""
-    yield f"Took {report.seconds:,.1f} s{work}."
+    return f"Took {report.seconds:,.1f} s{work}."
 
 
 def dataset_summary(dataset: DatasetReport, dry_run: bool) -> Iterator[str]:

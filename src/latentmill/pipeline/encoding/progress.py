@@ -1,7 +1,6 @@
 """The progress bar: share done, frames per second and time left."""
 
 import time
-from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from tqdm import tqdm
@@ -42,10 +41,10 @@ class Progress:
         self._bar.set_description_str(f"{self._done_episodes:,}/{self._episodes:,} episodes{rate}", refresh=False)
         self._bar.update(max(0, position - self._bar.n))
 
-    def show_finished(self, episodes: Collection[str]) -> None:
-        """For work that other processes do, of which only whole shards are seen."""
-        self._bar.set_description_str(f"{len(episodes):,}/{self._episodes:,} episodes", refresh=False)
-        self._bar.update(sum(self._costs[episode] for episode in episodes) - self._bar.n)
+    def show_finished(self, episodes: int, share: float) -> None:
+        """For work that other processes do."""
+        self._bar.set_description_str(f"{episodes:,}/{self._episodes:,} episodes", refresh=False)
+        self._bar.update(round(share * sum(self._costs.values())) - self._bar.n)
 
     def close(self) -> None:
         self._bar.close()

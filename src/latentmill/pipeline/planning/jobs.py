@@ -43,23 +43,6 @@ def load_job(job: JobLike, overrides: Mapping[str, Any] | None = None, as_name: 
     return checked.model_copy(update={"datasets": renamed})
 
 
-def check_same_settings(deployed: Job, changed: Job) -> None:
-    """Refuse overrides that would replace a deployed dataset with another kind of latents."""
-
-    def recipe(job: Job, name: str) -> Recipe:
-        return recipe_of(job.datasets[name], job, find_weights(job.datasets[name]))
-
-    keys = ("path", "cameras", "actions", "alignment", "rows_per_frame")
-    reading = [f"source.{key}" for key in keys if getattr(deployed.source, key) != getattr(changed.source, key)]
-    for name in deployed.datasets.keys() & changed.datasets.keys() if deployed.store == changed.store else ():
-        text = ["text"] if deployed.datasets[name].text != changed.datasets[name].text else []
-        if differences := recipe(changed, name).differences(recipe(deployed, name)) + reading + text:
-            raise JobError(
-                f"These overrides change {', '.join(differences)}, and would replace {dataset_uri(deployed, name)}. "
-                "Set `as_name` to publish beside it, or change the job file and deploy it again."
-            )
-
-
 def short_job(source: JobLike, encoder: str | None, weights: Any, to: str | os.PathLike[str] | None) -> dict[str, Any]:
     """The job that `latentmill run SOURCE --encoder KIND --weights W --to URI` stands for."""
     if encoder is None or to is None:

@@ -1,0 +1,65 @@
+"""A run's progress in Prefect's UI: episodes done and failed, the rate, and when it should end."""
+
+import time
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from typing import cast
+from uuid import UUID
+
+from httpx import HTTPError
+from prefect import get_run_logger
+from prefect.artifacts import create_progress_artifact, update_progress_artifact
+
+from latentmill.core.text import count
+from latentmill.fleet.progress import Progress
+from latentmill.flows.failures import Failures
+from latentmill.pipeline.planning.plan import Plan
+
+UPDATE_SECONDS = 2
+LOG_SECONDS, LOG_SHARE = 300, 0.1  # the log gets a line after either
+
+
+class ProgressArtifact:
+    def __init__(self, plan: Plan, failures: Failures) -> None:
+        self._plan, self._failures = plan, failures
+        self._episodes = count(len(plan.episodes), "episode")
+        self._id = cast(UUID, create_progress_artifact(0, description=f"{self._episodes}, waiting for a worker"))
+        self._first: tuple[float, Progress] | None = None  # rates count from here, without the workers' start
+        self._shown = self._logged = (0.0, Progress())
+
+    def show(self, progress: Progress) -> None:
+        if progress.share < 1 and time.monotonic() - self._shown[0] < UPDATE_SECONDS:
+            return
+        self._failures.show(progress.failures)
+        self._failures.show_from_receipts(self._plan)
+        now, is_new = time.monotonic(), progress != self._shown[1]
+        self._shown = now, progress
+        if not is_new:
+            return
+        self._first = self._first or self._shown
+        line = ", ".join([self._counts(), *self._forecast(self._first)])
+        self._update(line)
+        if progress.share - self._logged[1].share >= LOG_SHARE or now - self._logged[0] > LOG_SECONDS:
+            self._logged = self._shown
+            get_run_logger().info("%.0f%%: %s", 100 * progress.share, line)
+
+    def close(self) -> None:
+        if self._shown[1].share < 1:
+            self._update(f"Stopped at {self._counts()}")
+
+    def _counts(self) -> str:
+        failed = len(set().union(*self._failures.by_dataset.values()))
+        return f"{self._shown[1].episodes:,} of {self._episodes}, {failed:,} failed"
+
+    def _forecast(self, first: tuple[float, Progress]) -> list[str]:
+        (now, progress), (then, earlier) = self._shown, first
+        if progress.share <= earlier.share:
+            return []
+        rate = f"{(progress.frames - earlier.frames) / (now - then):,.0f} frames/s"
+        left = timedelta(seconds=round((now - then) * (1 - progress.share) / (progress.share - earlier.share)))
+        end = f"ends about {datetime.now(UTC) + left:%H:%M} UTC ({left} left)"
+        return [rate, end] if progress.share < 1 else [rate]
+
+    def _update(self, description: str) -> None:
+        with suppress(HTTPError):  # the work goes on while the server is away
+            update_progress_artifact(self._id, round(100 * self._shown[1].share, 1), description)

@@ -1,0 +1,190 @@
+"""Progress reports, and claims that expire. The parent reads a clock that only the test moves."""
+
+import threading
+from contextlib import closing
+from itertools import pairwise
+from types import SimpleNamespace
+
+import numpy as np
+import psutil
+import pytest
+
+import latentmill
+from latentmill.config.job import Request
+from latentmill.core.errors import MachineError
+from latentmill.fleet import child, expiry, processes
+from latentmill.fleet.dispatch import dispatch
+from latentmill.fleet.pools import Status
+from latentmill.fleet.work_queue import WorkQueue
+from latentmill.pipeline.planning.jobs import load_job
+from latentmill.pipeline.planning.planner import make_plan
+from latentmill.pipeline.run import Stages, run_job
+from latentmill.store.folder import Folder
+from support.calls import SUMS, assert_holds, counts, job, run
+from support.data import draw_many, write_hdf5
+from support.pools import Ending, Threads, healthy, run_on
+
+TIMEOUT = 900  # the default
+
+
+class Parent:
+    """Observes the dispatch loop, and lets a child wait for it."""
+
+    def __init__(self):
+        self.now, self.seen, self._polled = 0, [], threading.Condition()
+
+    def __call__(self, progress):
+        with self._polled:
+            self.seen.append(progress)
+            self._polled.notify_all()
+
+    def wait_until(self, condition):
+        with self._polled:
+            assert self._polled.wait_for(condition, 120)
+
+    def let_pass(self, seconds):
+        """Between whole polls."""
+        for step in (0, seconds):
+            self.now, polls = self.now + step, len(self.seen) + 2
+            self.wait_until(lambda: len(self.seen) >= polls)  # noqa: B023
+
+
+@pytest.fixture
+def parent(monkeypatch):
+    parent = Parent()
+    monkeypatch.setattr(expiry, "monotonic", lambda: parent.now)
+    monkeypatch.setattr(child, "REPORT_SECONDS", 0.005)
+    return parent
+
+
+@pytest.fixture
+def lab(tmp_path, out):
+    episodes = draw_many(2, 3, 4, 5)
+    return SimpleNamespace(episodes=episodes, job=job(write_hdf5(tmp_path / "a.h5", episodes), out), uri=out / "set")
+
+
+class Killable(Threads):
+    """A child that calls `hang` lets time pass until it is stopped."""
+
+    def __init__(self, parent, **behaviours):
+        super().__init__(**behaviours)
+        self.parent, self.reasons = parent, {}
+
+    def stop(self, child, reason):
+        self.reasons[child] = reason
+
+    def hang(self, worker):
+        while worker.name.partition(" on ")[0] not in self.reasons:
+            self.parent.let_pass(TIMEOUT + 1)
+        raise Ending("failed", "cancelled")
+
+
+def test_a_slow_child_keeps_its_claim_and_shows_progress_within_its_one_shard(lab, parent, tmp_path):
+    def slow(worker, shard, observe):
+        for done, ref in enumerate(shard, 1):
+            worker.encode([ref], observe)
+            parent.wait_until(lambda: parent.seen and parent.seen[-1].episodes == done)  # noqa: B023
+            parent.let_pass(TIMEOUT - 1)
+
+    lab.episodes[1]["actions"][0] = np.nan
+    write_hdf5(tmp_path / "a.h5", lab.episodes)
+    report = run_on(Threads(only=slow), lab.job, parent)
+    assert (counts(report), report.frames, parent.now > 3 * TIMEOUT) == ((3, 0, 0, 1), 11, True)
+    assert not any("stopped" in warning for warning in report.warnings)
+    halfway = next(progress for progress in parent.seen if progress.episodes == 2)
+    assert (halfway.share, halfway.frames, halfway.failures) == (0.5, 2, [("set", report.failed[0])])
+    assert all(before.share <= after.share for before, after in pairwise(parent.seen))
+    assert (parent.seen[-1].share, parent.seen[-1].episodes, parent.seen[-1].frames) == (1, 4, 11)
+
+
+@pytest.mark.parametrize("wakes", ["before the publish", "after the publish"])
+def test_a_hung_child_s_shard_goes_to_another_and_its_late_finish_does_no_harm(lab, parent, tmp_path, wakes):
+    may_wake = threading.Event()
+
+    def hangs_once(worker, shard, observe):
+        if worker.name.startswith("only #1"):
+            worker.encode(shard[:1], observe)
+            parent.wait_until(lambda: parent.seen and parent.seen[-1].episodes == 1)
+            parent.let_pass(TIMEOUT + 1)
+            parent.now += expiry.STOPPING_SECONDS
+            may_wake.wait()
+        healthy(worker, shard, observe)
+
+    def wake():
+        may_wake.set()
+        pools.threads[0].join()
+
+    def encode(plan):
+        warnings = dispatch(plan, pools, parent)
+        if wakes == "before the publish":
+            wake()
+        return warnings
+
+    pools = Threads(only=hangs_once)
+    report = run_job(load_job(lab.job), Request(), Stages(encode)).datasets["set"]
+    wake()
+    assert counts(report) == (4, 0, 0, 0)
+    assert "was stopped: it made no progress on episodes 0 to 3 for 900 s" in report.warnings[-1]
+    assert parent.seen[-1].frames == 14  # the episode that the hung child saved was not encoded again
+    assert pools.statuses["only #1"] == Status("finished")
+    assert_holds(latentmill.open(lab.uri), lab.episodes)
+    assert not Folder(str(lab.uri)).list("plans")
+    assert not run(lab.job).published
+    write_hdf5(tmp_path / "a.h5", changed := draw_many(5, 4, 3, 2))
+    assert_holds(latentmill.open(run(lab.job).uri), changed)
+
+
+def test_the_timeout_doubles_so_that_one_long_step_gets_through(lab, parent):
+    def one_long_step(worker, shard, observe):
+        parent.let_pass(1.5 * TIMEOUT)
+        if worker.name.partition(" on ")[0] in pools.reasons:
+            raise Ending("failed", "cancelled")
+        healthy(worker, shard, observe)
+
+    report = run_on(pools := Killable(parent, only=one_long_step), lab.job, parent)
+    assert (counts(report), list(pools.reasons)) == ((4, 0, 0, 0), ["only #1"])
+
+
+def test_an_episode_that_always_hangs_is_set_aside(lab, parent):
+    def hangs_on_one(worker, shard, observe):
+        for ref in shard:
+            pools.hang(worker) if ref.id == "2" else worker.encode([ref], observe)
+
+    report = run_on(pools := Killable(parent, only=hangs_on_one), lab.job, parent)
+    [failure] = report.failed
+    assert "hung its process twice when encoded alone (it made no progress on episode 2 for 7,200" in failure["reason"]
+    assert_holds(latentmill.open(lab.uri), lab.episodes[:2] + lab.episodes[3:])
+
+
+def test_machines_that_hang_on_everything_fail_the_run_and_blame_no_episode(lab, parent, tmp_path):
+    write_hdf5(tmp_path / "a.h5", draw_many(*[2] * 30))
+    pools = Killable(parent, a=lambda worker, *_: pools.hang(worker), b=lambda worker, *_: pools.hang(worker))
+    with pytest.raises(MachineError, match=r"keep failing.*no progress.*deploy\.claim_timeout"):
+        run_on(pools, lab.job, parent)
+    assert run(lab.job).failed == []
+
+
+@pytest.mark.slow
+def test_a_frozen_process_is_killed_and_another_takes_its_shard(lab, parent, tmp_path, monkeypatch):
+    monkeypatch.setattr(processes, "_SAVING_SECONDS", 0)
+    marker = tmp_path / "frozen"
+    lab.job["datasets"]["set"] = SUMS | {"factory": "support.models:freezing", "options": {"marker": str(marker)}}
+    with closing(processes.Processes(["cpu"], None)) as pools:
+
+        def observe(progress):
+            if marker.exists() and not pools._stopped_at:
+                parent.now += TIMEOUT + 1
+
+        report = run_job(load_job(lab.job), Request(), Stages(lambda plan: dispatch(plan, pools, observe)))
+        assert not psutil.pid_exists(int(marker.read_text()))
+    assert next(iter(report.datasets["set"].workers)).startswith("cpu #2")
+    assert_holds(latentmill.open(lab.uri), lab.episodes)
+
+
+def test_a_child_s_flow_parameter_does_not_grow_with_the_plan(tmp_path, out):
+    sizes = set()
+    for episodes in (1, 300):
+        plan = make_plan(load_job(job(write_hdf5(tmp_path / "a.h5", draw_many(*[1] * episodes)), out)), Request(), "r")
+        with closing(WorkQueue.post(plan, [[ref] for ref in plan.episodes], 0)) as queue:
+            sizes.add(len(queue.assignment("child").model_dump_json()))
+    assert len(sizes) == 1
