@@ -1,15 +1,17 @@
 """Reading each format, with hashing and the checks on columns, against a bare loop that only decodes its frames.
 
-python benchmarks/sources.py
+python benchmarks/sources.py [WORD ...] [--cpu-time]
 """
 
+import argparse
 import io
 import os
 import statistics
 import sys
 import tempfile
+import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -30,7 +32,7 @@ from latentmill.pipeline.encoding.memory import MemoryBudget
 from latentmill.pipeline.encoding.reader import Reader
 from latentmill.pipeline.planning.jobs import load_job
 from latentmill.pipeline.planning.planner import make_plan
-from measure import TRIVIAL, Targets, in_turn, isolated, print_table, spread, stopwatch
+from measure import TRIVIAL, Targets, in_turn, isolated, print_table, spread
 from support import formats
 
 SIZE, EPISODES, FRAMES, ROUNDS = (192, 320), 4, 300, 3
@@ -54,11 +56,14 @@ def decoded(data: bytes) -> np.ndarray:
     return np.asarray(Image.open(io.BytesIO(data)))
 
 
+def frames_of_video(file: object) -> int:
+    with av.open(file) as container:
+        container.streams.video[0].thread_type = "AUTO"
+        return sum(frame.to_ndarray(format="rgb24") is not None for frame in container.decode(video=0))
+
+
 def bare_video(root: Path) -> Iterator[int]:
-    for path in root.rglob("*.mp4"):
-        with av.open(path) as container:
-            container.streams.video[0].thread_type = "AUTO"
-            yield sum(frame.to_ndarray(format="rgb24") is not None for frame in container.decode(video=0))
+    return map(frames_of_video, root.rglob("*.mp4"))
 
 
 def bare_parquet(root: Path) -> Iterator[int]:
@@ -118,31 +123,36 @@ def frames_in(root: Path) -> int:
     return sum(feed(root))
 
 
-def main() -> None:
+def race(cases: Mapping[str, tuple[Callable, Callable, int]], most_memory: float = 1.15) -> None:
+    """Each case is a writer, a bare loop and a number of cameras. Words on the command line choose among them."""
+    parser = argparse.ArgumentParser()
+    parser.add_argument("words", nargs="*")
+    parser.add_argument("--cpu-time", action="store_true", help="rates by processor time, for a busy machine")
+    arguments = parser.parse_args()
+    clock = time.process_time if arguments.cpu_time else time.perf_counter
     os.environ["SVT_LOG"] = "1"
-    rows, targets = [], Targets()
-    for name, (write, bare, cameras) in CASES.items():
+    targets = Targets()
+    print_table(("Format", "Bare frames/s", "latentmill's", "Ratio", f"Peak MB at {FRAMES} and {10 * FRAMES:,} frames"))
+    for name, (write, bare, cameras) in cases.items():
+        if arguments.words and not any(word in name for word in arguments.words):
+            continue
         with tempfile.TemporaryDirectory() as scratch:
             rates, peaks = defaultdict(list), []
             write(root := Path(scratch, "many"), episodes_of(EPISODES, FRAMES, cameras))
             for reader in in_turn([bare, feed], ROUNDS):
-                with stopwatch() as seconds:
-                    assert sum(reader(root)) == EPISODES * FRAMES * cameras
-                rates[reader].append(EPISODES * FRAMES * cameras / seconds[0])
+                start = clock()
+                assert sum(reader(root)) == EPISODES * FRAMES * cameras
+                rates[reader].append(EPISODES * FRAMES * cameras / (clock() - start))
             for frames in (FRAMES, 10 * FRAMES):
                 write(root := Path(scratch, str(frames)), episodes_of(1, frames, cameras))
                 peaks.append(isolated(frames_in, root)[1])
         ratio = statistics.median(rates[feed]) / statistics.median(rates[bare])
-        rows.append(
-            (name, spread(rates[bare], 0), spread(rates[feed], 0), f"{ratio:.2f}", f"{peaks[0]:.0f}, {peaks[1]:.0f}")
-        )
+        row = name, spread(rates[bare], 0), spread(rates[feed], 0), f"{ratio:.2f}", f"{peaks[0]:.0f}, {peaks[1]:.0f}"
+        print(f"| {' | '.join(row)} |", flush=True)
         targets.at_least(f"{name}: rate", ratio, 0.85)
-        targets.at_most(f"{name}: memory", peaks[1] / peaks[0], 1.15)
-    print_table(
-        ("Format", "Bare frames/s", "latentmill's", "Ratio", f"Peak MB at {FRAMES} and {10 * FRAMES:,} frames"), *rows
-    )
+        targets.at_most(f"{name}: memory", peaks[1] / peaks[0], most_memory)
     targets.finish()
 
 
 if __name__ == "__main__":
-    main()
+    race(CASES)

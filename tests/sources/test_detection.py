@@ -1,5 +1,6 @@
 """The format with the strongest evidence is chosen, and a new format never takes a source from an established one."""
 
+import re
 import sys
 
 import pytest
@@ -7,13 +8,14 @@ import pytest
 from latentmill.config.job import SourceSpec
 from latentmill.core.episode import EpisodeRef
 from latentmill.core.errors import JobError
-from latentmill.core.uris import FileInfo
 from latentmill.pipeline.planning.listing import Listing
 from latentmill.sources import registry
 from latentmill.sources.evidence import Evidence, outnumbers_loose_files
 from latentmill.sources.extras import require
 from latentmill.sources.read_errors import classifying_errors
 from latentmill.sources.source import Source
+from latentmill.storage.disk import Disk
+from support.needs import ROOT
 
 
 class Marked(Source):
@@ -59,10 +61,16 @@ def test_the_strongest_evidence_wins(tmp_path, monkeypatch, files, keys, expecte
     assert Listing(SourceSpec(path=str(tmp_path), **keys)).format == expected
 
 
-def test_a_missing_library_ends_the_run_and_names_its_extra(tmp_path, monkeypatch):
+def test_the_manual_has_a_row_for_every_format():
+    manual = (ROOT / "docs/sources.md").read_text()
+    assert sorted(re.findall(r"(?m)^\| `(\w+)` \|.*\| (?:leaving|arriving) \| .+ \|$", manual)) == sorted(
+        registry.FORMATS
+    )
+
+
+def test_a_missing_library_ends_the_run_and_names_its_extra(monkeypatch):
     assert require("json.tool", "text", "JSON") is sys.modules["json.tool"]
     monkeypatch.setitem(sys.modules, "absent", None)
-    ref = EpisodeRef("0", (FileInfo(str(tmp_path / "gone"), 0, 0, "broken link"),))
-    monkeypatch.setattr("latentmill.sources.read_errors.changed_episodes", lambda refs: set())
+    ref = EpisodeRef("0", (Disk().stat(__file__),))
     with pytest.raises(JobError, match=r"Reading boxes needs .*`absent`.*\[box\]"), classifying_errors(ref):
         require("absent.reader", "box", "boxes")

@@ -117,4 +117,4 @@ def test_nothing_is_wrongly_called_unread(real, name):
     ("name", "file"), [("droid_raw", "trajectory.h5"), ("swm_video", "action.npz"), ("dino_wm_pusht", "actions.pth")]
 )
 def test_videos_whose_actions_cannot_be_matched_are_refused(real, read, name, file):
-    assert f"{file} seems to hold actions" in read(real / name).refusal
+    assert f"{file} seems to hold actions" in read(real / name, format="videos").refusal

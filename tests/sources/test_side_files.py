@@ -133,7 +133,7 @@ def write_trajectory(path, group="action"):
 @pytest.mark.parametrize(
     ("name", "write"),
     [
-        ("trajectory.h5", lambda path: write_trajectory(path, "traj_0/actions")),
+        ("trajectory.h5", lambda path: write_trajectory(path, "run_0/actions")),
         ("log.csv", lambda path: path.write_text(CLEAN)),
         ("all.npz", lambda path: np.savez(path, action=np.ones(3))),
         ("rel_actions.pth", lambda path: path.write_bytes(b"never opened")),

@@ -16,8 +16,9 @@ from latentmill.core.errors import EpisodeError
 from latentmill.core.text import count, some
 from latentmill.pipeline.encoding.pixel_range import Pixels
 from latentmill.pipeline.planning.listing import Listing
+from latentmill.sources.evidence import Evidence
 from latentmill.sources.read_errors import classifying_errors
-from latentmill.sources.registry import source_class
+from latentmill.sources.registry import candidates, source_class
 from latentmill.validation.checks import checked_columns
 
 SAMPLED_EPISODES = 8
@@ -55,7 +56,7 @@ def inspect(spec: SourceSpec) -> Inspection:
             except EpisodeError as error:
                 found.unreadable[ref.id] = str(error)
     found.lengths = _length_summary(readable, sample.lengths)
-    found.doubts = [*listing.warnings, *source.doubts, *sample.doubts()]
+    found.doubts = [*listing.warnings, *source.doubts, *sample.doubts(), *_other_layouts(listing)]
     found.job = _job_text(spec, sample.rate)
     return found
 
@@ -95,6 +96,12 @@ class _Sample:
         if self.rate:
             doubts.append(f"Each frame has {count(self.rate, 'action row')}, so the job sets `source.rows_per_frame`.")
         return doubts
+
+
+def _other_layouts(listing: Listing) -> list[str]:
+    found = candidates(listing.tree) if listing.spec.format == "auto" else {}
+    others = (name for name, evidence in found.items() if evidence == Evidence.LAYOUT and name != listing.format)
+    return [f"It also has the `{name}` layout. To read that instead, set `source.format: {name}`." for name in others]
 
 
 def _length_summary(refs: list[EpisodeRef], sampled: list[int]) -> dict[str, float]:

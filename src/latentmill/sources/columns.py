@@ -18,6 +18,7 @@ OTHER_PICTURES = (
     "It holds pictures, but is not one of this format's default cameras (it may be depth or floats). "
     "Name it in `source.cameras` to encode it."
 )
+_TASKS = ("task", "instruction", "language_instruction", "mission")
 _RESERVED = {"latents", "mu", "logvar", "tokens", "steps", "actions", "rewards"}
 
 
@@ -46,6 +47,7 @@ class Selection:
     ) -> "Selection":
         """Apply the job's keys to the defaults. Raise `error` if an array that is needed cannot be had."""
         cameras = {name: _full_name(key, arrays) for name, key in (spec.cameras or defaults.cameras).items()}
+        cameras = {name: key if key in arrays else defaults.cameras.get(key, key) for name, key in cameras.items()}
         columns: dict[str, Sequence[str]] = {name: [key] for name, key in defaults.actions.items()}
         if spec.actions is not None:
             columns = {"actions": spec.actions} if spec.actions else {}
@@ -117,6 +119,14 @@ def below(keys: Iterable[str], names: Sequence[str]) -> list[str]:
 def usual_actions(keys: Iterable[str]) -> dict[str, str]:
     """`action` is stored as `actions`, and `action.grip` or `action/grip` as `actions.grip`."""
     return {"actions" + re.sub("^[^./]*", "", key).replace("/", "."): key for key in below(keys, ACTIONS)}
+
+
+def task_in(keys: Iterable[str], read: Callable[[str], np.ndarray]) -> str | None:
+    """The distinct texts of the first column that is named like an instruction."""
+    for values in (read(key) for key in keys if last_part(key) in _TASKS):
+        if values.dtype.kind == "U":
+            return "; ".join(filter(None, dict.fromkeys(values.ravel().tolist()))) or None
+    return None
 
 
 def last_part(key: str) -> str:

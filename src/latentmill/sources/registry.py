@@ -37,6 +37,14 @@ FORMATS = {
     "zarr_zip": "latentmill.sources.formats.zipped_buffer:ZippedBuffer",
     "webdataset": "latentmill.sources.formats.webdataset:WebDataset",
     "mcap": "latentmill.sources.formats.mcap_bags:McapBags",
+    "swm_folder": "latentmill.sources.formats.swm_folder:SwmFolder",
+    "swm_lance": "latentmill.sources.formats.swm_lance:SwmLance",
+    "lerobot_lance": "latentmill.sources.formats.lerobot_lance:LeRobotLance",
+    "maniskill": "latentmill.sources.formats.maniskill:ManiSkill",
+    "droid": "latentmill.sources.formats.droid:Droid",
+    "robotwin": "latentmill.sources.formats.robotwin:RoboTwin",
+    "xpolicylab": "latentmill.sources.formats.robotwin:XPolicyLab",
+    "minari": "latentmill.sources.formats.minari:Minari",
 }
 ENTRY_POINTS = "latentmill.sources"
 

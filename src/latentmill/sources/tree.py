@@ -79,6 +79,10 @@ class Tree:
         return resolve(pattern[:cut] or ".", base), pattern[cut:]
 
     def _side_files(self, spec: SourceSpec) -> Iterable[FileInfo]:
+        if spec.path.endswith(".lance"):  # its videos and metadata are tables beside it
+            return [file for kind in ("videos", "episodes") for file in _walk(f"{stem(spec.path)}_{kind}.lance")]
+        if self.is_one_file and self.ending(*suffixes.HDF5):  # ManiSkill's metadata
+            return _existing([stem(spec.path) + ".json"])
         if not spec.side_file:
             is_one_video = self.is_one_file and self.ending(*suffixes.VIDEOS) and spec.actions != ()
             return _existing(stem(spec.path) + suffix for suffix in suffixes.SIDE_FILES if is_one_video)

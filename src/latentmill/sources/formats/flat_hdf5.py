@@ -6,6 +6,8 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
+
 from latentmill.config.job import SourceSpec
 from latentmill.core.episode import Episode, EpisodeRef
 from latentmill.core.errors import SourceError
@@ -16,6 +18,7 @@ from latentmill.sources.columns import Defaults, Selection, is_image
 from latentmill.sources.damage import explained
 from latentmill.sources.evidence import Evidence
 from latentmill.sources.formats.hdf5_layout import layout_of
+from latentmill.sources.formats.swm import with_rewards_leaving
 from latentmill.sources.limits import MAX_EPISODES
 from latentmill.sources.readers.hdf5 import Contents, Hdf5File
 from latentmill.sources.source import Source
@@ -50,6 +53,10 @@ class FlatHdf5(Source):
         rows = range(offset, offset + length)
         cameras = {name: file.frames(key, rows) for name, key in selection.cameras.items()}
         episode = selection.episode(cameras, lambda key: file.array(key, rows)) if length else Episode(cameras)
+        # Other programs write this layout too. A first reward of NaN is the mark of stable-worldmodel's collector.
+        rewards = episode.columns.get("rewards")
+        if rewards is not None and rewards.dtype.kind == "f" and np.isnan(rewards[0]).all():
+            episode = with_rewards_leaving(episode)
         return replace(episode, metadata=metadata)
 
     def close(self) -> None:
@@ -97,8 +104,8 @@ class FlatHdf5(Source):
             if key not in arrays:
                 raise SourceError(
                     f"{uri} has no `{key}`, so its episodes cannot be told apart. It has: {some(file.root, 20)}. "
-                    "Add `ep_offset` and `ep_len`, with each episode's first row and length. Other HDF5 layouts are "
-                    "not supported, except robomimic's `data/demo_N` and ALOHA's `observations/images`."
+                    "Add `ep_offset` and `ep_len`, with each episode's first row and length. HDF5 layouts that "
+                    "docs/sources.md does not list are not supported."
                 )
             if arrays[key].ndim != 1 or arrays[key].dtype.kind not in "iu" or len(arrays[key]) > MAX_EPISODES:
                 raise SourceError(

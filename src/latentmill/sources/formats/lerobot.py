@@ -3,8 +3,9 @@
 import json
 import math
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -17,8 +18,8 @@ from latentmill.core.metadata import storable
 from latentmill.core.text import some
 from latentmill.core.uris import FileInfo
 from latentmill.sources.columns import Defaults, Selection, unsupported_type, usual_actions
-from latentmill.sources.damage import explained, unsupported
-from latentmill.sources.formats.lerobot_meta import INFO, ListedEpisode, Meta, read_tasks
+from latentmill.sources.damage import explained
+from latentmill.sources.formats.lerobot_meta import ListedEpisode, Meta, lance_roots, read_tasks, roots
 from latentmill.sources.readers import images, tables, video
 from latentmill.sources.readers.timing import Timing
 from latentmill.sources.source import Source
@@ -44,7 +45,7 @@ class LeRobot(Source):
     def episodes(self, tree: Tree) -> Iterator[EpisodeRef]:
         for root in _roots(tree):
             meta = Meta(tree, root)
-            cameras = self._cameras(tree, meta)
+            self._check_filmed(tree, meta, cameras := self._chosen_cameras(meta))
             data = {name for name in tree.ending(".parquet") if name.startswith(posixpath.join(root, "data/"))}
             if unlisted := sorted(data - {listed.data for listed in meta.episodes}):
                 self.warnings.append(f"Not read: {some(unlisted, 3)}. {meta.episode_list} lists no episode there.")
@@ -63,24 +64,47 @@ class LeRobot(Source):
                 f"{data.uri} has {len(own)} rows for this episode, but meta lists {ref.frames} consecutive rows. "
                 "Copy the dataset again, or list the episode under `source.exclude`."
             )
-        rows = range(own[0], own[-1] + 1)
+        rows, videos = range(own[0], own[-1] + 1), dict(zip(notes["videos"], ref.files[1:], strict=False))
+        return self._episode(
+            notes,
+            data.uri,
+            table.slice(rows.start, len(rows)),
+            videos,
+            pictures=lambda key: images.Pictures(len(rows), lambda: _pictures(data, key, rows)),
+            task_file=ref.files[-1] if len(ref.files) > 1 + len(videos) else None,
+        )
+
+    def close(self) -> None:
+        self._open = None
+
+    def _episode(
+        self,
+        notes: dict[str, Any],
+        where: str,
+        table: pa.Table,
+        videos: Mapping[str, FileInfo],
+        pictures: Callable[[str], Camera],
+        task_file: FileInfo | None,
+        shaped: Callable[[str, np.ndarray], np.ndarray] = lambda key, values: values,
+    ) -> Episode:
+        """Build an episode from its rows. `pictures` opens a camera that has no video."""
 
         def column(key: str) -> np.ndarray:
-            return tables.to_numpy(table[key].slice(rows.start, len(rows)), f"{data.uri}: `{key}`")
+            return shaped(key, tables.to_numpy(table[key], f"{where}: `{key}`"))
 
         names = [column.name for column in table.schema if tables.is_plain(column.type)]
         skipped = {column.name: unsupported_type(column.type) for column in table.schema if column.name not in names}
         rewards = next((key for key in ("next.reward", "reward") if key in names), None)
         defaults = Defaults(notes["cameras"], usual_actions(names), rewards, names, skipped=skipped)
         chosen = self.spec.model_copy(update={"cameras": None})
-        selection = Selection.of(chosen, defaults, [*names, *notes["cameras"].values()], data.uri, EpisodeError)
-        videos, unread = dict(zip(notes["videos"], ref.files[1:], strict=False)), dict.fromkeys(notes["depth"], _DEPTH)
+        selection = Selection.of(chosen, defaults, [*names, *notes["cameras"].values()], where, EpisodeError)
+        unread = dict.fromkeys(notes["depth"], _DEPTH)
 
         def frames(key: str) -> Camera:
             if key not in videos:
-                return images.Pictures(len(rows), lambda: _pictures(data, key, rows))
+                return pictures(key)
             if "timestamp" not in names:
-                raise EpisodeError(f"{data.uri} has no `timestamp` column to match its rows to the video. Add one.")
+                raise EpisodeError(f"{where} has no `timestamp` column to match its rows to the video. Add one.")
             start, stop, all_spans = notes["videos"][key]
             times = start + column("timestamp").astype(np.float64).reshape(-1)
             span = start, math.inf if stop is None else stop
@@ -89,27 +113,24 @@ class LeRobot(Source):
             return camera
 
         task = notes["task"]
-        if len(ref.files) > 1 + len(videos) and "task_index" in names:  # the last file is then the table of tasks
-            texts, indices = read_tasks(ref.files[-1]), dict.fromkeys(column("task_index").ravel().tolist())
+        if task_file and "task_index" in names:
+            texts, indices = read_tasks(task_file), dict.fromkeys(column("task_index").ravel().tolist())
             task = "; ".join(texts[number] for number in indices if number in texts) or None
             if indices.keys() - texts.keys():
-                unread["task"] = f"{posixpath.basename(ref.files[-1].uri)} has no text for its `task_index`."
+                unread["task"] = f"{posixpath.basename(task_file.uri)} has no text for its `task_index`."
         cameras = {name: frames(key) for name, key in selection.cameras.items()}
         episode = selection.episode(cameras, column, task, notes["split"])
         metadata, unread_metadata = notes["metadata"]
         times = column("timestamp").reshape(-1) if self.spec.fps and "timestamp" in names else None
         return replace(episode, unread={**episode.unread, **unread, **unread_metadata}, metadata=metadata, times=times)
 
-    def close(self) -> None:
-        self._open = None
-
-    def _cameras(self, tree: Tree, meta: Meta) -> dict[str, str]:
+    def _chosen_cameras(self, meta: Meta) -> dict[str, str]:
         """The feature of each camera that the job reads."""
         defaults = Defaults({key: key for key in meta.cameras}, {}, None, [])
         chosen = self.spec.model_copy(update={"actions": None, "columns": None})
-        cameras = Selection.of(chosen, defaults, meta.videos + meta.images, meta.file.uri, SourceError).cameras
-        if not any(listed.data in tree.files for listed in meta.episodes) and tree.ending(".lance"):
-            raise SourceError(str(unsupported(self.spec.path, "it is a LeRobot dataset in Lance tables")))
+        return dict(Selection.of(chosen, defaults, meta.videos + meta.images, meta.file.uri, SourceError).cameras)
+
+    def _check_filmed(self, tree: Tree, meta: Meta, cameras: dict[str, str]) -> None:
         filmed = {key for listed in meta.episodes for key, span in listed.videos.items() if span.path in tree.files}
         absent = [key for key in cameras.values() if key in meta.videos and key not in filmed]
         if 0 < len(absent) < len(cameras) and self.spec.missing == "remove":
@@ -117,10 +138,8 @@ class LeRobot(Source):
                 f"{meta.file.uri} declares the camera `{absent[0]}`, but none of its videos exists. Download them, or "
                 f"set `source.cameras: [{', '.join(key for key in cameras.values() if key not in absent)}]`."
             )
-        return dict(cameras)
 
     def _ref(self, tree: Tree, meta: Meta, listed: ListedEpisode, cameras: dict[str, str]) -> EpisodeRef:
-        """The episode's metadata goes into its notes, so that an edit to another episode leaves its stamp unchanged."""
         videos = {key: listed.videos[key] for key in cameras.values() if key in listed.videos}
         paths = [listed.data, *(span.path for span in videos.values())]
         problem = None
@@ -130,11 +149,16 @@ class LeRobot(Source):
                 f"{some(absent, 2)}. Download them, or list the episode under `source.exclude`."
             )
         elif span := next((span for span in videos.values() if span.overlaps is not None), None):
-            problem = (
-                f"The spans of episodes {listed.index} and {span.overlaps} overlap in {tree.files[span.path].uri}. "
-                "Correct `from_timestamp` and `to_timestamp`, or list the episode under `source.exclude`."
-            )
-        notes = {
+            problem = span.problem(tree.files[span.path].uri)
+        files = tuple(tree.files[path] for path in paths if path in tree.files) or (meta.file,)
+        files += (meta.task_file,) if meta.task_file and not listed.task else ()
+        name, notes = posixpath.join(meta.root, str(listed.index)), self._notes(meta, listed, cameras)
+        return EpisodeRef(name, files, (listed.index,), listed.length, problem, json.dumps(notes), bool(absent))
+
+    def _notes(self, meta: Meta, listed: ListedEpisode, cameras: dict[str, str]) -> dict[str, Any]:
+        """The episode's metadata goes into its notes, so that an edit to another episode leaves its stamp unchanged."""
+        videos = {key: listed.videos[key] for key in cameras.values() if key in listed.videos}
+        return {
             "cameras": cameras,
             "videos": {key: (span.start, span.stop, span.all_spans) for key, span in videos.items()},
             "pictures": meta.images,
@@ -144,10 +168,6 @@ class LeRobot(Source):
             "split": listed.split,
             "metadata": storable(listed.metadata),
         }
-        files = tuple(tree.files[path] for path in paths if path in tree.files) or (meta.file,)
-        files += (meta.task_file,) if meta.task_file and not listed.task else ()
-        name = posixpath.join(meta.root, str(listed.index))
-        return EpisodeRef(name, files, (listed.index,), listed.length, problem, json.dumps(notes), bool(absent))
 
     def _table(self, info: FileInfo, pictures: list[str]) -> pa.Table:
         """Read a data file, except for the columns of `pictures`. The last file is kept for the next episode."""
@@ -160,7 +180,8 @@ class LeRobot(Source):
 
 
 def _roots(tree: Tree) -> list[str]:
-    return [name.removesuffix(INFO).rstrip("/") for name in tree.files if f"/{name}".endswith(f"/{INFO}")]
+    in_lance = lance_roots(tree)
+    return [root for root in roots(tree) if root not in in_lance]
 
 
 def _pictures(info: FileInfo, key: str, rows: range) -> Iterator[tuple[FileInfo, bytes]]:

@@ -48,6 +48,7 @@ class Meta:
             self.fps = float(self._info["fps"])
             features = self._info["features"]
             self.videos, self.images = ([k for k, f in features.items() if f["dtype"] == d] for d in ("video", "image"))
+            self.shapes = {key: feature.get("shape") for key, feature in features.items()}
             self.cameras = [
                 key for key in features if key in self.videos + self.images and not _is_depth(features[key])
             ]
@@ -81,6 +82,7 @@ class Meta:
                     self._path("video_path", video_key=key, **_file_of(row, f"videos/{key}")),
                     float(row[f"videos/{key}/from_timestamp"]),
                     float(row[f"videos/{key}/to_timestamp"]),
+                    tuple(_file_of(row, f"videos/{key}").values()),
                 )
                 for key in self.videos
             }
@@ -106,6 +108,22 @@ class Meta:
 
     def _path(self, template: str, **values: Any) -> str:
         return posixpath.join(self.root, self._info[template].format(**values))
+
+
+def roots(tree: Tree) -> list[str]:
+    """The folders below the source that hold a dataset."""
+    return [name.removesuffix(INFO).rstrip("/") for name in tree.files if f"/{name}".endswith(f"/{INFO}")]
+
+
+def lance_roots(tree: Tree) -> list[str]:
+    """Those whose rows lie in a Lance table, and not in Parquet files."""
+    if not (tables := {name.partition(".lance/_versions/")[0] for name in tree.ending(".manifest")}):
+        return []
+    with_table, parquet = (
+        (root for root in roots(tree) if root in map(posixpath.dirname, tables)),
+        tree.ending(".parquet"),
+    )
+    return [root for root in with_table if not any(name.startswith(posixpath.join(root, "data/")) for name in parquet)]
 
 
 @lru_cache(4)

@@ -13,8 +13,17 @@ class VideoSpan:
     path: str  # below the source
     start: float = 0.0
     stop: float | None = None  # exclusive. None if the file holds only this episode
+    file: tuple[int, ...] = ()  # v3.0's `chunk_index` and `file_index`
     all_spans: tuple[float, float] | None = None  # the start of the file's first episode, and the end of its last
     overlaps: int | None = None  # an episode that claims some of the same frames
+
+    def problem(self, video: str) -> str | None:
+        if self.overlaps is None:
+            return None
+        return (
+            f"The spans of episodes {self.episode} and {self.overlaps} overlap in {video}. "
+            "Correct `from_timestamp` and `to_timestamp`, or list the episode under `source.exclude`."
+        )
 
 
 def check_spans(spans: Sequence[VideoSpan], period: float) -> None:

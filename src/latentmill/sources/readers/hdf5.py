@@ -21,6 +21,8 @@ from latentmill.sources.readers.chunked import ChunkedRows, never_written
 from latentmill.sources.readers.hdf5_chunks import DirectReader, Loader
 from latentmill.storage import storage_of
 
+_PICTURES_AT_ONCE = 64
+
 
 class Contents(NamedTuple):
     arrays: dict[str, h5py.Dataset]
@@ -83,14 +85,24 @@ class Hdf5File:
         rows = range(reader.shape[0]) if rows is None else rows
 
         def pictures() -> Iterator[tuple[FileInfo, bytes]]:
-            return ((self.info, bytes(row)) for chunk in reader.read(rows) for row in chunk)
+            chunks = reader.read(rows)
+            if (dataset := self.root[key]).dtype.kind == "O":  # the reader cannot know the size of such rows
+                spans = (rows[start : start + _PICTURES_AT_ONCE] for start in range(0, len(rows), _PICTURES_AT_ONCE))
+                chunks = (_load(dataset, reader.name, None, span.start, span.stop) for span in spans)
+            return ((self.info, bytes(row)) for chunk in chunks for row in chunk)
 
-        if len(reader.shape) < 3 and _holds_pictures(self.root[key]):
+        if self.holds_pictures(key):
             self._check_written(key, rows)
             return images.Pictures(len(rows), pictures)
         frames = reader.frames(rows)
         self._check_written(key, rows)
         return replace(frames, chunks=lambda: self._keeping_open(frames.chunks()))
+
+    def holds_pictures(self, key: str) -> bool:
+        """Whether each row is a JPEG or PNG, either padded with zeros or of variable length."""
+        dataset = self.root[key]
+        is_bytes = (dataset.ndim, dataset.dtype) == (2, np.uint8) or (dataset.ndim == 1 and dataset.dtype.kind in "OSV")
+        return is_bytes and dataset.size > 0 and bytes(dataset[0]).startswith((b"\xff\xd8\xff", b"\x89PNG"))
 
     def array(self, key: str, rows: range | None = None) -> np.ndarray:
         if rows is None and not self.root[key].shape:
@@ -152,12 +164,6 @@ def _load_filters(dataset: h5py.Dataset, name: str) -> None:
         if not h5py.h5z.filter_avail(number):
             problem = f"uses HDF5 filter {number}, which is not supported. Save it with gzip or Blosc."
             raise ColumnError(f"{name} {problem}", f"It {problem}")
-
-
-def _holds_pictures(dataset: h5py.Dataset) -> bool:
-    """Whether each row is a JPEG or PNG, either padded with zeros or of variable length."""
-    is_bytes = (dataset.ndim, dataset.dtype) == (2, np.uint8) or (dataset.ndim == 1 and dataset.dtype.kind in "OSV")
-    return is_bytes and dataset.size > 0 and bytes(dataset[0]).startswith((b"\xff\xd8\xff", b"\x89PNG"))
 
 
 def _close(root: h5py.File, stream: BinaryIO) -> None:

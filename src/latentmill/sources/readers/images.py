@@ -44,6 +44,7 @@ class Pictures:
     count: int
     read: Callable[[], Iterable[tuple[FileInfo, bytes]]]  # the bytes of each PNG or JPEG, and the file that holds them
     digest: None = None
+    is_bgr: bool = False  # red and blue were swapped before encoding
 
     def select(self, wanted: Sequence[int], *, allow_yuv: bool = False, threads: int = 1) -> Iterator[FrameChunk]:
         return map(FrameChunk, in_chunks(self._decoded(wanted)))
@@ -52,7 +53,7 @@ class Pictures:
         shape = None
         for index, (file, data) in only_wanted(self.read(), wanted, self.count, "A camera"):
             with explained(file):
-                frame = _decode(data, file.uri)
+                frame = _decode(data, file.uri, self.is_bgr)
             if (shape := shape or frame.shape) != frame.shape:
                 raise EpisodeError(
                     f"{file.uri} is {frame.shape[:2]} at frame {index}, but earlier frames are {shape[:2]}. Remove it."
@@ -65,7 +66,7 @@ def frames_of(files: Sequence[FileInfo]) -> Pictures:
     return Pictures(len(files), lambda: ((file, storage_of(file.uri).read(file.uri)) for file in files))
 
 
-def _decode(data: bytes, uri: str) -> np.ndarray:
+def _decode(data: bytes, uri: str, is_bgr: bool = False) -> np.ndarray:
     """Decode to upright RGB uint8 [H, W, 3]. The picture may also be grey, RGBA or 16-bit, or have a palette."""
     from PIL import Image, ImageOps
 
@@ -76,6 +77,9 @@ def _decode(data: bytes, uri: str) -> np.ndarray:
         image.load()  # a PNG may have its EXIF data after the pixels
         if "exif" in image.info:
             ImageOps.exif_transpose(image, in_place=True)
+        if is_bgr:  # Pillow swaps the channels while it copies them out, much faster than NumPy
+            swapped = (image if image.mode == "RGB" else image.convert("RGB")).tobytes("raw", "BGR")
+            return np.frombuffer(swapped, np.uint8).reshape(image.height, image.width, 3)
         if image.mode == "RGB":
             return np.asarray(image)
         if image.mode.startswith("I"):  # Pillow's own conversion clips at 255

@@ -65,6 +65,10 @@ def is_plain(kind: pa.DataType) -> bool:
     return pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind in (pa.bool_(), *_TEXT)
 
 
+def is_binary(kind: pa.DataType) -> bool:
+    return kind in (pa.binary(), pa.large_binary())
+
+
 def to_numpy(column: pa.ChunkedArray, name: str) -> np.ndarray:
     values, shape = column.combine_chunks(), [len(column)]
     values = getattr(values, "storage", values)

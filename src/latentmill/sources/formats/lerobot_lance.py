@@ -1,0 +1,133 @@
+"""LeRobot in Lance: v3.0's `meta` folder, a table of rows, and the cameras as JPEG columns or in a table of videos."""
+
+import json
+import math
+import posixpath
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from latentmill.config.job import SourceSpec
+from latentmill.core.episode import Episode, EpisodeRef
+from latentmill.core.errors import EpisodeError, SourceError
+from latentmill.core.text import some
+from latentmill.sources.formats.lance_rows import VIDEO_BYTES, RowIndex, beside, frame_tables
+from latentmill.sources.formats.lerobot import LeRobot
+from latentmill.sources.formats.lerobot_meta import ListedEpisode, Meta, lance_roots
+from latentmill.sources.readers.lance_tables import Files, Span, Tables, tables_in
+from latentmill.sources.tree import Tree
+
+
+class LeRobotLance(LeRobot):
+    looks_for = "LeRobot's meta/info.json beside a Lance table"
+
+    def __init__(self, spec: SourceSpec) -> None:
+        super().__init__(spec)
+        self._tables = Tables(spec)
+
+    @staticmethod
+    def recognises(tree: Tree) -> bool:
+        return bool(lance_roots(tree))
+
+    def episodes(self, tree: Tree) -> Iterator[EpisodeRef]:
+        found = tables_in(tree)
+        for root in lance_roots(tree):
+            meta = Meta(tree, root)
+            folder = posixpath.dirname(posixpath.dirname(meta.file.uri))
+            own = {uri: files for uri, files in found.items() if posixpath.dirname(uri) == folder}
+            in_tables, in_meta = (
+                {file for files in own.values() for file in files.values()},
+                posixpath.join(root, "meta/"),
+            )
+            self.known_files.update(
+                name for name, file in tree.files.items() if file in in_tables or name.startswith(in_meta)
+            )
+            try:
+                yield from self._refs(meta, own)
+            except EpisodeError as error:
+                raise SourceError(str(error)) from None
+
+    def read(self, ref: EpisodeRef) -> Episode:
+        notes = json.loads(ref.notes)
+        table, spans = self._tables[posixpath.join(self.spec.path, notes["table"])], [Span(*s) for s in notes["spans"]]
+        names = {key.replace(".", "_"): key for key in notes["shapes"]}  # Lance allows no dots
+        stored = [name for name in table.schema.names if names.get(name) not in notes["pictures"]]
+        rows = table.rows(spans, stored).rename_columns([names.get(name, name) for name in stored])
+        videos = {
+            key: self._tables[beside(table.uri, "videos")].blob(Span(*span), VIDEO_BYTES, f"video `{key}`")
+            for key, span in notes["blobs"].items()
+        }
+        return self._episode(
+            notes,
+            table.uri,
+            rows,
+            videos,
+            pictures=lambda key: table.pictures(spans, key.replace(".", "_")),
+            task_file=ref.files[-1] if notes["has task file"] else None,
+            shaped=partial(_shaped, notes["shapes"]),
+        )
+
+    def close(self) -> None:
+        self._tables = Tables(self.spec)
+
+    def _refs(self, meta: Meta, found: dict[str, Files]) -> Iterator[EpisodeRef]:
+        if len(uris := frame_tables(found)) != 1:
+            raise SourceError(f"{meta.file.uri} needs one table of rows beside `meta`. Found: {some(uris)}.")
+        frames, videos = RowIndex(self._tables[uris[0]], found[uris[0]], ["episode_index"]), None
+        if (uri := beside(frames.uri, "videos")) in found:
+            videos = RowIndex(self._tables[uri], found[uri], ["video_key", "chunk_index", "file_index"])
+        if unlisted := frames.spans.keys() - {(listed.index,) for listed in meta.episodes}:
+            numbers = some(sorted(str(number) for (number,) in unlisted))
+            self.warnings.append(
+                f"Not read: episodes {numbers} of {frames.uri}. {meta.episode_list} does not list them."
+            )
+        cameras, columns = self._chosen_cameras(meta), self._tables[frames.uri].schema.names
+        # A camera is a column of JPEGs if the table has one, whatever info.json calls it.
+        pictures = [key for key in meta.videos + meta.images if key.replace(".", "_") in columns]
+        if (absent := [key for key in cameras.values() if key not in pictures]) and not videos:
+            raise SourceError(
+                f"{frames.uri} has no column for the camera `{absent[0]}`, and {uri} is missing. Restore it."
+            )
+        shared: dict[str, Any] = {
+            "table": frames.uri.removeprefix(self.spec.path).lstrip("/"),
+            "schema": frames.schema_hash,
+        }
+        shared |= {"pictures": pictures, "shapes": meta.shapes}
+        for listed in meta.episodes:
+            own = replace(listed, videos={key: span for key, span in listed.videos.items() if key in absent})
+            yield self._lance_ref(meta, own, self._notes(meta, own, cameras) | shared, frames, videos)
+
+    def _lance_ref(
+        self, meta: Meta, listed: ListedEpisode, notes: dict[str, Any], frames: RowIndex, videos: RowIndex | None
+    ) -> EpisodeRef:
+        ref = partial(EpisodeRef, posixpath.join(meta.root, str(listed.index)), frames=listed.length)
+        try:
+            spans = frames.find("the episode's rows", listed.index)
+            if (rows := sum(span.stop - span.start for span in spans)) != listed.length:
+                raise EpisodeError(
+                    frames.damage
+                    or f"{frames.uri} has {rows} rows for this episode, but meta lists {listed.length}. "
+                    "Copy the dataset again, or list the episode under `source.exclude`."
+                )
+            files, blobs = frames.files_of(spans), {}
+            for key, span in listed.videos.items():
+                assert videos  # `_refs` has refused a camera with neither a column nor videos
+                blobs[key] = videos.find_one(f"the episode's video `{key}`", key, *span.file)
+                files += videos.files_of([blobs[key]])
+                if problem := span.problem(videos.uri):
+                    raise EpisodeError(problem)
+        except EpisodeError as error:
+            return ref((meta.file,), problem=str(error))
+        task_files = (meta.task_file,) if meta.task_file and not listed.task else ()
+        notes |= {"spans": spans, "blobs": blobs, "has task file": bool(task_files)}
+        return ref(files + task_files, notes=json.dumps(notes))
+
+
+def _shaped(shapes: dict[str, list[int]], key: str, values: np.ndarray) -> np.ndarray:
+    """Lance has each row as a flat list. Give it the shape that it has in LeRobot's Parquet files."""
+    if not (shape := shapes.get(key)) or values.shape[1:] != (math.prod(shape),):
+        return values
+    return values[:, 0] if shape == [1] else values.reshape(len(values), *shape)

@@ -1,0 +1,163 @@
+"""stable-worldmodel in Lance: a table with a row for each frame, and perhaps tables of videos and metadata."""
+
+import json
+import posixpath
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from latentmill.config.job import SourceSpec
+from latentmill.core.episode import Camera, Episode, EpisodeRef
+from latentmill.core.errors import EpisodeError, SourceError
+from latentmill.core.metadata import storable
+from latentmill.sources.columns import REWARDS, Defaults, Selection, task_in, unsupported_type, usual_actions
+from latentmill.sources.damage import explained
+from latentmill.sources.evidence import Evidence
+from latentmill.sources.formats.lance_rows import VIDEO_BYTES, RowIndex, beside, frame_tables
+from latentmill.sources.formats.lerobot_meta import lance_roots
+from latentmill.sources.formats.swm import video_of_rows, with_rewards_leaving
+from latentmill.sources.readers import tables
+from latentmill.sources.readers.lance_tables import Files, Span, Tables, manifests, tables_in
+from latentmill.sources.source import Source
+from latentmill.sources.tree import Tree
+from latentmill.storage import storage_of
+
+_EPISODE, _STEP = "episode_idx", "step_idx"
+
+
+class SwmLance(Source):
+    looks_for = "Lance tables"
+    reads_in_parallel = True
+
+    def __init__(self, spec: SourceSpec) -> None:
+        super().__init__(spec)
+        self._tables = Tables(spec)
+
+    @staticmethod
+    def recognises(tree: Tree) -> bool:
+        return bool(tree.ending(".manifest") and tables_in(tree)) and not lance_roots(tree)
+
+    @classmethod
+    def evidence_in(cls, tree: Tree) -> Evidence:
+        """A table of something else, such as an index of loose videos, is the weakest evidence."""
+        if not cls.recognises(tree):
+            return Evidence.NONE
+        return Evidence.LAYOUT if any(map(_has_steps, tables_in(tree).values())) else Evidence.LOOSE_FILES
+
+    def episodes(self, tree: Tree) -> Iterator[EpisodeRef]:
+        found = tables_in(tree)
+        in_tables = {file for files in found.values() for file in files.values()}
+        self.known_files.update(name for name, file in tree.files.items() if file in in_tables)
+        for uri in frame_tables(found):
+            path = uri.removeprefix(self.spec.path).lstrip("/")
+            try:
+                yield from list(self._refs(uri, path, found))
+            except EpisodeError as error:
+                if not path:
+                    raise SourceError(str(error)) from None
+                own = (found.get(name, {}) for name in (uri, beside(uri, "videos"), beside(uri, "episodes")))
+                yield EpisodeRef(path.removesuffix(".lance"), sum(map(manifests, own), ()), problem=str(error))
+
+    def read(self, ref: EpisodeRef) -> Episode:
+        notes = json.loads(ref.notes)
+        table = self._tables[posixpath.join(self.spec.path, notes["table"]).rstrip("/")]
+        spans, videos = [Span(*span) for span in notes["spans"]], notes["videos"]
+        kinds = {field.name: field.type for field in table.schema if field.name not in (_EPISODE, _STEP)}
+        plain = [name for name, kind in kinds.items() if tables.is_plain(kind)]
+        pictures = [name for name, kind in kinds.items() if tables.is_binary(kind)]
+        defaults = Defaults(
+            cameras={key: key for key in (*pictures, *videos)},
+            actions=usual_actions(plain),
+            rewards=next((key for key in REWARDS if key in plain), None),
+            columns=plain,
+            skipped={name: unsupported_type(kind) for name, kind in kinds.items() if name not in (*plain, *pictures)},
+        )
+        selection = Selection.of(self.spec, defaults, [*plain, *defaults.cameras], table.uri, EpisodeError)
+        rows = table.rows(spans, [_STEP, *plain])
+
+        def column(key: str) -> np.ndarray:
+            values = tables.to_numpy(rows[key], f"{table.uri}: `{key}`")
+            return values[:, 0] if key == defaults.rewards and values.shape[1:] == (1,) else values
+
+        def frames(key: str) -> Camera:
+            if key not in videos:
+                return table.pictures(spans, key)
+            if isinstance(videos[key], str):
+                raise EpisodeError(videos[key])
+            blob = self._tables[beside(table.uri, "videos")].blob(Span(*videos[key]), VIDEO_BYTES, f"video `{key}`")
+            return video_of_rows(blob, len(rows))
+
+        _check_whole(table.uri, rows, notes["damage after"])
+        metadata, unread = notes["metadata"]
+        task = metadata.pop("task") if isinstance(metadata.get("task"), str) else task_in(plain, column)
+        episode = selection.episode({name: frames(key) for name, key in selection.cameras.items()}, column, task)
+        return with_rewards_leaving(replace(episode, metadata=metadata, unread={**episode.unread, **unread}))
+
+    def close(self) -> None:
+        self._tables = Tables(self.spec)
+
+    def _refs(self, uri: str, path: str, found: dict[str, Files]) -> Iterator[EpisodeRef]:
+        def index(uri: str, *keys: str) -> RowIndex | None:
+            return RowIndex(self._tables[uri], found[uri], keys) if uri in found else None
+
+        if "episode_index" in (names := self._tables[uri].schema.names) and _EPISODE not in names:
+            raise EpisodeError(
+                f"{uri} is a LeRobot table. Name the folder that holds both it and `meta` as the source."
+            )
+        frames, prefix = RowIndex(self._tables[uri], found[uri], [_EPISODE]), path.removesuffix(".lance")
+        videos, described = (
+            index(beside(uri, "videos"), _EPISODE, "video_key"),
+            index(beside(uri, "episodes"), _EPISODE),
+        )
+        cameras = sorted({str(camera) for _, camera in videos.spans}) if videos else []
+        metadata = self._metadata(described) if described else {}
+        damage_after = {own.span.fragment: after.problem for own, after in pairwise(frames.fragments)}
+        ends = {fragment.span.fragment: fragment.span.stop for fragment in frames.fragments}
+        yield from frames.failures(prefix)
+        for (number,), spans in frames.spans.items():
+            notes: dict[str, Any] = {"table": path, "schema": frames.schema_hash, "spans": spans, "videos": {}}
+            notes["damage after"] = (
+                damage_after.get(spans[-1].fragment) if spans[-1].stop == ends[spans[-1].fragment] else None
+            )
+            notes["metadata"] = storable(metadata.get(number, {}))
+            files, problem = frames.files_of(spans), None
+            if described and number not in metadata:
+                problem = described.damage
+            if videos:
+                problem = problem or (None if cameras else videos.damage)
+                for camera in cameras:
+                    try:
+                        notes["videos"][camera] = videos.find_one(f"the episode's video `{camera}`", number, camera)
+                        files += videos.files_of([notes["videos"][camera]])
+                    except EpisodeError as error:  # it fails the episode only if the job reads this camera
+                        notes["videos"][camera] = str(error)
+            length = sum(span.stop - span.start for span in spans)
+            yield EpisodeRef(posixpath.join(prefix, str(number)), files, (), length, problem, json.dumps(notes))
+
+    def _metadata(self, index: RowIndex) -> dict[object, dict[str, Any]]:
+        table, spans = self._tables[index.uri], [fragment.span for fragment in index.fragments if len(fragment.rows)]
+        return {row.pop(_EPISODE): row for span in spans for row in table.rows([span], table.schema.names).to_pylist()}
+
+
+def _has_steps(files: Files) -> bool:
+    """A manifest has the names of the columns as plain text, so this needs no extra."""
+    with suppress(EpisodeError), explained(manifest := manifests(files)[0]):
+        return _STEP.encode() in storage_of(manifest.uri).read(manifest.uri)
+    return False
+
+
+def _check_whole(uri: str, rows: pa.Table, damage_after: str | None) -> None:
+    steps = tables.to_numpy(rows[_STEP], f"{uri}: `{_STEP}`").ravel()
+    if len(wrong := np.flatnonzero(steps != np.arange(len(steps)))):
+        raise EpisodeError(
+            f"{uri}: row {wrong[0]} of the episode has the `{_STEP}` {steps[wrong[0]]}, so rows are missing or "
+            "repeated. Write it again, or list it under `source.exclude`."
+        )
+    # The collector ends an episode with an action of NaN. Without it, the episode may go on in the damaged file.
+    if damage_after and not ("action" in rows.column_names and np.isnan(rows["action"][-1].as_py()).all()):
+        raise EpisodeError(f"The episode may continue in the next file. {damage_after}")
