@@ -6,13 +6,14 @@ unexport PYTHONDONTWRITEBYTECODE
 MODULES := $(shell find src flows tasks -name '*.py' | sort | cksum | cut -d' ' -f1)
 INSTALLED := .venv/installed-$(MODULES)
 WEED := .venv/seaweedfs/bin/weed
+AZURITE := .venv/azurite/bin/azurite-blob
 FLOORS ?= .venv-floors
 NOT_CORE := flows report test_manual.py $(addprefix encoders/test_,hub_models.py onnx.py vaes.py)
 # These need a newer transformers or diffusers. In the last, PyAV 15's AV1 encoder also rewrites a neighbouring episode.
 NEED_NEWER := (match_the_oracle and (transformers or diffusers)) or (test_weights_load_strictly and encoder.layers) \
 	or (test_a_change_in_a_packed_file and AV1)
 
-.PHONY: setup demo fleet test test-fast test-floors lint seaweedfs constraints
+.PHONY: setup demo fleet test test-fast test-clouds test-floors lint seaweedfs azurite constraints
 
 setup: $(INSTALLED)
 
@@ -34,12 +35,16 @@ test: setup
 test-fast: setup
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
 
+# Every test of a store, on the emulators of Google Cloud Storage and Azure. `make test` runs only a few of them there.
+test-clouds: setup azurite
+	$(BIN)/pytest --numprocesses 2 --all-clouds -k 'gcs or azure'
+
 # The core tests, on the oldest releases that latentmill allows. It leaves out Prefect's flows and the extras.
 test-floors:
 	test -x $(FLOORS)/bin/pip || $(PYTHON) -m venv $(FLOORS)
-	$(FLOORS)/bin/pip install --quiet --no-compile --constraint constraints-floors.txt --editable . \
-		diffusers hypothesis 'moto[server]' psutil pytest pytest-timeout pytest-xdist transformers
-	PATH="$(CURDIR)/$(dir $(WEED)):$$PATH" $(FLOORS)/bin/pytest --numprocesses 2 --dist loadfile \
+	$(FLOORS)/bin/pip install --quiet --no-compile --constraint constraints-floors.txt --editable '.[gcs,azure]' \
+		diffusers gcp-storage-emulator hypothesis 'moto[server]' psutil pytest pytest-timeout pytest-xdist transformers
+	PATH="$(CURDIR)/$(dir $(WEED)):$(CURDIR)/$(dir $(AZURITE)):$$PATH" $(FLOORS)/bin/pytest --numprocesses 2 --dist loadfile \
 		$(addprefix --ignore tests/,$(NOT_CORE)) -k 'not ($(NEED_NEWER))'
 
 lint: setup
@@ -53,6 +58,14 @@ seaweedfs: $(WEED)
 
 $(WEED): | $(INSTALLED)
 	micromamba create --yes --quiet --prefix $(CURDIR)/.venv/seaweedfs --channel conda-forge seaweedfs=4.18
+
+# Microsoft's emulator of Azure Blob Storage, with a Node.js of its own.
+azurite: $(AZURITE)
+
+$(AZURITE): | $(INSTALLED)
+	micromamba create --yes --quiet --prefix $(CURDIR)/.venv/azurite --channel conda-forge nodejs=22
+	PATH="$(CURDIR)/$(@D):$$PATH" npm install --global --prefix $(CURDIR)/.venv/azurite --ignore-scripts --no-audit \
+		--no-fund --no-update-notifier --loglevel error azurite@3.37.0
 
 # Pins what is installed now. torch's build label and its CUDA libraries depend on the machine, so they are left out.
 constraints:

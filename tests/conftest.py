@@ -10,7 +10,14 @@ import services
 # Before anything uses Prefect or botocore. No test may reach a real account or report usage.
 _HOME = tempfile.TemporaryDirectory(prefix="latentmill-tests-")
 services.isolate(Path(_HOME.name))
+for name in [name for name in os.environ if name.startswith(("GOOGLE_", "GCE_", "STORAGE_EMULATOR_", "AZURE_"))]:
+    del os.environ[name]
 os.environ |= {
+    "NO_GCE_CHECK": "true",  # Google's client then asks no metadata server for credentials
+    "CLOUDSDK_CONFIG": _HOME.name,
+    "ENABLE_GCS_PYTHON_CLIENT_OTEL_TRACES": "false",
+    "DISABLE_GCS_PYTHON_CLIENT_OTEL_BUCKET_METADATA": "true",
+    "AZURE_TOKEN_CREDENTIALS": "EnvironmentCredential",  # and neither does Azure's
     "AWS_ENDPOINT_URL": "http://127.0.0.1:9",
     "XDG_CACHE_HOME": _HOME.name,
     "HF_HOME": os.environ.get("HF_HOME") or os.path.expanduser("~/.cache/huggingface"),
@@ -26,19 +33,31 @@ settings.register_profile(
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("support")
 
+from support.clouds import Azurite, Gcs, RunningGcs  # noqa: E402
 from support.needs import ROOT  # noqa: E402
 from support.servers import Moto, SeaweedFS  # noqa: E402
 
+SERVERS = {"seaweedfs", "gcs", "azure"}
+# Tests with the `store` fixture that always run on the emulators too. `make test-clouds` runs the others there.
+ON_EVERY_CLOUD = ("test_a_killed_run_s_finished", "test_eight_racing_publishers", "test_gc_spares_kept")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all-clouds", action="store_true", help="Run every test of a store on the emulators too.")
+    parser.addoption("--gcs-port", type=int, help="Use the Google Cloud Storage emulator on this port of 127.0.0.1.")
+
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` chooses
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """The fleet's tests take longest and mostly wait, so they start first, and the rest run beside them."""
-    for item in items:
+    for item in list(items):
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
-        if {"seaweedfs", "server", "reference", "real"} & set(item.fixturenames) or parameters.get(
-            "store"
-        ) == "seaweedfs":
+        servers = {value for value in parameters.values() if isinstance(value, str)} & SERVERS
+        if servers or {*SERVERS, "server", "reference", "real"} & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
+        is_on_emulator = "store" in parameters and servers - {"seaweedfs"}
+        if is_on_emulator and not (config.getoption("--all-clouds") or item.name.startswith(ON_EVERY_CLOUD)):
+            items.remove(item)
     items.sort(key=lambda item: item.path.name != "test_fleet.py")
 
 
@@ -75,11 +94,25 @@ def seaweedfs(tmp_path_factory):
     server.stop()
 
 
+@pytest.fixture(scope="session")
+def gcs(pytestconfig):
+    server = RunningGcs(port) if (port := pytestconfig.getoption("--gcs-port")) else Gcs()
+    yield server
+    server.stop()
+
+
+@pytest.fixture(scope="session")
+def azure(tmp_path_factory):
+    server = Azurite(tmp_path_factory.mktemp("azurite"))
+    yield server
+    server.stop()
+
+
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "out"
 
 
-@pytest.fixture(params=["folder", "seaweedfs"])
+@pytest.fixture(params=["folder", "seaweedfs", "gcs", "azure"])
 def store(request, out, monkeypatch):
     return str(out) if request.param == "folder" else request.getfixturevalue(request.param).new_prefix(monkeypatch)

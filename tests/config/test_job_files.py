@@ -95,7 +95,7 @@ def test_a_file_as_people_save_it_works_like_a_clean_one(load, text, encoding):
         ("  frame_stride", "\tframe_stride", "line 3: this line is indented with a tab and line 2 with spaces"),
         ("[007, no, 1e3]", "*_old", "line 4"),
         ("  pusht:", "  ../pusht:", "a dataset's name is one folder name"),
-        ("../out", "gs://lab/out", "not a local path, s3:// or hf:// URI"),
+        ("../out", "ftp://lab/out", "not a local path, nor an s3://, gs://"),
         pytest.param("[007, no, 1e3]", "[" * 5000, "nests more than 16 levels", id="deep"),
         pytest.param("[007, no, 1e3]", "&a [*a]", "aliases expand", id="circular"),
         pytest.param("[007, no, 1e3]", BOMB, "line 4: aliases expand", id="bomb"),

@@ -53,7 +53,7 @@ def test_a_zarr_chunk_that_is_cut_or_of_another_size_fails_its_episode(tmp_path,
 
 
 def test_threads_share_requests_and_get_the_right_bytes(monkeypatch):
-    def fetch(uri, start, size):
+    def fetch(uri, start, size, stamp):
         requests.append(start)
         return data[start : start + size]
 

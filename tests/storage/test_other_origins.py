@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import shutil
 import threading
 from urllib.parse import unquote
 
@@ -15,8 +16,10 @@ from werkzeug.utils import send_file
 from werkzeug.wrappers import Request, Response
 
 import latentmill
+from latentmill.pipeline.encoding.worker import Worker
 from latentmill.sources import registry
-from latentmill.storage import storage_of
+from latentmill.storage import hub as hub_storage
+from latentmill.storage import pin, storage_of
 from support import formats
 from support.calls import LENIENT, NUMBERS, counts, job, publish, run
 from support.needs import ROOT, hub_model
@@ -43,10 +46,17 @@ def test_an_entry_point_adds_a_format(tmp_path, out, monkeypatch, request):
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    """A stand-in for the Hub that serves one folder as the dataset lab/arm."""
+    """A stand-in for the Hub that serves one folder as the dataset lab/arm. Asking for its commit makes one."""
     root = tmp_path / "repository"
 
-    def entry(path):
+    def commit():
+        name = hashlib.sha1(
+            b"".join(path.read_bytes() for path in sorted(root.rglob("*")) if path.is_file())
+        ).hexdigest()
+        shutil.copytree(root, tmp_path / name, dirs_exist_ok=True)
+        return name
+
+    def entry(path, root):
         if path.is_dir():
             return {"type": "directory", "path": str(path.relative_to(root)), "oid": "0"}
         facts = {"size": path.stat().st_size, "oid": hashlib.sha1(path.read_bytes()).hexdigest()}
@@ -56,16 +66,17 @@ def hub(tmp_path, monkeypatch):
     def serve(request):
         if not (
             match := re.fullmatch(
-                r"(?:/api)?/datasets/lab/arm(?:/(tree|resolve|revision)/\w+/?(.*))?", unquote(request.path)
+                r"(?:/api)?/datasets/lab/arm(?:/(tree|resolve|revision)/(\w+)/?(.*))?", unquote(request.path)
             )
         ):
             return Response(status=404, headers={"X-Error-Code": "RepoNotFound"})
+        if match[1] not in ("tree", "resolve"):
+            return Response(json.dumps({"id": "lab/arm", "sha": commit()}))
+        files = root if match[2] == "main" else tmp_path / match[2]
         if match[1] == "resolve":
-            return send_file(root / match[2], request.environ)
+            return send_file(files / match[3], request.environ)
         pattern = "**/*" if request.args.get("recursive", "").lower() == "true" else "*"
-        return Response(
-            json.dumps(list(map(entry, (root / match[2]).glob(pattern))) if match[1] == "tree" else {"id": "lab/arm"})
-        )
+        return Response(json.dumps([entry(path, files) for path in (files / match[3]).glob(pattern)]))
 
     server = make_server("127.0.0.1", 0, serve, threaded=True)
     threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -89,8 +100,23 @@ def test_a_lerobot_set_is_read_from_the_hub_in_place(hub, out):
         run(spec | {"store": "hf://datasets/lab/arm"})
 
 
+def test_a_push_during_a_run_is_left_for_the_next_run(hub, out, monkeypatch):
+    def start_after_a_push(worker, *arguments, start=Worker.__init__, **options):
+        formats.lerobot_v2(hub, formats.counting(6, 7), "h264")
+        hub_storage._commits.clear()  # a child is another process, and knows only the plan
+        hub_storage._file_system.cache_clear()
+        start(worker, *arguments, **options)
+
+    formats.lerobot_v2(hub, formats.counting(4, 5), "h264")
+    spec = job("hf://datasets/lab/arm", out, NUMBERS)
+    monkeypatch.setattr(Worker, "__init__", start_after_a_push)
+    for lengths in ([4, 5], [6, 7]):
+        assert [len(episode["latents.cam0"]) for episode in latentmill.open(run(spec).uri)] == lengths
+
+
 def test_the_real_hub_lists_and_serves_ranges():
     uri = f"hf://{hub_model('facebook/dinov2-small')}"
+    assert re.fullmatch("[0-9a-f]{40}", pin(uri))
     [config] = [file for file in storage_of(uri).walk(uri) if file.uri == f"{uri}/config.json"]
     assert storage_of(uri).stat(config.uri) == config
     with storage_of(uri).open(config.uri) as file:

@@ -65,6 +65,9 @@ def test_every_request_for_the_source_has_the_setting(source, moto, out, tmp_pat
         ("s3://lab/a", "hunter2", "it takes keys"),
         ("s3://lab/a", {"endpoint_url": "s3.invalid"}, "write the server's address"),
         ("s3://lab/a", {"anonymous": True, "requester_pays": True}, "rules out"),
+        ("gs://lab/a", {"profile": "lab"}, "only for a source on s3://."),
+        ("gs://lab/a", {"endpoint_url": "https://other.invalid"}, "would send your access token to other.invalid"),
+        ("az://lab/a", {"endpoint_url": "https://a.blob.core.windows.net.invalid"}, "would send your access token"),
         ("episodes", {"anonymous": True}, "only for a source on s3:// or gs:// or az://"),
     ],
 )

@@ -14,7 +14,7 @@ import pytest
 import latentmill
 from latentmill.pipeline.encoding import writer
 from latentmill.pipeline.publishing import publish
-from latentmill.storage import s3 as bucket
+from latentmill.storage import bucket
 from latentmill.store import log
 from latentmill.store.folder import Folder
 from support.calls import IDENTITY, SUMS, assert_holds, command, counts, job, joined, run, save_job

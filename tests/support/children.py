@@ -13,6 +13,8 @@ CONTEXT.set_forkserver_preload(
         "latentmill.api",
         "latentmill.pipeline.encoding.worker",
         "latentmill.encoders.runtime.runner",
+        "latentmill.storage.azure",
+        "latentmill.storage.gcs",
         "s3fs",
     ]
 )

@@ -1,5 +1,6 @@
 """S3 servers on loopback, and a small disk that can really fill up."""
 
+import json
 import logging
 import shutil
 import subprocess
@@ -61,10 +62,22 @@ class Moto(S3Server):
 
 
 class SeaweedFS(services.SeaweedFS, S3Server):
+    """The user `test` may do anything, and the user `limited` only what a bucket policy allows."""
+
     def __init__(self, folder, volumes=None):
         if services.find_weed() is None:
             lacking("SeaweedFS: run `make seaweedfs`")
+        identities = [
+            {"name": name, "credentials": [{"accessKey": name, "secretKey": "testsecret"}], "actions": actions}
+            for name, actions in (("test", ["Admin"]), ("limited", []))
+        ]
+        self._users = folder / "users.json"
+        self._users.write_text(json.dumps({"identities": identities}))
         super().__init__(folder, volumes)
+
+    def start(self):
+        self._command = list(dict.fromkeys([*self._command, f"-s3.config={self._users}"]))
+        super().start()
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Resolve and classify local paths, s3:// and hf:// URIs, and Hugging Face Hub ids."""
+"""Resolve and classify local paths, URIs and Hugging Face Hub ids."""
 
 import os
 import unicodedata
@@ -16,7 +16,7 @@ class FileInfo(NamedTuple):
 
 
 def is_remote(uri: str) -> bool:
-    return uri.startswith(("s3://", "hf://"))
+    return uri.startswith(("s3://", "gs://", "az://", "hf://"))
 
 
 def resolve(uri: str | os.PathLike[str], base: str = "") -> str:
@@ -25,7 +25,10 @@ def resolve(uri: str | os.PathLike[str], base: str = "") -> str:
     if is_remote(uri):
         return uri.rstrip("/")
     if "://" in uri:
-        raise JobError(f"{uri}: this is not a local path, s3:// or hf:// URI. Copy or mount it, and name that path.")
+        raise JobError(
+            f"{uri}: this is not a local path, nor an s3://, gs://, az:// or hf:// URI. "
+            "Copy or mount it, and name that path."
+        )
     if is_remote(base) and not os.path.isabs(uri):
         scheme, _, folder = base.partition("://")
         return f"{scheme}://{os.path.normpath(os.path.join(folder, uri))}"

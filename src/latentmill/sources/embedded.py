@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import BinaryIO
 
+from latentmill import storage
 from latentmill.core.uris import FileInfo
-from latentmill.storage import storage_of
 
 
 class Embedded(FileInfo):
@@ -20,4 +20,4 @@ class Embedded(FileInfo):
 
 
 def open_file(info: FileInfo) -> BinaryIO:
-    return info.open() if isinstance(info, Embedded) else storage_of(info.uri).open(info.uri)
+    return info.open() if isinstance(info, Embedded) else storage.open_file(info)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import groupby
 
 from latentmill.core.episode import EpisodeRef
 from latentmill.core.errors import EpisodeError, JobError, SourceError, describe, raise_if_machine_fault
@@ -31,10 +32,10 @@ def changed_episodes(refs: Iterable[EpisodeRef]) -> set[str]:
     """The ids of the episodes with a file that changed or vanished since it was listed."""
     refs = list(refs)
     files = {file for ref in refs for file in ref.files}
-    changed = {file for file in files if _has_changed(file)}
+    now: dict[str, FileInfo | None] = {}
+    for _, together in groupby(sorted({file.uri for file in files}), lambda uri: uri.split("/")[:3]):  # by bucket
+        uris = list(together)
+        now |= storage_of(uris[0]).stat_many(uris)
+    # A link that is still broken has not changed.
+    changed = {file for file in files if file.stamp != (found.stamp if (found := now[file.uri]) else BROKEN_LINK)}
     return {ref.id for ref in refs if not changed.isdisjoint(ref.files)}
-
-
-def _has_changed(file: FileInfo) -> bool:
-    now = storage_of(file.uri).stat(file.uri)
-    return file.stamp != (now.stamp if now else BROKEN_LINK)  # a link that is still broken has not changed

@@ -1,6 +1,6 @@
 """The interface that every storage backend implements."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import BinaryIO, Protocol
 
 from latentmill.core.uris import FileInfo
@@ -26,10 +26,13 @@ class Storage(Protocol):
     def stat(self, uri: str) -> FileInfo | None:
         """The file at `uri`; None for a folder or for nothing."""
 
+    def stat_many(self, uris: Collection[str]) -> dict[str, FileInfo | None]: ...
+
     def walk(self, uri: str) -> list[FileInfo]:
         """Every file below `uri`, in no order. Hidden folders may be left out."""
 
-    def read(self, uri: str, start: int = 0, size: int | None = None) -> bytes: ...
+    def read(self, uri: str, start: int = 0, size: int | None = None, stamp: str | None = None) -> bytes:
+        """Given the `stamp` from a listing, a bucket refuses a file that has been replaced since."""
 
     def open(self, uri: str) -> BinaryIO: ...
 

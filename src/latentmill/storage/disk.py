@@ -3,7 +3,7 @@
 import errno
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
@@ -20,13 +20,16 @@ class Disk:
             return _info(uri, status) if stat.S_ISREG(status.st_mode) else None
         return None
 
+    def stat_many(self, uris: Collection[str]) -> dict[str, FileInfo | None]:
+        return {uri: self.stat(uri) for uri in uris}
+
     def walk(self, uri: str, broken_links: bool = False) -> list[FileInfo]:
         files: list[FileInfo] = []
         with _explained("list", uri):
             _gather(uri, files, links=())
         return files if broken_links else [file for file in files if file.stamp != BROKEN_LINK]
 
-    def read(self, uri: str, start: int = 0, size: int | None = None) -> bytes:
+    def read(self, uri: str, start: int = 0, size: int | None = None, stamp: str | None = None) -> bytes:
         with _explained("read", uri), open(uri, "rb") as file:
             file.seek(start)
             return file.read(size)

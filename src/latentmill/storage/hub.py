@@ -3,43 +3,62 @@
 import errno
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
-from huggingface_hub import HfFileSystem
+from huggingface_hub import HfApi, HfFileSystem
 
 from latentmill.core.errors import JobError, MachineError, describe
 from latentmill.core.uris import FileInfo
 from latentmill.storage.base import Upload
 from latentmill.storage.ranges import open_ranged
 
+_commits: dict[str, str] = {}  # by the repository and revision of each source that this process reads
+
 
 class Hub:
-    def __init__(self) -> None:
+    def __init__(self, is_pinned: bool = False) -> None:
         self._fs = _file_system(os.environ.get("HF_ENDPOINT"))
+        self._commits = _commits if is_pinned else {}
+
+    def pin(self, uri: str, commit: str | None) -> str | None:
+        try:
+            with _explained("read", uri):
+                path: Any = self._fs.resolve_path(uri)
+                if commit is None:
+                    api = HfApi(self._fs.endpoint)
+                    commit = str(api.repo_info(path.repo_id, repo_type=path.repo_type, revision=path.revision).sha)
+        except FileNotFoundError:
+            return None
+        _commits[_revision_of(path)] = commit
+        return commit
 
     def stat(self, uri: str) -> FileInfo | None:
         try:
             with _explained("read", uri):
-                entry = self._fs.info(uri, expand_info=False)  # by default, older releases also fetch the last commit
+                # By default, older releases also fetch the last commit.
+                entry = self._fs.info(self._pinned(uri), expand_info=False)
         except FileNotFoundError:
             return None
         return _info(uri, entry) if entry["type"] == "file" else None
+
+    def stat_many(self, uris: Collection[str]) -> dict[str, FileInfo | None]:
+        return {uri: self.stat(uri) for uri in uris}
 
     def walk(self, uri: str) -> list[FileInfo]:
         """List the files afresh. The Hub limits the rate of requests, so the other methods reuse this listing."""
         try:
             with _explained("list", uri):
                 self._fs.invalidate_cache()
-                root = self._fs.resolve_path(uri).unresolve()
-                entries: Any = self._fs.find(uri, detail=True, expand_info=False)
+                root = self._fs.resolve_path(self._pinned(uri)).unresolve()
+                entries: Any = self._fs.find(root, detail=True, expand_info=False)
         except FileNotFoundError:
             return []
         return [_info(uri + name.removeprefix(root), entry) for name, entry in entries.items()]
 
-    def read(self, uri: str, start: int = 0, size: int | None = None) -> bytes:
-        with _explained("read", uri), self._fs.open(uri, "rb", cache_type="none") as file:
+    def read(self, uri: str, start: int = 0, size: int | None = None, stamp: str | None = None) -> bytes:
+        with _explained("read", uri), self._fs.open(self._pinned(uri), "rb", cache_type="none") as file:
             file.seek(start)
             return file.read(-1 if size is None else size)
 
@@ -57,6 +76,17 @@ class Hub:
     def delete(self, uris: list[str]) -> None:
         raise _read_only("hf://")
 
+    def _pinned(self, uri: str) -> str:
+        path: Any = self._fs.resolve_path(uri)
+        if (commit := self._commits.get(_revision_of(path))) is None:
+            return uri
+        kind = "" if path.repo_type == "model" else f"{path.repo_type}s/"
+        return f"hf://{kind}{path.repo_id}@{commit}/{path.path_in_repo}".rstrip("/")
+
+
+def _revision_of(path: Any) -> str:
+    return f"{path.repo_type} {path.repo_id}@{path.revision}"
+
 
 @functools.cache
 def _file_system(endpoint: str | None) -> HfFileSystem:
@@ -69,7 +99,7 @@ def _info(uri: str, entry: dict[str, Any]) -> FileInfo:
 
 
 def _read_only(uri: str) -> JobError:
-    return JobError(f"Cannot write {uri}: hf:// URIs are read-only. Choose a folder or an s3:// URI as the store.")
+    return JobError(f"Cannot write {uri}: hf:// URIs are read-only. Choose a folder or a bucket as the store.")
 
 
 @contextmanager

@@ -65,7 +65,7 @@ class PartialFile:
                 raise
             raise JobError(
                 f"Cannot write {self._target}: its file system has no hard links, which safe publishing needs. "
-                "Choose a store on another disk, or an s3:// URI."
+                "Choose a store on another disk, or in a bucket."
             ) from error
         return True
 

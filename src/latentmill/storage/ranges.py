@@ -11,10 +11,8 @@ from typing import Any, BinaryIO
 from latentmill.core.machine import spare_threads
 from latentmill.core.uris import FileInfo
 from latentmill.storage.base import Storage
+from latentmill.storage.blocks import block_cache
 
-BLOCK_BYTES = 2**20
-MAX_BLOCKS_PER_REQUEST = 16
-CACHED_BLOCKS = 48
 RANGE_BYTES = 8 * 2**20
 
 
@@ -23,14 +21,9 @@ def open_ranged(storage: Storage, info: FileInfo) -> BinaryIO:
 
 
 class _RangeReader(io.RawIOBase):
-    """Serves small reads from cached blocks, and a large read with one request. Sequential reads prefetch more."""
-
     def __init__(self, storage: Storage, info: FileInfo) -> None:
-        self._fetch = functools.partial(storage.read, info.uri)
-        self._size = info.size
+        self._storage, self._info = storage, info
         self._position = 0
-        self._blocks: dict[int, bytes] = {}  # the most recently used comes last
-        self._last_request = range(0)
 
     def readable(self) -> bool:
         return True
@@ -39,32 +32,23 @@ class _RangeReader(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
+        self._position = offset + (0, self._position, self._info.size)[whence]
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        size = min(len(buffer), self._size - self._position)
-        if size <= 0:
-            return 0
-        index, start = divmod(self._position, BLOCK_BYTES)
-        if size >= BLOCK_BYTES and index not in self._blocks:
-            data = self._fetch(self._position, size)
-        else:
-            data = self._block(index)[start : start + size]
+        data = self._next(len(buffer))
         buffer[: len(data)] = data
-        self._position += len(data)
         return len(data)
 
-    def _block(self, index: int) -> bytes:
-        if index not in self._blocks:
-            count = min(2 * len(self._last_request), MAX_BLOCKS_PER_REQUEST) if index == self._last_request.stop else 0
-            self._last_request = wanted = range(index, index + max(count, 1))
-            data = self._fetch(index * BLOCK_BYTES, len(wanted) * BLOCK_BYTES)
-            self._blocks |= {index + n: data[n * BLOCK_BYTES : (n + 1) * BLOCK_BYTES] for n in range(len(wanted))}
-        self._blocks[index] = self._blocks.pop(index)
-        for oldest in list(self._blocks)[:-CACHED_BLOCKS]:
-            del self._blocks[oldest]
-        return self._blocks[index]
+    def readall(self) -> bytes:
+        return b"".join(iter(lambda: self._next(self._info.size), b""))
+
+    def _next(self, size: int) -> bytes | memoryview:
+        if (size := min(size, self._info.size - self._position)) <= 0:
+            return b""
+        data = block_cache().read(self._storage, self._info, self._position, size)
+        self._position += len(data)
+        return data
 
 
 @dataclass
@@ -77,12 +61,15 @@ class SharedReader:
     """Lets threads that read nearby bytes share one request, and prefetches the next range while they work."""
 
     def __init__(self, storage: Storage, info: FileInfo) -> None:
-        self._fetch = functools.partial(storage.read, info.uri)
+        self._fetch = functools.partial(storage.read, info.uri, stamp=info.stamp)
         self._size = info.size
+        self._cached = functools.partial(block_cache().peek, info)
         self._ranges: dict[int, _Range] = {}  # the most recently used comes last
         self._lock = threading.Lock()
 
     def read(self, start: int, size: int) -> bytes:
+        if (prefetched := self._cached(start, size)) is not None:
+            return prefetched
         if size >= RANGE_BYTES // 2:
             return self._fetch(start, size)
         indices = range(start // RANGE_BYTES, -(-min(start + size, self._size) // RANGE_BYTES))

@@ -102,14 +102,14 @@ class Folder:
         )
 
     def _probe(self) -> None:
-        """Some S3 servers ignore create-if-absent, and there two publishers would overwrite each other."""
+        """Some servers ignore create-if-absent, and there two publishers would overwrite each other."""
         if self._is_probed:
             return
         storage = connect(self._root)
         if all(storage.create(self.locate(_PROBE), unique_name().encode()) for _ in range(2)):
             raise JobError(
-                f"{self.uri}: this store lets a conditional write (If-None-Match) replace a file, so publishing to it "
-                "is not safe. Upgrade the server, or choose another store."
+                f"{self.uri}: this store lets a conditional write (If-None-Match, ifGenerationMatch) replace a file, "
+                "so publishing to it is not safe. Upgrade the server, or choose another store."
             )
         self._is_probed = True
 

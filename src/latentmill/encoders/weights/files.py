@@ -57,7 +57,7 @@ def locate(origin: str, wanted: WeightFiles, subfolder: str | None = None, trust
     place = origin
     if not (is_remote(origin) or os.path.exists(origin)):
         if not is_hub_id(origin):
-            raise JobError(f"The weights {origin} do not exist. Name a file, a folder, an s3:// URI or a hub id.")
+            raise JobError(f"The weights {origin} do not exist. Name a file, a folder, a bucket's URI or a hub id.")
         place, origin = _from_hub(origin, wanted, subfolder)
     folder, main, files = _select(posixpath.join(place, subfolder) if subfolder else place, wanted, origin)
     if is_remote(folder):

@@ -18,6 +18,9 @@ from latentmill.pipeline.encoding.reader import Reader
 from latentmill.pipeline.encoding.stages import collect_latents, make_batches, run_batches, select_frames
 from latentmill.pipeline.encoding.writer import ShardWriter
 from latentmill.pipeline.planning.plan import Plan
+from latentmill.sources.prefetch import prefetching
+from latentmill.storage import pin
+from latentmill.storage.blocks import block_cache
 
 if TYPE_CHECKING:
     import torch
@@ -35,6 +38,7 @@ class Worker:
         self.plan = plan
         self.name = f"{name} on {socket.gethostname()}" if name else socket.gethostname()
         self.device = cache(partial(_choose_device, device))
+        pin(plan.job.source.path, plan.commit)
         memory = MemoryBudget()
         self._reader = Reader(plan, lambda: self.device().type in YUV_DEVICES, memory)
         self._models = [DatasetModel(plan, dataset, self.device, batch_size, memory) for dataset in plan.datasets]
@@ -63,6 +67,7 @@ class Worker:
 
     def close(self) -> None:
         with ExitStack() as stack:
+            stack.callback(block_cache().clear)
             stack.callback(self._reader.close)
             for model in self._models:
                 stack.callback(model.close)
@@ -75,7 +80,7 @@ class Worker:
 
     def _read(self, refs: Sequence[EpisodeRef], observe: Observer | None) -> Generator[Chunk | Reading]:
         threads = max(1, min(spare_threads(), len(refs)))
-        read = partial(self._reader.read, episodes_at_once=threads)
+        read = prefetching(partial(self._reader.read, episodes_at_once=threads), refs)
         with closing(in_background(read, refs, threads, READ_AHEAD * threads)) as items:
             for item in items:
                 yield item

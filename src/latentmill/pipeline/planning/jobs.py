@@ -48,7 +48,7 @@ def short_job(source: JobLike, encoder: str | None, weights: Any, to: str | os.P
     if encoder is None or to is None:
         raise JobError("A run with no job file needs both --encoder and --to. A run with one takes neither.")
     store, name = posixpath.split(resolve(to))
-    if store == "s3:":
+    if store in ("s3:", "gs:", "az:"):
         raise JobError(f"--to {to} is a whole bucket. Add the dataset's name, as in {resolve(to)}/latents.")
     datasets = {name: {"encoder": encoder, "weights": weights}}
     return {"source": {"path": source}, "store": store or ".", "datasets": datasets}
@@ -65,7 +65,7 @@ def options_of(spec: DatasetSpec) -> Options:
 def find_weights(spec: DatasetSpec) -> Weights | None:
     files = FAMILIES[spec.encoder].files
     if spec.weights is None and files.tensors:
-        raise JobError(f"The `{spec.encoder}` encoder needs `weights`: a file, a folder, an s3:// URI or a hub id.")
+        raise JobError(f"The `{spec.encoder}` encoder needs `weights`: a file, a folder, a bucket's URI or a hub id.")
     return locate(spec.weights, files, getattr(spec, "subfolder", None), spec.trust_pickle) if spec.weights else None
 
 

@@ -21,6 +21,7 @@ from latentmill.sources.damage import broken_link
 from latentmill.sources.registry import FORMATS, detect, source_class
 from latentmill.sources.tree import Tree, stem
 from latentmill.sources.unread_files import unread_file_warnings
+from latentmill.storage import pin
 from latentmill.storage.disk import BROKEN_LINK
 
 # Raise this when a fix to a reader means that published datasets may hold wrong values. It is part of every stamp, so
@@ -33,6 +34,7 @@ class Listing:
 
     def __init__(self, spec: SourceSpec) -> None:
         self.spec = spec
+        self.commit = pin(spec.path)  # of a source on the Hub
         self.tree = Tree.scan(spec)
         self._listed_at = time.time()
         self.warnings: list[str] = []  # filled in when `episodes` is first used

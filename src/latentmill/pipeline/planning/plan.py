@@ -55,6 +55,7 @@ class Plan:
     stamps: dict[str, str]  # of those episodes
     warnings: list[str] = field(default_factory=list)  # about the source
     lab_schema: str | None = None  # the hash of `checks.schema`
+    commit: str | None = None  # of a source on the Hub, so that every worker reads the files that were listed
     texts: dict[str, list[str]] = field(default_factory=dict)  # in a text round: each dataset's tasks to encode
 
     def costs(self) -> dict[str, int]:

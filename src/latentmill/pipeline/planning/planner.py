@@ -60,7 +60,9 @@ def _plan_from(heads: dict[str, Entry], job: Job, request: Request, run: str, at
             settled.append(current.manifest)
         else:
             _compare(plan, current, listing, request, run)
-    begin = partial(Plan, run, attempt, job, request, listing.hash, datasets=datasets, lab_schema=lab_schema)
+    begin = partial(
+        Plan, run, attempt, job, request, listing.hash, datasets=datasets, lab_schema=lab_schema, commit=listing.commit
+    )
     if len(settled) == len(datasets):
         same = settled[0]
         return begin(same.source_format, same.alignment, episodes=[], stamps={}, warnings=same.source_warnings)

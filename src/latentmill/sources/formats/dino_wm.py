@@ -23,7 +23,7 @@ from latentmill.sources.readers.arrays import Array
 from latentmill.sources.readers.tensors import read_tensor
 from latentmill.sources.source import Source
 from latentmill.sources.tree import Tree, stem
-from latentmill.storage import storage_of
+from latentmill.storage import read_file
 
 _FRAMES = re.compile(r"(?P<root>(?:.*/)?)(?:obses/episode_([0-9]{3,})\.(?:mp4|pth)|([0-9]{6})/obses\.pth)")
 _ACTIONS = ("actions", "rel_actions", "abs_actions")  # the first that exists is the default
@@ -118,7 +118,7 @@ class DinoWm(Source):
         if not (file.uri.endswith(".pkl") and self.spec.trust_pickle):
             return read_tensor(file, self.spec.trust_pickle)
         with explained(file):
-            return np.array([int(length) for length in pickle.loads(storage_of(file.uri).read(file.uri))])
+            return np.array([int(length) for length in pickle.loads(read_file(file))])
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from latentmill.sources.readers import images, tables, video
 from latentmill.sources.readers.timing import Timing
 from latentmill.sources.source import Source
 from latentmill.sources.tree import Tree
-from latentmill.storage import storage_of
+from latentmill.storage import open_file
 
 _DEPTH = "It is a depth map, and the encoders take colour. Name it in `source.cameras` to encode it as a grey picture."
 _SPARE = "The video has more frames than the episode has rows. Only those at the rows' timestamps are read."
@@ -172,7 +172,7 @@ class LeRobot(Source):
     def _table(self, info: FileInfo, pictures: list[str]) -> pa.Table:
         """Read a data file, except for the columns of `pictures`. The last file is kept for the next episode."""
         if (opened := self._open) is None or opened[0] != info:
-            with explained(info), storage_of(info.uri).open(info.uri) as stream:
+            with explained(info), open_file(info) as stream:
                 file = pq.ParquetFile(stream)
                 names = [name for name in file.schema_arrow.names if name not in pictures]
                 self._open = opened = info, tables.read_columns(file, info, names)
@@ -185,7 +185,7 @@ def _roots(tree: Tree) -> list[str]:
 
 
 def _pictures(info: FileInfo, key: str, rows: range) -> Iterator[tuple[FileInfo, bytes]]:
-    with explained(info), storage_of(info.uri).open(info.uri) as stream:
+    with explained(info), open_file(info) as stream:
         file = pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
         ends = np.cumsum([0, *(file.metadata.row_group(group).num_rows for group in range(file.num_row_groups))])
         groups = np.flatnonzero((ends[1:] > rows.start) & (ends[:-1] < rows.stop)).tolist()

@@ -22,7 +22,7 @@ from latentmill.sources.readers.tables import read_json
 from latentmill.sources.readers.tfrecord import Feature, Span
 from latentmill.sources.source import Source
 from latentmill.sources.tree import Tree
-from latentmill.storage import storage_of
+from latentmill.storage import open_file, storage_of
 from latentmill.storage.base import CONCURRENT_REQUESTS
 
 _INFO = "dataset_info.json"
@@ -67,7 +67,7 @@ class Rlds(Source):
 
     def read(self, ref: EpisodeRef) -> Episode:
         shard, leaves = ref.files[0], _step_leaves(ref.files[1])
-        with explained(shard), storage_of(shard.uri).open(shard.uri) as file:
+        with explained(shard), open_file(shard) as file:
             found = tfrecord.features(file, Span(*ref.at))
             skipped = {key: _NO_FIXED_SHAPE for key, leaf in leaves.items() if leaf.kind == "unsupported"}
             steps = {key: found[f"steps/{key}"] for key in leaves if f"steps/{key}" in found and key not in skipped}
@@ -191,5 +191,5 @@ def _values(file: BinaryIO, feature: Feature, leaf: _Leaf, shard: FileInfo, key:
 
 
 def _pictures(shard: FileInfo, spans: list[Span]) -> Iterator[tuple[FileInfo, bytes]]:
-    with storage_of(shard.uri).open(shard.uri) as file:
+    with open_file(shard) as file:
         yield from ((shard, span.read(file)) for span in spans)

@@ -17,7 +17,7 @@ from latentmill.sources.damage import damaged, explained
 from latentmill.sources.readers import video
 from latentmill.sources.source import Source
 from latentmill.sources.tree import Tree, stem
-from latentmill.storage import storage_of
+from latentmill.storage import open_file, storage_of
 
 _DEGREES_PER_PIXEL = 0.15
 _MOUSE_BUTTONS = {0: "attack", 1: "use", 2: "pickItem"}
@@ -103,7 +103,7 @@ def _columns(log: FileInfo, named: tuple[str, ...]) -> tuple[dict[str, np.ndarra
 
 def _lines(log: FileInfo) -> Iterator[dict[str, Any]]:
     # Typed characters may be in any encoding, and must not fail the episode.
-    with io.TextIOWrapper(storage_of(log.uri).open(log.uri), "utf-8-sig", "replace") as file:
+    with io.TextIOWrapper(open_file(log), "utf-8-sig", "replace") as file:
         for number, line in enumerate(file, 1):
             try:
                 yield from [json.loads(line)] if line.strip() else []

@@ -18,7 +18,7 @@ from latentmill.core.errors import EpisodeError
 from latentmill.core.uris import FileInfo, is_remote
 from latentmill.sources.damage import explained
 from latentmill.sources.limits import CHUNK_BYTES, check_expansion, check_frame_shape, check_size
-from latentmill.storage import storage_of
+from latentmill.storage import open_file, read_file
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ def read_arrays(info: FileInfo, name: str, trust_pickle: bool) -> dict[str, Arra
         return tensors
     with explained(info):
         if info.uri.lower().endswith(".npy"):
-            return _npy(info, partial(storage_of(info.uri).open, info.uri), info.size, info.uri, name, trust_pickle)
+            return _npy(info, partial(open_file, info), info.size, info.uri, name, trust_pickle)
         with _archive(info) as archive:
             sizes = {item.filename: item.file_size for item in archive.infolist() if item.filename.endswith(".npy")}
         arrays: dict[str, Array] = {}
@@ -118,7 +118,7 @@ def read_torch(info: FileInfo, trust_pickle: bool) -> Any:
         can_map = not is_remote(info.uri) and zipfile.is_zipfile(info.uri)
         if not can_map:
             check_size(info.size, info.uri)
-        source = info.uri if can_map else io.BytesIO(storage_of(info.uri).read(info.uri))
+        source = info.uri if can_map else io.BytesIO(read_file(info))
         try:
             return torch.load(source, map_location="cpu", weights_only=not trust_pickle, mmap=can_map)
         except pickle.UnpicklingError as error:
@@ -195,7 +195,7 @@ def _npy(
 
 @contextmanager
 def _archive(info: FileInfo) -> Iterator[zipfile.ZipFile]:
-    with storage_of(info.uri).open(info.uri) as file, zipfile.ZipFile(file) as archive:
+    with open_file(info) as file, zipfile.ZipFile(file) as archive:
         yield archive
 
 

@@ -19,7 +19,7 @@ from latentmill.sources.damage import ColumnError, explained
 from latentmill.sources.readers import images
 from latentmill.sources.readers.chunked import ChunkedRows, never_written
 from latentmill.sources.readers.hdf5_chunks import DirectReader, Loader
-from latentmill.storage import storage_of
+from latentmill.storage import open_file
 
 _PICTURES_AT_ONCE = 64
 
@@ -43,7 +43,7 @@ class Hdf5File:
         self._direct = DirectReader(info)
         with explained(info):
             # Given a file object, HDF5 takes no file lock. A lock would stop a recorder from appending.
-            stream = storage_of(info.uri).open(info.uri)
+            stream = open_file(info)
             try:
                 self.root = h5py.File(stream, "r")
             except BaseException:

@@ -18,7 +18,7 @@ from latentmill.sources.damage import explained, other_format, unsupported
 from latentmill.sources.limits import check_frame_shape
 from latentmill.sources.readers.selection import in_chunks, only_wanted
 from latentmill.sources.tree import stem
-from latentmill.storage import storage_of
+from latentmill.storage import read_file
 
 
 def is_frame(name: str) -> bool:
@@ -63,7 +63,7 @@ class Pictures:
 
 def frames_of(files: Sequence[FileInfo]) -> Pictures:
     _check_numbers(files)
-    return Pictures(len(files), lambda: ((file, storage_of(file.uri).read(file.uri)) for file in files))
+    return Pictures(len(files), lambda: ((file, read_file(file)) for file in files))
 
 
 def _decode(data: bytes, uri: str, is_bgr: bool = False) -> np.ndarray:

@@ -12,7 +12,7 @@ from latentmill.core.errors import EpisodeError, describe
 from latentmill.core.uris import FileInfo
 from latentmill.sources.damage import ColumnError, damaged, explained
 from latentmill.sources.limits import check_size
-from latentmill.storage import storage_of
+from latentmill.storage import read_file
 
 _TEXT = (pa.string(), pa.large_string(), pa.string_view())
 
@@ -87,4 +87,4 @@ def to_numpy(column: pa.ChunkedArray, name: str) -> np.ndarray:
 
 def _bytes(info: FileInfo) -> bytes:
     check_size(info.size, info.uri)
-    return storage_of(info.uri).read(info.uri)
+    return read_file(info)

@@ -12,7 +12,7 @@ from latentmill.core.uris import FileInfo
 from latentmill.sources.damage import explained
 from latentmill.sources.limits import check_expansion
 from latentmill.sources.readers.arrays import Array, Stored, flatten, is_ragged, load, read_torch
-from latentmill.storage import storage_of
+from latentmill.storage import open_file
 
 
 def read_tensor(info: FileInfo, trust_pickle: bool) -> Array:
@@ -30,9 +30,9 @@ def _in_place(info: FileInfo) -> Stored | None:
     """None unless the file is a zip whose one storage holds a row-major tensor, as `torch.save` usually writes it."""
     import torch
 
-    open_file = partial(storage_of(info.uri).open, info.uri)
+    opener = partial(open_file, info)
     # TypeError is for a dtype that NumPy lacks.
-    with suppress(zipfile.BadZipFile, pickle.UnpicklingError, TypeError), open_file() as file:
+    with suppress(zipfile.BadZipFile, pickle.UnpicklingError, TypeError), opener() as file:
         archive = zipfile.ZipFile(file)
         storages = [member for member in archive.infolist() if member.filename.split("/")[1:-1] == ["data"]]
         if len(storages) != 1 or storages[0].compress_type != zipfile.ZIP_STORED:
@@ -45,5 +45,5 @@ def _in_place(info: FileInfo) -> Stored | None:
             dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))
             offset = int(tensor.storage_offset()) * dtype.itemsize
             if offset + tensor.numel() * dtype.itemsize <= storages[0].file_size:
-                return Stored(info.uri, tuple(tensor.shape), dtype, start + offset, open_file, info.size)
+                return Stored(info.uri, tuple(tensor.shape), dtype, start + offset, opener, info.size)
     return None

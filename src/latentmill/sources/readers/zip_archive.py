@@ -8,14 +8,14 @@ from latentmill.core.uris import FileInfo
 from latentmill.sources.damage import explained
 from latentmill.sources.limits import check_size
 from latentmill.sources.tree import Tree
-from latentmill.storage import storage_of
+from latentmill.storage import open_file
 
 
 class ZipArchive:
     def __init__(self, info: FileInfo) -> None:
         self.info = info
         with explained(info):
-            file = storage_of(info.uri).open(info.uri)
+            file = open_file(info)
             weakref.finalize(self, file.close)  # frames may still be read after the source has opened another archive
             self._zip = zipfile.ZipFile(file)
 

@@ -1,0 +1,163 @@
+"""What 30 ms on every request costs a LeRobot source on S3, and how many of its bytes are fetched.
+
+python benchmarks/latency.py [EPISODES] [ROUNDS]
+"""
+
+import asyncio
+import json
+import os
+import statistics
+import sys
+import tempfile
+import threading
+from collections import defaultdict
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import av
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+sys.path.append(str(Path(__file__).parents[1] / "deployments"))
+
+import services
+from measure import TRIVIAL, Targets, in_turn, isolated, print_table, spread, timed_run, warm_up
+from robot_video import CAMERAS, FPS, draw, write_video
+
+FRAMES = 300
+DELAY_SECONDS = 0.03
+
+
+class Proxy:
+    """Passes connections on to a server, holds back each request, and counts the requests and the replies' bytes."""
+
+    def __init__(self, server: str) -> None:
+        self._server = urlsplit(server)
+        self.delay, self.requests, self.bytes = 0.0, 0, 0
+        loop = asyncio.new_event_loop()
+        self._listener = loop.run_until_complete(asyncio.start_server(self._serve, "127.0.0.1", 0))
+        self.endpoint = f"http://127.0.0.1:{self._listener.sockets[0].getsockname()[1]}"
+        threading.Thread(target=loop.run_forever, daemon=True).start()
+
+    async def _serve(self, from_client: asyncio.StreamReader, to_client: asyncio.StreamWriter) -> None:
+        from_server, to_server = await asyncio.open_connection(self._server.hostname, self._server.port, limit=2**20)
+        replies = asyncio.create_task(self._pass_replies(from_server, to_client))
+        with suppress(asyncio.IncompleteReadError, ConnectionError):
+            while request := await from_client.readuntil(b"\r\n\r\n"):  # a request for a source has no body
+                self.requests += 1
+                await asyncio.sleep(self.delay)
+                to_server.write(request)
+        to_server.close()
+        await replies
+
+    async def _pass_replies(self, from_server: asyncio.StreamReader, to_client: asyncio.StreamWriter) -> None:
+        with suppress(ConnectionError):
+            while data := await from_server.read(2**20):
+                self.bytes += len(data)
+                to_client.write(data)
+                await to_client.drain()
+        to_client.close()
+
+
+def rows(episode: int) -> pa.Table:
+    actions = np.random.default_rng(episode).normal(size=FRAMES * 7).astype(np.float32)
+    columns = {"timestamp": np.arange(FRAMES, dtype=np.float32) / FPS, "episode_index": np.full(FRAMES, episode)}
+    return pa.table(columns | {"action": pa.FixedSizeListArray.from_arrays(actions, 7)})
+
+
+def write_info(root: Path, version: str, **paths: str) -> None:
+    features = {camera: {"dtype": "video"} for camera in CAMERAS}
+    info = {"codebase_version": version, "fps": FPS, "chunks_size": 1000, "features": features}
+    made(root / "meta/info.json").write_text(json.dumps(info | paths))
+
+
+def write_v2(root: Path, clip: Path, episodes: int) -> None:
+    """A file for each episode and camera."""
+    data, video = "data/episode_{episode_index:06d}.parquet", "videos/{video_key}/episode_{episode_index:06d}.mp4"
+    write_info(root, "v2.1", data_path=data, video_path=video)
+    for index in range(episodes):
+        pq.write_table(rows(index), made(root / data.format(episode_index=index)))
+        for camera in CAMERAS:
+            os.link(clip, made(root / video.format(video_key=camera, episode_index=index)))
+    listed = ({"episode_index": index, "tasks": ["pick"], "length": FRAMES} for index in range(episodes))
+    (root / "meta/episodes.jsonl").write_text("\n".join(map(json.dumps, listed)))
+
+
+def write_v3(root: Path, clip: Path, episodes: int) -> None:
+    """One file for each camera, with all episodes."""
+    data, video = "data/file-{file_index:03d}.parquet", "videos/{video_key}/file-{file_index:03d}.mp4"
+    write_info(root, "v3.0", data_path=data, video_path=video)
+    pq.write_table(pa.concat_tables(map(rows, range(episodes))), made(root / data.format(file_index=0)))
+    repeat_video(clip, packed := clip.with_name("packed.mp4"), episodes)
+    index, seconds = np.arange(episodes), FRAMES / FPS
+    place = {"chunk_index": 0 * index, "file_index": 0 * index}
+    listed = {"episode_index": index, "length": [FRAMES] * episodes, "tasks": [["pick"]] * episodes}
+    listed |= {f"data/{key}": values for key, values in place.items()}
+    place |= {"from_timestamp": index * seconds, "to_timestamp": (index + 1) * seconds}
+    for camera in CAMERAS:
+        os.link(packed, made(root / video.format(video_key=camera, file_index=0)))
+        listed |= {f"videos/{camera}/{key}": values for key, values in place.items()}
+    pq.write_table(pa.table(listed), made(root / "meta/episodes/chunk-000/file-000.parquet"))
+
+
+def repeat_video(clip: Path, target: Path, times: int) -> None:
+    with av.open(target, "w") as packed:
+        for index in range(times):
+            with av.open(clip) as one:
+                stream = packed.streams.video[0] if index else packed.add_stream_from_template(one.streams.video[0])
+                for packet in (packet for packet in one.demux() if packet.size):
+                    shift = round(index * FRAMES / FPS / packet.time_base)
+                    packet.pts, packet.dts, packet.stream = packet.pts + shift, packet.dts + shift, stream
+                    packed.mux(packet)
+
+
+def made(path: Path) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def frames_per_second(local: Path, endpoint: str) -> float:
+    import latentmill.storage.s3  # noqa: F401  (imports are not timed)
+
+    warm_up(local)
+    with tempfile.TemporaryDirectory() as store:
+        source = {"path": f"s3://lab/{local.name}", "storage": {"endpoint_url": endpoint}}
+        seconds, report = timed_run({"source": source, "store": store, "datasets": {"set": TRIVIAL}}, device="cpu")
+    return report.encoded * FRAMES * len(CAMERAS) / seconds
+
+
+def main(episodes: int = 20, rounds: int = 2) -> None:
+    from latentmill.storage import connect
+
+    targets, table = Targets(), []
+    with tempfile.TemporaryDirectory() as scratch:
+        services.isolate(folder := Path(scratch))
+        server = services.SeaweedFS(folder)
+        try:
+            os.environ["AWS_ENDPOINT_URL"], proxy = server.endpoint, Proxy(server.endpoint)
+            write_video(clip := folder / "clip.mp4", draw(FRAMES, seed=0, pans=True))
+            for name, write in (("v2.1", write_v2), ("v3.0", write_v3)):
+                write(root := folder / name, clip, episodes)
+                for file in (files := [path for path in root.rglob("*") if path.is_file()]):
+                    connect("s3://").create(f"s3://lab/{file.relative_to(folder)}", file.read_bytes())
+                size, rates, shares = sum(file.stat().st_size for file in files), defaultdict(list), []
+                for delay in in_turn([0, DELAY_SECONDS], rounds):
+                    proxy.delay, proxy.requests, proxy.bytes = delay, 0, 0
+                    rates[delay].append(isolated(frames_per_second, root, proxy.endpoint)[0])
+                    shares.append(proxy.bytes / size)
+                    print(f"LeRobot {name}, {delay * 1000:.0f} ms: {rates[delay][-1]:,.0f} frames/s", flush=True)
+                kept = statistics.median(rates[DELAY_SECONDS]) / statistics.median(rates[0])
+                each = f"{size / episodes / 1e6:.1f}", f"{proxy.requests / episodes:.1f}"
+                table.append((name, spread(rates[0], 0), spread(rates[DELAY_SECONDS], 0), *each))
+                targets.at_least(f"{name}: share of the rate that is kept with 30 ms", kept, 0.8)
+                targets.at_most(f"{name}: bytes fetched for each byte of the source", max(shares), 1.3)
+        finally:
+            server.stop()
+    print_table(("LeRobot", "Frames/s", "With 30 ms", "MB an episode", "Requests an episode"), *table)
+    targets.finish()
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))
