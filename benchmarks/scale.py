@@ -1,108 +1,121 @@
-"""How runs and reading grow with the number of episodes, with a trivial encoder and a folder for each episode.
+"""What one more episode costs as a dataset grows, and the memory that a large column takes. The encoder is trivial.
 
-python benchmarks/scale.py
+python benchmarks/scale.py [--keep FOLDER] [--episodes 2000 50000 1000000]
 """
 
 import argparse
-import io
 import os
+import shutil
 import statistics
-import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-import latentmill
 from measure import TRIVIAL, Targets, isolated, print_table, stopwatch, timed_run
 
-
-def draw(source: Path, indices: range) -> None:
-    random = np.random.default_rng(indices.start)
-    np.save(actions := io.BytesIO(), random.normal(size=(3, 2)).astype(np.float32))
-    for index in indices:
-        (folder := source / f"ep_{index}").mkdir(parents=True)
-        np.save(folder / "frames.npy", random.integers(0, 256, (4, 16, 16, 3), np.uint8))
-        (folder / "actions.npy").write_bytes(actions.getvalue())
+SIZES = (2_000, 50_000, 1_000_000)
+FORCE_SHAPE = (100, 4000, 6)  # of one episode, in float32: 9.6 MB
 
 
-def bare_listing(source: Path) -> float:
-    """Every file's name, size and times: the least that tells whether anything changed."""
-    with stopwatch() as seconds:
-        for folder, _, names in os.walk(source):
-            for name in names:
-                os.stat(f"{folder}/{name}")
+def prepare(root: Path, episodes: int) -> None:
+    import large_dataset
+
+    if not (root / "built").exists():
+        shutil.rmtree(root, ignore_errors=True)
+        large_dataset.build(root, episodes)
+        (root / "built").write_text("\n".join(map(str, root.rglob("*"))))
+    if episodes == SIZES[0]:
+        from latentmill.validation.verify import verify
+
+        verdict = verify(f"{root}/latents@v2")
+        assert (verdict.damaged, verdict.problem) == ({}, None), verdict
+
+
+def reset(root: Path, add_episode: bool) -> dict[str, Any]:
+    """Undo the last run, and return the job."""
+    import large_dataset
+
+    for path in set(map(str, root.rglob("*"))) - {*(root / "built").read_text().splitlines(), str(root / "built")}:
+        os.unlink(path)
+    if add_episode:
+        large_dataset.write_source_file(root, 10**6, episodes=1)
+    return large_dataset.job_in(root)
+
+
+def whole_run(job: dict[str, Any]) -> tuple[float, float, Any]:
+    """Seconds with Python's imports, seconds without them, and the report."""
+    started = time.perf_counter()
+    seconds, report = timed_run(job)
+    return time.perf_counter() - started, seconds, report
+
+
+def list_and_rewrite(root: Path) -> float:
+    """The least that a publish does: list the source, and read and write the episode table with plain PyArrow."""
+    import pyarrow.parquet as pq
+
+    table = max(root.glob("latents/tables/*.episodes.parquet"), key=os.path.getsize)
+    with stopwatch() as seconds, tempfile.TemporaryFile(dir=root) as copy:
+        for entry in os.scandir(root / "source"):
+            entry.stat()
+        pq.write_table(pq.ParquetFile(table).read(), copy, compression="zstd")
     return seconds[0]
 
 
-def idle_run(job: dict[str, Any]) -> float:
-    run = latentmill.run  # the imports are start-up
-    with stopwatch() as seconds:
-        report = run(job)
-    assert not report.datasets["latents"].published
-    assert "torch" not in sys.modules
-    return seconds[0]
-
-
-def requests_to_open(uri: str) -> int:
-    requests = []
-
-    def count(event: str, arguments: tuple[Any, ...]) -> None:
-        if event in ("open", "os.scandir") and str(arguments[0]).startswith(uri):
-            requests.append(arguments[0])
-
-    sys.addaudithook(count)
-    latentmill.open(uri)
-    return len(requests)
-
-
-def shards(dataset: Path) -> dict[str, tuple[int, int]]:
-    return {path.name: (path.stat().st_size, path.stat().st_ctime_ns) for path in (dataset / "shards").iterdir()}
-
-
-def measure(episodes: int) -> dict[str, float]:
-    with tempfile.TemporaryDirectory() as scratch:
-        source, dataset = Path(scratch, "source"), Path(scratch, "latents")
-        job = {"source": {"path": source}, "store": scratch, "datasets": {"latents": TRIVIAL}}
-        draw(source, range(episodes))
-        (first, report), first_peak = isolated(timed_run, job)
-        assert report.encoded == episodes
-        pairs = [(isolated(bare_listing, source)[0], isolated(idle_run, job)[0]) for _ in range(3)]
-        before = shards(dataset)
-        draw(source, range(episodes, episodes + 1))
-        (one_more, report), one_more_peak = isolated(timed_run, job)
+def one_more_episode(root: Path, episodes: int, rounds: int) -> dict[str, float]:
+    isolated(prepare, root, episodes)
+    (_, idle, report), _ = isolated(whole_run, reset(root, add_episode=False))
+    assert not report.published
+    results = []
+    for _ in range(rounds):
+        job = reset(root, add_episode=True)
+        least, _ = isolated(list_and_rewrite, root)
+        (whole, inner, report), peak = isolated(whole_run, job)
         assert (report.encoded, report.reused) == (1, episodes)
-        return {
-            "first run, s": first,
-            "first run, peak MB": first_peak,
-            "bare listing, s": statistics.median(pair[0] for pair in pairs),
-            "run with nothing to do, s": statistics.median(pair[1] for pair in pairs),
-            "run with one new episode, s": one_more,
-            "run with one new episode, peak MB": one_more_peak,
-            "old shards that it touched": len(before.items() - shards(dataset).items()),
-            "shard bytes that it wrote": sum(size for name, (size, _) in shards(dataset).items() if name not in before),
-            "requests to open": isolated(requests_to_open, str(dataset))[0],
-        }
+        results.append((whole, inner, peak, least, idle))
+    names = ("seconds", "seconds without imports", "peak MB", "listing and rewrite, s", "nothing to do, s")
+    return dict(zip(names, map(statistics.median, zip(*results, strict=True)), strict=True))
+
+
+def large_column_peak(episodes: int) -> float:
+    random = np.random.default_rng(0)
+    with tempfile.TemporaryDirectory() as scratch:
+        for number in range(episodes):
+            (folder := Path(scratch, f"source/ep_{number}")).mkdir(parents=True)
+            np.save(folder / "frames.npy", random.integers(0, 256, (FORCE_SHAPE[0], 16, 16, 3), np.uint8))
+            np.save(folder / "force.npy", random.standard_normal(FORCE_SHAPE, np.float32))
+        job = {"source": {"path": f"{scratch}/source"}, "store": scratch, "datasets": {"latents": TRIVIAL}}
+        (_, report), peak = isolated(timed_run, job)
+        assert report.encoded == episodes
+        return peak
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--episodes", type=int, default=10_000, help="then ten times as many")
-    episodes = parser.parse_args().episodes
-    small, large = measure(episodes), measure(10 * episodes)
-    rows = [(name, *(f"{x[name]:,.{2 if name.endswith(', s') else 0}f}" for x in (small, large))) for name in small]
-    print_table(("Episodes", f"{episodes:,}", f"{10 * episodes:,}"), *rows)
+    parser.add_argument("--episodes", type=int, nargs="*", default=SIZES, help="multiples of 1,000")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="build the datasets there, and use them again")
+    arguments, targets, results = parser.parse_args(), Targets(), {}
+    with tempfile.TemporaryDirectory() as scratch:
+        for size in arguments.episodes:
+            root = Path(arguments.keep or scratch, str(size)).absolute()
+            results[size] = one_more_episode(root, size, arguments.rounds)
+            print_table((f"One more on {size:,}", "Median"), *((k, f"{v:,.2f}") for k, v in results[size].items()))
+    few, many = large_column_peak(3), large_column_peak(30)
+    print_table(("Episodes of a large column", 3, 30), ("peak MB", f"{few:,.0f}", f"{many:,.0f}"))
 
-    targets = Targets()
-    for name in small:
-        if name.startswith(("first", "run with one")):
-            targets.at_most(f"{name}: growth", large[name] / small[name], 11)  # linear, and noise
-    for result, number in ((small, episodes), (large, 10 * episodes)):
-        ratio = result["run with nothing to do, s"] / result["bare listing, s"]
-        targets.at_most(f"nothing to do over a bare listing, {number:,} episodes", ratio, 3)
-    targets.at_most("requests to open: growth", large["requests to open"] / small["requests to open"], 1)
-    targets.at_most("old shards touched", large["old shards that it touched"], 0)
+    small, medium, large = map(results.get, SIZES)
+    if small and medium:
+        for name, most in (("seconds", 1.5), ("seconds without imports", 1.5), ("peak MB", 1.2)):
+            targets.at_most(f"{name}: 50,000 over 2,000", medium[name] / small[name], most)
+    if large:
+        targets.at_most("peak MB on a million", large["peak MB"], 2000)
+        targets.at_most(
+            "seconds on a million, over listing and rewrite", large["seconds"] / large["listing and rewrite, s"], 3
+        )
+    targets.at_most("peak MB: 30 episodes of a large column over 3", many / few, 1.3)
     targets.finish()
 
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import latentmill
 from latentmill.encoders.runtime import outputs
 from latentmill.pipeline.encoding import episode, latents, memory, reader
-from latentmill.pipeline.publishing import statistics
+from latentmill.pipeline.publishing import slices
 from latentmill.sources.readers.video_frames import VideoFrames
 from latentmill.storage.partial_file import PartialFile
 from latentmill.store import streaming
@@ -92,8 +92,8 @@ def test_latents_reach_the_store_before_the_episode_is_encoded_to_its_end(tmp_pa
 
 def test_removing_a_large_episode_reads_no_latents(tmp_path, out, all_streamed, monkeypatch):
     run(spec := job(write_folders(tmp_path / "source", episodes := draw_many(*range(3, 9))), out))
-    read, real = [], statistics.read_slices
-    monkeypatch.setattr(statistics, "read_slices", lambda folder, s: read.append(s[0].file) or real(folder, s))
+    read, real = [], slices.read_slices
+    monkeypatch.setattr(slices, "read_slices", lambda folder, s: read.append(s[0].file) or real(folder, s))
     report = run(spec, overrides={"source.exclude": "ep_0"})
     assert_holds(latentmill.open(report.uri), episodes[1:])
     assert read

@@ -56,6 +56,17 @@ class Moments:
         low, high = np.minimum(self.min, other.min), np.maximum(self.max, other.max)
         return Moments(self.count + other.count, finite, mean, variance, low, high)
 
+    def without(self, part: "Moments") -> "Moments | None":
+        """The moments of the other values. None if `part` may hold an extreme, or most of a channel's spread."""
+        if not ((part.min > self.min) & (part.max < self.max)).all():
+            return None
+        finite = self.finite - part.finite
+        share = part.finite / self.finite
+        mean = (self.mean - share * part.mean) / (1 - share)
+        variance = (self.variance - share * part.variance) / (1 - share) - share * (part.mean - mean) ** 2
+        is_accurate = (variance > self.variance / 2).all()
+        return Moments(self.count - part.count, finite, mean, variance, self.min, self.max) if is_accurate else None
+
 
 class Quantiles:
     """Exact quantiles of all rows added. Bytes, as in label images, are counted; other values are kept."""
@@ -75,16 +86,16 @@ class Quantiles:
     def result(self) -> np.ndarray:
         """float64 [2, C], interpolated as NumPy does; NaN for a channel with no finite value."""
         if self._counts is not None:
-            return np.stack([_from_counts(counts) for counts in self._counts], axis=1)
-        return np.stack([_from_values(channel) for channel in np.concatenate(self._tables).T], axis=1)
+            return np.stack([quantiles_of_counts(counts) for counts in self._counts], axis=1)
+        return np.stack([quantiles_of_values(channel) for channel in np.concatenate(self._tables).T], axis=1)
 
 
-def _from_values(values: np.ndarray) -> np.ndarray:
+def quantiles_of_values(values: np.ndarray) -> np.ndarray:
     values = values[np.isfinite(values)].astype(np.float64)
     return np.quantile(values, QUANTILES) if len(values) else np.full(2, np.nan)
 
 
-def _from_counts(counts: np.ndarray) -> np.ndarray:
+def quantiles_of_counts(counts: np.ndarray) -> np.ndarray:
     if not counts.any():
         return np.full(2, np.nan)
     ranks = np.array(QUANTILES) * (counts.sum() - 1)

@@ -16,10 +16,11 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-def some(names: Iterable[str], most: int = 8) -> str:
-    """Join the first few names, and say how many more there are."""
+def some(names: Iterable[str], most: int = 8, total: int | None = None) -> str:
+    """Join the first few names, and say how many more there are. With `total`, `names` may be only the first."""
     names = list(names)
-    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    total = total or len(names)
+    rest = f" and {total - most:,} more" if total > most else ""
     return (", ".join(names[:most]) or "none") + rest
 
 

@@ -49,7 +49,7 @@ def make_report(version: Version, job_file: str | None) -> Report:
     )
     alignment = check_alignment(sample, manifest.alignment)
     warnings = [
-        *warnings_of(version.records, manifest),
+        *warnings_of(version.table, manifest),
         *pictures.warnings,
         *[alignment.verdict] * bool(alignment.best),
     ]

@@ -19,6 +19,8 @@ class Source(ABC):
     evidence: ClassVar[Evidence] = Evidence.LAYOUT  # how much it means if `recognises` is true
     alignment: ClassVar[Direction] = "leaving"
     reads_in_parallel: ClassVar[bool] = False  # whether several threads may be in `read` at once
+    # Whether each file lists its episodes alone, and they read no other file. A run then opens no unchanged file.
+    has_independent_files: ClassVar[bool] = False
     doubts: ClassVar[tuple[str, ...]] = ()  # what `inspect` asks the user to check for this format
 
     def __init__(self, spec: SourceSpec) -> None:

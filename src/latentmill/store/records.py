@@ -19,6 +19,7 @@ from latentmill.core.text_recipe import TextRecipe
 
 FORMAT = 1
 TEXT_DTYPES = ("str", "bytes")
+Method = Literal["values", "counts", "t-digest"]  # of finding quantiles
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,7 +89,7 @@ class EpisodeRecord:
 
 
 class Record(BaseModel):
-    model_config = ConfigDict(frozen=True, ser_json_inf_nan="null")
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="null", ser_json_bytes="base64", val_json_bytes="base64")
 
 
 class Statistics(Record):
@@ -112,9 +113,31 @@ class Statistics(Record):
         return cls(count=moments.count, nan=(moments.count - moments.finite).astype(int).tolist(), **lists)
 
     def moments(self) -> Moments:
-        """For latents, which are finite throughout."""
         mean, std, low, high = (np.array(part, np.float64) for part in (self.mean, self.std, self.min, self.max))
-        return Moments(self.count, np.full(len(mean), float(self.count)), mean, std**2, low, high)
+        finite = self.count - np.array(self.nan, np.float64)
+        for array, neutral in ((mean, 0), (std, 0), (low, np.inf), (high, -np.inf)):
+            array[finite == 0] = neutral
+        return Moments(self.count, finite, mean, std**2, low, high)
+
+
+class ColumnSummary(Record):
+    """Some rows of a column, in a form that can be merged with others."""
+
+    statistics: Statistics
+    method: Method
+    channels: list[bytes]  # what that method keeps of each
+
+
+class Block(Record):
+    """The column summaries of some consecutive episode records."""
+
+    records: int
+    columns: dict[str, ColumnSummary]
+
+
+class Summaries(Record):
+    format: int = FORMAT
+    blocks: list[Block]
 
 
 class Outcome(Record):
@@ -141,6 +164,7 @@ class Receipt(Record):
     precision: Precision | None = None
     outcomes: list[Outcome]
     statistics: dict[str, Statistics] = {}  # of the latents that were written for this receipt
+    summaries: dict[str, ColumnSummary] = {}  # of its large column slices
     seconds: dict[str, float] = {}  # where the worker's time went since its last receipt
     worker: str | None = None  # its name and host
     trials: list[PrecisionTrial] = []
@@ -179,6 +203,8 @@ class Manifest(Record):
     episodes: int
     frames: int
     statistics: dict[str, Statistics]
+    estimated_quantiles: list[str] = []  # the columns that are too large for exact ones
+    summaries: FileRef | None = None  # from which the next publish goes on. It can do without
     precisions: list[Precision]  # the arithmetic that workers chose under this recipe
     table: FileRef
     text: StoredText | None = None

@@ -85,6 +85,18 @@ def safetensors_header(tensors: Mapping[str, tuple[np.dtype, tuple[int, ...]]]) 
     return header, {name: len(header) + tensor["data_offsets"][0] for name, tensor in described.items()}
 
 
+def is_complete(folder: Folder, path: str, size: int) -> bool:
+    """Whether a shard file of `size` bytes is as long as its header says."""
+    header_size = int.from_bytes(folder.read(path, 0, 8), "little") if size > 8 else size
+    if 8 + header_size > size:
+        return False
+    try:
+        tensors = json.loads(folder.read(path, 8, header_size)).values()
+        return size == 8 + header_size + max(tensor["data_offsets"][1] for tensor in tensors)
+    except (ValueError, KeyError):
+        return False
+
+
 def read_slice(folder: Folder, stored: Slice) -> np.ndarray:
     return decode(folder, stored, folder.read(stored.file, stored.offset, stored.size))
 

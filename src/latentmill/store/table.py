@@ -38,9 +38,13 @@ _SLICE_MEMBERS = {
 }
 _FIELD_PREFIX = "field:"
 _METADATA = "metadata"  # a JSON object as text, or null. Older tables lack the column
+# `file` marks the episodes of a source file that needs no opening while it is unchanged. Older tables lack it.
+STAMP_COLUMNS = pa.schema({"episode": pa.string(), "stamp": pa.string(), "file": pa.string()})
+BATCH_RECORDS = 16_384  # in a Parquet row group, and in a chunk in memory
+_UNIQUE = ("id", "episode", "content", "stamp", "checksum", "offset", "start")  # a dictionary would only slow these
 
 
-def write_table(folder: Folder, records: Sequence[EpisodeRecord], fields: Mapping[str, Field]) -> FileRef:
+def to_table(records: Sequence[EpisodeRecord], fields: Mapping[str, Field]) -> pa.Table:
     columns = {
         name: pa.array([getattr(record, name) for record in records], kind) for name, kind in EPISODE_COLUMNS.items()
     }
@@ -50,11 +54,16 @@ def write_table(folder: Folder, records: Sequence[EpisodeRecord], fields: Mappin
         slices = (record.slices.get(name) for record in records)
         members = [stored and tuple(getattr(stored, key) for key in _SLICE_MEMBERS) for stored in slices]
         columns[_FIELD_PREFIX + name] = pa.array(members, pa.struct(_SLICE_MEMBERS))
-    return write_parquet(folder, "episodes", columns)
+    return pa.table(columns)
+
+
+def open_parquet(folder: Folder, file: FileRef) -> pq.ParquetFile:
+    return pq.ParquetFile(pa.BufferReader(folder.read_checked(file)))
 
 
 def read_table(folder: Folder, file: FileRef) -> pa.Table:
-    table = pq.ParquetFile(pa.BufferReader(folder.read_checked(file))).read(use_threads=False)
+    parquet = open_parquet(folder, file)
+    table = pa.Table.from_batches(parquet.iter_batches(BATCH_RECORDS, use_threads=False), parquet.schema_arrow)
     pa.default_memory_pool().release_unused()  # otherwise Arrow keeps several times the table's size allocated
     return table
 
@@ -99,16 +108,21 @@ def shard_files(table: pa.Table) -> set[str]:
     return {file for column in columns for file in column.flatten()[0].unique().drop_null().to_pylist()}
 
 
-def write_stamps(folder: Folder, stamps: Mapping[str, str]) -> FileRef:
-    return write_parquet(folder, "stamps", {"episode": list(stamps), "stamp": list(stamps.values())})
+def write_stamps(folder: Folder, stamps: pa.Table) -> FileRef:
+    return write_parquet(folder, "stamps", stamps)
 
 
-def read_stamps(folder: Folder, file: FileRef) -> dict[str, str]:
+def read_stamps(folder: Folder, file: FileRef) -> pa.Table:
     table = read_table(folder, file)
-    return dict(zip(table["episode"].to_pylist(), table["stamp"].to_pylist(), strict=True))
+    return table if "file" in table.column_names else table.append_column("file", pa.nulls(len(table), pa.string()))
 
 
-def write_parquet(folder: Folder, kind: str, columns: dict[str, Any] | pa.Table) -> FileRef:
+def by_source_episode(stamps: pa.Table) -> dict[str, str]:
+    return dict(zip(stamps["episode"].to_pylist(), stamps["stamp"].to_pylist(), strict=True))
+
+
+def write_parquet(folder: Folder, kind: str, table: pa.Table) -> FileRef:
     buffer = io.BytesIO()
-    pq.write_table(pa.table(columns), buffer, compression="zstd")
+    leaves = [name for name in table.slice(0, 0).flatten().column_names if name.rpartition(".")[2] not in _UNIQUE]
+    pq.write_table(table, buffer, BATCH_RECORDS, compression="zstd", use_dictionary=leaves, write_statistics=False)
     return folder.write(f"tables/{unique_name()}.{kind}.parquet", buffer.getvalue())

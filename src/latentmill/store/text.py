@@ -13,7 +13,7 @@ _PLACE = ("file", "offset", "size", "start", "rows", "checksum")
 
 def write_text_table(folder: Folder, embeddings: Mapping[str, Slice]) -> FileRef:
     places = {key: [getattr(stored, key) for stored in embeddings.values()] for key in _PLACE}
-    return write_parquet(folder, "text", {"task": pa.array(list(embeddings), pa.string()), **places})
+    return write_parquet(folder, "text", pa.table({"task": pa.array(list(embeddings), pa.string()), **places}))
 
 
 def read_text_table(folder: Folder, text: StoredText) -> dict[str, Slice]:

@@ -15,7 +15,7 @@ from latentmill.core.uris import resolve
 from latentmill.store import log
 from latentmill.store.folder import Folder
 from latentmill.store.records import Entry, EpisodeRecord, Manifest, Slice
-from latentmill.store.table import read_stamps, read_table, to_records
+from latentmill.store.table import by_source_episode, read_stamps, read_table, to_records
 from latentmill.store.text import read_text_table
 
 
@@ -60,8 +60,12 @@ class Version:
         return to_records(self.table, self.manifest.fields)
 
     @cached_property
-    def stamps(self) -> dict[str, str]:
+    def stamp_table(self) -> pa.Table:
         return read_stamps(self.folder, self.manifest.stamps)
+
+    @cached_property
+    def stamps(self) -> dict[str, str]:
+        return by_source_episode(self.stamp_table)
 
     @cached_property
     def embeddings(self) -> dict[str, Slice]:

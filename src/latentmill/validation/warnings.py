@@ -1,35 +1,38 @@
 """Warnings: what is valid in a version, and yet probably wrong. They need only its table and its manifest."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import chain
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from latentmill.core.statistics import is_constant
 from latentmill.core.text import count, some
-from latentmill.store.records import EpisodeRecord, Manifest
-from latentmill.store.version import by_episode
+from latentmill.store.queries import has_field, some_of, starts_episode
+from latentmill.store.records import Manifest
+
+_SHOWN_GROUPS = 8
 
 
-def warnings_of(records: Sequence[EpisodeRecord], manifest: Manifest) -> list[str]:
-    episodes = [clips[0] for clips in by_episode(records).values()]
+def warnings_of(table: pa.Table, manifest: Manifest) -> list[str]:
+    is_first = starts_episode(table)
+    used = [name for name in ("episode", "content", "unread", "black", "frozen") if name in table.column_names]
+    episodes = table.select(used) if is_first.all() else table.select(used).filter(is_first)
     findings = (
+        _unread(episodes),
         _not_causal(manifest),
         _frozen_cameras(episodes),
         _duplicates(episodes),
         _constant_actions(manifest),
-        _absent(episodes, manifest),
+        _absent(table, is_first, manifest),
     )
-    return [*manifest.source_warnings, *_unread(episodes), *chain(*findings)]
+    return [*manifest.source_warnings, *chain(*findings)]
 
 
-def _unread(episodes: list[EpisodeRecord]) -> Iterator[str]:
-    found = defaultdict(list)
-    for record in episodes:
-        for note in record.unread:
-            found[note].append(record.episode)
-    return (f"{note}. That concerns {count(len(ids), 'episode')}: {some(ids)}." for note, ids in found.items())
+def _unread(episodes: pa.Table) -> Iterator[str]:
+    for note, ids in _by_item(episodes, "unread") if "unread" in episodes.column_names else ():
+        yield f"{note}. That concerns {_counted(ids)}."
 
 
 def _not_causal(manifest: Manifest) -> Iterator[str]:
@@ -40,22 +43,21 @@ def _not_causal(manifest: Manifest) -> Iterator[str]:
         )
 
 
-def _frozen_cameras(episodes: list[EpisodeRecord]) -> Iterator[str]:
-    found = defaultdict(list)
-    for record in episodes:
-        for camera in record.black:
-            found[f"The camera `{camera}` is black"].append(record.episode)
-        for camera in record.frozen:
-            found[f"The camera `{camera}` is frozen, for half of the time or more,"].append(record.episode)
-    return (f"{finding} in {count(len(ids), 'episode')}: {some(ids)}." for finding, ids in found.items())
+def _frozen_cameras(episodes: pa.Table) -> Iterator[str]:
+    for column, finding in (("black", "is black"), ("frozen", "is frozen, for half of the time or more,")):
+        for camera, ids in _by_item(episodes, column):
+            yield f"The camera `{camera}` {finding} in {_counted(ids)}."
 
 
-def _duplicates(episodes: list[EpisodeRecord]) -> Iterator[str]:
-    alike = defaultdict(list)
-    for record in episodes:
-        alike[record.content].append(record.episode)
-    if groups := [" = ".join(ids[:4] + ["..."] * (len(ids) > 4)) for ids in alike.values() if len(ids) > 1]:
-        yield f"The frames of {count(len(episodes) - len(alike), 'episode')} duplicate another's: {some(groups)}."
+def _duplicates(episodes: pa.Table) -> Iterator[str]:
+    counts = pc.value_counts(episodes["content"])
+    repeated = counts.field("values").filter(pc.greater(counts.field("counts"), 1))
+    if not len(repeated):
+        return
+    alike = (episodes["episode"].filter(pc.equal(episodes["content"], own)) for own in repeated[:_SHOWN_GROUPS])
+    groups = [" = ".join(ids[:4].to_pylist() + ["..."] * (len(ids) > 4)) for ids in alike]
+    shown = some(groups, _SHOWN_GROUPS, total=len(repeated))
+    yield f"The frames of {count(len(episodes) - len(counts), 'episode')} duplicate another's: {shown}."
 
 
 def _constant_actions(manifest: Manifest) -> Iterator[str]:
@@ -66,7 +68,19 @@ def _constant_actions(manifest: Manifest) -> Iterator[str]:
                 yield f"`{name}` is constant in {count(len(columns), 'column')}: {some(columns)}."
 
 
-def _absent(episodes: list[EpisodeRecord], manifest: Manifest) -> Iterator[str]:
+def _absent(table: pa.Table, is_first: np.ndarray, manifest: Manifest) -> Iterator[str]:
     for name in manifest.fields:
-        if lacking := [record.episode for record in episodes if name not in record.slices]:
-            yield f"`{name}` is absent from {count(len(lacking), 'episode')}: {some(lacking)}."
+        if (is_lacking := is_first & ~has_field(table, name)).any():
+            yield f"`{name}` is absent from {_counted(table['episode'].filter(is_lacking))}."
+
+
+def _by_item(episodes: pa.Table, column: str) -> Iterator[tuple[str, pa.Array]]:
+    """Each distinct item of a column of lists, with the episodes that list it."""
+    lists = episodes[column]
+    pairs = pa.table({"item": pc.list_flatten(lists), "id": episodes["episode"].take(pc.list_parent_indices(lists))})
+    groups = pairs.group_by("item", use_threads=False).aggregate([("id", "list")])
+    return ((item.as_py(), ids.values) for item, ids in zip(groups["item"], groups["id_list"], strict=True))
+
+
+def _counted(ids: pa.Array | pa.ChunkedArray) -> str:
+    return f"{count(len(ids), 'episode')}: {some_of(ids)}"

@@ -1,7 +1,7 @@
 """From an encoded episode to its episode records: one for the episode or for each clip, in each view."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,7 +10,8 @@ from latentmill.core.episode import role_of
 from latentmill.core.errors import EpisodeError
 from latentmill.core.hashing import hash_json
 from latentmill.pipeline.encoding.episode import EncodedEpisode
-from latentmill.store.records import EpisodeRecord
+from latentmill.pipeline.summaries import column_rows, summarise
+from latentmill.store.records import ColumnSummary, EpisodeRecord
 from latentmill.store.shards import Piece
 from latentmill.transforms.framing import TILED
 from latentmill.transforms.timeline import Clip
@@ -29,6 +30,16 @@ def drafts_of(episode: EncodedEpisode, alignment: Alignment) -> list[Draft]:
     if episode.is_reused:
         return _reused(episode, alignment)
     return [draft for view in episode.views for draft in _encoded(episode, view, alignment)]
+
+
+def column_summaries(drafts: Sequence[Draft], alignment: Alignment) -> dict[str, ColumnSummary]:
+    """Summarise the large columns while they are in memory, so that the publisher need not read them."""
+    pieces = {draft.record.id: draft.columns for draft in drafts}
+    return {
+        rows.key: summarise(pieces[rows.record][rows.name].data[rows.skipped :])
+        for rows in column_rows([draft.record for draft in drafts], alignment)
+        if rows.is_large and rows.name in pieces[rows.record]
+    }
 
 
 def _encoded(episode: EncodedEpisode, view: int, alignment: Alignment) -> list[Draft]:

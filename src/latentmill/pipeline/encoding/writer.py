@@ -14,7 +14,7 @@ from latentmill.core.statistics import Moments
 from latentmill.pipeline.encoding.chunks import Reading
 from latentmill.pipeline.encoding.episode import EncodedEpisode
 from latentmill.pipeline.encoding.model import DatasetModel
-from latentmill.pipeline.encoding.records import Draft, drafts_of
+from latentmill.pipeline.encoding.records import Draft, column_summaries, drafts_of
 from latentmill.pipeline.planning.plan import Plan
 from latentmill.sources.read_errors import changed_episodes
 from latentmill.store import receipts
@@ -146,6 +146,7 @@ class ShardWriter:
             worker=self._worker,
             outcomes=[self._outcome(episode, own, changed) for episode, own in group.drafts.items()],
             statistics=_statistics([episode for episode in group.drafts if not episode.error]),
+            summaries=column_summaries(drafts, self._plan.alignment),
             seconds=self._model.clock.take(),
         )
         folder.write(receipts.receipt_path(name), encode_record(receipt))

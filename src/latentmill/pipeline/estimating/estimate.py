@@ -16,6 +16,7 @@ from latentmill.pipeline.planning.plan import Plan
 from latentmill.pipeline.planning.planner import make_plan
 from latentmill.pipeline.publishing.publish import publish
 from latentmill.pipeline.publishing.validate import validate
+from latentmill.pipeline.summaries import kept_bytes
 from latentmill.pipeline.text.stored import tasks_of
 from latentmill.store import receipts
 from latentmill.store.folder import Folder, unique_name
@@ -131,7 +132,9 @@ def _estimate_metadata(plan: Plan, outcomes: list[Outcome], source: Survey) -> f
     parts = ("log", "versions", "tables", "receipts")
     of_sample = sum(file.size for part in parts for file in folder.list(part).values())
     per_episode = sum(len(outcome.model_dump_json()) for outcome in outcomes) / len(outcomes)  # in a receipt
-    return of_sample + per_episode * (source.episodes - len(outcomes))
+    records = [record for outcome in outcomes for record in outcome.rows]
+    summaries = kept_bytes(records, source.episodes / len(outcomes)) - kept_bytes(records, 1)
+    return of_sample + per_episode * (source.episodes - len(outcomes)) + summaries
 
 
 def _receipts(plan: Plan) -> list[Receipt]:

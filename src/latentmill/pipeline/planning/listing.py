@@ -3,7 +3,9 @@
 import re
 import time
 from collections import Counter
+from collections.abc import Collection, Iterator
 from contextlib import closing
+from copy import copy
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain
@@ -19,6 +21,7 @@ from latentmill.core.text import count, natural_key, some
 from latentmill.sources.choice import Choice as Choice
 from latentmill.sources.damage import broken_link
 from latentmill.sources.registry import FORMATS, detect, source_class
+from latentmill.sources.source import Source
 from latentmill.sources.tree import Tree, stem
 from latentmill.sources.unread_files import unread_file_warnings
 from latentmill.storage import pin
@@ -38,6 +41,8 @@ class Listing:
         self.tree = Tree.scan(spec)
         self._listed_at = time.time()
         self.warnings: list[str] = []  # filled in when `episodes` is first used
+        self.skipped: frozenset[str] = frozenset()  # the stamps of the files whose episodes are left out
+        self.file_episodes: dict[str, list[str]] = {}  # by stamp, for the files that a later run may skip
 
     @cached_property
     def hash(self) -> str:
@@ -58,17 +63,33 @@ class Listing:
         return Alignment(direction, self.spec.rows_per_frame, self.spec.frame_stride)
 
     @cached_property
+    def file_stamps(self) -> dict[str, str]:
+        """A stamp for each file, if the format's files are independent. It covers all that its episodes' stamps do."""
+        if self.tree.is_one_file or self.tree.beside or not source_class(self.format).has_independent_files:
+            return {}
+        settings = f"{RELEASE} {READER_REVISION} {self.format} {self.spec.model_dump_json(exclude={'path'})}"
+        return {name: hash_json([settings, name, file.stamp, file.inode]) for name, file in self.tree.files.items()}
+
+    def skipping(self, file_stamps: Collection[str]) -> "Listing":
+        """A listing that does not open the files with these stamps. Call it before `episodes` is used."""
+        other = copy(self)
+        other.skipped = frozenset(self.file_stamps.values()).intersection(file_stamps)
+        return other
+
+    @cached_property
     def episodes(self) -> dict[str, EpisodeRef]:
         """The episodes that the job includes, in natural order.
 
         With `missing: keep`, an episode that lacks some of its files is left out, as if all of them were gone.
         """
+        files = {name: file for name, file in self.tree.files.items() if self.file_stamps.get(name) not in self.skipped}
+        tree, is_included = replace(self.tree, files=files), Choice(self.spec)
         with closing(source_class(self.format)(self.spec)) as source:
-            refs = sorted(source.episodes(self.tree), key=lambda ref: natural_key(ref.id))
+            listed = self._each_file(source, tree) if self.file_stamps else source.episodes(tree)
+            refs = sorted(listed, key=lambda ref: natural_key(ref.id))
         self.warnings = list(source.warnings)
         if self.format in FORMATS:  # a plugin may use files that it does not list
-            self.warnings += unread_file_warnings(self.tree, self.spec, self.format, refs, source.known_files)
-        is_included = Choice(self.spec)
+            self.warnings += unread_file_warnings(tree, self.spec, self.format, refs, source.known_files)
         included = [_with_links_checked(ref) for ref in refs if is_included(ref.id)]
         _check_ids(included, self.spec.path)
         if self.spec.missing == "keep" and (gone := [ref for ref in included if ref.files_missing]):
@@ -78,12 +99,20 @@ class Listing:
             )
             included = [ref for ref in included if not ref.files_missing]
         episodes = {ref.id: ref for ref in included}
-        if not episodes and self.spec.missing == "remove":
+        if not (episodes or self.skipped) and self.spec.missing == "remove":
             raise SourceError(
                 f"{self.spec.path} has no episodes to encode. Found: {some(ref.id for ref in refs)}. "
                 "Check `source.path`, `source.include` and `source.exclude`."
             )
         return episodes
+
+    def _each_file(self, source: Source, tree: Tree) -> Iterator[EpisodeRef]:
+        self.file_episodes, is_included = {}, Choice(self.spec)
+        for name, file in tree.files.items():
+            warned = len(source.warnings)
+            yield from (refs := list(source.episodes(replace(tree, files={name: file}))))
+            if len(source.warnings) == warned and file.stamp != BROKEN_LINK:  # a skipped file would lose its warning
+                self.file_episodes[self.file_stamps[name]] = [ref.id for ref in refs if is_included(ref.id)]
 
     @cached_property
     def stamps(self) -> dict[str, str]:

@@ -7,6 +7,7 @@ from latentmill.core.errors import DamageError, JobError
 from latentmill.core.recipe import Recipe
 from latentmill.core.uris import absolute
 from latentmill.encoders.weights.text_files import find_text
+from latentmill.pipeline.planning import unchanged_files
 from latentmill.pipeline.planning.jobs import dataset_uri, find_weights, lab_schema_hash, recipe_of
 from latentmill.pipeline.planning.listing import Choice, Listing, selection_of
 from latentmill.pipeline.planning.plan import DatasetPlan, Plan, TextPlan
@@ -20,6 +21,7 @@ from latentmill.pipeline.planning.stamps import (
 from latentmill.store import log, receipts
 from latentmill.store.folder import Folder
 from latentmill.store.records import Entry, Manifest
+from latentmill.store.table import by_source_episode
 from latentmill.store.version import Version, by_episode
 
 
@@ -36,7 +38,7 @@ def make_plan(job: Job, request: Request, run: str, attempt: int = 0) -> Plan:
 
 def _plan_from(heads: dict[str, Entry], job: Job, request: Request, run: str, attempt: int) -> Plan:
     listing, lab_schema = Listing(job.source), lab_schema_hash(job)
-    datasets, settled = {}, []
+    datasets, settled, unsettled = {}, [], []
     for name, spec in job.datasets.items():
         weights = find_weights(spec)
         current = Version.current(Folder(dataset_uri(job, name)), heads[name])
@@ -59,7 +61,11 @@ def _plan_from(heads: dict[str, Entry], job: Job, request: Request, run: str, at
             plan.carries_over = True
             settled.append(current.manifest)
         else:
-            _compare(plan, current, listing, request, run)
+            unsettled.append((plan, current))
+    if unsettled:
+        listing = _without_unchanged_files(listing, unsettled, request)
+    for plan, current in unsettled:
+        _compare(plan, current, listing, request, run)
     begin = partial(
         Plan, run, attempt, job, request, listing.hash, datasets=datasets, lab_schema=lab_schema, commit=listing.commit
     )
@@ -83,6 +89,22 @@ def _is_text_stale(plan: DatasetPlan, manifest: Manifest) -> bool:
     return plan.text.recipe != manifest.text.recipe or plan.base.needs_healing
 
 
+def _without_unchanged_files(
+    listing: Listing, datasets: list[tuple[DatasetPlan, Version | None]], request: Request
+) -> Listing:
+    """Skip the source files that all of these datasets are up to date with."""
+    stamps = [
+        current.stamp_table
+        for plan, current in datasets
+        if current and not (plan.base.needs_healing or _changed_settings(current.manifest, plan.recipe, listing))
+    ]
+    if len(stamps) < len(datasets) or not listing.file_stamps:
+        return listing
+    rest = listing.skipping(set.intersection(*(unchanged_files.up_to_date_files(own, request) for own in stamps)))
+    # If two files have an episode of the same name, the whole listing says which.
+    return listing if unchanged_files.has_any(stamps[0], rest.skipped, rest.episodes) else rest
+
+
 def _compare(plan: DatasetPlan, current: Version | None, listing: Listing, request: Request, run: str) -> None:
     """Fill in the plan from how the source differs from the current version."""
     changes = _changed_settings(current.manifest, plan.recipe, listing) if current else []
@@ -92,7 +114,7 @@ def _compare(plan: DatasetPlan, current: Version | None, listing: Listing, reque
             "Publish this trial under another name with --as NAME, or run on all episodes."
         )
     plan.carries_over = not changes
-    known = current.stamps if current else {}
+    known = by_source_episode(unchanged_files.outside(current.stamp_table, listing.skipped)) if current else {}
     damaged = _damaged_episodes(current, plan.base) if current else set()
 
     def reason(episode: str) -> str | None:
@@ -109,12 +131,17 @@ def _compare(plan: DatasetPlan, current: Version | None, listing: Listing, reque
     reasons = {episode: why for episode in ids if (why := reason(episode))}
     if not request.narrowed:
         _find_absent(plan, known, listing, damaged)
-    elif current:  # it removes no published episode, but a repaired file is no longer listed under its own name
-        plan.removed = [own["episode"] for own in current.manifest.failures if own["episode"] not in listing.episodes]
+    else:  # it removes no published episode, but a repaired file is no longer listed under its own name
+        failed = (own["episode"] for own in (current.manifest.failures if current else ()))
+        plan.removed = [episode for episode in failed if episode in known and episode not in listing.episodes]
     if reasons or plan.removed or plan.has_new_schema:
         reasons |= {episode: "failed before" for episode in ids if is_provisional(known.get(episode, ""))}
     plan.deferred = {episode: "younger than `source.min_age`" for episode in reasons if episode in listing.too_young}
     plan.to_read = {episode: why for episode, why in reasons.items() if episode not in plan.deferred}
+    if not request.narrowed:
+        plan.complete_files = {
+            f: own for f, own in listing.file_episodes.items() if plan.deferred.keys().isdisjoint(own)
+        }
     plan.needs_refresh |= current is not None and current.manifest.source_warnings != listing.warnings
     if plan.to_read:
         _adopt(plan, current, listing, request.force, run)

@@ -1,5 +1,9 @@
 """A version has a stamp for each source episode. That of a failed episode also says when to try it again."""
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from latentmill.core import RELEASE
 
 _FAILED, _PROVISIONAL, _LEFT_OUT = " failed in ", " misfit", " left out"
@@ -26,3 +30,12 @@ def is_provisional(stamp: str) -> bool:
 
 def is_published(stamp: str) -> bool:
     return not (_FAILED in stamp or is_provisional(stamp) or stamp.endswith(_LEFT_OUT))
+
+
+def count_published(stamps: pa.ChunkedArray) -> int:
+    is_not = pc.match_substring_regex(stamps, f"{_FAILED}|({_PROVISIONAL.strip()}|{_LEFT_OUT})$")
+    return len(stamps) - pc.sum(is_not, min_count=0).as_py()
+
+
+def are_provisional(stamps: pa.ChunkedArray) -> np.ndarray:
+    return pc.ends_with(stamps, _PROVISIONAL.strip()).to_numpy()

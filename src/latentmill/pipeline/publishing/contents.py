@@ -1,30 +1,64 @@
 """What the next version holds: the current one, less what is gone, plus what the receipts bring."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from latentmill.core.errors import EpisodeError
 from latentmill.core.report import Failure
 from latentmill.core.text import natural_key
 from latentmill.pipeline.planning.plan import DatasetPlan
 from latentmill.pipeline.planning.stamps import failure_stamp, left_out_stamp, provisional_stamp
+from latentmill.store.queries import has_field, is_among, records_at, starts_episode
 from latentmill.store.records import EpisodeRecord, Field, Outcome
+from latentmill.store.table import by_source_episode
 from latentmill.store.version import Version, by_episode
+
+
+@dataclass(frozen=True)
+class Untouched:
+    """Counts of the published episodes that a run leaves alone. They stay in the Arrow table."""
+
+    episodes: int = 0
+    fields: dict[str, Field] = field(default_factory=dict)
+    having: dict[str, int] = field(default_factory=dict)  # the episodes that have each field
+
+    @classmethod
+    def of(cls, version: Version, is_touched: np.ndarray) -> "Untouched":
+        table, fields = version.table, version.manifest.fields
+        counted = starts_episode(table) & ~is_touched
+        having = {name: int((counted & has_field(table, name)).sum()) for name in fields}
+        return cls(int(counted.sum()), {name: fields[name] for name in fields if having[name]}, having)
 
 
 @dataclass
 class Contents:
+    """A version's failures, and the records and stamps of those episodes that the run touches."""
+
     episodes: dict[str, list[EpisodeRecord]] = field(default_factory=dict)
     failures: dict[str, Failure] = field(default_factory=dict)
     stamps: dict[str, str] = field(default_factory=dict)  # of both, and of the episodes that `source.where` leaves out
+    untouched: Untouched = field(default_factory=Untouched)
     set_aside: list[EpisodeRecord] = field(default_factory=list, compare=False)  # encoded, and refused by a schema
 
     @classmethod
-    def of(cls, version: Version | None) -> "Contents":
+    def of(cls, version: Version | None, touched: Collection[str] | None) -> "Contents":
+        """With None, every episode is touched."""
         if version is None:
             return cls()
         failures = {failure["episode"]: failure for failure in version.manifest.failures}
-        return cls(by_episode(version.records), failures, version.stamps)
+        if touched is None:
+            return cls(by_episode(version.records), failures, version.stamps)
+        is_touched = is_among(version.table["episode"], touched)
+        records = records_at(version.table, version.manifest.fields, np.flatnonzero(is_touched))
+        stamps = version.stamp_table.filter(is_among(version.stamp_table["episode"], touched))
+        return cls(by_episode(records), failures, by_source_episode(stamps), Untouched.of(version, is_touched))
+
+    @property
+    def size(self) -> int:
+        """The source episodes in the whole version."""
+        return len(self.episodes) + self.untouched.episodes
 
     @property
     def records(self) -> list[EpisodeRecord]:
@@ -32,14 +66,18 @@ class Contents:
 
     @property
     def fields(self) -> dict[str, Field]:
-        return {name: stored.field for records in self.episodes.values() for name, stored in records[0].slices.items()}
+        """Of the whole version."""
+        own = {name: stored.field for records in self.episodes.values() for name, stored in records[0].slices.items()}
+        return self.untouched.fields | own
 
     @property
     def sorted_failures(self) -> list[Failure]:
         return [self.failures[name] for name in sorted(self.failures, key=natural_key)]
 
     def updated(self, plan: DatasetPlan, outcomes: Iterable[Outcome]) -> "Contents":
-        new = Contents(dict(self.episodes), dict(self.failures), dict(self.stamps)) if plan.carries_over else Contents()
+        new = Contents()
+        if plan.carries_over:
+            new = Contents(dict(self.episodes), dict(self.failures), dict(self.stamps), self.untouched)
         for episode in plan.removed:
             new._forget(episode)
         arrived = set()
@@ -59,7 +97,7 @@ class Contents:
             new.episodes[outcome.episode], new.stamps[outcome.episode] = outcome.rows, outcome.stamp
             if outcome.episode not in self.episodes:
                 arrived.add(outcome.rows[0].content)
-        for episode in plan.expired:
+        for episode in self.episodes.keys() & plan.expired:
             if self.episodes[episode][0].content in arrived:  # it was renamed, and has not expired
                 new._forget(episode)
         new.episodes = {name: new.episodes[name] for name in sorted(new.episodes, key=natural_key)}
@@ -75,3 +113,14 @@ class Contents:
     def _forget(self, episode: str) -> None:
         for mapping in (self.episodes, self.failures, self.stamps):
             mapping.pop(episode, None)
+
+
+def touched_episodes(plan: DatasetPlan, current: Version | None, outcomes: list[Outcome]) -> set[str] | None:
+    """The episodes that a run may change or has to check. None if that is all of them."""
+    if current is None or not plan.carries_over or plan.has_new_schema or plan.base.needs_healing:
+        return None
+    touched = {*plan.removed, *(outcome.episode for outcome in outcomes)}
+    if plan.expired:  # one of these may have been renamed
+        has_same_content = is_among(current.table["content"], {own.rows[0].content for own in outcomes if own.rows})
+        touched.update(current.table["episode"].filter(has_same_content).to_pylist())
+    return touched

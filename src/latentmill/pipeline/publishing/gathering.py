@@ -6,7 +6,7 @@ from latentmill.core.errors import DamageError
 from latentmill.core.report import DatasetReport, WorkerReport
 from latentmill.core.text import some
 from latentmill.pipeline.planning.plan import DatasetPlan, Plan
-from latentmill.pipeline.planning.stamps import is_published
+from latentmill.pipeline.planning.stamps import count_published
 from latentmill.store import receipts
 from latentmill.store.folder import Folder
 from latentmill.store.records import Outcome, Receipt
@@ -26,7 +26,7 @@ def standing_report(dataset: DatasetPlan, current: Version | None) -> DatasetRep
     if current is None:
         return DatasetReport(dataset.uri, None, deferred=dict(dataset.deferred))
     failed = current.manifest.failures
-    reused = sum(map(is_published, current.stamps.values()))
+    reused = count_published(current.stamp_table["stamp"])
     return DatasetReport(
         current.uri, dataset.base.current, reused=reused, failed=failed, deferred=dict(dataset.deferred)
     )

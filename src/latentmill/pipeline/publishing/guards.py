@@ -2,26 +2,34 @@
 
 from collections.abc import Iterator, Sequence
 
+import pyarrow as pa
+
 from latentmill.config.job import Checks, allowance
 from latentmill.core.errors import BlockedError
 from latentmill.core.report import DatasetReport
 from latentmill.core.text import count, some
 from latentmill.pipeline.planning.plan import DatasetPlan
 from latentmill.pipeline.publishing.contents import Contents
+from latentmill.store.queries import distinct_metadata, present
 from latentmill.store.records import Outcome
+from latentmill.store.table import slices_of
+from latentmill.store.version import Version
 from latentmill.validation.frozen_frames import has_motion
 
 
-def check_where(new: Contents, outcomes: Sequence[Outcome]) -> None:
+def check_where(table: pa.Table, outcomes: Sequence[Outcome]) -> None:
     if not (missing := [set(outcome.missing_keys) for outcome in outcomes if outcome.left_out]):
         return
-    present = (records[0].metadata for records in new.episodes.values())
-    if unknown := set.intersection(*missing).difference(*present):
+    unknown = set.intersection(*missing)
+    for metadata in distinct_metadata(table):
+        if not (unknown := unknown.difference(metadata)):
+            break
+    if unknown:
         raise BlockedError(
             f"`source.where` names `{min(unknown)}`, which no episode has in its metadata. Correct the key. "
             "A trial run without `where` shows the keys in `cache.episodes`"
         )
-    if not new.episodes:
+    if not len(table):
         raise BlockedError(f"`source.where` leaves out all {count(len(missing), 'episode')}. Check its values")
 
 
@@ -50,10 +58,10 @@ def check_removals(checks: Checks, dataset: DatasetPlan, old: Contents, new: Con
     lost = [
         name for name, records in old.episodes.items() if name not in new.stamps and records[0].content not in arrived
     ]
-    allowed = allowance(checks.max_removed, len(old.episodes))
-    removal = f"of its {count(len(old.episodes), 'episode')} would be removed"
+    allowed = allowance(checks.max_removed, old.size)
+    removal = f"of its {count(old.size, 'episode')} would be removed"
     if_meant = "run once with --set checks.max_removed=100%"
-    if (kept := [name for name in dataset.stranded if name not in new.stamps]) and allowed < len(old.episodes):
+    if (kept := [name for name in dataset.stranded if name not in new.stamps]) and allowed < old.size:
         raise BlockedError(
             f"{len(kept):,} {removal} ({some(kept, 5)}): `missing: keep` has kept them, but their source is gone, so "
             f"they cannot be encoded with the new settings. Publish with --as NAME, or to lose them, {if_meant}"
@@ -65,14 +73,17 @@ def check_removals(checks: Checks, dataset: DatasetPlan, old: Contents, new: Con
         )
 
 
-def check_same_source(checks: Checks, old: Contents, new: Contents, earlier_path: str) -> Iterator[str]:
+def check_same_source(
+    checks: Checks, old: Contents, new: Contents, table: pa.Table, earlier_path: str
+) -> Iterator[str]:
     """For a source at another path. The same data has the same content there, and other data replaces episodes."""
-    present = {records[0].content for records in new.episodes.values()}
-    replaced = [name for name, own in old.episodes.items() if name in new.episodes and own[0].content not in present]
+    contents = {name: records[0].content for name, records in old.episodes.items() if name in new.episodes}
+    kept = present(table["content"], set(contents.values()))
+    replaced = [name for name, content in contents.items() if content not in kept]
     change = (
         f"it was made from {earlier_path}, and the new source has other frames for {count(len(replaced), 'episode')}"
     )
-    if len(replaced) > allowance(checks.max_removed, len(old.episodes)):
+    if len(replaced) > allowance(checks.max_removed, old.size):
         raise BlockedError(
             f"{change} of the same name ({some(replaced, 5)}). Publish with --as NAME, or to replace them, run once "
             "with --set checks.max_removed=100%"
@@ -100,9 +111,11 @@ def check_nothing_vanished(old: Contents, new: Contents, is_job_changed: bool) -
         yield f"The last version has {some(essential + others)}, and this one does not."
 
 
-def check_outputs_vary(old: Contents, new: Contents) -> None:
-    published = {next(record.latents())[1].file for record in old.records}
-    records = [record for record in new.records if next(record.latents())[1].file not in published]
+def check_outputs_vary(current: Version | None, new: Contents) -> None:
+    files = [next(record.latents())[1].file for record in new.records]
+    latents = [name for name, field in current.manifest.fields.items() if field.role == "latent"] if current else []
+    published = present(slices_of(current.table, latents[0])["file"], set(files)) if current else set()
+    records = [record for record, file in zip(new.records, files, strict=True) if file not in published]
     outputs = {record.only_output for record in records}
     if len(outputs) == 1 and None not in outputs and any(map(has_motion, records)):
         frames = count(sum(record.length for record in records), "frame")
@@ -113,7 +126,7 @@ def check_outputs_vary(old: Contents, new: Contents) -> None:
 
 
 def check_not_empty(new: Contents, report: DatasetReport) -> None:
-    if not new.episodes:
+    if not new.size:
         causes = [(failure["episode"], failure["reason"]) for failure in report.failed] + list(report.deferred.items())
         first = f". Episode {causes[0][0]}: {causes[0][1].rstrip('.')}" if causes else ""
         raise BlockedError(f"it would have no episodes{first}")

@@ -4,18 +4,22 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
 
+import pyarrow.compute as pc
+
 from latentmill.core import RELEASE
 from latentmill.core.report import DatasetReport
 from latentmill.core.text import count
 from latentmill.core.uris import absolute
 from latentmill.pipeline.planning.listing import recorded_settings, selection_of
-from latentmill.pipeline.publishing.statistics import compute_statistics
+from latentmill.pipeline.publishing.column_statistics import column_statistics
+from latentmill.pipeline.publishing.latent_statistics import latent_statistics
 from latentmill.pipeline.publishing.text import write_text
 from latentmill.pipeline.publishing.validate import Change, Validated
 from latentmill.store import log, receipts
 from latentmill.store.folder import Folder, encode_record, unique_name
+from latentmill.store.queries import present
 from latentmill.store.records import Manifest
-from latentmill.store.table import write_stamps, write_table
+from latentmill.store.table import write_parquet, write_stamps
 from latentmill.store.version import Version
 from latentmill.validation.warnings import warnings_of
 
@@ -25,7 +29,7 @@ def publish(validated: Validated) -> DatasetReport:
     if (change := validated.change) is None:
         return validated.report
     dataset, commit = validated.plan.datasets[validated.name], unique_name()
-    folder, base, records = Folder(dataset.uri), dataset.base, change.contents.records
+    folder, base = Folder(dataset.uri), dataset.base
     is_refresh = validated.current is not None and not change.is_new_version
     if validated.current and is_refresh:
         values = dict(validated.current.manifest)
@@ -46,16 +50,19 @@ def publish(validated: Validated) -> DatasetReport:
         note=", ".join(totals),
         current=manifest.version,
         versions=base.versions | {manifest.version: file.path},
-        needs_healing=base.needs_healing and not receipts.soundness_check(folder, base)(records),
+        needs_healing=base.needs_healing and not receipts.soundness_check(folder, base)(change.new.records),
     )
-    uri, warnings = Version(folder, manifest).uri, [*validated.report.warnings, *warnings_of(records, manifest)]
+    uri = Version(folder, manifest).uri
+    warnings = [*validated.report.warnings, *warnings_of(change.spliced.table, manifest)]
     return replace(validated.report, uri=uri, version=manifest.version, published=not is_refresh, warnings=warnings)
 
 
 def _new_version(validated: Validated, change: Change, folder: Folder, commit: str) -> dict[str, Any]:
     """The keys of the manifest that only a new version changes."""
     plan, current, dataset = validated.plan, validated.current, validated.plan.datasets[validated.name]
-    records, fields = change.contents.records, change.contents.fields
+    table, fields, known = change.spliced.table, change.new.fields, change.gathered.receipts
+    latents = latent_statistics(folder, table, change.old, change.new, current, known)
+    columns = column_statistics(folder, change.spliced, fields, plan.alignment, current, known)
     precisions = {receipt.precision for receipt in change.gathered.receipts.values() if receipt.precision}
     if current and dataset.base_recipe == dataset.recipe.hash:
         precisions.update(current.manifest.precisions)
@@ -67,12 +74,14 @@ def _new_version(validated: Validated, change: Change, folder: Folder, commit: s
         "alignment": plan.alignment,
         "selection": selection_of(plan.job.source),
         "fields": fields,
-        "episodes": len(records),
-        "frames": sum(record.length for record in records),
-        "statistics": compute_statistics(folder, records, plan.alignment, current),
+        "episodes": len(table),
+        "frames": pc.sum(table["length"]).as_py(),
+        "statistics": latents | columns.statistics,
+        "estimated_quantiles": columns.estimated,
+        "summaries": columns.file,
         "precisions": sorted(precisions),
         "text": write_text(folder, dataset.text, change.embeddings),
-        "table": write_table(folder, records, fields),
+        "table": write_parquet(folder, "episodes", table),
     }
 
 
@@ -84,8 +93,8 @@ def _refreshed(validated: Validated, change: Change, folder: Folder) -> dict[str
     probes = [receipt.causal for receipt in change.gathered.receipts.values() if receipt.causal is not None]
     return {
         "recipe": recipe.model_copy(update={"causal": all(probes)}) if probes else recipe,
-        "stamps": write_stamps(folder, change.contents.stamps),
-        "failures": change.contents.sorted_failures,
+        "stamps": write_stamps(folder, change.stamps),
+        "failures": change.new.sorted_failures,
         "receipts": _used_up_receipts(validated.current, change),
         "listing": plan.listing if is_complete else None,
         "source": absolute(job.source.path),
@@ -101,11 +110,11 @@ def _refreshed(validated: Validated, change: Change, folder: Folder) -> dict[str
 
 def _used_up_receipts(current: Version | None, change: Change) -> list[str]:
     """The receipts that have nothing left for a later run to adopt."""
-    contents = change.contents
-    published = {records[0].content for records in contents.episodes.values()}
+    outcomes = (outcome for receipt in change.gathered.receipts.values() for outcome in receipt.outcomes)
+    published = present(change.spliced.table["content"], {own.rows[0].content for own in outcomes if own.rows})
     used_up = set(current.manifest.receipts if current else ())
     for path, receipt in change.gathered.receipts.items():
         if all(outcome.rows[0].content in published for outcome in receipt.outcomes if outcome.rows):
             used_up.add(path)
-    used_up -= {receipts.receipt_of(stored.file) for record in contents.set_aside for _, stored in record.latents()}
+    used_up -= {receipts.receipt_of(stored.file) for record in change.new.set_aside for _, stored in record.latents()}
     return sorted(used_up & change.gathered.listed)

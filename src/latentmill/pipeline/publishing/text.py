@@ -1,15 +1,20 @@
 """The text embeddings of the next version: which are missing once the frames are encoded, and their manifest entry."""
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from latentmill.core.errors import BlockedError, DamageError
 from latentmill.core.report import DatasetReport
 from latentmill.core.text import some
 from latentmill.core.text_recipe import TASK_EMBEDDING
-from latentmill.pipeline.planning.plan import Plan, TextPlan
-from latentmill.pipeline.publishing.contents import Contents
+from latentmill.pipeline.planning.plan import DatasetPlan, Plan, TextPlan
+from latentmill.pipeline.publishing.contents import Contents, touched_episodes
 from latentmill.pipeline.publishing.gathering import gather
+from latentmill.pipeline.publishing.tables import next_table
 from latentmill.pipeline.text.stored import stored_embeddings, tasks_of
 from latentmill.store.folder import Folder
-from latentmill.store.records import Slice, StoredText
+from latentmill.store.queries import some_of
+from latentmill.store.records import Outcome, Slice, StoredText
 from latentmill.store.text import write_text_table
 from latentmill.store.version import Version
 
@@ -22,33 +27,44 @@ def missing_texts(plan: Plan) -> dict[str, list[str]]:
             continue
         current = Version.current(Folder(dataset.uri), dataset.base)
         outcomes = gather(plan, dataset, DatasetReport(dataset.uri, None)).outcomes
-        if records := Contents.of(current).updated(dataset, outcomes).records:
-            tasks = tasks_of(records)
-            stored = stored_embeddings(plan, name, tasks, current)
-            missing[name] = [task for task in tasks if task not in stored]
+        tasks = _next_tasks(plan, dataset, current, outcomes)
+        stored = stored_embeddings(plan, name, tasks, current)
+        missing[name] = [task for task in tasks if task not in stored]
     return {name: tasks for name, tasks in missing.items() if tasks}
 
 
-def next_embeddings(plan: Plan, name: str, current: Version | None, new: Contents) -> dict[str, Slice]:
+def _next_tasks(plan: Plan, dataset: DatasetPlan, current: Version | None, outcomes: list[Outcome]) -> list[str]:
+    """The tasks of the next version that may lack an embedding."""
+    if current and dataset.carries_over and not (dataset.text_is_stale or plan.request.force):
+        return tasks_of(record for outcome in outcomes if outcome.stamp for record in outcome.rows)
+    old = Contents.of(current, touched_episodes(dataset, current, outcomes))
+    table = next_table(current, old, old.updated(dataset, outcomes)).table
+    return _tasks_in(table) if len(table) else []
+
+
+def _tasks_in(table: pa.Table) -> list[str]:
+    return sorted({"", *table["task"].unique().drop_null().to_pylist()})
+
+
+def next_embeddings(plan: Plan, name: str, current: Version | None, new: Contents, table: pa.Table) -> dict[str, Slice]:
     """An embedding for every task of the next version. Empty if the dataset has no `text`."""
     dataset = plan.datasets[name]
     if dataset.text is None:
         return {}
     if TASK_EMBEDDING in new.fields:
         raise BlockedError(f"the source has a column `{TASK_EMBEDDING}`, which `text` would hide. Set `source.columns`")
-    tasks = tasks_of(new.records)
+    tasks = _tasks_in(table)
     stored = stored_embeddings(plan, name, tasks, current)
     if lost := [repr(task) for task in tasks if task not in stored]:
         raise DamageError(f"{dataset.uri} has no usable receipt for the tasks {some(lost)}. Run again.")
     return stored
 
 
-def text_warnings(text: TextPlan | None, new: Contents) -> list[str]:
-    records = new.records
-    lacking = [record.id for record in records if not record.task] if text else []
-    if not lacking:
+def text_warnings(text: TextPlan | None, table: pa.Table) -> list[str]:
+    lacking = table["id"].filter(pc.equal(table["task"].fill_null(""), "")) if text else []
+    if not len(lacking):
         return []
-    return [f"{len(lacking):,} of {len(records):,} episodes have no task, and get the empty text: {some(lacking)}."]
+    return [f"{len(lacking):,} of {len(table):,} episodes have no task, and get the empty text: {some_of(lacking)}."]
 
 
 def write_text(folder: Folder, text: TextPlan | None, embeddings: dict[str, Slice]) -> StoredText | None:

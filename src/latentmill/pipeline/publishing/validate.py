@@ -4,6 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
+import pyarrow as pa
+
 from latentmill.core.errors import BlockedError
 from latentmill.core.report import DatasetReport, RunReport
 from latentmill.core.text import some
@@ -11,19 +14,25 @@ from latentmill.core.uris import absolute
 from latentmill.pipeline.planning.listing import recorded_settings
 from latentmill.pipeline.planning.plan import DatasetPlan, Plan
 from latentmill.pipeline.publishing import guards
-from latentmill.pipeline.publishing.contents import Contents
+from latentmill.pipeline.publishing.contents import Contents, touched_episodes
 from latentmill.pipeline.publishing.gathering import Gathered, gather, standing_report
+from latentmill.pipeline.publishing.tables import next_stamps, next_table
 from latentmill.pipeline.publishing.text import next_embeddings, text_warnings
 from latentmill.storage.base import CONCURRENT_REQUESTS
 from latentmill.store import receipts
 from latentmill.store.folder import Folder
+from latentmill.store.queries import file_ends, is_among, records_at
 from latentmill.store.records import Outcome, Slice
+from latentmill.store.splicing import Spliced
 from latentmill.store.version import Version
 
 
 @dataclass(frozen=True)
 class Change:
-    contents: Contents
+    old: Contents
+    new: Contents
+    spliced: Spliced  # the whole episode table
+    stamps: pa.Table
     gathered: Gathered
     embeddings: dict[str, Slice]  # of the text, by task
     is_new_version: bool  # if not, only stamps, failures or warnings have changed
@@ -49,36 +58,56 @@ def validate(plan: Plan, name: str) -> Validated:
         return Validated(plan, name, current, report, None)
 
     gathered = gather(plan, dataset, report)
-    old = Contents.of(current)
-    kept = _partly_expired(plan, dataset, current, old, gathered.outcomes)
+    old, new, kept = _merge(plan, dataset, current, gathered.outcomes)
     report.warnings += [
         f"`missing: keep` keeps episode {name} as it was published. {why}" for name, why in kept.items()
     ]
-    new = old.updated(dataset, (outcome for outcome in gathered.outcomes if outcome.episode not in kept))
-    tried = _reject_episodes(plan, dataset, old, new) | {own.episode for own in gathered.outcomes if not own.left_out}
-    report.reused = len(new.episodes.keys() - gathered.encoded)
+    tried = _apply_lab_schema(plan, dataset, old, new) | {own.episode for own in gathered.outcomes if not own.left_out}
+    report.reused = new.size - len(new.episodes.keys() & gathered.encoded)
     report.removed = len(old.episodes.keys() - new.episodes.keys() - new.failures.keys())
     report.failed = new.sorted_failures
+    spliced = next_table(current, old, new)
+    table = spliced.table
     try:
-        guards.check_where(new, gathered.outcomes)
+        guards.check_where(table, gathered.outcomes)
         guards.check_model_works(old, gathered.outcomes)
         guards.check_failures(plan.job.checks, old, new, len(tried))
         guards.check_removals(plan.job.checks, dataset, old, new)
         guards.check_not_empty(new, report)
-        embeddings = next_embeddings(plan, name, current, new)
-        _check_whole(dataset, new, embeddings)
-        report.warnings += text_warnings(dataset.text, new)
-        guards.check_outputs_vary(old, new)
+        embeddings = next_embeddings(plan, name, current, new, table)
+        _check_whole(dataset, new, table, embeddings)
+        report.warnings += text_warnings(dataset.text, table)
+        guards.check_outputs_vary(current, new)
         if current:
-            report.warnings += _compare_sources(plan, current, old, new)
+            report.warnings += _compare_sources(plan, current, old, new, table)
     except BlockedError as error:
         report.blocked = f"{dataset.uri} was not published: {error}."
         raise BlockedError.of(RunReport({name: report}, 0)) from error.__cause__
     is_new_version = new.episodes != old.episodes or not dataset.carries_over
     is_new_version |= embeddings != (current.embeddings if current else {})
-    has_changed = is_new_version or new != old or dataset.needs_refresh
-    change = Change(new, gathered, embeddings, is_new_version) if has_changed else None
+    if not (is_new_version or new != old or dataset.needs_refresh):
+        return Validated(plan, name, current, report, None)
+    behind = report.deferred.keys() | kept.keys()
+    complete = {file: episodes for file, episodes in dataset.complete_files.items() if behind.isdisjoint(episodes)}
+    stamps = next_stamps(current, old, new, complete)
+    change = Change(old, new, spliced, stamps, gathered, embeddings, is_new_version)
     return Validated(plan, name, current, report, change)
+
+
+def _merge(
+    plan: Plan, dataset: DatasetPlan, current: Version | None, outcomes: list[Outcome]
+) -> tuple[Contents, Contents, dict[str, str]]:
+    """The old and the new contents, and the episodes that `missing: keep` keeps as they were."""
+    # This imports pandera, which takes a second that an idle run saves.
+    from latentmill.pipeline.publishing.layouts import reconcile_layouts
+
+    for touched in (touched_episodes(dataset, current, outcomes), None):
+        old = Contents.of(current, touched)
+        kept = _partly_expired(plan, dataset, current, old, outcomes)
+        new = old.updated(dataset, (outcome for outcome in outcomes if outcome.episode not in kept))
+        if reconcile_layouts(new):
+            break
+    return old, new, kept
 
 
 def _partly_expired(
@@ -98,12 +127,8 @@ def _partly_expired(
     return kept
 
 
-def _reject_episodes(plan: Plan, dataset: DatasetPlan, old: Contents, new: Contents) -> set[str]:
-    """Apply the schemas that a worker cannot. Returns the episodes that the lab's schema looked at."""
-    # These import pandera, which takes a second that an idle run saves.
-    from latentmill.pipeline.publishing.layouts import reconcile_layouts
-
-    reconcile_layouts(new)
+def _apply_lab_schema(plan: Plan, dataset: DatasetPlan, old: Contents, new: Contents) -> set[str]:
+    """Reject the episodes that break it. Returns those that it looked at."""
     if not plan.job.checks.lab_schema:
         return set()
     from latentmill.validation.lab_schema import check_record, load_schema
@@ -118,20 +143,23 @@ def _reject_episodes(plan: Plan, dataset: DatasetPlan, old: Contents, new: Conte
     return {record.episode for record in records}
 
 
-def _check_whole(dataset: DatasetPlan, new: Contents, embeddings: dict[str, Slice]) -> None:
+def _check_whole(dataset: DatasetPlan, new: Contents, table: pa.Table, embeddings: dict[str, Slice]) -> None:
     from latentmill.validation.checks import check_files, check_table
     from latentmill.validation.facts import FileFacts
 
-    records = new.records
-    check_table(records, new.fields)
-    sizes, needed = receipts.shard_sizes(Folder(dataset.uri)), receipts.needed_sizes(records, embeddings.values())
+    # The untouched records passed when they were published. A new one can only break them by having the same id.
+    records, fields = new.records, new.fields
+    is_rival = is_among(table["id"], [record.id for record in records]) & ~is_among(table["episode"], new.episodes)
+    check_table(records_at(table, fields, np.flatnonzero(is_rival)) + records, fields)
+    sizes = receipts.shard_sizes(Folder(dataset.uri))
+    needed = receipts.needed_sizes((), embeddings.values()) | file_ends(table, fields)
     check_files(dataset.uri, [FileFacts(path, sizes.get(path, 0), end) for path, end in needed.items()])
 
 
-def _compare_sources(plan: Plan, current: Version, old: Contents, new: Contents) -> list[str]:
+def _compare_sources(plan: Plan, current: Version, old: Contents, new: Contents, table: pa.Table) -> list[str]:
     """Returns warnings."""
     source, manifest = plan.job.source, current.manifest
     warnings = list(guards.check_nothing_vanished(old, new, recorded_settings(source) != manifest.source_settings))
     if absolute(source.path) != manifest.source:
-        warnings += guards.check_same_source(plan.job.checks, old, new, manifest.source)
+        warnings += guards.check_same_source(plan.job.checks, old, new, table, manifest.source)
     return warnings

@@ -29,7 +29,8 @@ def stored_embeddings(plan: Plan, name: str, tasks: list[str], current: Version 
     is_same_recipe = current and current.manifest.text and current.manifest.text.recipe == recipe
     found = sound(current.embeddings) if current and is_same_recipe and not is_forced else {}
     if not found.keys() >= set(tasks):
-        paths = (path for path in folder.list("receipts") if receipts.may_have_recipe(path, recipe.hash))
+        used = {receipts.receipt_of(stored.file) for stored in found.values()}  # one for each night with a new task
+        paths = (p for p in folder.list("receipts") if receipts.may_have_recipe(p, recipe.hash) and p not in used)
         paths = (path for path in paths if not is_forced or receipts.is_from(path, plan.run))
         read, sizes = receipts.read_all(folder, paths), receipts.shard_sizes(folder)
         for receipt in read.values():

@@ -29,6 +29,7 @@ _INDEX = ("ep_offset", "ep_len")
 
 class FlatHdf5(Source):
     looks_for = "HDF5 files with `ep_len` and `ep_offset`"
+    has_independent_files = True
 
     def __init__(self, spec: SourceSpec) -> None:
         super().__init__(spec)

@@ -19,6 +19,7 @@ _ENDING = "images_labels.npz"
 
 class NavDreams(Source):
     looks_for = f"archives named *{_ENDING}"
+    has_independent_files = True
     alignment = "arriving"  # a frame is recorded after its action
 
     def __init__(self, spec: SourceSpec) -> None:

@@ -25,6 +25,7 @@ _SKIPPED = ("num_samples", "model_file")  # the episode's length, and the simula
 
 class Robomimic(Source):
     looks_for = "robomimic HDF5 files with `data/demo_N`"
+    has_independent_files = True
 
     def __init__(self, spec: SourceSpec) -> None:
         super().__init__(spec)
