@@ -6,7 +6,6 @@ import zipfile
 
 import numpy as np
 import pytest
-import torch
 import zarr
 
 from support.formats import picture, write_json, write_video
@@ -30,6 +29,8 @@ DEFINITIONS = {
 
 def dino_wm(root, episodes, kind="pusht"):
     """`kind` is one of DINO-WM's environments. Those of `wall` and `rope` have episodes of one length."""
+    import torch  # here, so that a benchmark's peak memory includes torch only where the layout needs it
+
     lengths = [len(episode["actions"]) for episode in episodes]
     actions = torch.full((len(episodes), max(lengths), 2), 9999.0)
     for number, episode in enumerate(episodes):

@@ -3,6 +3,7 @@
 import pickle
 import posixpath
 import re
+import threading
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -28,14 +29,17 @@ from latentmill.storage import read_file
 _FRAMES = re.compile(r"(?P<root>(?:.*/)?)(?:obses/episode_([0-9]{3,})\.(?:mp4|pth)|([0-9]{6})/obses\.pth)")
 _ACTIONS = ("actions", "rel_actions", "abs_actions")  # the first that exists is the default
 _LENGTHS = "seq_lengths"
+_LOADED_BYTES = 256 * 2**20  # a smaller tensor is loaded whole, which saves a request for each episode
 
 
 class DinoWm(Source):
     looks_for = "DINO-WM's obses/episode_N files beside actions.pth"
+    reads_in_parallel = True
 
     def __init__(self, spec: SourceSpec) -> None:
         super().__init__(spec)
         self._open: tuple[tuple[FileInfo, ...], dict[str, Array]] = (), {}
+        self._loading = threading.Lock()  # the settings of torch's safe loader are global
 
     @staticmethod
     def recognises(tree: Tree) -> bool:
@@ -106,17 +110,20 @@ class DinoWm(Source):
     def _camera(self, file: FileInfo) -> Camera:
         if file.uri.endswith(".mp4"):
             return video.all_frames(file)
-        return arrays.frames_of(read_tensor(file, self.spec.trust_pickle), file.uri)
+        with self._loading:
+            return arrays.frames_of(read_tensor(file, self.spec.trust_pickle), file.uri)
 
     def _tensors(self, files: tuple[FileInfo, ...]) -> dict[str, Array]:
         """All episodes of a folder share these files, so the last folder's stay open."""
-        if self._open[0] != files:
-            self._open = files, {_key(file): self._tensor(file) for file in files}
-        return self._open[1]
+        with self._loading:
+            if self._open[0] != files:
+                self._open = files, {_key(file): self._tensor(file) for file in files}
+            return self._open[1]
 
     def _tensor(self, file: FileInfo) -> Array:
         if not (file.uri.endswith(".pkl") and self.spec.trust_pickle):
-            return read_tensor(file, self.spec.trust_pickle)
+            tensor = read_tensor(file, self.spec.trust_pickle)
+            return arrays.load(tensor) if file.size <= _LOADED_BYTES else tensor
         with explained(file):
             return np.array([int(length) for length in pickle.loads(read_file(file))])
 

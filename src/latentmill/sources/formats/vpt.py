@@ -45,7 +45,8 @@ class Vpt(Source):
 
     @staticmethod
     def recognises(tree: Tree) -> bool:
-        logs = sorted(name for name in tree.ending(".jsonl") if f"{stem(name)}.mp4" in tree.files)
+        videos = set(map(stem, tree.ending(".mp4")))
+        logs = sorted(name for name in tree.ending(".jsonl") if stem(name) in videos)
         files = [tree.files[name] for name in logs[:3]] or list(_log_of_one_video(tree))
         return any(map(_has_input_state, files))
 

@@ -5,8 +5,6 @@ import zipfile
 from contextlib import suppress
 from functools import partial
 
-import numpy as np
-
 from latentmill.core.errors import EpisodeError
 from latentmill.core.uris import FileInfo
 from latentmill.sources.damage import explained
@@ -42,7 +40,7 @@ def _in_place(info: FileInfo) -> Stored | None:
         file.seek(0)
         tensor = torch.load(file, map_location="meta", weights_only=True)  # its shape and strides, without its values
         if isinstance(tensor, torch.Tensor) and tensor.is_contiguous():
-            dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))
+            dtype = torch.empty(0, dtype=tensor.dtype).numpy().dtype
             offset = int(tensor.storage_offset()) * dtype.itemsize
             if offset + tensor.numel() * dtype.itemsize <= storages[0].file_size:
                 return Stored(info.uri, tuple(tensor.shape), dtype, start + offset, opener, info.size)

@@ -1,6 +1,7 @@
 """Read the members of a zip archive in place, from any thread. A member's URI is `<the archive's URI>/<its name>`."""
 
 import errno
+import threading
 import weakref
 import zipfile
 
@@ -14,6 +15,7 @@ from latentmill.storage import open_file
 class ZipArchive:
     def __init__(self, info: FileInfo) -> None:
         self.info = info
+        self._lock = threading.Lock()  # in some releases of Python, concurrent reads share one position
         with explained(info):
             file = open_file(info)
             weakref.finalize(self, file.close)  # frames may still be read after the source has opened another archive
@@ -36,6 +38,6 @@ class ZipArchive:
         if (member := self.stat(uri)) is None:
             raise FileNotFoundError(errno.ENOENT, "No such member", uri)
         check_size(member.size, uri, self.info.size)
-        with self._zip.open(uri.removeprefix(f"{self.info.uri}/")) as file:
+        with self._lock, self._zip.open(uri.removeprefix(f"{self.info.uri}/")) as file:
             file.seek(start)
             return file.read(-1 if size is None else size)
