@@ -9,10 +9,9 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-import av
 import zarr
 
-from sources import bare_video, decoded, race
+from sources import bare_video, decoded, frames_of_video, race
 from support import containers
 
 
@@ -46,10 +45,8 @@ def bare_zip(root: Path) -> Iterator[int]:
 def bare_tars(root: Path) -> Iterator[int]:
     import webdataset
 
-    for sample in webdataset.WebDataset([str(path) for path in root.glob("*.tar")], shardshuffle=False):
-        with av.open(io.BytesIO(sample["cam0.mp4"])) as container:
-            container.streams.video[0].thread_type = "AUTO"
-            yield sum(frame.to_ndarray(format="rgb24") is not None for frame in container.decode(video=0))
+    samples = webdataset.WebDataset([str(path) for path in root.glob("*.tar")], shardshuffle=False)
+    return (frames_of_video(io.BytesIO(sample["cam0.mp4"])) for sample in samples)
 
 
 def bare_bags(root: Path) -> Iterator[int]:
