@@ -7,7 +7,7 @@ import torch
 
 from latentmill.config.job import SourceSpec
 from latentmill.pipeline.planning.listing import Listing
-from latentmill.storage.s3 import Bucket
+from latentmill.storage.bucket import Bucket
 from support import formats
 from support.calls import NUMBERS, publish
 from support.containers import video_bytes, write_tar
@@ -113,6 +113,6 @@ def test_other_tars_are_not_taken_for_episodes(tmp_path, read):
 def test_listing_on_s3_fetches_only_the_headers(tmp_path, moto, monkeypatch):
     tar = write_tar(tmp_path / "a.tar", [{"__key__": key, "mp4": bytes(2**20), "json": {}} for key in "abcd"])
     uri, fetched, read = moto.upload(tar, moto.new_prefix(monkeypatch) + "/a.tar"), [], Bucket.read
-    monkeypatch.setattr(Bucket, "read", lambda *arguments: fetched.append(read(*arguments)) or fetched[-1])
+    monkeypatch.setattr(Bucket, "read", lambda *args, **keys: fetched.append(read(*args, **keys)) or fetched[-1])
     assert len(Listing(SourceSpec(path=uri)).episodes) == 4
     assert 0 < sum(map(len, fetched)) < tar.stat().st_size / 10

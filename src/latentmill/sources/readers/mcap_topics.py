@@ -20,7 +20,7 @@ from latentmill.core.uris import FileInfo
 from latentmill.sources.damage import damaged, explained, unsupported
 from latentmill.sources.extras import require
 from latentmill.sources.limits import check_size
-from latentmill.storage import storage_of
+from latentmill.storage import open_file
 
 _MAGIC = b"\x89MCAP0\r\n"
 
@@ -103,11 +103,12 @@ class Recording:
 
 def _records(file: FileInfo) -> Iterator[Any]:
     """The file's records, with those inside its chunks. Each chunk's checksum is verified."""
-    reader, storage = require("mcap.stream_reader", "mcap", file.uri), storage_of(file.uri)
-    with storage.open(file.uri) as stream:
+    reader = require("mcap.stream_reader", "mcap", file.uri)
+    with open_file(file) as stream:
         if stream.read(len(_MAGIC)) != _MAGIC:
             raise damaged(file, "it does not start as an MCAP file does")
-        if storage.read(file.uri, file.size - len(_MAGIC)) != _MAGIC:
+        stream.seek(file.size - len(_MAGIC))
+        if stream.read(len(_MAGIC)) != _MAGIC:
             raise EpisodeError(
                 f"{file.uri} is truncated: it has no footer. Copy it again, or wait until it is complete. "
                 "If its recorder was killed, repair it with `mcap recover`."

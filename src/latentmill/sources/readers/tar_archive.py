@@ -47,12 +47,15 @@ def embedded(tar: FileInfo, member: Member) -> Embedded:
 
 
 def _open_range(tar: FileInfo, start: int, size: int, buffer_bytes: int) -> BinaryIO:
-    return io.BufferedReader(_Range(tar.uri, start, size), min(buffer_bytes, size + 1))
+    return io.BufferedReader(_Range(tar, start, size), min(buffer_bytes, size + 1))
 
 
 class _Range(io.RawIOBase):
-    def __init__(self, uri: str, start: int, size: int) -> None:
-        self._read, self._start, self._size, self._position = partial(storage_of(uri).read, uri), start, size, 0
+    """It bypasses the block cache, whose read-ahead would fetch the whole tar to list it."""
+
+    def __init__(self, tar: FileInfo, start: int, size: int) -> None:
+        self._read = partial(storage_of(tar.uri).read, tar.uri, stamp=tar.stamp)
+        self._start, self._size, self._position = start, size, 0
 
     def readable(self) -> bool:
         return True
