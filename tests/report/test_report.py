@@ -1,47 +1,17 @@
-"""Planted faults, the page in a real browser, parity, and the live encoder."""
+"""The report's warnings, parity, and the live encoder."""
 
-import json
-import os
 import re
-import shutil
 
-import h5py
 import numpy as np
 import pytest
 import torch
 
 import latentmill
-from latentmill.cli.drawing import draw_episodes
-from latentmill.report.origin import SourceFrames, job_of
+from latentmill.report.changes import changes_of
 from latentmill.store.version import Version
-from support import checkpoints
 from support.calls import LENIENT, SUMS, command, job, run, save_job
 from support.data import draw_many, write_folder, write_folders
-from support.fleet import browser_page
-
-THUMBNAIL = {"encoder": "python", "factory": "support.models:thumbnail"}
-ODD_NAME = "<img src=x onerror=alert(1)> &amp; {{ 7 }}"
-
-
-@pytest.fixture
-def discs(tmp_path):
-    (tmp_path / "discs.h5").write_bytes(draw_episodes([30] * 20, side=48))
-    with h5py.File(tmp_path / "discs.h5") as file:
-        frames, actions = (np.split(np.nan_to_num(file[key]), 20) for key in ("pixels", "action"))
-    return [{"frames": own, "actions": moves} for own, moves in zip(frames, actions, strict=True)]
-
-
-def reported(uri, page, *options):
-    result = command("report", uri, "--out", page, "--json", *options)
-    assert result.exit_code == 0, result.stderr
-    return json.loads(result.stdout)
-
-
-def findings(tmp_path, episodes, **source):
-    report = run(job(write_folders(tmp_path / "source", episodes), tmp_path / "out", THUMBNAIL, **source))
-    shown = reported(report.uri, tmp_path / "a.html")
-    assert shown["warnings"][: len(report.warnings)] == report.warnings
-    return shown
+from support.reports import THUMBNAIL, findings, reported
 
 
 def test_clean_data_raises_no_warning(tmp_path, discs):
@@ -49,20 +19,23 @@ def test_clean_data_raises_no_warning(tmp_path, discs):
     assert (shown["warnings"], shown["alignment"]["best"]) == ([], 0)
 
 
-@pytest.mark.parametrize(
-    ("rows", "text"), [(1, "1 row late.*alignment: arriving"), (-1, "1 row early"), (2, "2 rows late")]
-)
-def test_shifted_actions_are_named(tmp_path, discs, rows, text):
-    shown = findings(tmp_path, [episode | {"actions": np.roll(episode["actions"], rows, 0)} for episode in discs])
-    assert shown["alignment"]["best"] == rows
-    assert re.search(text, shown["warnings"][0])
+def test_failed_episodes_are_a_warning(tmp_path, out):
+    source = write_folders(tmp_path / "source", [*draw_many(4), *[{"actions": np.zeros((4, 2))}] * 3])
+    shown = reported(run(job(source, out, checks=LENIENT)).uri, page := tmp_path / "a.html")
+    assert shown["warnings"] == ["3 of 4 episodes failed, and this version lacks them: ep_1, ep_2, ep_3."]
+    assert "No warnings" not in page.read_text()
 
 
-def test_the_advice_fixes_late_actions_and_noise_tells_nothing(tmp_path, discs):
-    late = [episode | {"actions": np.roll(episode["actions"], 1, 0)} for episode in discs]
-    assert findings(tmp_path, late, alignment="arriving")["alignment"]["best"] == 0
-    shown = findings(tmp_path, draw_many(*[30] * 20))
-    assert (shown["warnings"], shown["alignment"]["verdict"][:11]) == ([], "Cannot tell")
+def test_a_dropped_camera_and_a_dropped_action_are_changes(tmp_path, out):
+    episodes = [
+        {"frames": e["frames"], "b": e["frames"][::-1], "move": e["actions"], "grip": e["state"]} for e in draw_many(4)
+    ]
+    source = write_folders(tmp_path / "source", episodes)
+    run(job(source, out, cameras=["frames", "b"], actions=["move", "grip"]))
+    _, changes = changes_of(Version.named(run(job(source, out, cameras=["frames"], actions=["move"])).uri))
+    assert (changes["cameras dropped"], changes["fields dropped"]) == (["b"], ["latents.b"])
+    assert changes["fields changed"] == ["actions from float64 (5,) to float32 (2,)"]
+    assert "source.actions from [move, grip] to [move]" in changes["source keys"]
 
 
 def test_frozen_cameras_duplicates_and_constant_actions_are_named(tmp_path, discs):
@@ -121,61 +94,3 @@ def test_parity_catches_replaced_weights_changed_frames_and_a_drifting_encoder(t
     (tmp_path / "copy.txt").write_text("1")
     live = latentmill.open(uri).encoder(tmp_path / "copy.txt", trust=True)(torch.from_numpy(episodes[0]["frames"]))
     np.testing.assert_array_equal(live["latents"], latentmill.open(uri)[0]["latents"], strict=True)
-
-
-@pytest.fixture(scope="module")
-def page():
-    with browser_page() as page:
-        yield page
-
-
-def opened(page, path):
-    """Fails on a console error, or on any request but for the page itself."""
-    events = []
-    for kind in ("console", "pageerror", "request"):
-        page.on(kind, lambda event: events.append(getattr(event, "url", event)))
-    page.goto(path.as_uri())
-    assert [event for event in events if not str(event).startswith("data:")] == [path.as_uri()]
-    assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
-    if folder := os.environ.get("SCREENSHOTS"):
-        page.screenshot(path=f"{folder}/{path.stem}.png", full_page=True)
-    return page.inner_text("body")
-
-
-@pytest.mark.slow
-def test_names_stay_text_and_the_page_outlives_its_source(page, tmp_path, out, discs):
-    spec = job(source := write_folders(tmp_path / "source", discs[:2]), out, THUMBNAIL | {"resize": [24, 32]}, LENIENT)
-    run(spec)
-    write_folder(source / ODD_NAME, discs[0])
-    write_folder(source / f"bad {ODD_NAME}", {"actions": discs[0]["actions"]})
-    reported(uri := run(spec).uri, path := tmp_path / "names.html")
-    text = opened(page, path)
-    for expected in (f"{ODD_NAME}, frame 0", f"bad {ODD_NAME}\tread", f"added\t1\t{ODD_NAME}", f"{ODD_NAME} = ep_0"):
-        assert expected in text
-    assert page.evaluate("[...document.images].every(image => image.naturalWidth == 32 && image.naturalHeight == 24)")
-    shutil.rmtree(source)
-    reported(uri, path := tmp_path / "gone.html")
-    assert "There are no frames" in opened(page, path)
-
-
-CHARTS = {"lewm": "dimensions are dead", "diffusers": "KL per", "gaussian": "KL per", "vq": "codebook use"}
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("family", checkpoints.FAMILIES)
-def test_each_family_has_a_page_parity_windows_and_a_live_encoder(page, tmp_path, out, family):
-    tiny = checkpoints.FAMILIES[family](tmp_path / "model")
-    report = run(job(write_folders(tmp_path / "source", tiny.episodes(9, 10, 11)), out, tiny.dataset))
-    reported(report.uri, path := tmp_path / f"{family}.html")
-    assert CHARTS.get(family, "spread per dimension") in opened(page, path)
-    assert page.locator("img").count() >= 6
-    assert command("verify", report.uri, "--parity", 1).exit_code == 0
-
-    cache, version = latentmill.open(report.uri), Version.named(report.uri)
-    source = SourceFrames(job_of(version, None))
-    frames = source.read(cache.episode_ids[0], cache.cameras[0], range(version.records[0].length))
-    window = latentmill.Windows(cache, 1, sample=False)[0]
-    for name, values in cache.encoder()(np.stack(list(frames.values()))).items():
-        allowed = 0.02 * cache[0][name].std(dtype=float) * (name != "tokens")
-        np.testing.assert_allclose(values, cache[0][name], atol=allowed, strict=True)
-        np.testing.assert_array_equal(window[name], cache[window["episode"]][name][:2])

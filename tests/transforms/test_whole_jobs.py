@@ -1,26 +1,21 @@
 """Pixel, time and condition keys together: with real VAEs, on videos, and in the commands that read a dataset."""
 
-import base64
-import io
 import json
 
 import numpy as np
 import pytest
-from PIL import Image
 
 import latentmill
 from latentmill.core.recipe import Recipe
 from latentmill.pipeline.encoding import episode as encoded_episode
 from latentmill.pipeline.encoding import worker
 from latentmill.pipeline.planning.jobs import load_job, recipe_of
-from latentmill.report.origin import job_of
-from latentmill.report.pictures import FrameId, Pictures
 from latentmill.sources.readers import selection
-from latentmill.store.version import Version
 from latentmill.transforms.framing import CameraJoiner
 from support import formats
 from support.calls import IDENTITY, SUMS, command, job, publish
 from support.data import draw_many, write_folders
+from support.reports import pixels_of, players_in
 from support.vaes import save_vae
 
 
@@ -63,9 +58,8 @@ def test_parity_and_the_report_know_every_key(tmp_path, out):
     cache = publish(source, out, dataset, cameras=["a", "b"], fps=20, recorded_fps=30)
     assert command("verify", cache.uri, "--parity", 2).exit_code == 0
     assert command("report", cache.uri, "--out", tmp_path / "page.html").exit_code == 0
-    version = Version.named(cache.uri)
-    [uri] = Pictures(version, job_of(version, None), [FrameId("ep_0", "tiled", 3)]).found.values()
-    shown = Image.open(io.BytesIO(base64.b64decode(uri.partition(",")[2])))
+    [player, *_] = players_in(tmp_path / "page.html")
+    shown = pixels_of(player["screens"][0]["seen"][player["frames"].index(3)])
     np.testing.assert_array_equal(shown, np.hstack([episodes[0]["a"][3, :8, :8], episodes[0]["b"][3, 8:, 8:]]))
 
 

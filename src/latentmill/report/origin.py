@@ -1,19 +1,11 @@
-"""Recover the job that made a version, from its manifest or from a job file, and read frames from its source."""
+"""Recover the job that made a version, from its manifest or from a job file."""
 
 import posixpath
-from collections.abc import Collection
-from contextlib import closing
-
-import numpy as np
 
 from latentmill.config.job import Job
 from latentmill.core.errors import ChangedError, JobError
 from latentmill.core.text import some
-from latentmill.pipeline.encoding.pixel_range import Pixels
 from latentmill.pipeline.planning.jobs import find_weights, load_job, recipe_of
-from latentmill.pipeline.planning.listing import Listing
-from latentmill.sources.read_errors import classifying_errors
-from latentmill.sources.registry import source_class
 from latentmill.store.version import Version
 
 NAME = "dataset"
@@ -47,17 +39,3 @@ def check_recipe(version: Version, job: Job) -> None:
             f"{cause} since {version.uri} was published: it differs in {', '.join(differences)}. "
             "Restore the original, or run the job again."
         )
-
-
-class SourceFrames:
-    def __init__(self, job: Job) -> None:
-        self.listing = Listing(job.source)
-        self._pixels = Pixels(job.source, self.listing.format)
-
-    def read(self, episode: str, camera: str, wanted: Collection[int]) -> dict[int, np.ndarray]:
-        """Read these frames of the source as RGB uint8 [H, W, 3], by frame number."""
-        ref, numbers = self.listing.episodes[episode], sorted(wanted)
-        with closing(source_class(self.listing.format)(self.listing.spec)) as source, classifying_errors(ref):
-            chunks = source.read(ref).cameras[camera].select(numbers)
-            frames = (frame.copy() for chunk in chunks for frame in self._pixels.to_rgb(chunk.frames))
-            return dict(zip(numbers, frames, strict=False))

@@ -1,12 +1,12 @@
-"""Read the report's frames from the source, and crop, resize and tile them as the encoder does."""
+"""The frames of a report: read from the source, and cropped, resized and tiled as they were for the encoder."""
 
 import base64
 import io
-from collections import defaultdict
-from collections.abc import Iterable
-from contextlib import suppress
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
 
+import numpy as np
 import torch
 from PIL import Image
 
@@ -14,75 +14,123 @@ from latentmill.config.job import Job
 from latentmill.core.episode import FrameChunk
 from latentmill.core.errors import ChangedError, Error
 from latentmill.core.specs import FrameSpec
+from latentmill.core.text import count, some
 from latentmill.encoders.encoder import Model
-from latentmill.pipeline.planning.jobs import find_weights
-from latentmill.report.origin import NAME, SourceFrames, check_recipe
+from latentmill.pipeline.encoding.selection import select
+from latentmill.reading.live import checked_weights
+from latentmill.report.alignment.signals import motion
+from latentmill.report.origin import NAME, check_recipe
+from latentmill.report.sample import MAX_STEPS
+from latentmill.report.source import SourceFrames
+from latentmill.store.records import EpisodeRecord
 from latentmill.store.version import Version
 from latentmill.transforms.framing import framed
 from latentmill.transforms.preprocessing import Preprocessing, as_bytes
 from latentmill.transforms.resize import Resize
 
-MAX_LOSSLESS_PIXELS = 256 * 256
-
-
-class FrameId(NamedTuple):
-    episode: str  # the source episode's id
-    camera: str
-    frame: int
+MAX_LOSSLESS_PIXELS = 128 * 128
 
 
 class Pictures:
-    """The report's pictures. A frame that can no longer be read is left out, and a note says why."""
+    """Frames of an episode that has changed or cannot be read are left out, and a note or a warning says why."""
 
-    def __init__(self, version: Version, job: Job, frame_ids: Iterable[FrameId]) -> None:
-        self.found: dict[FrameId, str] = {}  # as data URIs
-        self.notes: list[str] = []
-        self.warnings: list[str] = []
-        spec, wanted = _without_normalize(version.manifest.recipe), defaultdict(set)
-        resize = self._resize(version, job)
-        if spec.augment:
-            self.notes.append("Augmented views are shown without their random crop and colours.")
-        for episode, camera, frame in frame_ids:
-            wanted[episode, camera].add(frame)
+    def __init__(self, version: Version, job: Job) -> None:
+        self.is_exact = True  # whether the frames have the model's own resizing
+        self._version, self._spec = version, _without_normalize(version.manifest.recipe)
+        self._notes: list[str] = []
+        self._warnings: list[str] = []
+        self._changed: set[str] = set()
+        self._unreadable: dict[str, str] = {}
+        self._resize = self._load_resize(job)
+        self._source: SourceFrames | None = None
         try:
-            source = SourceFrames(job)
-            stamps = source.listing.stamps
+            self._source = SourceFrames(version, job)
         except Error as error:
-            self.notes = [f"There are no frames, since the source cannot be read. {error}"]
+            self._notes = [f"There are no frames, since the source cannot be read. {error}"]
+
+    @property
+    def notes(self) -> list[str]:
+        unreadable = (f"Episode {episode} is shown without frames. {why}" for episode, why in self._unreadable.items())
+        rest = len(self._unreadable) - 3
+        return [*self._notes, *islice(unreadable, 3), *[f"Frames are also missing for {rest:,} more."] * (rest > 0)]
+
+    @property
+    def warnings(self) -> list[str]:
+        changed = (
+            f"At least {count(len(self._changed), 'episode')} changed in the source after this version was encoded: "
+            f"{some(sorted(self._changed))}. The new frames are not shown. Run the job again."
+        )
+        return [*self._warnings, *[changed] * bool(self._changed)]
+
+    def encoded_frames(self, record: EpisodeRecord) -> Sequence[int]:
+        """Return the numbers of the source frames that were encoded, or none if they cannot be shown."""
+        if self._source:
+            with self._noting_errors(record):
+                clips = select(self._version.manifest.recipe, self._source.open(record)).clips
+                spans = (clip.frames for clip in clips if len(clip.frames) == record.length)
+                return next((frames for frames in spans if frames[0] == record.first_frame), ())
+        return ()
+
+    def seen(self, record: EpisodeRecord, camera: str, wanted: Sequence[int]) -> Iterator[np.ndarray]:
+        """Yield the encoder's input for these ascending source frames, as RGB uint8 [H, W, 3]."""
+        if not self._source:
             return
-        for (episode, camera), frames in wanted.items():
-            with suppress(Error, KeyError):
-                cameras = {
-                    name: source.read(episode, name, frames) for name in (spec.named_cameras if spec.tile else [camera])
-                }
-                for index in sorted(frames):
-                    rgb, framing = framed(spec, {name: FrameChunk(own[index][None]) for name, own in cameras.items()})
-                    seen = Preprocessing(spec, resize)(torch.from_numpy(rgb), framing)
-                    self.found[FrameId(episode, camera, index)] = _data_uri(seen)
-        if any(stamps.get(episode) != version.stamps[episode] for episode, _ in wanted):
-            self.notes.append("Some of these episodes' files are gone, or were moved or written since this version.")
+        with self._noting_errors(record):
+            episode, preprocessing = self._source.open(record), Preprocessing(self._spec, self._resize)
+            names = self._spec.named_cameras if self._spec.tile else [camera]
+            for frames in zip(*(self._source.frames(record, episode, name, wanted) for name in names), strict=True):
+                chunks = {name: FrameChunk(frame[None]) for name, frame in zip(names, frames, strict=True)}
+                rgb, framing = framed(self._spec, chunks)
+                yield as_bytes(preprocessing(torch.from_numpy(rgb), framing)[0]).permute(1, 2, 0).numpy()
 
-    def _resize(self, version: Version, job: Job) -> Resize:
-        recipe = version.manifest.recipe
+    def motion(self, record: EpisodeRecord) -> np.ndarray | None:
+        """Return how much each source camera changes from frame to frame, from the record's first frame on."""
+        if self._source and (encoded := self.encoded_frames(record)):
+            with self._noting_errors(record):
+                episode, wanted = self._source.open(record), range(encoded[0], encoded[-1] + 1)[:MAX_STEPS]
+                cameras = select(self._version.manifest.recipe, episode).cameras
+                return np.column_stack([motion(self._source.frames(record, episode, name, wanted)) for name in cameras])
+        return None
+
+    def close(self) -> None:
+        if self._source:
+            self._source.close()
+            self._source.check_unchanged()
+
+    @contextmanager
+    def _noting_errors(self, record: EpisodeRecord) -> Iterator[None]:
         try:
-            check_recipe(version, job)
-            if recipe.encoder != "python":  # a report must not run the user's code
-                return Model(recipe, find_weights(job.datasets[NAME]), job.folder).load().resize
+            yield
+        except ChangedError:
+            self._changed.add(record.episode)
         except Error as error:
-            if isinstance(error, ChangedError):
-                self.warnings.append(str(error))
-            if recipe.encoder != "python":
-                self.notes.append(f"The frames are shown without the model's own resizing. {error}")
-        return Resize().overridden(recipe)
+            self._unreadable[record.episode] = str(error)
+
+    def _load_resize(self, job: Job) -> Resize:
+        manifest, spec = self._version.manifest, job.datasets[NAME]
+        try:
+            check_recipe(self._version, job)
+        except ChangedError as error:
+            self._warnings.append(str(error))
+        except Error:
+            pass  # the weights or the factory are not on this machine, which is no sign of a change
+        if manifest.recipe.encoder != "python":  # it has no resizing of its own, and a report must not run its code
+            try:
+                weights = checked_weights(manifest, spec.weights, spec.trust_pickle)
+                return Model(manifest.recipe, weights, job.folder).load().resize
+            except Error as error:
+                self.is_exact = False
+                self._notes.append(f"The frames are shown without the model's own cropping and resizing. {error}")
+        return Resize().overridden(manifest.recipe)
+
+
+def data_uri(pixels: np.ndarray) -> str:
+    """Compress RGB uint8 [H, W, 3] for the page."""
+    is_lossless = pixels[..., 0].size <= MAX_LOSSLESS_PIXELS
+    Image.fromarray(pixels).save(buffer := io.BytesIO(), "WEBP", lossless=is_lossless, quality=80, method=1)
+    return f"data:image/webp;base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
 def _without_normalize(spec: FrameSpec) -> FrameSpec:
     cameras = {name: keys.model_copy(update={"normalize": None}) for name, keys in (spec.cameras or {}).items()}
     return spec.model_copy(update={"normalize": None, "cameras": cameras or None})
-
-
-def _data_uri(frames: torch.Tensor) -> str:
-    pixels = as_bytes(frames[0]).permute(1, 2, 0).numpy()
-    kind = "PNG" if pixels[..., 0].size <= MAX_LOSSLESS_PIXELS else "JPEG"
-    Image.fromarray(pixels).save(buffer := io.BytesIO(), kind, quality=90)
-    return f"data:image/{kind.lower()};base64,{base64.b64encode(buffer.getvalue()).decode()}"

@@ -1,12 +1,13 @@
 """Sample a few episodes from across a version, so that a report takes the same time for any size of dataset."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
 
-from latentmill.store.records import TEXT_DTYPES, EpisodeRecord
+from latentmill.store.records import TEXT_DTYPES, EpisodeRecord, Field, Slice
 from latentmill.store.shards import read_slice
 from latentmill.store.version import Version
 
@@ -16,12 +17,15 @@ MAX_EPISODES = 64
 MAX_BYTES = 256 * 2**20
 MAX_STEPS = 500  # from the start of each episode
 MAX_FEATURES = 512
+MAX_STATE_VALUES = 128  # in one row of a state column
+_STATE = re.compile(r"state|proprio|joint|eef|(?<![a-z])q?pos(e|ition)?(?![a-z])")
+_NOT_STATE = re.compile(r"action|command|cmd|target|goal|desired|leader|next|prev|last")
 
 
 @dataclass(frozen=True)
 class SampledEpisode:
     record: EpisodeRecord
-    fields: dict[str, np.ndarray]  # latents, steps and actions
+    fields: dict[str, np.ndarray]  # latents, steps, actions and state
 
 
 def evenly_spaced(items: Sequence[T], most: int) -> list[T]:
@@ -29,11 +33,24 @@ def evenly_spaced(items: Sequence[T], most: int) -> list[T]:
 
 
 def sample_of(version: Version) -> list[SampledEpisode]:
-    size = sum(stored.size for _, stored in version.records[len(version.records) // 2].latents())
-    return [
-        _read(version, record)
-        for record in evenly_spaced(version.records, max(2, min(MAX_EPISODES, MAX_BYTES // size)))
+    """Augmented views are left out: they repeat an episode's actions, and their frames are not the source's."""
+    records = [record for record in version.records if not record.is_augmented]
+    size = sum(stored.size for _, stored in records[len(records) // 2].latents())
+    states = state_names(version.manifest.fields)
+    chosen = evenly_spaced(records, max(2, min(MAX_EPISODES, MAX_BYTES // size)))
+    return [_read(version, record, states) for record in chosen]
+
+
+def state_names(fields: Mapping[str, Field]) -> list[str]:
+    """Return the columns whose names say that they hold the robot's measured state."""
+    names = [
+        name
+        for name, field in fields.items()
+        if field.role == "column" and field.dtype.startswith("float") and 0 < np.prod(field.shape) <= MAX_STATE_VALUES
+        if _STATE.search(name.lower()) and not _NOT_STATE.search(name.lower())
     ]
+    # Observations are taken with the frames. A simulator's `states` beside them may be from another moment.
+    return [name for name in names if name.startswith("obs")] or names
 
 
 def features(sample: Sequence[SampledEpisode], name: str) -> list[np.ndarray]:
@@ -51,15 +68,23 @@ def features(sample: Sequence[SampledEpisode], name: str) -> list[np.ndarray]:
 
 
 def latent_names(record: EpisodeRecord) -> list[str]:
-    """Return the names of the latent fields, without `logvar`."""
-    return [name for name, _ in record.latents() if not name.startswith("logvar.")]
+    """Return the name of each camera's first latent field, which is `mu` for a VAE."""
+    first: dict[str | None, str] = {}
+    for name, stored in record.latents():
+        if not name.startswith(("logvar.", "condition.")):
+            first.setdefault(stored.field.camera, name)
+    return list(first.values())
 
 
-def _read(version: Version, record: EpisodeRecord) -> SampledEpisode:
+def _read(version: Version, record: EpisodeRecord, states: list[str]) -> SampledEpisode:
     fields = {}
     for name, stored in record.slices.items():
         if stored.field.role in ("latent", "steps"):
             fields[name] = read_slice(version.folder, stored)[:MAX_STEPS].copy()
-        elif stored.field.role == "actions" and stored.field.dtype not in TEXT_DTYPES and stored.size:
+        elif (stored.field.role == "actions" or name in states) and stored.follows and _holds_numbers(stored):
             fields[name] = read_slice(version.folder, stored)
     return SampledEpisode(record, fields)
+
+
+def _holds_numbers(stored: Slice) -> bool:
+    return stored.field.dtype not in TEXT_DTYPES and stored.size > 0

@@ -1,60 +1,43 @@
-"""The alignment check: compare how well actions predict the change in latents, as stored and shifted by a few rows."""
+"""Compare how well actions predict the change in latents, as stored and shifted by a few rows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from latentmill.core.alignment import Alignment
-from latentmill.core.text import count
+from latentmill.report.alignment.correlation import MIN_TRANSITIONS, too_few
+from latentmill.report.alignment.signals import as_numbers
 from latentmill.report.sample import SampledEpisode, features, latent_names
 
-SHIFTS = (-2, -1, 0, 1, 2)
-MIN_TRANSITIONS = 100
+SHIFTS = (-3, -2, -1, 0, 1, 2, 3)  # the outer two cannot win, since nothing shows that they are a peak
 FOLDS = 5
 MIN_SHARE = 0.03  # the share of the change that the best shift must explain
 MIN_LEAD = 1.5  # the factor by which it must beat the second best, which it must also beat in every fold
-_STATE_SIZE, _ACTION_SIZE, _CHANGE_SIZE, _MAX_CLASSES = 12, 8, 24, 32
+_STATE_SIZE, _ACTION_SIZE, _CHANGE_SIZE = 12, 8, 24
 
 
-@dataclass(frozen=True)
-class AlignmentCheck:
-    verdict: str
-    shares: dict[int, float]  # for each shift, the share of held-out error that adding the actions removes
-    best: int | None = None  # the shift that clearly wins, if any
+def regress(
+    sample: Sequence[SampledEpisode], names: list[str], alignment: Alignment
+) -> tuple[dict[int, float], int | None] | str:
+    """Return the share of held-out error that the actions remove at each shift, and the shift that clearly wins.
 
-
-def check_alignment(sample: Sequence[SampledEpisode], alignment: Alignment) -> AlignmentCheck:
-    names = [name for name, stored in sample[0].record.slices.items() if stored.field.role == "actions"]
-    names = [name for name in names if all(name in episode.fields for episode in sample)]
-    if not names:
-        return AlignmentCheck("Cannot tell whether actions are aligned: there are none.", {})
+    Without a result, return what is missing.
+    """
     states, changes, actions = _transitions(sample, names, alignment)
     if len(states) < MIN_TRANSITIONS:
-        return AlignmentCheck(f"Cannot tell whether actions are aligned from {count(len(states), 'transition')}.", {})
+        return too_few(len(states))
     folds = _shares(states, changes, actions)
     shares = dict(zip(SHIFTS, folds.mean(1).round(3).tolist(), strict=True))
     second, first = np.argsort(folds.mean(1))[-2:]
-    lead, runner_up = folds[first].mean(), folds[second].mean()
-    if lead < max(MIN_SHARE, MIN_LEAD * runner_up) or (folds[first] <= folds[second]).any():
-        return AlignmentCheck(
-            "Cannot tell whether actions are aligned: no shift clearly explains the latents best.", shares
-        )
-    if (best := SHIFTS[first]) == 0:
-        return AlignmentCheck("The actions are aligned: as stored, they explain the change in latents best.", shares, 0)
-    other = {("leaving", 1): "arriving", ("arriving", -1): "leaving"}.get((alignment.direction, best))
-    advice = f"Try `source.alignment: {other}`" if other else "Check the recorder, or whether the robot lags"
-    verdict = (
-        f"The actions look {count(abs(best), 'row')} {'late' if best > 0 else 'early'}: at a shift of {best:+d} they "
-        f"explain {shares[best]:.0%} of the change in latents, and as stored {max(shares[0], 0):.0%}. {advice}."
-    )
-    return AlignmentCheck(verdict, shares, best)
+    needed = max(MIN_SHARE, MIN_LEAD * folds[second].mean())
+    is_clear = folds[first].mean() >= needed and (folds[first] > folds[second]).all()
+    return shares, SHIFTS[first] if is_clear and 0 < first < len(SHIFTS) - 1 else None
 
 
 def _transitions(sample: Sequence[SampledEpisode], names: list[str], alignment: Alignment) -> tuple[np.ndarray, ...]:
     """Return states [n, D], their changes, and actions [shifts, n, A] for transitions with rows at every shift."""
     cameras = zip(*(features(sample, name) for name in latent_names(sample[0].record)), strict=True)
-    columns = zip(*(_as_numbers([episode.fields[name] for episode in sample]) for name in names), strict=True)
+    columns = zip(*(as_numbers([episode.fields[name] for episode in sample]) for name in names), strict=True)
     states, changes, actions = [], [], []
     for episode, latents, parts in zip(sample, map(np.hstack, cameras), columns, strict=True):
         steps = episode.fields["steps"]
@@ -71,14 +54,6 @@ def _transitions(sample: Sequence[SampledEpisode], names: list[str], alignment: 
     return np.concatenate(states), np.concatenate(changes), np.concatenate(actions, axis=1)
 
 
-def _as_numbers(episodes: list[np.ndarray]) -> list[np.ndarray]:
-    flat = [values.reshape(len(values), -1) for values in episodes]
-    classes = np.unique(np.concatenate(flat))
-    if flat[0].dtype.kind in "iu" and flat[0].shape[1] == 1 and len(classes) <= _MAX_CLASSES:
-        return [(values == classes).astype(float) for values in flat]
-    return [values.astype(float) for values in flat]
-
-
 def _shares(states: np.ndarray, changes: np.ndarray, actions: np.ndarray) -> np.ndarray:
     """Return the share of error that actions remove, as [shifts, folds].
 
@@ -93,7 +68,7 @@ def _shares(states: np.ndarray, changes: np.ndarray, actions: np.ndarray) -> np.
     scaled = (actions - actions.mean((0, 1))) / (actions.std((0, 1)) + 1e-9)
     reduced = _principal_components(np.concatenate(scaled), _ACTION_SIZE).reshape(len(SHIFTS), len(states), -1)
     errors = [_errors(np.hstack([known, action, _products(action, state)]), targets) for action in reduced]
-    return 1 - np.array(errors) / (without + 1e-30)
+    return (without - np.array(errors)) / (without + 1e-30)
 
 
 def _principal_components(values: np.ndarray, most: int) -> np.ndarray:
