@@ -11,12 +11,29 @@ from latentmill.report.changes import changes_of
 from latentmill.store.version import Version
 from support.calls import LENIENT, SUMS, command, job, run, save_job
 from support.data import draw_many, write_folder, write_folders
-from support.reports import THUMBNAIL, findings, reported
+from support.reports import THUMBNAIL, findings, players_in, reported
 
 
 def test_clean_data_raises_no_warning(tmp_path, discs):
     shown = findings(tmp_path, discs)
     assert (shown["warnings"], shown["alignment"]["best"]) == ([], 0)
+
+
+@pytest.mark.parametrize("alignment", ["leaving", "arriving"])
+@pytest.mark.parametrize(
+    "columns",
+    [
+        lambda rows: {},
+        lambda rows: {"actions": np.zeros((rows - 1, 2)), "state": np.full((rows, 2, 2), np.nan)},
+        lambda rows: {"actions": np.arange(rows) % 3, "state": np.arange(rows, dtype=float)},
+        lambda rows: {"actions": np.arange(rows) % 2 == 0} | ({"state": np.ones((rows, 2))} if rows > 1 else {}),
+    ],
+    ids=["no actions", "no last action", "discrete", "absent state"],
+)
+def test_short_episodes_and_odd_columns_have_a_report(tmp_path, columns, alignment):
+    episodes = [{"frames": e["frames"]} | columns(len(e["frames"])) for e in draw_many(1, 2, 130)]
+    assert findings(tmp_path, episodes, alignment=alignment)["alignment"]["best"] is None
+    assert [len(player["screens"][0]["seen"]) for player in players_in(tmp_path / "a.html")] == [1, 2, 130]
 
 
 def test_failed_episodes_are_a_warning(tmp_path, out):
