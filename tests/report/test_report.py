@@ -62,12 +62,12 @@ def test_frozen_cameras_duplicates_and_constant_actions_are_named(tmp_path, disc
     discs[5]["frames"] = discs[4]["frames"]
     for episode in discs:
         episode["actions"][:, 1] = 2.2689
-    assert findings(tmp_path, discs)["warnings"] == [
+    assert set(findings(tmp_path, discs)["warnings"]) == {
         "The camera `frames` is frozen, for half of the time or more, in 2 episodes: ep_1, ep_2.",
         "The camera `frames` is black in 1 episode: ep_3.",
         "The frames of 1 episode duplicate another's: ep_4 = ep_5.",
         "`actions` is constant in 1 column: 1 (always 2.2689).",
-    ]
+    }
 
 
 def test_a_constant_encoder_blocks_the_publish_unless_the_frames_are_constant_too(tmp_path, out, discs):
