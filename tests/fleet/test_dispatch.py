@@ -4,6 +4,7 @@ import re
 import socket
 import subprocess
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from unittest import mock
 
@@ -64,9 +65,22 @@ def test_a_posted_plan_comes_back_the_same(tmp_path, out):
         load_job(job(source, out, dataset, actions="none", min_age="0s", pixels={"range": 1})), Request(), "r"
     )
     with closing(work_queue.WorkQueue.post(plan, [plan.episodes], 0)) as posted:
-        assert work_queue.WorkQueue.find(posted.assignment("child")).plan == plan
+        found = work_queue.WorkQueue.find(posted.assignment("child"))
+        assert found.plan == replace(plan, datasets={"set": replace(plan.datasets["set"], frames=200)})
+        assert found.load(0) == plan.episodes
+    assert found.load(0) is None
     assert work_queue.WorkQueue.find(posted.assignment("late")) is None
     assert posted.claim("late") is None
+
+
+def test_a_child_loads_only_a_sample_and_its_own_shards(tmp_path, out):
+    plan = make_plan(load_job(job(write_folders(tmp_path / "many", draw_many(*[2] * 64)), out)), Request(), "run")
+    posted = work_queue.WorkQueue.post(plan, [plan.episodes[:61], plan.episodes[61:]], 0)
+    found = work_queue.WorkQueue.find(posted.assignment("child"))
+    assert found.plan.sample("set") == found.plan.episodes == plan.episodes[::8]
+    assert found.plan.frames_to_read("set") == plan.frames_to_read("set")
+    assert found.load(1) == plan.episodes[61:]
+    assert len(found.plan.stamps) == len(found.plan.datasets["set"].to_read) == 8 + 3
 
 
 def test_a_child_that_claims_as_the_round_ends_gets_nothing_and_leaves_nothing(spec, out, monkeypatch):

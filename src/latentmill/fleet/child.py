@@ -72,7 +72,8 @@ def take_shards(
             if queue.is_retry:
                 worker.load_models()
         while is_parent_alive() and (index := queue.claim(assignment.child)) is not None:
-            shard = queue.shards[index]
+            if (shard := queue.load(index)) is None:
+                break
             tally = Tally(len(shard))
             with tally.reported(partial(queue.report, index), report_seconds):
                 encode(worker, shard, tally)

@@ -1,22 +1,24 @@
 """The work queue: one round of shards in the dataset's `plans` folder. Children claim them by create-if-absent."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from itertools import islice
+from dataclasses import dataclass
+from itertools import accumulate
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from latentmill.core import RELEASE
 from latentmill.core.errors import DamageError, Error, JobError
+from latentmill.core.hashing import hash_bytes
+from latentmill.fleet.outline import Part, outline_of
 from latentmill.fleet.progress import Progress
 from latentmill.fleet.shards import Shard
 from latentmill.pipeline.planning.plan import Plan
 from latentmill.store.folder import Folder
 from latentmill.store.records import FileRef
 
-_PROGRESS = TypeAdapter(Progress)
+_PART, _PROGRESS = TypeAdapter(Part), TypeAdapter(Progress)
 
 
 class Assignment(BaseModel):
@@ -30,16 +32,15 @@ class Assignment(BaseModel):
 
 @dataclass
 class _Round:
-    plan: Plan
-    sizes: list[int]  # episodes in each shard
+    plan: Plan  # its outline
+    parts: list[tuple[int, int, str]]  # the offset, size and checksum of each shard's part in the `parts` file
     is_retry: bool
 
 
 class WorkQueue:
-    def __init__(self, folder: Folder, file: FileRef, contents: _Round) -> None:
-        self.plan, self.is_retry = contents.plan, contents.is_retry
-        episodes = iter(contents.plan.episodes)
-        self.shards = [list(islice(episodes, size)) for size in contents.sizes]
+    def __init__(self, folder: Folder, file: FileRef, contents: _Round, shards: Sequence[Shard] = ()) -> None:
+        self.plan, self.is_retry, self._parts = contents.plan, contents.is_retry, contents.parts
+        self.shards = shards  # only the parent has these. A child calls `load`
         self.owners: dict[int, str] = {}  # as of the last `refresh`, like `done`
         self.done: set[int] = set()
         self.progress: dict[int, Progress] = {}
@@ -50,10 +51,13 @@ class WorkQueue:
     @classmethod
     def post(cls, plan: Plan, shards: list[Shard], number: int) -> "WorkQueue":
         folder = Folder(next(iter(plan.datasets.values())).uri)
-        listed = replace(plan, episodes=[ref for shard in shards for ref in shard])
-        contents = _Round(listed, [len(shard) for shard in shards], is_retry=number > 0)
-        path = f"plans/{plan.run}.{plan.attempt}.{'text-' if plan.texts else ''}{number}.json"
-        return cls(folder, folder.write(path, TypeAdapter(_Round).dump_json(contents)), contents)
+        prefix = f"plans/{plan.run}.{plan.attempt}.{'text-' if plan.texts else ''}{number}."
+        parts = [_PART.dump_json(Part.of(plan, shard)) for shard in shards]
+        offsets = accumulate(map(len, parts), initial=0)
+        places = [(offset, len(part), hash_bytes(part)) for offset, part in zip(offsets, parts, strict=False)]
+        contents = _Round(outline_of(plan), places, is_retry=number > 0)
+        folder.write(f"{prefix}parts", b"".join(parts))
+        return cls(folder, folder.write(f"{prefix}json", TypeAdapter(_Round).dump_json(contents)), contents, shards)
 
     @classmethod
     def find(cls, assignment: Assignment) -> "WorkQueue | None":
@@ -83,11 +87,25 @@ class WorkQueue:
         listed = self._folder.list("plans")
         if self._file.path not in listed:
             return None
-        free = (index for index in range(len(self.shards)) if self._marker(index, "claim") not in listed)
+        free = (index for index in range(len(self._parts)) if self._marker(index, "claim") not in listed)
         index = next(
             (index for index in free if self._folder.create(self._marker(index, "claim"), child.encode())), None
         )
         return None if index is None or self._remove_if_late(index, "claim") else index
+
+    def load(self, index: int) -> Shard | None:
+        """Read a claimed shard's episodes, and add them to `plan`. None if the round has ended since the claim."""
+        (offset, size, checksum), path = self._parts[index], f"{self._prefix}parts"
+        try:
+            data = self._folder.read(path, offset, size)
+        except DamageError:
+            if self._remove_if_late(index, "claim"):
+                return None
+            raise
+        if hash_bytes(data) != checksum:
+            raise self._folder.damage(path, "does not match its checksum")
+        (part := _PART.validate_json(data)).add_to(self.plan)
+        return part.episodes
 
     def report(self, index: int, progress: Progress) -> None:
         """Renew the claim. A file is written only once, so each report has a number, and replaces the last."""
@@ -117,7 +135,7 @@ class WorkQueue:
                 self._read_progress(index, f"{match[2]}.progress")
 
     def unfinished(self) -> Iterator[int]:
-        return (index for index in range(len(self.shards)) if index not in self.done)
+        return (index for index in range(len(self._parts)) if index not in self.done)
 
     def close(self) -> None:
         with suppress(Error):  # gc removes whatever is left

@@ -27,7 +27,7 @@ if TYPE_CHECKING:  # a run that only reuses latents imports no torch
 
     from latentmill.encoders.runtime.runner import Runner
 
-USUAL_FRAMES = 100  # in an episode whose length the listing does not tell
+
 PROBE_EPISODES, PROBE_FRAMES = 8, 32
 PROBE_SHARE, PROBE_REACH = 0.05, 1000  # it decodes at most this share of the job, and so far into an episode
 MOST_FAILURES_FIRST = 16  # episodes that the model may fail on before it has succeeded on any
@@ -79,8 +79,7 @@ class DatasetModel:
             from latentmill.encoders.runtime.calibration import calibrate
             from latentmill.encoders.runtime.devices import describe_device
 
-            to_read = self._plan.datasets[self.name].to_read
-            frames = sum(ref.frames or USUAL_FRAMES for ref in self._plan.episodes if ref.id in to_read)
+            frames = self._plan.frames_to_read(self.name)
             trials = calibrate(self.runner, lambda: _probe(reader, self.name, refs, frames), frames)
             self.causal = self._probe_causality(reader, refs)
         self.report = WorkerReport(

@@ -5,17 +5,14 @@ from latentmill.pipeline.encoding.model import DatasetModel
 from latentmill.pipeline.encoding.reader import Reader
 from latentmill.pipeline.planning.plan import Plan
 
-TRIED_EPISODES = 8
-
 
 def check_fit(plan: Plan, model: DatasetModel, reader: Reader) -> None:
     """A key is at fault if it fits none of a few episodes from all over the source. Otherwise each fails alone."""
     dataset = plan.datasets[model.name]
     if dataset.base_recipe == model.recipe.hash or not model.recipe.depends_on_source:
         return
-    refs = [ref for ref in plan.episodes if ref.id in dataset.to_read]
     misfits = []
-    for ref in refs[:: max(1, len(refs) // TRIED_EPISODES)][:TRIED_EPISODES]:
+    for ref in plan.sample(model.name):
         try:
             for frames, framing in reader.first_frames(ref, model.name):
                 model.runner.check_fit(frames, framing)

@@ -9,6 +9,9 @@ from latentmill.core.recipe import Recipe
 from latentmill.core.text_recipe import TextRecipe, TextSpec
 from latentmill.store.records import Entry
 
+USUAL_FRAMES = 100  # in an episode whose length the listing does not tell
+SAMPLED_EPISODES = 8
+
 
 @dataclass
 class TextPlan:
@@ -33,6 +36,7 @@ class DatasetPlan:
     stranded: list[str] = field(default_factory=list)  # likewise, but removed since the settings have changed
     # The episodes of each listed source file that the run brings up to date, by the file's stamp.
     complete_files: dict[str, list[str]] = field(default_factory=dict)
+    frames: int | None = None  # to read in all, where `to_read` has only some of the episodes
     has_new_schema: bool = False  # whether the published episodes have yet to pass `checks.schema`
     needs_refresh: bool = False  # whether the manifest is out of date, even if no episode changes
     text: TextPlan | None = None
@@ -59,6 +63,15 @@ class Plan:
     lab_schema: str | None = None  # the hash of `checks.schema`
     commit: str | None = None  # of a source on the Hub, so that every worker reads the files that were listed
     texts: dict[str, list[str]] = field(default_factory=dict)  # in a text round: each dataset's tasks to encode
+
+    def sample(self, dataset: str) -> list[EpisodeRef]:
+        """A few of the episodes that a dataset has to read, from all over the source."""
+        refs = [ref for ref in self.episodes if ref.id in self.datasets[dataset].to_read]
+        return refs[:: max(1, len(refs) // SAMPLED_EPISODES)][:SAMPLED_EPISODES]
+
+    def frames_to_read(self, dataset: str) -> int:
+        own = self.datasets[dataset]
+        return own.frames or sum(ref.frames or USUAL_FRAMES for ref in self.episodes if ref.id in own.to_read)
 
     def costs(self) -> dict[str, int]:
         """Each episode's share of the work: frames where the listing knows them all, or else bytes of its files."""
