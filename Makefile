@@ -7,13 +7,14 @@ MODULES := $(shell find src flows tasks -name '*.py' | sort | cksum | cut -d' ' 
 INSTALLED := .venv/installed-$(MODULES)
 WEED := .venv/seaweedfs/bin/weed
 AZURITE := .venv/azurite/bin/azurite-blob
+POSTGRES := .venv/postgresql/bin/postgres
 FLOORS ?= .venv-floors
 NOT_CORE := flows report test_manual.py $(addprefix encoders/test_,hub_models.py onnx.py vaes.py)
 # These need a newer transformers or diffusers. In the last, PyAV 15's AV1 encoder also rewrites a neighbouring episode.
 NEED_NEWER := (match_the_oracle and (transformers or diffusers)) or (test_weights_load_strictly and encoder.layers) \
 	or (test_a_change_in_a_packed_file and AV1)
 
-.PHONY: setup demo fleet test test-fast test-clouds test-floors lint seaweedfs azurite constraints
+.PHONY: setup demo fleet test test-fast test-clouds test-floors test-postgresql test-slurm lint seaweedfs azurite constraints
 
 setup: $(INSTALLED)
 
@@ -46,6 +47,20 @@ test-floors:
 		diffusers gcp-storage-emulator hypothesis 'moto[server]' psutil pytest pytest-timeout pytest-xdist transformers
 	PATH="$(CURDIR)/$(dir $(WEED)):$(CURDIR)/$(dir $(AZURITE)):$$PATH" $(FLOORS)/bin/pytest --numprocesses 2 --dist loadfile \
 		$(addprefix --ignore tests/,$(NOT_CORE)) -k 'not ($(NEED_NEWER))'
+
+# The fleet's tests, with Prefect's server on PostgreSQL.
+test-postgresql: setup seaweedfs $(POSTGRES)
+	$(BIN)/python deployments/postgresql.py $(dir $(POSTGRES)) $(BIN)/pytest tests/flows/test_fleet.py
+
+$(POSTGRES): | $(INSTALLED)
+	micromamba create --yes --quiet --prefix $(CURDIR)/.venv/postgresql --channel conda-forge postgresql=18
+
+# workers.sbatch under a real Slurm. It needs root, and Debian's slurmctld, slurmd, slurm-client, munge and iproute2.
+# Slurm listens on every address, so it gets a network with only loopback, and no process outlives the namespace.
+# Slurm resolves no address, not even 127.0.0.1, unless the machine has a second one.
+test-slurm: setup
+	unshare --net --pid --kill-child --mount-proc bash -c 'ip link set lo up && ip address add 127.0.0.2/8 dev lo \
+		&& PATH="$(abspath $(BIN)):$$PATH" pytest tests/flows/under_slurm.py; exit $$?'
 
 lint: setup
 	$(BIN)/ruff check .

@@ -7,7 +7,7 @@ COPY pyproject.toml constraints.txt README.md LICENSE ./
 COPY src src
 COPY flows flows
 COPY tasks tasks
-RUN pip install --no-cache-dir --constraint constraints.txt '.[transformers,diffusers]' \
+RUN pip install --no-cache-dir --constraint constraints.txt '.[transformers,diffusers,gcs,azure]' \
     && useradd --create-home --uid 1000 worker
 
 USER 1000

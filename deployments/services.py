@@ -43,14 +43,18 @@ def isolate(home: Path) -> None:
 
 
 class Service:
-    def __init__(self, command: Sequence[str], log: Path, environment: Mapping[str, str] | None = None) -> None:
-        self._command, self.log, self._environment = command, log, environment or {}
+    def __init__(
+        self, command: Sequence[str], log: Path, environment: Mapping[str, str] | None = None, user: str | None = None
+    ) -> None:
+        self._command, self.log, self._environment, self._user = command, log, environment or {}, user
         self.start()
 
     def start(self) -> None:
         with self.log.open("ab") as log:
             options = {"stdout": log, "stderr": log, "cwd": self.log.parent, "start_new_session": True}
-            self.process = subprocess.Popen(self._command, env={**os.environ, **self._environment}, **options)
+            self.process = subprocess.Popen(
+                self._command, env={**os.environ, **self._environment}, user=self._user, **options
+            )
 
     def stop(self) -> None:
         """With all that it started. SIGTERM would leave a worker's runs going, and takes SeaweedFS half a minute."""
@@ -104,6 +108,8 @@ class SeaweedFS(Service):
 
 
 class PrefectServer(Service):
+    """On SQLite, unless LATENTMILL_TEST_DATABASE has another database's URL."""
+
     def __init__(self, folder: Path) -> None:
         [port] = free_ports(1)
         self.ui = f"http://127.0.0.1:{port}"
@@ -113,6 +119,8 @@ class PrefectServer(Service):
             "PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "10",
             "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(folder / "ui"),
         }
+        if database := os.environ.get("LATENTMILL_TEST_DATABASE"):
+            own["PREFECT_SERVER_DATABASE_CONNECTION_URL"] = database
         command = [*PREFECT, "server", "start", "--host", "127.0.0.1", "--port", str(port), "--analytics-off"]
         super().__init__(command, folder / "server.log", self.environment | own)
         self.wait_until(lambda: httpx.get(f"{self.ui}/api/health", trust_env=False).is_success)

@@ -25,14 +25,20 @@ def test_the_kubernetes_template_renders_a_job_with_one_gpu():
     assert (container["image"], container["args"]) == ("lab/latentmill:1", ["prefect", "flow-run", "execute"])
     assert container["resources"]["limits"] == {"nvidia.com/gpu": 1, "memory": "32Gi"}
     assert {"name": "PREFECT_FLOWS_HEARTBEAT_FREQUENCY", "value": "30"} in container["env"]
+    # By default an evicted child is rescheduled, and its shard then waits for its claim to expire.
+    assert {"name": "PREFECT_FLOW_RUN_EXECUTE_SIGTERM_BEHAVIOR", "value": "crash"} in container["env"]
+    assert container["imagePullPolicy"] == "IfNotPresent"
+    assert container["envFrom"] == [{"secretRef": {"name": "latentmill", "optional": True}}]
+    assert rendered.job_manifest["spec"]["template"]["spec"]["serviceAccountName"] == "default"
 
 
 def test_the_slurm_script_gives_each_task_a_worker_with_one_slot(tmp_path):
-    stand_ins = {"srun": 'shift; for n in 0 1; do SLURM_PROCID=$n "$@"; done', "prefect": 'echo "$@"'}
+    stand_ins = {"srun": 'shift 4; for n in 0 1; do SLURM_PROCID=$n "$@"; done', "prefect": 'echo "$@"'}
     for name, script in stand_ins.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
         (tmp_path / name).chmod(0o755)
     environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "PREFECT_API_URL": "unused", "SLURM_JOB_ID": "7"}
+    environment["SLURM_CPUS_PER_TASK"] = "8"
     lines = subprocess.check_output(["bash", ROOT / "deployments/workers.sbatch", "gpu-a"], env=environment, text=True)
     assert lines.splitlines() == [f"worker start --pool gpu-a --limit 1 --name slurm-7-{task}" for task in (0, 1)]
 

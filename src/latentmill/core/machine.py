@@ -16,10 +16,11 @@ def cores() -> int:
 
 
 def memory_bytes() -> int:
-    """The machine's memory, or the container's limit if that is lower."""
+    """The machine's memory, or the container's limit or this Slurm task's share if that is lower."""
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    share = int(os.environ.get("SLURM_MEM_PER_CPU", 0)) * int(os.environ.get("SLURM_CPUS_PER_TASK", 0)) * 2**20
     limit = path.read_text().strip() if (path := Path("/sys/fs/cgroup/memory.max")).exists() else ""
-    return min(installed, int(limit)) if limit.isdecimal() else installed
+    return min(installed, share or installed, int(limit) if limit.isdecimal() else installed)
 
 
 def cache_folder(name: str) -> Path:
