@@ -74,3 +74,13 @@ def test_a_missing_library_ends_the_run_and_names_its_extra(monkeypatch):
     ref = EpisodeRef("0", (Disk().stat(__file__),))
     with pytest.raises(JobError, match=r"Reading boxes needs .*`absent`.*\[box\]"), classifying_errors(ref):
         require("absent.reader", "box", "boxes")
+
+
+@pytest.mark.parametrize(("actions", "expected"), [(None, "vpt"), ("action.camera", "vpt"), ("mouse.dx", "videos")])
+def test_a_job_that_names_vpt_s_raw_values_still_reads_loose_videos(tmp_path, actions, expected):
+    (tmp_path / "a.mp4").write_bytes(b"never opened")
+    (tmp_path / "a.jsonl").write_text(
+        '{"mouse": {"dx": 1, "dy": 2, "newButtons": []}, "keyboard": {"keys": []}, "hotbar": 0}'
+    )
+    keys = {"actions": actions} if actions else {}
+    assert Listing(SourceSpec(path=str(tmp_path), **keys)).format == expected

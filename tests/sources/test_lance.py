@@ -14,7 +14,9 @@ from latentmill.config.job import SourceSpec
 from latentmill.core.errors import EpisodeError, MachineError
 from latentmill.pipeline.planning.listing import Listing
 from latentmill.sources.formats.swm_lance import SwmLance
-from support import formats, labs
+from latentmill.sources.readers.lance_access import explained
+from latentmill.sources.readers.lance_tables import Tables
+from support import clouds, formats, labs
 from support.calls import LENIENT, NUMBERS, counts, job, publish, run
 from support.formats import counting
 
@@ -225,3 +227,41 @@ def test_a_refused_request_is_not_the_episodes_fault(moto, on_moto, monkeypatch)
     monkeypatch.setattr(moto, "meddle", refuse)
     with pytest.raises(MachineError, match=r"push\.lance/data/"):
         _ = Listing(SourceSpec(path=on_moto[0], storage={"endpoint_url": moto.endpoint})).episodes
+
+
+@pytest.mark.parametrize("access", ["key", "token", "anonymous"])
+def test_it_is_read_from_azure(tmp_path, azure, monkeypatch, read, access):
+    from azure.storage.blob import generate_container_sas
+
+    uri, keys = azure.new_prefix(monkeypatch), {}
+    if access == "anonymous":
+        azure.client.create_container("tables", public_access="container")
+        uri, keys = "az://tables/all", {"storage": {"anonymous": True, "endpoint_url": azure.endpoint}}
+    clouds.upload(labs.swm_lance(tmp_path, counting(3, 2), filmed=True), uri)
+    if access == "token":
+        token = generate_container_sas("account", "lab", azure.key, permission="rl", expiry="2999-01-01T00:00:00Z")
+        connection = f"BlobEndpoint={azure.endpoint};SharedAccessSignature={token}"
+        monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", connection)
+    found = read(uri, **keys)
+    assert (found.numbers, found.said) == ({"push/0": [0, 1, 2], "push/1": [3, 4]}, "")
+
+
+def test_lance_gets_the_storage_settings_for_google(moto, on_moto):
+    """Lance uses Google's XML API, which the emulator lacks and which is S3's for these requests."""
+    uri = on_moto[0].replace("s3://", "gs://")
+    tables = Tables(SourceSpec(path=uri, storage={"anonymous": True, "endpoint_url": moto.endpoint}))
+    assert "step_idx" in tables[f"{uri}/push.lance"].schema.names
+    assert {"HTTP_AUTHORIZATION" in request for request in on_moto[1]} == {False}
+
+
+def test_an_error_shows_no_token():
+    failure = "Generic MicrosoftAzure error: GET http://127.0.0.1/lab/a?sv=1&sig=secret in 1s, /src/store.rs:1:2"
+    with pytest.raises(MachineError, match=r"lab/a in 1s\. Check"), explained("az://lab/a"):
+        raise ValueError(failure)
+
+
+def test_a_worker_without_credentials_ends_the_run(monkeypatch):
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.delenv(name)
+    with pytest.raises(MachineError, match="Cannot get credentials"):
+        Tables(SourceSpec(path="s3://lab/a"))["s3://lab/a/push.lance"]

@@ -32,7 +32,7 @@ class Azure(Bucket):
             session.mount(scheme, requests.adapters.HTTPAdapter(pool_maxsize=CONNECTIONS))
         try:
             self._client = BlobServiceClient(
-                *_account(settings),
+                *account_of(settings),
                 session=session,
                 retry_policy=LinearRetry(backoff=1, retry_total=3, random_jitter_range=1),
                 max_single_get_size=_ONE_REQUEST_BYTES,
@@ -97,7 +97,7 @@ class _BlockUpload:
         """Azure has no request for this. It deletes uncommitted blocks after a week."""
 
 
-def _account(settings: StorageSpec) -> tuple[str, Any]:
+def account_of(settings: StorageSpec) -> tuple[str, Any]:
     """The account's URL and the credential. A key or token in the environment is only for the environment's account."""
     credential: Any = None
     if settings.endpoint_url:

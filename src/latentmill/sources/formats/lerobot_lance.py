@@ -71,7 +71,7 @@ class LeRobotLance(LeRobot):
         )
 
     def close(self) -> None:
-        self._tables = Tables(self.spec)
+        self._tables.close()
 
     def _refs(self, meta: Meta, found: dict[str, Files]) -> Iterator[EpisodeRef]:
         if len(uris := frame_tables(found)) != 1:

@@ -25,7 +25,7 @@ from latentmill.sources.readers import tables
 from latentmill.sources.readers.lance_tables import Files, Span, Tables, manifests, tables_in
 from latentmill.sources.source import Source
 from latentmill.sources.tree import Tree
-from latentmill.storage import storage_of
+from latentmill.storage import read_file
 
 _EPISODE, _STEP = "episode_idx", "step_idx"
 
@@ -99,7 +99,7 @@ class SwmLance(Source):
         return with_rewards_leaving(replace(episode, metadata=metadata, unread={**episode.unread, **unread}))
 
     def close(self) -> None:
-        self._tables = Tables(self.spec)
+        self._tables.close()
 
     def _refs(self, uri: str, path: str, found: dict[str, Files]) -> Iterator[EpisodeRef]:
         def index(uri: str, *keys: str) -> RowIndex | None:
@@ -147,7 +147,7 @@ class SwmLance(Source):
 def _has_steps(files: Files) -> bool:
     """A manifest has the names of the columns as plain text, so this needs no extra."""
     with suppress(EpisodeError), explained(manifest := manifests(files)[0]):
-        return _STEP.encode() in storage_of(manifest.uri).read(manifest.uri)
+        return _STEP.encode() in read_file(manifest)
     return False
 
 

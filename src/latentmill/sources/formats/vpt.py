@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from latentmill.config.job import SourceSpec
 from latentmill.core.episode import Episode, EpisodeRef
 from latentmill.core.errors import EpisodeError, describe
 from latentmill.core.uris import FileInfo
@@ -49,6 +50,12 @@ class Vpt(Source):
         logs = sorted(name for name in tree.ending(".jsonl") if stem(name) in videos)
         files = [tree.files[name] for name in logs[:3]] or list(_log_of_one_video(tree))
         return any(map(_has_input_state, files))
+
+    @staticmethod
+    def yields_to_videos(spec: SourceSpec) -> bool:
+        """A job that names only a line's own values, such as `mouse.dx`, reads them as any video's side file."""
+        names_raw_values = bool(spec.actions) and not any(key.startswith("action") for key in spec.actions or ())
+        return Source.yields_to_videos(spec) or names_raw_values
 
     def episodes(self, tree: Tree) -> Iterator[EpisodeRef]:
         self.known_files.update(tree.ending("-options.json", ".zip"))  # the game's settings and its saved world

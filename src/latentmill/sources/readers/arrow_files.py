@@ -16,7 +16,7 @@ from latentmill.sources.columns import is_image, unsupported_type
 from latentmill.sources.damage import explained
 from latentmill.sources.limits import CHUNK_BYTES, check_frame_shape, check_size
 from latentmill.sources.readers import images, tables
-from latentmill.storage import storage_of
+from latentmill.storage import open_file, read_file
 
 _ENCODED_ROWS = 32  # pictures that are read at once
 
@@ -29,7 +29,7 @@ class ArrowFile:
         self._map: mmap.mmap | None = None
         with explained(info):
             if self._is_parquet:
-                with storage_of(info.uri).open(info.uri) as stream:
+                with open_file(info) as stream:
                     file = pq.ParquetFile(stream)
                     schema, self.rows = file.schema_arrow, file.metadata.num_rows
             else:
@@ -61,9 +61,9 @@ class ArrowFile:
         """An IPC file is one batch, which Arrow reads whole. So a local file is mapped."""
         if is_remote(self.info.uri):
             check_size(self.info.size, self.info.uri)
-            data: Any = storage_of(self.info.uri).read(self.info.uri)
+            data: Any = read_file(self.info)
         else:
-            with storage_of(self.info.uri).open(self.info.uri) as stream:
+            with open_file(self.info) as stream:
                 data = self._map = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
         table = pa.ipc.open_file(pa.py_buffer(data)).read_all()
         table.validate(full=True)  # a damaged offset would otherwise be followed
@@ -81,7 +81,7 @@ class ArrowFile:
                     self._map.madvise(mmap.MADV_DONTNEED)  # release the pages that have been read
 
     def _parquet_batches(self, path: Sequence[str], rows: int) -> Iterator[pa.RecordBatch]:
-        with storage_of(self.info.uri).open(self.info.uri) as stream:
+        with open_file(self.info) as stream:
             file = pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
             yield from file.iter_batches(rows, columns=[".".join(path)], use_threads=False)
 

@@ -1,52 +1,84 @@
 """Give Lance the source's credentials, and classify its errors."""
 
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
-from typing import Any
+from urllib.parse import urlsplit
 
 from latentmill.core.errors import EpisodeError, Error, JobError, MachineError, describe, raise_if_machine_fault
 from latentmill.core.storage_spec import StorageSpec
 
+Options = Callable[[], dict[str, str]]  # each call renews temporary credentials if they are about to expire
+
 # Lance raises the same exceptions for a damaged file as for a failed request, so only their text tells them apart.
 _NOT_THE_DATA = re.compile(r"Generic (S3|GCS|MicrosoftAzure) error|The operation lacked|os error (?!2[012]?\))")
-_SOURCE_LINE = re.compile(r",? (location: )?\S+\.rs:\d+:\d+")
+_LEFT_OUT = re.compile(r",? (location: )?\S+\.rs:\d+:\d+|\?\S+")  # Lance's source lines, and any token in a URL
+_NO_KEY = "-"  # given none at all, Lance would search for one, even to send unsigned requests
 
 
-class Access:
-    """Lance makes its own requests. Its options must make it reach what the listing reached, as the same user."""
+def options_for(uri: str, settings: StorageSpec) -> Options:
+    """Lance makes its own requests. These options make it reach what the listing reached, as the same user."""
+    if (scheme := uri.partition("://")[0]) == "hf":
+        raise JobError(f"{uri}: Lance tables on the Hub are not supported. Download them with `hf download` first.")
+    if scheme == "gs" and settings.requester_pays:
+        raise JobError(f"{uri}: Lance does not support `requester_pays` on gs://. Copy the tables to your own bucket.")
+    return {"s3": _s3, "gs": _gcs, "az": _azure}[scheme](settings) if "://" in uri else dict
 
-    def __init__(self, settings: StorageSpec) -> None:
-        self._settings = settings
 
-    def options(self, uri: str) -> dict[str, str]:
-        if uri.startswith("hf://"):
-            raise JobError(f"{uri}: Lance tables on the Hub are not supported. Download them with `hf download` first.")
-        return self._s3_options() if uri.startswith("s3://") else {}
+def _s3(settings: StorageSpec) -> Options:
+    from botocore import UNSIGNED
+    from botocore.config import Config
+    from botocore.exceptions import NoCredentialsError
+    from botocore.session import Session
 
-    def _s3_options(self) -> dict[str, str]:
-        credentials, client = self._s3
-        options = {"aws_request_payer": str(self._settings.requester_pays).lower()}
-        if not (endpoint := client.endpoint_url).endswith(".amazonaws.com"):  # on AWS, Lance finds the bucket's region
-            options |= {"aws_endpoint": endpoint, "aws_region": client.region_name}
-            options |= {"allow_http": str(endpoint.startswith("http://")).lower()}
-        if credentials is None:  # given no keys at all, Lance would search for some
-            return options | {"aws_skip_signature": "true", "aws_access_key_id": "-", "aws_secret_access_key": "-"}
-        keys = credentials.get_frozen_credentials()  # this renews temporary ones
-        options |= {"aws_access_key_id": keys.access_key, "aws_secret_access_key": keys.secret_key}
-        return options | ({"aws_session_token": keys.token} if keys.token else {})
+    session, unsigned = Session(profile=settings.profile), Config(signature_version=UNSIGNED)
+    client = session.create_client("s3", endpoint_url=settings.endpoint_url, config=unsigned).meta
+    place = {"aws_request_payer": str(settings.requester_pays).lower()}
+    if not client.endpoint_url.endswith(".amazonaws.com"):  # on AWS, Lance finds the bucket's region itself
+        place |= _endpoint("aws_endpoint", client.endpoint_url) | {"aws_region": client.region_name}
+    if settings.anonymous:
+        no_keys = {"aws_skip_signature": "true", "aws_access_key_id": _NO_KEY, "aws_secret_access_key": _NO_KEY}
+        return lambda: place | no_keys
+    credentials = session.get_credentials()
 
-    @cached_property
-    def _s3(self) -> tuple[Any, Any]:
-        """The credentials, and the endpoint and region, as botocore finds them in the environment and the profile."""
-        from botocore import UNSIGNED
-        from botocore.config import Config
-        from botocore.session import Session
+    def options() -> dict[str, str]:
+        if credentials is None:
+            raise NoCredentialsError
+        keys = credentials.get_frozen_credentials()
+        token = {"aws_session_token": keys.token} if keys.token else {}
+        return place | token | {"aws_access_key_id": keys.access_key, "aws_secret_access_key": keys.secret_key}
 
-        session, unsigned = Session(profile=self._settings.profile), Config(signature_version=UNSIGNED)
-        client = session.create_client("s3", endpoint_url=self._settings.endpoint_url, config=unsigned)
-        return None if self._settings.anonymous else session.get_credentials(), client.meta
+    return options
+
+
+def _gcs(settings: StorageSpec) -> Options:
+    """Lance finds Google's application default credentials itself."""
+    endpoint = settings.endpoint_url or os.environ.get("STORAGE_EMULATOR_HOST")
+    if not (settings.anonymous or endpoint):
+        return dict
+    place = _endpoint("google_base_url", endpoint) if endpoint else {}
+    return lambda: place | {"google_skip_signature": "true", "google_storage_token": _NO_KEY}
+
+
+def _azure(settings: StorageSpec) -> Options:
+    from latentmill.storage.azure import account_of
+
+    url, credential = account_of(settings)
+    parts = urlsplit(url)
+    name = getattr(credential, "account_name", None) or parts.path.strip("/") or parts.netloc.partition(".")[0]
+    place = _endpoint("azure_storage_endpoint", url.rstrip("/")) | {"azure_storage_account_name": name}
+    if credential is None:
+        return lambda: place | {"azure_skip_signature": "true", "azure_storage_token": _NO_KEY}
+    if hasattr(credential, "get_token"):
+        scope = "https://storage.azure.com/.default"
+        return lambda: place | {"azure_storage_token": credential.get_token(scope).token}
+    secret = getattr(credential, "account_key", credential)
+    return lambda: place | {"azure_storage_sas_key" if "sig=" in secret else "azure_storage_account_key": secret}
+
+
+def _endpoint(key: str, url: str) -> dict[str, str]:
+    return {key: url, "allow_http": str(url.startswith("http://")).lower()}
 
 
 @contextmanager
@@ -60,7 +92,7 @@ def explained(uri: str) -> Iterator[None]:
         if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
             raise
         raise_if_machine_fault(error, f"Reading {uri}")
-        cause = describe(Exception(_SOURCE_LINE.sub("", str(error))))
+        cause = describe(Exception(_LEFT_OUT.sub("", str(error))))
         if _NOT_THE_DATA.search(str(error)) and "416 Range" not in str(error):
             raise MachineError(f"Reading {uri} failed: {cause}. Check the network and your access.") from None
         raise EpisodeError(f"{uri} is truncated or damaged: {cause}. Copy it again.") from None

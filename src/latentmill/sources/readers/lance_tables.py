@@ -13,14 +13,14 @@ from typing import Any, BinaryIO, NamedTuple
 import pyarrow as pa
 
 from latentmill.config.job import SourceSpec
-from latentmill.core.errors import EpisodeError
+from latentmill.core.errors import EpisodeError, MachineError, describe
 from latentmill.core.hashing import hash_json
 from latentmill.core.uris import FileInfo
 from latentmill.sources.embedded import Embedded
 from latentmill.sources.extras import require
 from latentmill.sources.limits import CHUNK_BYTES
 from latentmill.sources.readers import images
-from latentmill.sources.readers.lance_access import Access, explained
+from latentmill.sources.readers.lance_access import explained, options_for
 from latentmill.sources.tree import Tree
 from latentmill.storage.base import CONCURRENT_REQUESTS
 
@@ -141,13 +141,19 @@ class Tables:
     """Keeps a source's tables open. One is opened again when temporary credentials have been renewed."""
 
     def __init__(self, spec: SourceSpec) -> None:
-        self._access, self._open = Access(spec.storage), dict[str, Table]()
+        self._options, self._open = options_for(spec.path, spec.storage), dict[str, Table]()
 
     def __getitem__(self, uri: str) -> Table:
-        options = self._access.options(uri)
+        try:
+            options = self._options()
+        except Exception as error:  # each cloud's library has its own, and none is an episode's fault
+            raise MachineError(f"Cannot get credentials for {uri}: {describe(error)}. Sign in again.") from None
         if (table := self._open.get(uri)) is None or table.options != options:
             table = self._open[uri] = Table(uri, options)
         return table
+
+    def close(self) -> None:
+        self._open = {}
 
 
 class _Blob(io.RawIOBase):
