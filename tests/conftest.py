@@ -1,4 +1,5 @@
 import os
+import re
 import tempfile
 from pathlib import Path
 
@@ -39,7 +40,7 @@ from support.servers import Moto, SeaweedFS  # noqa: E402
 
 SERVERS = {"seaweedfs", "gcs", "azure"}
 # Tests with the `store` fixture that always run on the emulators too. `make test-clouds` runs the others there.
-ON_EVERY_CLOUD = ("test_a_killed_run_s_finished", "test_eight_racing_publishers", "test_gc_spares_kept")
+ON_EVERY_CLOUD = re.compile(r"test_a_killed_run|test_eight_racing|test_gc_spares|test_a_crash_or_a_rival.*-gc-compact")
 
 
 def pytest_addoption(parser):
@@ -56,7 +57,7 @@ def pytest_collection_modifyitems(config, items):
         if servers or {*SERVERS, "server", "reference", "real"} & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
         is_on_emulator = "store" in parameters and servers - {"seaweedfs"}
-        if is_on_emulator and not (config.getoption("--all-clouds") or item.name.startswith(ON_EVERY_CLOUD)):
+        if is_on_emulator and not (config.getoption("--all-clouds") or ON_EVERY_CLOUD.match(item.name)):
             items.remove(item)
     items.sort(key=lambda item: item.path.name != "test_fleet.py")
 

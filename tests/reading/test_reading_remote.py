@@ -112,7 +112,7 @@ def test_a_cache_too_small_for_one_shard_says_so(remote):
 def test_a_reader_keeps_its_version_until_gc_removes_it(tmp_path, store):
     spec = job(write_folders(tmp_path / "source", episodes := draw_many(4, 5)), store, IDENTITY)
     uri = run(spec).uri
-    small = {"cache_dir": tmp_path / "copies", "cache_size": 8000} if store.startswith("s3") else {}
+    small = {"cache_dir": tmp_path / "copies", "cache_size": 8000} if "://" in store else {}
     cache = latentmill.open(uri, **small)
     reading, idle = Windows(cache, **LATENTS), Windows(cache, 2, fields=["state"])
     write_folders(tmp_path / "source", draw_many(6, 7))

@@ -17,7 +17,8 @@ def source(tmp_path, moto, monkeypatch):
 def test_source_and_store_on_different_servers(source, moto, seaweedfs, tmp_path, monkeypatch):
     seaweedfs.new_prefix(monkeypatch)
     store = f"{source}/latents"  # the same bucket name and prefix, on another server
-    report = run(path := save_job(tmp_path / "job.yaml", job(source, store, storage={"endpoint_url": moto.endpoint})))
+    path = save_job(tmp_path / "job.yaml", job(source, store, storage={"endpoint_url": moto.endpoint}))
+    report = run(path, device="cpu,cpu")  # child processes read the source
     assert_holds(latentmill.open(report.uri), EPISODES)
     assert not any("/latents/" in path for _, path in moto.requests[-50:])
     with pytest.raises(latentmill.Error, match="holds no episodes"):

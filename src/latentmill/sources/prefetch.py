@@ -7,6 +7,7 @@ from itertools import accumulate
 from typing import TypeVar
 
 from latentmill.core.episode import EpisodeRef
+from latentmill.core.machine import spare_threads
 from latentmill.core.uris import FileInfo, is_remote
 from latentmill.sources import suffixes
 from latentmill.storage import storage_of
@@ -23,6 +24,7 @@ _SUFFIXES = (*suffixes.VIDEOS, *suffixes.PICTURES, *suffixes.ARRAYS, *suffixes.S
 
 def prefetching(read: Callable[[EpisodeRef], T], refs: Sequence[EpisodeRef]) -> Callable[[EpisodeRef], T]:
     """Wrap `read`, which will be called once for each of `refs`, in their order."""
+    block_cache().resize(spare_threads())
     window = _Window(refs)
 
     def wrapped(ref: EpisodeRef) -> T:

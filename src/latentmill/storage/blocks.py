@@ -8,7 +8,6 @@ from collections import OrderedDict
 from contextlib import suppress
 from itertools import takewhile
 
-from latentmill.core.machine import spare_threads
 from latentmill.core.uris import FileInfo
 from latentmill.storage.base import CONCURRENT_REQUESTS, Storage
 
@@ -36,13 +35,16 @@ class _Request:
 
 class BlockCache:
     def __init__(self) -> None:
-        self.capacity = max(2, spare_threads()) * BLOCKS_PER_THREAD * BLOCK_BYTES
+        self.capacity = BLOCKS_PER_THREAD * BLOCK_BYTES  # enough for listing a source
         self._blocks: dict[tuple[FileInfo, int], _Request] = {}
         self._requests: OrderedDict[_Request, None] = OrderedDict()  # the most recently used comes last
         self._bytes = 0
         self._lock = threading.Lock()
         self._queued: queue.SimpleQueue[_Request] = queue.SimpleQueue()
         self._fetchers = 0
+
+    def resize(self, reading_threads: int) -> None:
+        self.capacity = max(2, reading_threads) * BLOCKS_PER_THREAD * BLOCK_BYTES
 
     def read(self, storage: Storage, info: FileInfo, start: int, size: int) -> bytes | memoryview:
         """Up to `size` bytes, from one request. A large read of bytes that are not here bypasses the cache."""
