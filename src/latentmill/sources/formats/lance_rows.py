@@ -24,6 +24,8 @@ class RowIndex:
         self.schema_hash = hash_bytes(str(table.schema).encode())  # dropping a column changes no data file
         self.fragments = table.scan(files, keys)
         self.damage = next((fragment.problem for fragment in self.fragments if fragment.problem), None)
+        # What is wrong with the next fragment, by the number and the length of the one before it.
+        self.damage_after = {(a.span.fragment, a.span.stop): b.problem for a, b in pairwise(self.fragments)}
         self.spans: dict[tuple[object, ...], list[Span]] = defaultdict(list)
         for fragment in (fragment for fragment in self.fragments if len(fragment.rows)):
             columns = [column.to_numpy() for column in fragment.rows.columns]

@@ -117,14 +117,10 @@ def _roots(tree: Tree) -> list[str]:
 
 
 def _integers(file: FileInfo) -> list[int]:
-    found = [arrays.load(array) for array in arrays.read_arrays(file, "", trust_pickle=False).values()]
-    if (
-        len(found) != 1
-        or found[0].ndim != 1
-        or (found[0].size and (found[0].dtype.kind not in "iu" or found[0].min() < 0))
-    ):
+    found = [arrays.load(array).tolist() for array in arrays.read_arrays(file, "", trust_pickle=False).values()]
+    if len(found) != 1 or not isinstance(found[0], list) or not all(isinstance(n, int) and n >= 0 for n in found[0]):
         raise EpisodeError(f"{file.uri} does not hold one whole number for each episode. Write it again.")
-    return found[0].tolist()
+    return found[0]
 
 
 def _files_of(camera: Mapping[tuple[int, int], FileInfo], episode: int, length: int) -> tuple[list[FileInfo], str]:

@@ -5,7 +5,6 @@ import posixpath
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -110,38 +109,39 @@ class SwmLance(Source):
                 f"{uri} is a LeRobot table. Name the folder that holds both it and `meta` as the source."
             )
         frames, prefix = RowIndex(self._tables[uri], found[uri], [_EPISODE]), path.removesuffix(".lance")
-        videos, described = (
-            index(beside(uri, "videos"), _EPISODE, "video_key"),
-            index(beside(uri, "episodes"), _EPISODE),
-        )
+        videos = index(beside(uri, "videos"), _EPISODE, "video_key")
+        described = index(beside(uri, "episodes"), _EPISODE)
         cameras = sorted({str(camera) for _, camera in videos.spans}) if videos else []
         metadata = self._metadata(described) if described else {}
-        damage_after = {own.span.fragment: after.problem for own, after in pairwise(frames.fragments)}
-        ends = {fragment.span.fragment: fragment.span.stop for fragment in frames.fragments}
         yield from frames.failures(prefix)
         for (number,), spans in frames.spans.items():
-            notes: dict[str, Any] = {"table": path, "schema": frames.schema_hash, "spans": spans, "videos": {}}
-            notes["damage after"] = (
-                damage_after.get(spans[-1].fragment) if spans[-1].stop == ends[spans[-1].fragment] else None
-            )
-            notes["metadata"] = storable(metadata.get(number, {}))
-            files, problem = frames.files_of(spans), None
-            if described and number not in metadata:
-                problem = described.damage
+            files, problem = frames.files_of(spans), described.damage if described and number not in metadata else None
+            own_videos = {camera: _video_of(videos, number, camera) for camera in cameras} if videos else {}
             if videos:
+                files += videos.files_of(span for span in own_videos.values() if isinstance(span, Span))
                 problem = problem or (None if cameras else videos.damage)
-                for camera in cameras:
-                    try:
-                        notes["videos"][camera] = videos.find_one(f"the episode's video `{camera}`", number, camera)
-                        files += videos.files_of([notes["videos"][camera]])
-                    except EpisodeError as error:  # it fails the episode only if the job reads this camera
-                        notes["videos"][camera] = str(error)
+            notes = {
+                "table": path,
+                "schema": frames.schema_hash,
+                "spans": spans,
+                "videos": own_videos,
+                "metadata": storable(metadata.get(number, {})),
+                "damage after": frames.damage_after.get((spans[-1].fragment, spans[-1].stop)),
+            }
             length = sum(span.stop - span.start for span in spans)
             yield EpisodeRef(posixpath.join(prefix, str(number)), files, (), length, problem, json.dumps(notes))
 
     def _metadata(self, index: RowIndex) -> dict[object, dict[str, Any]]:
         table, spans = self._tables[index.uri], [fragment.span for fragment in index.fragments if len(fragment.rows)]
         return {row.pop(_EPISODE): row for span in spans for row in table.rows([span], table.schema.names).to_pylist()}
+
+
+def _video_of(videos: RowIndex, episode: object, camera: str) -> Span | str:
+    """The video's row, or why there is none. That fails the episode only if the job reads this camera."""
+    try:
+        return videos.find_one(f"the episode's video `{camera}`", episode, camera)
+    except EpisodeError as error:
+        return str(error)
 
 
 def _has_steps(files: Files) -> bool:
