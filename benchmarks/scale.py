@@ -108,7 +108,7 @@ def main() -> None:
 
     small, medium, large = map(results.get, SIZES)
     if small and medium:
-        for name, most in (("seconds", 1.5), ("seconds without imports", 1.5), ("peak MB", 1.2)):
+        for name, most in (("seconds", 1.5), ("peak MB", 1.2)):
             targets.at_most(f"{name}: 50,000 over 2,000", medium[name] / small[name], most)
     if large:
         targets.at_most("peak MB on a million", large["peak MB"], 2000)

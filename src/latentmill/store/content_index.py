@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from latentmill.store.records import EpisodeRecord
-from latentmill.store.table import open_parquet, to_records
+from latentmill.store.table import open_parquet, system_allocator, to_records
 from latentmill.store.version import Version
 
 _PREFIX = 8  # characters of a content hash that are indexed
@@ -18,6 +18,7 @@ _PREFIX = 8  # characters of a content hash that are indexed
 class ContentIndex:
     """Holds the compressed table, and 16 bytes for each record. Several threads may use it."""
 
+    @system_allocator()
     def __init__(self, version: Version) -> None:
         self._fields, self._file = version.manifest.fields, open_parquet(version.folder, version.manifest.table)
         metadata = self._file.metadata

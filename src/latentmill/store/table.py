@@ -2,7 +2,8 @@
 
 import io
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import pyarrow as pa
@@ -42,6 +43,17 @@ _METADATA = "metadata"  # a JSON object as text, or null. Older tables lack the 
 STAMP_COLUMNS = pa.schema({"episode": pa.string(), "stamp": pa.string(), "file": pa.string()})
 BATCH_RECORDS = 16_384  # in a Parquet row group, and in a chunk in memory
 _UNIQUE = ("id", "episode", "content", "stamp", "checksum", "offset", "start")  # a dictionary would only slow these
+
+
+@contextmanager
+def system_allocator() -> Iterator[None]:
+    """Let Arrow allocate with malloc for a while. Its own pool takes twice a table's size to read and update it."""
+    before = pa.default_memory_pool()
+    pa.set_memory_pool(pa.system_memory_pool())
+    try:
+        yield
+    finally:
+        pa.set_memory_pool(before)
 
 
 def to_table(records: Sequence[EpisodeRecord], fields: Mapping[str, Field]) -> pa.Table:

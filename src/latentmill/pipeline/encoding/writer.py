@@ -27,6 +27,7 @@ from latentmill.validation.checks import check_latents
 # Small episodes share a shard file, which ends at whichever comes first. The time bounds what a crash can lose.
 SHARD_SECONDS = 120.0
 SHARD_BYTES = 64 * 2**20
+COLUMN_WEIGHT = 4  # columns are cheap to read, so they fill files faster than these are written, and wait in memory
 SHARD_EPISODES = 2048
 MOST_WRITING_THREADS = 4
 
@@ -65,7 +66,7 @@ class ShardWriter:
         else:
             self._gathered.append(episode)
             self._gathered_bytes += sum(field.kept_bytes for field in episode.fields)
-            self._gathered_bytes += sum(column.values.nbytes for column in episode.reading.columns.values())
+            self._gathered_bytes += COLUMN_WEIGHT * sum(own.values.nbytes for own in episode.reading.columns.values())
         is_old = time.monotonic() - self._gathering_since >= SHARD_SECONDS
         if is_old or self._gathered_bytes >= SHARD_BYTES or len(self._gathered) >= SHARD_EPISODES:
             self._submit_gathered()

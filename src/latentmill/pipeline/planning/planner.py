@@ -21,10 +21,11 @@ from latentmill.pipeline.planning.stamps import (
 from latentmill.store import log, receipts
 from latentmill.store.folder import Folder
 from latentmill.store.records import Entry, Manifest
-from latentmill.store.table import by_source_episode
+from latentmill.store.table import by_source_episode, system_allocator
 from latentmill.store.version import Version, by_episode
 
 
+@system_allocator()
 def make_plan(job: Job, request: Request, run: str, attempt: int = 0) -> Plan:
     while True:
         # Read the logs before listing the source. The next entry's writer then has a later listing than the last's.

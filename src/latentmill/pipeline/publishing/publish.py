@@ -19,11 +19,12 @@ from latentmill.store import log, receipts
 from latentmill.store.folder import Folder, encode_record, unique_name
 from latentmill.store.queries import present
 from latentmill.store.records import Manifest
-from latentmill.store.table import write_parquet, write_stamps
+from latentmill.store.table import system_allocator, write_parquet, write_stamps
 from latentmill.store.version import Version
 from latentmill.validation.warnings import warnings_of
 
 
+@system_allocator()
 def publish(validated: Validated) -> DatasetReport:
     """Raises LostRaceError if the log has moved since the plan was made."""
     if (change := validated.change) is None:

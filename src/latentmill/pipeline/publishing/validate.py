@@ -24,6 +24,7 @@ from latentmill.store.folder import Folder
 from latentmill.store.queries import file_ends, is_among, records_at
 from latentmill.store.records import Outcome, Slice
 from latentmill.store.splicing import Spliced
+from latentmill.store.table import system_allocator
 from latentmill.store.version import Version
 
 
@@ -49,6 +50,7 @@ class Validated:
     change: Change | None  # None if there is nothing to write
 
 
+@system_allocator()
 def validate(plan: Plan, name: str) -> Validated:
     """Raises BlockedError, which carries the dataset's report, if the version must not be published."""
     dataset = plan.datasets[name]
