@@ -7,11 +7,11 @@ import pytest
 
 import latentmill
 from latentmill.pipeline import summaries
-from latentmill.pipeline.encoding import writer
+from latentmill.pipeline.encoding import stages, worker, writer
 from latentmill.pipeline.publishing import column_statistics
 from latentmill.storage.disk import Disk
 from latentmill.store.version import Version
-from support.calls import SUMS, assert_statistics, command, job, joined, run
+from support.calls import SUMS, assert_holds, assert_statistics, command, job, joined, run
 from support.data import draw, write_folder
 
 RANK_ERROR = 0.001  # as the manual states it
@@ -114,3 +114,22 @@ def test_a_row_that_several_clips_hold_counts_once(tmp_path, out):
     )
     np.testing.assert_array_equal(clips["force"]["nan"], whole["force"]["nan"])
     np.testing.assert_array_equal(clips["touch"]["q99"], whole["touch"]["q99"])
+
+
+def test_episodes_with_large_columns_do_not_pile_up_in_a_worker(tmp_path, out, monkeypatch):
+    def start(self, reading, real=writer.ShardWriter.start):
+        held.append(held[-1] + 1)
+        return real(self, reading)
+
+    def add(self, episode, real=writer.ShardWriter.add):
+        held.append(held[-1] - 1)
+        real(self, episode)
+
+    held = [0]
+    monkeypatch.setattr(stages, "_MOST_WAITING_BYTES", episode(0, 10)["force"].nbytes * 2)
+    monkeypatch.setattr(worker, "spare_threads", lambda: 1)
+    monkeypatch.setattr(writer.ShardWriter, "start", start)
+    monkeypatch.setattr(writer.ShardWriter, "add", add)
+    report = run(job(write(tmp_path / "source", range(12), 10), out), batch_size=100)
+    assert_holds(latentmill.open(report.uri), [episode(seed, 10) for seed in range(12)])
+    assert max(held) <= 3

@@ -37,6 +37,10 @@ class Reading:
     black: set[str] = field(default_factory=set)
     error: EpisodeError | None = None
 
+    @property
+    def column_bytes(self) -> int:
+        return sum(column.values.nbytes for column in self.columns.values())
+
     def selection_for(self, dataset: str) -> Selection:
         if dataset in self.misfits:
             raise self.misfits[dataset]

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from latentmill.encoders.runtime.outputs import Output, Results
 
 _MOST_BYTES_IN_FLIGHT = 4 * MOST_BATCH_BYTES  # only batches of whole videos can reach this
+_MOST_WAITING_BYTES = 16 * 2**20  # of columns, in the episodes that wait in one stage for their last batch
 
 
 class ClipFrames(NamedTuple):
@@ -58,12 +59,18 @@ def make_batches(
     """Gather frames into batches. `prepare` loads a model when its first frames arrive."""
     models: set[DatasetModel] = set()
     waiting: list[EncodedEpisode] = []  # their last frames are in a batch that is not full yet
+    waiting_bytes = 0
     for item in items:
         if isinstance(item, EncodedEpisode):
             if _has_frames_waiting(item):
                 waiting.append(item)
+                waiting_bytes += item.reading.column_bytes
             else:
                 yield item
+            if waiting_bytes > _MOST_WAITING_BYTES:
+                yield from (batch for model in models for batch in model.runner.batcher.flush())
+                yield from waiting
+                waiting, waiting_bytes = [], 0
             continue
         if (model := item.stream.episode.model) not in models:
             prepare(model)
@@ -72,6 +79,7 @@ def make_batches(
             yield from batches
             yield from (episode for episode in waiting if not _has_frames_waiting(episode))
             waiting = list(filter(_has_frames_waiting, waiting))
+            waiting_bytes = sum(episode.reading.column_bytes for episode in waiting)
     for model in models:
         yield from model.runner.batcher.flush()
     yield from waiting
@@ -81,18 +89,25 @@ def run_batches(items: Iterable[Batch[ClipStream] | EncodedEpisode]) -> Iterator
     """Keep a few batches on the device, and give out each one's latents as soon as those before it are out."""
     queue: deque[_Running | EncodedEpisode] = deque()
     running: deque[_Running] = deque()
+    waiting_bytes = 0
 
     def take_first() -> Iterable[ClipLatents | EncodedEpisode]:
-        first = queue.popleft()
-        return [first] if isinstance(first, EncodedEpisode) else running.popleft().wait()
+        nonlocal waiting_bytes
+        if not isinstance(first := queue.popleft(), EncodedEpisode):
+            return running.popleft().wait()
+        waiting_bytes -= first.reading.column_bytes
+        return [first]
 
     for item in items:
         if isinstance(item, EncodedEpisode):
             queue.append(item)
+            waiting_bytes += item.reading.column_bytes
         else:
             running.append(_Running.start(item))
             queue.append(running[-1])
         while queue and (isinstance(queue[0], EncodedEpisode) or queue[0].results.done() or _is_too_much(running)):
+            yield from take_first()
+        while waiting_bytes > _MOST_WAITING_BYTES:
             yield from take_first()
     while queue:
         yield from take_first()

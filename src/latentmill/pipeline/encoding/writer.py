@@ -66,7 +66,7 @@ class ShardWriter:
         else:
             self._gathered.append(episode)
             self._gathered_bytes += sum(field.kept_bytes for field in episode.fields)
-            self._gathered_bytes += COLUMN_WEIGHT * sum(own.values.nbytes for own in episode.reading.columns.values())
+            self._gathered_bytes += COLUMN_WEIGHT * episode.reading.column_bytes
         is_old = time.monotonic() - self._gathering_since >= SHARD_SECONDS
         if is_old or self._gathered_bytes >= SHARD_BYTES or len(self._gathered) >= SHARD_EPISODES:
             self._submit_gathered()

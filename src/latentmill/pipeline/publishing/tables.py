@@ -32,6 +32,6 @@ def next_stamps(
     names = [name for name in new.stamps if name in changed]
     added = pa.table([names, [new.stamps[name] for name in names], [None] * len(names)], schema=STAMP_COLUMNS)
     stamps = pa.concat_tables([kept.filter(~is_among(last["episode"], changed)), added])
-    places = pc.index_in(stamps["episode"], pa.array(file_of, pa.string()))
-    files = pc.coalesce(pa.array(file_of.values(), pa.string()).take(places), stamps["file"])
+    places = pc.index_in(stamps["episode"], pa.array(list(file_of), pa.string()))
+    files = pc.coalesce(pa.array(list(file_of.values()), pa.string()).take(places), stamps["file"])
     return stamps.set_column(2, "file", files)
