@@ -33,7 +33,7 @@ from latentmill.flows import markdown
 from latentmill.flows.children import child_deployment
 from latentmill.flows.display import WITH_FAILURES
 from latentmill.flows.encoding import encode, encode_shards
-from latentmill.flows.overview import overview_link
+from latentmill.flows.overview import overview_key
 from latentmill.pipeline.planning.jobs import dataset_uri, load_job, read_draft
 
 TAG = "latentmill"  # the automation watches the runs that have it
@@ -85,10 +85,11 @@ def deploy(path: str) -> Deployed:
 
 
 def _description(job: Job) -> str:
-    links = (f"- {overview_link(name, dataset_uri(job, name))}" for name in job.datasets)
-    return "\n".join(
-        [f"Encodes what is new or changed in {markdown.text(job.source.path)}, and publishes it.\n", *links]
-    )
+    lines = [f"Encodes what is new or changed in {markdown.text(job.source.path)}, and publishes it.", ""]
+    for name in job.datasets:
+        page = f"artifacts/key/{overview_key(dataset_uri(job, name))}"
+        lines.append(f"- {markdown.page_link(f'Overview of {name}', page)}")
+    return "\n".join(lines)
 
 
 def _schedules(spec: Deploy, path: str) -> list[Any]:

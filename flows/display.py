@@ -18,7 +18,7 @@ from latentmill.core.text import count, printable, some
 from latentmill.flows import markdown
 from latentmill.flows.commands import Commands
 from latentmill.flows.failures import Failures, show_table
-from latentmill.flows.overview import overview_link, update_overview
+from latentmill.flows.overview import update_overview
 from latentmill.pipeline.planning.jobs import dataset_uri
 from latentmill.report.summary import dataset_summary, summary, total_time
 from latentmill.tasks.advice import for_flow
@@ -42,17 +42,12 @@ class Display:
 
     def show_report(self, report: RunReport) -> None:
         get_run_logger().info("%s", "\n".join(printable(for_flow(line)) for line in summary(report, self._dry_run)))
-        parts = [part for name, dataset in report.datasets.items() for part in self._summary(name, dataset)]
+        parts: list[str] = []
+        for name, dataset in report.datasets.items():
+            parts += self._summary(dataset)
+            if not self._dry_run:
+                parts.append(self._show_dataset(name, dataset))
         create_markdown_artifact("\n\n".join([*parts, total_time(report)]), key="summary", description="Summary")
-        for name, dataset in () if self._dry_run else report.datasets.items():
-            self.failures.show((name, failure) for failure in dataset.failed)
-            uri = dataset_uri(self._job, name)
-            if new := update_overview(self._client, name, uri, dataset, self._commands.of(dataset)):
-                _emit_failures(name, dataset, new)
-            if dataset.failed:
-                first = some((failure["episode"] for failure in new or dataset.failed), 3)
-                failed = count(len(dataset.failed), "failed episode")
-                self._problems.append(f"{name} has {failed}, {len(new):,} new: {first}.")
 
     def show_interruption(self) -> None:
         """For a run that was cancelled, or failed before it had a report."""
@@ -65,17 +60,29 @@ class Display:
             return Completed(data=report)
         return Completed(data=report, name=WITH_FAILURES, message=printable(" ".join(self._problems)))
 
-    def _summary(self, name: str, dataset: DatasetReport) -> Iterator[str]:
+    def _summary(self, dataset: DatasetReport) -> Iterator[str]:
         names = [*(failure["episode"] for failure in dataset.failed), *dataset.planned, *dataset.deferred]
-        odd = [name for name in names if "`" in name]
         lines = dataset_summary(dataset, self._dry_run)
-        verdict, *details = (markdown.message(for_flow(line.strip()), odd) for line in lines)
+        verdict, *details = (markdown.message(for_flow(line.strip()), names) for line in lines)
         yield verdict
         if details:
             yield "\n".join(f"- {line}" for line in details)
         yield from markdown.commands(self._commands.of(dataset))
-        if not self._dry_run:
-            yield overview_link(name, dataset_uri(self._job, name))
+
+    def _show_dataset(self, name: str, dataset: DatasetReport) -> str:
+        """Show its failures, and update its overview. Return the link to that."""
+        self.failures.show((name, failure) for failure in dataset.failed)
+        link, new = update_overview(
+            self._client, name, dataset_uri(self._job, name), dataset, self._commands.of(dataset)
+        )
+        if new:
+            _emit_failures(name, dataset, new)
+        if dataset.failed:
+            first = some((failure["episode"] for failure in new or dataset.failed), 3)
+            self._problems.append(
+                f"{name} has {count(len(dataset.failed), 'failed episode')}, {len(new):,} new: {first}."
+            )
+        return link
 
 
 def _emit_failures(name: str, dataset: DatasetReport, new: list[Failure]) -> None:

@@ -89,7 +89,7 @@ def _show_as_task(dataset: str, failure: Failure) -> None:
 
     (logger := logging.getLogger("prefect.task_runs")).addFilter(has_no_traceback)
     try:
-        reason = f"failed to {failure['stage']} for {dataset}: {failure['reason']}"
+        reason = f"Episode {failure['episode']} failed to {failure['stage']} for {dataset}: {failure['reason']}"
         _failed_episode(printable(failure["episode"]), printable(reason), return_state=True)
     finally:
         logger.removeFilter(has_no_traceback)

@@ -67,6 +67,5 @@ def _link(training: FlowRun, uri: str) -> None:
     ]
     with get_client(sync_client=True) as client:
         for run, key, link in links:
-            client.create_artifact(
-                ArtifactCreate(key=key, type="markdown", description=link, data=link, flow_run_id=run)
-            )
+            artifact = ArtifactCreate(key=key, type="markdown", description=version, data=link, flow_run_id=run)
+            client.create_artifact(artifact)

@@ -23,7 +23,7 @@ class ProgressArtifact:
     def __init__(self, plan: Plan, failures: Failures) -> None:
         self._plan, self._failures = plan, failures
         self._episodes = count(len(plan.episodes), "episode")
-        self._id = cast(UUID, create_progress_artifact(0, description=f"{self._episodes}, waiting for a worker"))
+        self._id = cast(UUID, create_progress_artifact(0, description=f"0 of {self._episodes}"))
         self._first: tuple[float, Progress] | None = None  # rates count from here, without the workers' start
         self._shown = self._logged = (0.0, Progress())
 
@@ -32,20 +32,19 @@ class ProgressArtifact:
             return
         self._failures.show(progress.failures)
         self._failures.show_from_receipts(self._plan)
-        now, is_new = time.monotonic(), progress != self._shown[1]
-        self._shown = now, progress
-        if not is_new:
+        self._shown = (now := time.monotonic()), progress
+        if not progress.share:
             return
         self._first = self._first or self._shown
-        line = ", ".join([self._counts(), *self._forecast(self._first)])
-        self._update(line)
+        lines = [self._counts(), *self._forecast(self._first)]
+        self._update("\n\n".join(lines))  # the UI cuts off a long line
         if progress.share - self._logged[1].share >= LOG_SHARE or now - self._logged[0] > LOG_SECONDS:
             self._logged = self._shown
-            get_run_logger().info("%.0f%%: %s", 100 * progress.share, line)
+            get_run_logger().info("%.0f%%: %s", 100 * progress.share, ", ".join(lines))
 
     def close(self) -> None:
         if self._shown[1].share < 1:
-            self._update(f"Stopped at {self._counts()}")
+            self._update(f"{self._counts()}\n\nstopped early")
 
     def _counts(self) -> str:
         failed = len(set().union(*self._failures.by_dataset.values()))

@@ -60,7 +60,7 @@ class Fleet:
 
     def artifacts(self, run):
         found = self.client.read_artifacts(artifact_filter=ArtifactFilter(flow_run_id={"any_": [run.id]}))
-        return {artifact.type: artifact for artifact in found}
+        return {artifact.key or artifact.type: artifact for artifact in found}
 
     def stop(self):
         for service in (*self.workers.values(), self.server):

@@ -133,3 +133,17 @@ def freezing(weights, marker):
         return channel_sums(frames)
 
     return Lambda(encode)
+
+
+def gated(weights, gate):
+    """Like `sums`. Until `<gate>.open` exists it is slow, and waits at a frame whose first pixel is 255."""
+    gate += ".open"  # a file that an option names would be part of the recipe
+
+    def encode(frames):
+        if not os.path.exists(gate):
+            time.sleep(0.025 * len(frames))
+        while (frames[:, 0, 0, 0] == 255).any() and not os.path.exists(gate):
+            time.sleep(0.1)
+        return channel_sums(frames)
+
+    return Lambda(encode)

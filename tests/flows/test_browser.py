@@ -1,0 +1,208 @@
+"""An operator's morning, in Chromium, on a real Prefect server with real workers. Tests run in order."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from playwright.sync_api import expect
+from prefect.automations import AutomationCore, EventTrigger, RunDeployment
+from prefect.states import Cancelling
+
+import latentmill
+from support.calls import SUMS, assert_holds, save_job
+from support.data import draw_many, write_hdf5
+from support.fleet import Fleet, browser_page, eventually
+
+pytestmark = pytest.mark.slow
+PATIENCE = 120_000  # milliseconds
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    """A file of 100 episodes with a NaN action in the second, and a file that is cut short."""
+    folder = tmp_path_factory.mktemp("morning")
+    episodes = draw_many(*[10] * 100, size=(64, 64))
+    episodes[1]["actions"][3] = np.nan
+    episodes[45]["frames"][0, 0, 0, 0] = 255
+    (source := folder / "source").mkdir()
+    (source / "interrupted.h5").write_bytes(write_hdf5(source / "day_0.h5", episodes).read_bytes()[:5000])
+    model = {"factory": "support.models:gated", "options": {"gate": str(folder / "gate")}, "precision": "float32"}
+    job = {"source": {"path": "source"}, "store": "store", "datasets": {"discs": SUMS | model}}
+    job |= {"checks": {"max_failed": 1}, "deploy": {"then": {"discs": "train/model"}}}
+    fleet = Fleet(folder, os.environ["AWS_ENDPOINT_URL"])
+    try:
+        fleet.environment |= {"PREFECT_WORKER_QUERY_SECONDS": "0.5", "OMP_NUM_THREADS": "1"}
+        add_training_and_alert(fleet.client)
+        assert fleet.call("latentmill", "deploy", save_job(folder / "discs.yaml", job)).returncode == 0
+        fleet.server.shorten_starts("latentmill", "gpu")
+        fleet.serve("latentmill", "gpu")
+        with browser_page() as page:
+            page.set_default_timeout(PATIENCE)
+            expect.set_options(timeout=PATIENCE)
+            good = {f"day_0/{number}": episode for number, episode in enumerate(episodes) if number != 1}
+            uri = str(folder / "store/discs")
+            yield SimpleNamespace(fleet=fleet, page=page, folder=folder, episodes=good, uri=uri, job=job)
+    finally:
+        fleet.stop()
+
+
+def add_training_and_alert(client):
+    """Neither has a worker, so their runs stay scheduled."""
+    client.create_deployment(client.create_flow_from_name("train"), "model")
+    alert = client.create_deployment(client.create_flow_from_name("alert"), "operator")
+    trigger = EventTrigger(expect={"latentmill.episodes-failed"}, match={"prefect.resource.id": "latentmill.dataset.*"})
+    action = RunDeployment(deployment_id=alert, parameters={"episodes": "{{ event.payload.episodes }}"})
+    client.create_automation(AutomationCore(name="alert", trigger=trigger, actions=[action]))
+
+
+def visit(lab, path):
+    lab.page.goto(f"{lab.fleet.server.ui}/v2/{path}")
+
+
+def shown(lab, text):
+    """Wait for the text, and return all that the page shows."""
+    expect(lab.page.get_by_text(text).locator("visible=true").first).to_be_visible()
+    if shots := os.environ.get("SHOTS"):
+        lab.page.wait_for_timeout(1000)
+        lab.page.screenshot(path=f"{shots}/{len(os.listdir(shots)):02}.png", full_page=True)
+    return lab.page.inner_text("main")
+
+
+def open_run(lab, run, tab):
+    visit(lab, f"runs/flow-run/{run.id}")
+    lab.page.get_by_role("tab", name=tab).click()
+
+
+def open_artifact(lab, run, key, text):
+    visit(lab, f"artifacts/artifact/{lab.fleet.artifacts(run)[key].id}")
+    return shown(lab, text)
+
+
+def printed_commands(lab):
+    return [text.strip() for text in lab.page.locator("pre:visible").all_inner_texts()]
+
+
+def paste(lab, command):
+    """Run it in a shell, as printed, and wait for the flow run that it starts."""
+    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    environment = os.environ | lab.fleet.environment | {"PATH": path}
+    result = subprocess.run(command, shell=True, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return lab.fleet.ended(lab.fleet.runs("discs")[-1])
+
+
+def submit_form(lab, typed):
+    """Type into the form's JSON editor, submit it, and wait for the flow run."""
+    before = len(lab.fleet.runs("discs"))
+    lab.page.locator(".cm-content").first.click()
+    lab.page.keyboard.press("Control+A")
+    lab.page.keyboard.insert_text(json.dumps(typed))
+    lab.page.get_by_role("button", name="Submit").click()
+    [run] = eventually(lambda: lab.fleet.runs("discs")[before:], 60)
+    lab.page.goto("about:blank")
+    return lab.fleet.ended(run)
+
+
+def open_form(lab):
+    visit(lab, f"deployments/deployment/{lab.fleet.client.read_deployment_by_name('encode/discs').id}/run")
+    return shown(lab, "Job keys to change for this run")
+
+
+def test_a_run_shows_its_failures_rate_and_end_while_it_goes_and_keeps_them_when_cancelled(lab):
+    fleet, run = lab.fleet, lab.fleet.start("discs")
+    eventually(lambda: (now := fleet.artifacts(run).get("progress")) and now.data >= 40 and "ends" in now.description)
+    open_run(lab, run, "Artifacts")
+    assert re.search(r"[4-9]\d of 101 episodes, 1 failed\s+\d+ frames/s\s+ends about \d\d:\d\d UTC", shown(lab, "ends"))
+    open_run(lab, run, "Task Runs")
+    shown(lab, "episode day_0/1")
+    lab.page.get_by_role("link", name="episode day_0/1", exact=True).click()
+    assert "NoneType" not in shown(lab, re.compile("Finished in state Failed.*NaN in row 3"))
+
+    lab.page.goto("about:blank")  # a run's graph keeps a core busy
+    fleet.client.set_flow_run_state(run.id, Cancelling())
+    assert fleet.ended(run).state.is_cancelled()
+    (lab.folder / "gate.open").touch()
+    assert "day_0/1" in open_artifact(lab, run, "failed-episodes", "NaN in row 3")
+    assert fleet.artifacts(run)["progress"].description.endswith("stopped early")
+    for child in fleet.children(run):
+        fleet.ended(child)
+
+
+def test_a_blocked_run_prints_commands_that_work_and_alerts(lab):
+    blocked = lab.fleet.ended(lab.fleet.start("discs"))
+    assert blocked.state.is_failed()
+    assert "--" not in open_artifact(lab, blocked, "summary", "2 of 101 episodes failed")  # nor in the state
+    assert "`" not in lab.page.get_by_test_id("markdown-display").inner_text()
+    lab.again, anyway = printed_commands(lab)
+    lab.night = paste(lab, anyway)
+    assert_holds(latentmill.open(f"{lab.uri}@v1"), lab.episodes)
+    [alert] = eventually(lambda: lab.fleet.runs("operator"))
+    assert alert.parameters == {"episodes": ["day_0/1", "interrupted"]}
+
+
+def test_a_run_with_failed_episodes_says_so_in_its_state(lab):
+    visit(lab, "runs")
+    shown(lab, "CompletedWithFailures")
+    visit(lab, f"runs/flow-run/{lab.night.id}")
+    shown(lab, "discs has 2 failed episodes, 0 new: day_0/1, interrupted.")
+    assert "`" not in open_artifact(lab, lab.night, "failed-episodes", "is truncated")
+
+
+def test_a_run_and_its_training_link_to_each_other(lab):
+    [training] = lab.fleet.runs("model")
+    for run, key, other in ((lab.night, "training-run", training), (training, "encoding-run", lab.night)):
+        open_artifact(lab, run, key, "Started")
+        lab.page.get_by_test_id("markdown-display").get_by_role("link", name=other.name).click()
+        lab.page.wait_for_url(f"**/v2/runs/flow-run/{other.id}*")
+
+
+def test_the_printed_command_encodes_a_mended_file_and_the_overview_follows(lab):
+    open_artifact(lab, lab.night, "summary", "is truncated")
+    [retry] = printed_commands(lab)
+    lab.page.get_by_role("link", name="Overview of discs").click()
+    assert re.search(r"v1\t.* UTC\t99\t990\t2\n(?s:.*)interrupted\t[-\d]+ [:\d]+ UTC", shown(lab, "Failing now"))
+    assert printed_commands(lab) == [retry]
+    overview = lab.page.url
+
+    write_hdf5(lab.folder / "source/interrupted.h5", mended := draw_many(4, 5, size=(64, 64)))
+    run = paste(lab, retry)
+    lab.episodes |= {f"interrupted/{number}": episode for number, episode in enumerate(mended)}
+    assert_holds(latentmill.open(f"{lab.uri}@v2"), lab.episodes)
+    for key in ("summary", "failed-episodes"):
+        assert "truncated" not in open_artifact(lab, run, key, "NaN in row 3")
+    lab.page.goto(overview)
+    assert re.search(r"v2\t.* UTC\t101\t999\t1\n", text := shown(lab, "Failing now"))
+    assert "truncated" not in text
+    visit(lab, "artifacts")
+    shown(lab, "v2, 101 episodes, 1 failing")
+
+    assert paste(lab, lab.again).state.name == "CompletedWithFailures"
+    assert len(lab.fleet.runs("operator")) == 1  # no failure was new
+
+
+def test_the_form_explains_its_parameters_and_takes_overrides(lab):
+    text = open_form(lab)
+    for parameter in (
+        lab.fleet.client.read_deployment_by_name("encode/discs").parameter_openapi_schema["properties"].values()
+    ):
+        assert parameter["description"] in text
+    for name in ("force", "dry_run"):
+        lab.page.get_by_role("switch", name=f"{name} (Optional)").click()
+    lab.page.get_by_role("tab", name="list").click()
+    run = submit_form(lab, {"source.include": "interrupted/*"})
+    assert run.parameters["overrides"] == {"source.include": "interrupted/*"}
+    open_artifact(lab, run, "summary", "2 episodes (forced): interrupted/0, interrupted/1")
+
+
+def test_editing_the_job_in_the_form_cannot_replace_the_dataset(lab):
+    open_form(lab)
+    lab.page.get_by_role("tab", name="JSON").first.click()
+    edited = lab.job | {"folder": str(lab.folder), "source": {"path": "source", "frame_stride": 2}}
+    visit(lab, f"runs/flow-run/{submit_form(lab, {'job': edited}).id}")
+    shown(lab, re.compile("These parameters change frame_stride, and would replace .*discs"))
+    assert latentmill.open(lab.uri).version == 2
