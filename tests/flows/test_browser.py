@@ -67,9 +67,8 @@ def visit(lab, path):
 def shown(lab, text):
     """Wait for the text, and return all that the page shows."""
     expect(lab.page.get_by_text(text).locator("visible=true").first).to_be_visible()
-    if shots := os.environ.get("SHOTS"):
-        lab.page.wait_for_timeout(1000)
-        lab.page.screenshot(path=f"{shots}/{len(os.listdir(shots)):02}.png", full_page=True)
+    if shots := os.environ.get("SHOTS"):  # TEMP
+        lab.page.screenshot(path=f"{shots}/{len(os.listdir(shots)):02}.png", full_page=True)  # TEMP
     return lab.page.inner_text("main")
 
 

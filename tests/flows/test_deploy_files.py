@@ -59,3 +59,9 @@ def test_the_slurm_script_gives_each_task_a_worker_with_one_slot(tmp_path):
 def test_a_wrong_deploy_section_is_explained(tmp_path, section, message):
     result = command("deploy", save_job(tmp_path / "job.yaml", job("a.h5", "out") | {"deploy": section}))
     assert (result.exit_code, message in result.stderr) == (2, True), result.stderr
+
+
+def test_a_job_that_is_too_large_for_a_flow_parameter_is_explained(tmp_path):
+    spec = job("a.h5", "out", include=[f"{number}/{'x' * 1000}" for number in range(600)])
+    result = command("deploy", save_job(tmp_path / "job.yaml", spec))
+    assert (result.exit_code, "Replace its long lists with patterns" in result.stderr) == (2, True), result.stderr

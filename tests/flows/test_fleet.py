@@ -80,7 +80,7 @@ def replace_episodes(lab, seed):
 
 
 def summary_of(lab, parent):
-    return lab.fleet.artifacts(parent)["markdown"].data
+    return lab.fleet.artifacts(parent)["summary"].data
 
 
 def test_deploying_twice_changes_nothing(lab):
@@ -121,7 +121,7 @@ def test_a_scheduled_run_publishes_from_both_pools_and_starts_training(lab, out)
     assert parent.auto_scheduled
     assert busy_pools(lab, parent) == {"gpu-a", "gpu-b"}
     assert fleet.artifacts(parent)["progress"].data == 100
-    assert re.search("Encoded on .* by gpu-a #1 on .*, gpu-b #1 on ", summary_of(lab, parent))
+    assert re.search("Encoded on .* by gpu-a .#1 on .*, gpu-b .#1 on ", summary_of(lab, parent))
     eventually(lambda: task_kinds(lab, parent) == {"plan", "encode-shard", "validate", "publish", "announce"}, 30)
     assert_holds(cache := latentmill.open(lab.uri), lab.episodes)
     plain = run(lab.job | {"source": {"path": lab.folder / "source"}, "store": out, "datasets": {"pusht": SUMS}})
@@ -145,13 +145,6 @@ def test_an_operator_re_encodes_one_episode(lab):
     assert f"Published {lab.uri}@v2: 1 encoded, 23 reused" in summary_of(lab, parent)
     assert_holds(latentmill.open(lab.uri), lab.episodes)
     assert trained(lab, 2)[1] == [f"{lab.uri}@v2", 24]
-
-
-def test_overrides_cannot_replace_the_dataset(lab):
-    state = lab.fleet.ended(lab.fleet.start("pusht", overrides={"source.frame_stride": 2})).state
-    assert state.is_failed()
-    assert "change frame_stride" in state.message
-    assert "`as_name`" in state.message
 
 
 def test_a_parent_that_died_before_announcing_starts_no_second_training(lab):
@@ -205,7 +198,8 @@ def test_a_run_outlives_a_killed_worker_and_shows_its_failures_in_the_browser(la
     assert fleet.ended(parent).state.is_completed()
     assert_holds(latentmill.open(lab.uri), lab.episodes)
     assert "A child in `gpu-a` died" in (summary := summary_of(lab, parent))
-    assert f"episodes={json.dumps([ODD_NAME])}" in shlex.split(re.search("(prefect deployment run.*) `+$", summary)[1])
+    command = shlex.split(re.search("prefect deployment run.*", summary)[0])
+    assert json.loads(command[-1].removeprefix("episodes=")) == [ODD_NAME]
     assert len(trained(lab, 5)) == 5
 
     with browser_page() as page:
@@ -213,7 +207,7 @@ def test_a_run_outlives_a_killed_worker_and_shows_its_failures_in_the_browser(la
         page.get_by_text("Task Runs", exact=True).locator("visible=true").first.click()
         page.get_by_role("link", name=f"episode {ODD_NAME}", exact=True).click()
         page.get_by_text(f"{ODD_NAME}/frames.npy is truncated or damaged").first.wait_for()
-        for ui, kind in product(("", "/v2"), ("table", "markdown")):
+        for ui, kind in product(("", "/v2"), ("failed-episodes", "summary")):
             page.goto(f"{fleet.server.ui}{ui}/artifacts/artifact/{fleet.artifacts(parent)[kind].id}")
             page.get_by_text(f"{ODD_NAME}/frames.npy is truncated").locator("visible=true").first.wait_for()
             assert page.locator("img[src=x]").count() == 0

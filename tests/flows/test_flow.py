@@ -1,8 +1,13 @@
 """The flow, on a real Prefect server."""
 
+import json
 import pkgutil
+import re
 import runpy
 import time
+from contextlib import nullcontext
+from datetime import datetime
+from unittest import mock
 
 import av
 import numpy as np
@@ -11,17 +16,22 @@ import torch
 import transformers
 from PIL import Image
 from prefect import get_client
-from prefect.client.schemas.filters import FlowRunFilter
+from prefect.artifacts import Artifact
+from prefect.client.schemas.filters import ArtifactFilter, FlowRunFilter
 from prefect.testing.utilities import prefect_test_harness
 from prefect.utilities.callables import parameter_schema
 
 import latentmill
 from latentmill.cli.drawing import draw_episodes
+from latentmill.core.errors import JobError, MachineError
 from latentmill.fleet import shards
 from latentmill.fleet.work_queue import Assignment
-from latentmill.flows import encode
+from latentmill.flows import encode, failures, overview
+from latentmill.flows.guard import check_parameters
 from latentmill.pipeline.encoding import episode
-from support.calls import SUMS, assert_holds, counts, job, run, save_job
+from latentmill.pipeline.planning.jobs import load_job
+from latentmill.pipeline.publishing import validate as validating
+from support.calls import LENIENT, SUMS, assert_holds, counts, job, run, save_job
 from support.data import draw_many, write_hdf5
 from support.needs import ROOT, hub_model
 from support.text import save_text_model, write_tasks
@@ -57,6 +67,66 @@ def test_the_flow_publishes_what_run_does_with_a_task_for_each_shard(server, tmp
     assert completed_tasks(server, state, 7) == sorted(names)
     assert not latentmill.run(path).datasets["set"].published
     assert counts(encode(path, force=True, episodes=["3"]).datasets["set"]) == (1, 4, 0, 0)
+
+
+def test_the_overview_remembers_since_when_an_episode_fails(server, tmp_path, out, monkeypatch):
+    def night(day, broken, **parameters):
+        """Return the state, and since when each episode has failed."""
+        for number, own in enumerate(episodes := draw_many(3, 4, 5)):
+            own["actions"][0] = np.nan if number in broken else 0
+        write_hdf5(tmp_path / "a.h5", episodes)
+        monkeypatch.setattr(overview, "datetime", mock.Mock(now=lambda zone: datetime(2031, 1, day)))
+        state = encode(spec, return_state=True, **parameters)
+        [shown] = server.read_artifacts(artifact_filter=ArtifactFilter(key={"any_": [key]}))
+        return state, dict(re.findall(r"\| (\d) \| 2031-01-0(\d)", shown.data))
+
+    spec, key = job(str(tmp_path / "a.h5"), str(out), checks=LENIENT), overview.overview_key(str(out / "set"))
+    assert night(1, {0})[1] == {"0": "1"}
+    state, since = night(2, {0, 2})
+    assert (state.name, state.message) == ("CompletedWithFailures", "set has 2 failed episodes, 1 new: 2.")
+    assert (since, len(state.result().datasets["set"].failed)) == ({"0": "1", "2": "2"}, 2)
+    state, since = night(3, set(), episodes=["(failed)"])
+    assert (state.name, since, len(latentmill.open(out / "set"))) == ("Completed", {}, 3)
+    assert json.loads(Artifact.get("failed-episodes").data) == []
+    assert "no episode is failing" in night(4, set(), episodes=["(failed)"], force=True)[0].message
+    assert night(5, {0})[1] == {"0": "5"}
+
+
+def test_a_run_that_stops_early_shows_what_the_model_failed_on(server, tmp_path, out, monkeypatch):
+    def stop(*arguments):
+        raise MachineError("The disk is full.")
+
+    monkeypatch.setattr(failures, "RECEIPT_SECONDS", 0)
+    monkeypatch.setattr(validating, "validate", stop)
+    episodes = draw_many(3, 4)
+    episodes[1]["frames"][0, 0, 0, 0] = 255
+    source, dataset = str(write_hdf5(tmp_path / "a.h5", episodes)), SUMS | {"factory": "support.models:raising"}
+    state = encode(job(source, str(out), dataset), return_state=True)
+    table = Artifact.get("failed-episodes")
+    assert (state.is_failed(), table.flow_run_id) == (True, state.state_details.flow_run_id)
+    assert [(row["episode"], row["stage"]) for row in json.loads(table.data)] == [("1", "encode")]
+
+
+@pytest.mark.parametrize(
+    ("edit", "as_name", "refused"),
+    [
+        ({}, None, None),
+        ({"source.exclude": "3", "checks.max_failed": 9}, None, None),
+        ({"source.frame_stride": 2}, "trial", None),
+        ({"source.frame_stride": 2, "store": "/elsewhere"}, None, None),
+        ({"source.frame_stride": 2}, None, "frame_stride.*encode/nightly"),
+        ({"source.frame_stride": 2}, "set", "frame_stride.*encode/nightly"),
+        ({"source.path": "/other.h5", "store": "/lab/x/../latents/"}, None, "source.path.*encode/nightly"),
+        ({}, "theirs", "dtype.*/lab/latents/theirs, which encode/another"),
+    ],
+)
+def test_no_parameter_can_replace_a_deployed_dataset(server, edit, as_name, refused):
+    nightly, flow = job("/a.h5", "/lab/latents"), server.create_flow_from_name("guarded")
+    another = nightly | {"datasets": {"theirs": SUMS | {"dtype": "float16"}}}
+    for name, parameters in (("another", {"job": another}), ("empty", {}), ("nightly", {"job": nightly})):
+        deployment = server.read_deployment(server.create_deployment(flow, name, parameters=parameters))
+    with pytest.raises(JobError, match=refused) if refused else nullcontext():
+        check_parameters(server, deployment, load_job(nightly, edit, as_name))
 
 
 def test_new_tasks_are_encoded_in_a_shard_of_their_own(server, tmp_path, out):

@@ -1,0 +1,86 @@
+"""The text and the commands that the UI shows, with no server."""
+
+import json
+import re
+import shlex
+from html import unescape
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
+
+from latentmill.core.report import DatasetReport, Failure
+from latentmill.core.text import printable
+from latentmill.flows import markdown
+from latentmill.flows.commands import Commands
+from latentmill.flows.overview import overview_key
+from latentmill.tasks.advice import for_flow
+from support.needs import ROOT
+
+PIECES = [*"`*_~|\\<>&#![]() ab\n'\"$", "<img src=x>", "&amp;", "[a](b)", "**"]
+NAMES = st.lists(st.sampled_from(PIECES), min_size=1).map(lambda pieces: f"x{''.join(pieces)}x")
+
+
+def rendered(text):
+    """The tags, and the text that a reader sees."""
+    page = MarkdownIt("commonmark").enable(["table", "strikethrough"]).render(text)
+    return set(re.findall(r"<(\w+)", page)), unescape(re.sub("<[^>]*>", "", page)).strip()
+
+
+def failing(*names, blocked=None):
+    return DatasetReport("uri", 1, failed=[Failure(episode=n, stage="read", reason="") for n in names], blocked=blocked)
+
+
+def parameters_of(command):
+    pairs = (word.partition("=") for word in shlex.split(command)[5::2])
+    return {name: json.loads(value) for name, _, value in pairs}
+
+
+@given(NAMES)
+def test_a_name_stays_text(name):
+    shown = printable(name)
+    assert rendered(markdown.text(name)) == ({"p"}, shown)
+    assert rendered(markdown.table(["h"], [[markdown.message(f"Check {name} now", [name])]]))[1].endswith(
+        f"Check {shown} now"
+    )
+    tags, text = rendered(markdown.cell(name, [name]))
+    assert (tags <= {"p", "code"}, text) == (True, shown)
+    [block] = markdown.commands(Commands("a b", {}).of(failing(name)))
+    assert parameters_of(rendered(block)[1].splitlines()[-1]) == {"episodes": [name]}
+
+
+def test_our_own_backticks_never_show():
+    reason = "s3://lab/day_0/a.h5 is truncated (eof = 5). Set `source.min_age`, or list it (`source.exclude`)."
+    assert rendered(markdown.message(reason)) == ({"p", "code"}, reason.replace("`", ""))
+    assert markdown.cell(reason) == re.sub("`(.*?)`", r"“\1”", reason)
+
+
+def test_no_message_of_a_run_advises_a_flag():
+    paths = [ROOT / "src/latentmill/report/summary.py", ROOT / "src/latentmill/validation/checks.py"]
+    paths += (ROOT / "src/latentmill/pipeline").glob("p*ing/*.py")
+    lines = [
+        line for path in [*paths, ROOT / "src/latentmill/pipeline/run.py"] for line in path.read_text().splitlines()
+    ]
+    flags = [line for line in lines if re.search("--(set|as|force|device|json|episodes|batch|limit|dry)", line)]
+    assert flags
+    assert [line for line in flags if "--" in for_flow(line)] == []
+
+
+@pytest.mark.parametrize("names", [[f"day_{n}/{n}" for n in range(100_000)], ["x" * 600_000]], ids=["many", "long"])
+def test_the_retry_command_stays_short(names):
+    [command] = Commands("nightly", {"force": True, "as_name": "trial"}).of(failing(*names)).values()
+    assert parameters_of(command) == {"as_name": "trial", "episodes": ["(failed)"]}
+
+
+def test_a_blocked_run_is_repeated_with_its_own_parameters():
+    given = {"limit_episodes": 5, "overrides": {"source.exclude": "3"}}
+    blocked = "Run once with --set checks.max_removed=100%. The first is episode --set store=elsewhere."
+    again, anyway = map(parameters_of, Commands("nightly", given).of(failing(blocked=blocked)).values())
+    assert (again, anyway) == (given, given | {"overrides": {"source.exclude": "3", "checks.max_removed": "100%"}})
+
+
+def test_datasets_whose_names_look_alike_have_their_own_overviews():
+    keys = {overview_key(uri) for uri in ("s3://a/Wan_2", "s3://a/wan-2", "s3://b/wan-2", "s3://a/数据", "s3://a/集")}
+    assert len(keys) == 5
+    assert all(re.fullmatch("[a-z0-9-]+", key) for key in keys)
