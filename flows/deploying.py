@@ -12,7 +12,7 @@ from zoneinfo import ZoneInfo
 
 from httpx import HTTPError
 from prefect import Flow, get_client
-from prefect.automations import Automation, ChangeFlowRunState, EventTrigger, Posture
+from prefect.automations import AutomationCore, ChangeFlowRunState, EventTrigger, Posture
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import WorkPoolCreate
 from prefect.client.schemas.objects import StateType
@@ -144,12 +144,13 @@ def _ensure_automation(client: SyncPrefectClient) -> str:
         match_related={"prefect.resource.id": f"prefect.tag.{TAG}", "prefect.resource.role": "tag"},
     )
     crash = ChangeFlowRunState(name=None, state=StateType.CRASHED, message="Its heartbeat stopped.", force=False)
+    automation = AutomationCore(name=AUTOMATION, trigger=silence, actions=[crash])
     if not (found := client.read_automations_by_name(AUTOMATION)):
-        Automation(name=AUTOMATION, trigger=silence, actions=[crash]).create()
+        client.create_automation(automation)
         return "created"
     if silence.expect <= getattr(found[0].trigger, "expect", set()):
         return "unchanged"
-    client.update_automation(found[0].id, found[0].model_copy(update={"trigger": silence}))
+    client.update_automation(found[0].id, automation)
     return "updated"
 
 

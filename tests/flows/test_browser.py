@@ -20,17 +20,20 @@ from support.fleet import Fleet, browser_page, eventually
 
 pytestmark = pytest.mark.slow
 PATIENCE = 120_000  # milliseconds
+ODD = "z <img src=x onerror=alert(1)> **b** [a](b) `c` | _d_ &amp; '$HOME'"
 
 
 @pytest.fixture(scope="module")
 def lab(tmp_path_factory):
-    """A file of 100 episodes with a NaN action in the second, and a file that is cut short."""
+    """A file of 100 episodes with a NaN action in the second, and two files that are cut short."""
     folder = tmp_path_factory.mktemp("morning")
     episodes = draw_many(*[10] * 100, size=(64, 64))
     episodes[1]["actions"][3] = np.nan
     episodes[45]["frames"][0, 0, 0, 0] = 255
     (source := folder / "source").mkdir()
-    (source / "interrupted.h5").write_bytes(write_hdf5(source / "day_0.h5", episodes).read_bytes()[:5000])
+    start = write_hdf5(source / "day_0.h5", episodes).read_bytes()[:5000]
+    for name in ("interrupted", ODD):
+        (source / f"{name}.h5").write_bytes(start)
     model = {"factory": "support.models:gated", "options": {"gate": str(folder / "gate")}, "precision": "float32"}
     job = {"source": {"path": "source"}, "store": "store", "datasets": {"discs": SUMS | model}}
     job |= {"checks": {"max_failed": 1}, "deploy": {"then": {"discs": "train/model"}}}
@@ -72,11 +75,6 @@ def shown(lab, text):
     return lab.page.inner_text("main")
 
 
-def open_run(lab, run, tab):
-    visit(lab, f"runs/flow-run/{run.id}")
-    lab.page.get_by_role("tab", name=tab).click()
-
-
 def open_artifact(lab, run, key, text):
     visit(lab, f"artifacts/artifact/{lab.fleet.artifacts(run)[key].id}")
     return shown(lab, text)
@@ -90,6 +88,7 @@ def paste(lab, command):
     """Run it in a shell, as printed, and wait for the flow run that it starts."""
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
     environment = os.environ | lab.fleet.environment | {"PATH": path}
+    lab.page.goto("about:blank")  # an open page keeps polling the server
     result = subprocess.run(command, shell=True, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     return lab.fleet.ended(lab.fleet.runs("discs")[-1])
@@ -115,14 +114,14 @@ def open_form(lab):
 def test_a_run_shows_its_failures_rate_and_end_while_it_goes_and_keeps_them_when_cancelled(lab):
     fleet, run = lab.fleet, lab.fleet.start("discs")
     eventually(lambda: (now := fleet.artifacts(run).get("progress")) and now.data >= 40 and "ends" in now.description)
-    open_run(lab, run, "Artifacts")
-    assert re.search(r"[4-9]\d of 101 episodes, 1 failed\s+\d+ frames/s\s+ends about \d\d:\d\d UTC", shown(lab, "ends"))
-    open_run(lab, run, "Task Runs")
+    visit(lab, f"runs/flow-run/{run.id}")
+    lab.page.get_by_role("tab", name="Artifacts").click()
+    assert re.search(r"[4-9]\d of 102 episodes, 1 failed\s+\d+ frames/s\s+ends about \d\d:\d\d UTC", shown(lab, "ends"))
+    lab.page.get_by_role("tab", name="Task Runs").click()
     shown(lab, "episode day_0/1")
     lab.page.get_by_role("link", name="episode day_0/1", exact=True).click()
     assert "NoneType" not in shown(lab, re.compile("Finished in state Failed.*NaN in row 3"))
 
-    lab.page.goto("about:blank")  # a run's graph keeps a core busy
     fleet.client.set_flow_run_state(run.id, Cancelling())
     assert fleet.ended(run).state.is_cancelled()
     (lab.folder / "gate.open").touch()
@@ -135,21 +134,28 @@ def test_a_run_shows_its_failures_rate_and_end_while_it_goes_and_keeps_them_when
 def test_a_blocked_run_prints_commands_that_work_and_alerts(lab):
     blocked = lab.fleet.ended(lab.fleet.start("discs"))
     assert blocked.state.is_failed()
-    assert "--" not in open_artifact(lab, blocked, "summary", "2 of 101 episodes failed")  # nor in the state
-    assert "`" not in lab.page.get_by_test_id("markdown-display").inner_text()
+    assert "--" not in open_artifact(lab, blocked, "summary", "3 of 102 episodes failed")  # nor in the state
+    assert "`" not in lab.page.get_by_test_id("markdown-display").inner_text().replace(ODD, "")
     lab.again, anyway = printed_commands(lab)
     lab.night = paste(lab, anyway)
     assert_holds(latentmill.open(f"{lab.uri}@v1"), lab.episodes)
     [alert] = eventually(lambda: lab.fleet.runs("operator"))
-    assert alert.parameters == {"episodes": ["day_0/1", "interrupted"]}
+    assert alert.parameters == {"episodes": ["day_0/1", "interrupted", ODD]}
 
 
 def test_a_run_with_failed_episodes_says_so_in_its_state(lab):
     visit(lab, "runs")
     shown(lab, "CompletedWithFailures")
-    visit(lab, f"runs/flow-run/{lab.night.id}")
-    shown(lab, "discs has 2 failed episodes, 0 new: day_0/1, interrupted.")
-    assert "`" not in open_artifact(lab, lab.night, "failed-episodes", "is truncated")
+    open_artifact(lab, lab.night, "failed-episodes", "discs has 3 failed episodes, 0 new: day_0/1, interrupted")
+    assert "`" not in lab.page.get_by_role("row").filter(has_text="interrupted.h5").inner_text()
+
+
+@pytest.mark.parametrize("ui", ["/v2", ""])
+def test_a_name_stays_text_in_both_of_prefect_s_uis(lab, ui):
+    for key in ("summary", "failed-episodes"):
+        lab.page.goto(f"{lab.fleet.server.ui}{ui}/artifacts/artifact/{lab.fleet.artifacts(lab.night)[key].id}")
+        expect(lab.page.get_by_text(f"{ODD}.h5 is truncated").locator("visible=true").first).to_be_visible()
+        assert lab.page.locator("img[src=x]").count() == 0
 
 
 def test_a_run_and_its_training_link_to_each_other(lab):
@@ -164,7 +170,7 @@ def test_the_printed_command_encodes_a_mended_file_and_the_overview_follows(lab)
     open_artifact(lab, lab.night, "summary", "is truncated")
     [retry] = printed_commands(lab)
     lab.page.get_by_role("link", name="Overview of discs").click()
-    assert re.search(r"v1\t.* UTC\t99\t990\t2\n(?s:.*)interrupted\t[-\d]+ [:\d]+ UTC", shown(lab, "Failing now"))
+    assert re.search(r"v1\t.* UTC\t99\t990\t3\n(?s:.*)interrupted\t[-\d]+ [:\d]+ UTC", shown(lab, "Failing now"))
     assert printed_commands(lab) == [retry]
     overview = lab.page.url
 
@@ -173,12 +179,12 @@ def test_the_printed_command_encodes_a_mended_file_and_the_overview_follows(lab)
     lab.episodes |= {f"interrupted/{number}": episode for number, episode in enumerate(mended)}
     assert_holds(latentmill.open(f"{lab.uri}@v2"), lab.episodes)
     for key in ("summary", "failed-episodes"):
-        assert "truncated" not in open_artifact(lab, run, key, "NaN in row 3")
+        assert "interrupted.h5" not in open_artifact(lab, run, key, "NaN in row 3")
     lab.page.goto(overview)
-    assert re.search(r"v2\t.* UTC\t101\t999\t1\n", text := shown(lab, "Failing now"))
-    assert "truncated" not in text
+    assert re.search(r"v2\t.* UTC\t101\t999\t2\n", text := shown(lab, "Failing now"))
+    assert "interrupted" not in text
     visit(lab, "artifacts")
-    shown(lab, "v2, 101 episodes, 1 failing")
+    shown(lab, "v2, 101 episodes, 2 failing")
 
     assert paste(lab, lab.again).state.name == "CompletedWithFailures"
     assert len(lab.fleet.runs("operator")) == 1  # no failure was new

@@ -4,7 +4,7 @@ import json
 import re
 import shlex
 from datetime import UTC, datetime, timedelta
-from itertools import pairwise, product
+from itertools import pairwise
 from types import SimpleNamespace
 
 import numpy as np
@@ -18,7 +18,7 @@ from latentmill.store import log
 from latentmill.store.folder import Folder
 from support.calls import SUMS, assert_holds, joined, run, save_job
 from support.data import draw, write_folder
-from support.fleet import Fleet, browser_page, eventually
+from support.fleet import Fleet, eventually
 
 pytestmark = pytest.mark.slow
 ODD_NAME = "<img src=x onerror=alert(1)> **b** [a](b) `c` | _d_ &amp;"
@@ -187,7 +187,7 @@ def test_cancelling_the_parent_stops_its_children(lab):
     eventually(lambda: not any(worker.children() for worker in workers), 90)
 
 
-def test_a_run_outlives_a_killed_worker_and_shows_its_failures_in_the_browser(lab):
+def test_a_run_outlives_a_killed_worker_and_names_its_failures(lab):
     fleet = lab.fleet
     replace_episodes(lab, 200)
     write_folder(lab.folder / "source" / ODD_NAME, draw(3))
@@ -201,13 +201,3 @@ def test_a_run_outlives_a_killed_worker_and_shows_its_failures_in_the_browser(la
     command = shlex.split(re.search("prefect deployment run.*", summary)[0])
     assert json.loads(command[-1].removeprefix("episodes=")) == [ODD_NAME]
     assert len(trained(lab, 5)) == 5
-
-    with browser_page() as page:
-        page.goto(f"{fleet.server.ui}/runs/flow-run/{parent.id}")
-        page.get_by_text("Task Runs", exact=True).locator("visible=true").first.click()
-        page.get_by_role("link", name=f"episode {ODD_NAME}", exact=True).click()
-        page.get_by_text(f"{ODD_NAME}/frames.npy is truncated or damaged").first.wait_for()
-        for ui, kind in product(("", "/v2"), ("failed-episodes", "summary")):
-            page.goto(f"{fleet.server.ui}{ui}/artifacts/artifact/{fleet.artifacts(parent)[kind].id}")
-            page.get_by_text(f"{ODD_NAME}/frames.npy is truncated").locator("visible=true").first.wait_for()
-            assert page.locator("img[src=x]").count() == 0

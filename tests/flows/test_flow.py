@@ -26,7 +26,7 @@ from latentmill.cli.drawing import draw_episodes
 from latentmill.core.errors import JobError, MachineError
 from latentmill.fleet import shards
 from latentmill.fleet.work_queue import Assignment
-from latentmill.flows import encode, failures, overview
+from latentmill.flows import deploying, encode, failures, overview
 from latentmill.flows.guard import check_parameters
 from latentmill.pipeline.encoding import episode
 from latentmill.pipeline.planning.jobs import load_job
@@ -170,6 +170,16 @@ def test_the_first_release_s_deployments_can_still_start_both_flows():
     assert list(Assignment.model_fields) == ["child", "dataset", "posting", "release"]
     parent = parameter_schema(pkgutil.resolve_name("latentmill.flows.encoding.encode").fn)
     assert list(parent.properties) == ["job", "force", "episodes", "limit_episodes", "dry_run", "overrides", "as_name"]
+
+
+def test_deploying_updates_the_automation_of_an_earlier_release(server, tmp_path, monkeypatch):
+    path, name = str(save_job(tmp_path / "job.yaml", job("a.h5", "out"))), f"automation {deploying.AUTOMATION}"
+    with monkeypatch.context() as earlier:
+        earlier.setattr(deploying, "WITH_FAILURES", "Completed")
+        deploying.deploy(path)
+    assert [deploying.deploy(path).changes[name] for _ in range(2)] == ["updated", "unchanged"]
+    [automation] = server.read_automations()
+    assert "prefect.flow-run.CompletedWithFailures" in automation.trigger.expect
 
 
 def test_a_blocked_publish_is_a_failed_run(server, tmp_path, out):
