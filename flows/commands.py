@@ -51,8 +51,12 @@ class Commands:
             return {}
         names = [failure["episode"] for failure in dataset.failed]
         episodes = names if sum(len(name) + 4 for name in names) <= MOST_NAMED_CHARACTERS else [FAILED]
-        same_job = {name: value for name, value in self.parameters.items() if name in ("job", "overrides", "as_name")}
-        return {"To try the failed episodes again:": self._run(same_job | {"episodes": episodes})}
+        # A limit that was lifted for one run stays out, since the overview keeps this command.
+        given = self.parameters.get("overrides") or {}
+        overrides = {key: value for key, value in given.items() if not key.startswith("checks.max_")}
+        retry = {key: self.parameters.get(key) for key in ("job", "as_name")}
+        retry |= {"overrides": overrides, "episodes": episodes}
+        return {"To try the failed episodes again:": self._run({key: own for key, own in retry.items() if own})}
 
     def _run(self, parameters: Mapping[str, Any]) -> str:
         words = ["prefect", "deployment", "run", f"encode/{self.deployment}"]

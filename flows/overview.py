@@ -103,6 +103,6 @@ def _failing(failures: list[Failure], since: Mapping[str, str], table: UUID | No
         for own in newest
     )
     yield "### Failing now"
-    yield markdown.table(["Episode", "Since", "Reason"], rows)
+    yield markdown.table(["Episode", "Failing\N{NO-BREAK SPACE}since", "Reason"], rows)  # wide enough for a date
     if len(failures) > MOST_FAILURES:
         yield f"These are the newest. {markdown.page_link('See the others', f'artifacts/artifact/{table}')}."

@@ -15,7 +15,8 @@ from latentmill.fleet.progress import Progress
 from latentmill.flows.failures import Failures
 from latentmill.pipeline.planning.plan import Plan
 
-UPDATE_SECONDS = 2
+# Each update makes an event on the server, so they grow rarer as the run goes on.
+LEAST_SECONDS, MOST_SECONDS = 2, 30
 LOG_SECONDS, LOG_SHARE = 300, 0.1  # the log gets a line after either
 
 
@@ -28,7 +29,8 @@ class ProgressArtifact:
         self._shown = self._logged = (0.0, Progress())
 
     def show(self, progress: Progress) -> None:
-        if progress.share < 1 and time.monotonic() - self._shown[0] < UPDATE_SECONDS:
+        interval = min(MOST_SECONDS, LEAST_SECONDS + (time.monotonic() - self._first[0]) / 50) if self._first else 0
+        if progress.share < 1 and time.monotonic() - self._shown[0] < interval:
             return
         self._failures.show(progress.failures)
         self._failures.show_from_receipts(self._plan)

@@ -14,6 +14,8 @@ from prefect.automations import AutomationCore, EventTrigger, RunDeployment
 from prefect.states import Cancelling
 
 import latentmill
+from latentmill.store import log
+from latentmill.store.folder import Folder
 from support.calls import SUMS, assert_holds, save_job
 from support.data import draw_many, write_hdf5
 from support.fleet import Fleet, browser_page, eventually
@@ -70,8 +72,6 @@ def visit(lab, path):
 def shown(lab, text):
     """Wait for the text, and return all that the page shows."""
     expect(lab.page.get_by_text(text).locator("visible=true").first).to_be_visible()
-    if shots := os.environ.get("SHOTS"):  # TEMP
-        lab.page.screenshot(path=f"{shots}/{len(os.listdir(shots)):02}.png", full_page=True)  # TEMP
     return lab.page.inner_text("main")
 
 
@@ -96,10 +96,16 @@ def paste(lab, command):
 
 def submit_form(lab, typed):
     """Type into the form's JSON editor, submit it, and wait for the flow run."""
-    before = len(lab.fleet.runs("discs"))
-    lab.page.locator(".cm-content").first.click()
-    lab.page.keyboard.press("Control+A")
-    lab.page.keyboard.insert_text(json.dumps(typed))
+    before, editor = len(lab.fleet.runs("discs")), lab.page.locator(".cm-content:visible").first
+
+    def is_typed():
+        """An editor that is still starting may undo the selection or the text."""
+        editor.press("Control+A")
+        lab.page.keyboard.insert_text(json.dumps(typed))
+        lab.page.wait_for_timeout(500)
+        return "".join(editor.inner_text().split()) == "".join(json.dumps(typed).split())
+
+    eventually(is_typed, 60)
     lab.page.get_by_role("button", name="Submit").click()
     [run] = eventually(lambda: lab.fleet.runs("discs")[before:], 60)
     lab.page.goto("about:blank")
@@ -205,9 +211,11 @@ def test_the_form_explains_its_parameters_and_takes_overrides(lab):
 
 
 def test_editing_the_job_in_the_form_cannot_replace_the_dataset(lab):
+    before = log.head(Folder(lab.uri))
     open_form(lab)
     lab.page.get_by_role("tab", name="JSON").first.click()
+    shown(lab, "support.models:gated")
     edited = lab.job | {"folder": str(lab.folder), "source": {"path": "source", "frame_stride": 2}}
     visit(lab, f"runs/flow-run/{submit_form(lab, {'job': edited}).id}")
     shown(lab, re.compile("These parameters change frame_stride, and would replace .*discs"))
-    assert latentmill.open(lab.uri).version == 2
+    assert log.head(Folder(lab.uri)) == before

@@ -69,7 +69,11 @@ def test_no_message_of_a_run_advises_a_flag():
 
 @pytest.mark.parametrize("names", [[f"day_{n}/{n}" for n in range(100_000)], ["x" * 600_000]], ids=["many", "long"])
 def test_the_retry_command_stays_short(names):
-    [command] = Commands("nightly", {"force": True, "as_name": "trial"}).of(failing(*names)).values()
+    [command] = (
+        Commands("nightly", {"force": True, "as_name": "trial", "overrides": {"checks.max_failed": 9}})
+        .of(failing(*names))
+        .values()
+    )
     assert parameters_of(command) == {"as_name": "trial", "episodes": ["(failed)"]}
 
 
