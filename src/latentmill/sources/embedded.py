@@ -5,6 +5,7 @@ from typing import BinaryIO
 
 from latentmill import storage
 from latentmill.core.uris import FileInfo
+from latentmill.sources.limits import check_size
 
 
 class Embedded(FileInfo):
@@ -21,3 +22,9 @@ class Embedded(FileInfo):
 
 def open_file(info: FileInfo) -> BinaryIO:
     return info.open() if isinstance(info, Embedded) else storage.open_file(info)
+
+
+def read_file(info: FileInfo) -> bytes:
+    check_size(info.size, info.uri)
+    with open_file(info) as stream:
+        return stream.read()

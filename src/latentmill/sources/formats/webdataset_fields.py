@@ -2,27 +2,20 @@
 
 import json
 import pickle
-import zipfile
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Callable, Mapping
 from functools import cache, partial
-from typing import IO
 
 from latentmill.config.job import SourceSpec
 from latentmill.core.episode import Camera, Episode
 from latentmill.core.errors import EpisodeError
-from latentmill.core.uris import FileInfo
 from latentmill.sources import suffixes
 from latentmill.sources.assemble import FRAME_NAMES
 from latentmill.sources.columns import ACTIONS, REWARDS
 from latentmill.sources.damage import explained
-from latentmill.sources.embedded import Embedded, open_file
+from latentmill.sources.embedded import Embedded, read_file
 from latentmill.sources.formats.side_files import SideData, lists_in
 from latentmill.sources.formats.videos import with_side_data
-from latentmill.sources.limits import check_size
 from latentmill.sources.readers import arrays, images, video
-from latentmill.sources.tree import stem
 
 _PICKLES = (".pkl", ".pyd", ".pth")
 _NEEDS_TRUST = "It is a pickle, which can run any code. Set `source.trust_pickle: true` if you trust the source."
@@ -45,13 +38,9 @@ def _cameras(fields: Mapping[str, Embedded]) -> dict[str, Callable[[], Camera]]:
     pictures = images.series({field[1:]: file for field, file in fields.items() if images.is_frame(field)})
     videos = {field: file for field, file in sorted(fields.items()) if field.endswith(suffixes.VIDEOS)}
     return {
-        **{name or "frames": partial(_pictures, files) for name, files in sorted(pictures.items())},
+        **{name or "frames": partial(images.frames_of, files) for name, files in sorted(pictures.items())},
         **{_name(field) or "frames": cache(partial(video.all_frames, file)) for field, file in videos.items()},
     }
-
-
-def _pictures(files: list[FileInfo]) -> Camera:
-    return replace(images.frames_of(files), read=lambda: ((file, _bytes(file)) for file in files))
 
 
 def _array_frames(side: SideData) -> int:
@@ -63,15 +52,15 @@ def _add(side: SideData, field: str, file: Embedded, trust_pickle: bool) -> None
     name, suffix = _name(field), field[field.rfind(".") :]
     prefix = name if name in (*ACTIONS, *REWARDS) else ""
     with explained(file):
-        if suffix == ".npy":
-            found = arrays._npy(file, file.open, file.size, file.uri, prefix, trust_pickle)
-        elif suffix == ".npz":
-            found = _npz(file, prefix, trust_pickle)
+        if suffix in (".npy", ".npz"):
+            found = arrays.read_arrays(file, prefix, trust_pickle)
         elif suffix in (".json", ".cls"):
-            found = arrays.flatten(document := json.loads(_bytes(file)), prefix if suffix == ".json" else name or "cls")
+            found = arrays.flatten(
+                document := json.loads(read_file(file)), prefix if suffix == ".json" else name or "cls"
+            )
             side.lists |= lists_in(document, prefix)
         elif suffix == ".txt":
-            found = arrays.flatten(_bytes(file).decode("utf-8-sig").strip(), name or "texts")
+            found = arrays.flatten(read_file(file).decode("utf-8-sig").strip(), name or "texts")
         elif suffix in _PICKLES and trust_pickle:
             found = arrays.flatten(_unpickled(file, suffix), prefix)
         else:
@@ -81,20 +70,6 @@ def _add(side: SideData, field: str, file: Embedded, trust_pickle: bool) -> None
         if array.shape and key in side.columns:
             raise EpisodeError(f"{file.uri} holds `{key}`, and so does another member of its sample. Remove one.")
         side.columns[key] = array
-
-
-def _npz(file: Embedded, prefix: str, trust_pickle: bool) -> dict[str, arrays.Array]:
-    @contextmanager
-    def opened(member: zipfile.ZipInfo) -> Iterator[IO[bytes]]:
-        with explained(file), file.open() as stream, zipfile.ZipFile(stream) as archive, archive.open(member) as data:
-            yield data
-
-    found: dict[str, arrays.Array] = {}
-    with file.open() as stream, zipfile.ZipFile(stream) as archive:
-        for member in archive.infolist():
-            key = prefix if member.filename == "arr_0.npy" else f"{prefix}.{stem(member.filename)}".lstrip(".")
-            found |= arrays._npy(file, partial(opened, member), member.file_size, file.uri, key, trust_pickle)
-    return found
 
 
 def _unpickled(file: Embedded, suffix: str) -> object:
@@ -108,9 +83,3 @@ def _unpickled(file: Embedded, suffix: str) -> object:
 
 def _name(field: str) -> str:
     return field[1:].rpartition(".")[0]
-
-
-def _bytes(file: FileInfo) -> bytes:
-    check_size(file.size, file.uri)
-    with open_file(file) as stream:
-        return stream.read(file.size)

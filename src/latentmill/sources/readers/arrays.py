@@ -17,8 +17,8 @@ from latentmill.core.episode import Frames
 from latentmill.core.errors import EpisodeError
 from latentmill.core.uris import FileInfo, is_remote
 from latentmill.sources.damage import explained
+from latentmill.sources.embedded import open_file, read_file
 from latentmill.sources.limits import CHUNK_BYTES, check_expansion, check_frame_shape, check_size
-from latentmill.storage import open_file, read_file
 
 
 @dataclass(frozen=True)
@@ -116,8 +116,6 @@ def read_torch(info: FileInfo, trust_pickle: bool) -> Any:
     allowed: list[Any] = [np.ndarray, np.dtype, *numbers, *builders, *older]
     with explained(info), torch.serialization.safe_globals(allowed), warnings.catch_warnings(action="ignore"):
         can_map = not is_remote(info.uri) and zipfile.is_zipfile(info.uri)
-        if not can_map:
-            check_size(info.size, info.uri)
         source = info.uri if can_map else io.BytesIO(read_file(info))
         try:
             return torch.load(source, map_location="cpu", weights_only=not trust_pickle, mmap=can_map)

@@ -15,10 +15,10 @@ from latentmill.core.text import natural_key
 from latentmill.core.uris import FileInfo
 from latentmill.sources import suffixes
 from latentmill.sources.damage import explained, other_format, unsupported
+from latentmill.sources.embedded import read_file
 from latentmill.sources.limits import check_frame_shape
 from latentmill.sources.readers.selection import in_chunks, only_wanted
 from latentmill.sources.tree import stem
-from latentmill.storage import read_file
 
 
 def is_frame(name: str) -> bool:
