@@ -128,7 +128,7 @@ def frames_per_second(local: Path, endpoint: str) -> float:
     return report.encoded * FRAMES * len(CAMERAS) / seconds
 
 
-def main(episodes: int = 20, rounds: int = 2) -> None:
+def main(episodes: int = 12, rounds: int = 2) -> None:
     from latentmill.storage import connect
 
     targets, table = Targets(), []

@@ -3,7 +3,9 @@
 import gc
 import random
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ from safetensors.numpy import save
 
 import latentmill
 from latentmill import storage
-from latentmill.core.errors import EpisodeError
+from latentmill.core.errors import EpisodeError, MachineError
 from latentmill.encoders.weights.files import WeightFiles, locate
 from latentmill.storage import bucket, connect, read_file
 from support import formats
@@ -153,6 +155,36 @@ def test_azure_takes_a_token_and_shows_no_secret(azure, monkeypatch):
     with pytest.raises(latentmill.Error, match="whole connection string") as refusal:
         connect(prefix)
     assert "hunter2" not in str(refusal.value)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scheme", ["gs", "az"])
+def test_a_failing_server_is_never_taken_for_an_absent_file(scheme, monkeypatch, request):
+    class Failing(BaseHTTPRequestHandler):
+        def parse_request(self):
+            if super().parse_request() and "busy" in self.path:
+                self.send_error(503)
+            self.close_connection = True  # otherwise with no reply
+            return False
+
+        def log_message(self, *arguments):
+            pass
+
+    request.addfinalizer((server := ThreadingHTTPServer(("127.0.0.1", 0), Failing)).shutdown)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    endpoint = f"http://127.0.0.1:{server.server_port}"
+    monkeypatch.setenv("STORAGE_EMULATOR_HOST", endpoint)
+    monkeypatch.setenv(
+        "AZURE_STORAGE_CONNECTION_STRING", f"BlobEndpoint={endpoint}/a;SharedAccessSignature=sig=hunter2"
+    )
+    files = connect(f"{scheme}://busy")
+    calls = [files.stat, files.walk, files.read, lambda uri: files.create(uri, DATA), lambda uri: files.delete([uri])]
+    with ThreadPoolExecutor(10) as pool:
+        results = [pool.submit(call, f"{scheme}://{name}/a") for call in calls for name in ("busy", "mute")]
+    for result in results:
+        with pytest.raises(MachineError, match="Check the server") as failure:
+            result.result()
+        assert "hunter2" not in str(failure.value)
 
 
 def test_azure_s_folders_are_no_files(azure, monkeypatch):

@@ -1,4 +1,4 @@
-"""`pip install ./reader`: its dependencies are few, and enough to train from S3."""
+"""`pip install ./reader`: its dependencies are few, and enough to train from a bucket."""
 
 import subprocess
 import sys
@@ -39,11 +39,13 @@ def test_it_has_at_most_25_packages():
 
 
 @pytest.mark.slow
-def test_it_gives_numpy_batches_from_a_dataset_of_the_first_release_on_s3(moto, monkeypatch):
-    uri = moto.new_prefix(monkeypatch)
+@pytest.mark.parametrize("server", ["moto", "gcs", "azure"])
+def test_it_gives_numpy_batches_from_a_dataset_of_the_first_release_in_a_bucket(server, request, monkeypatch):
+    uri = request.getfixturevalue(server).new_prefix(monkeypatch)
+    extra = READER["project"]["optional-dependencies"].get(server, [])
     for path in filter(lambda path: path.is_file(), SAMPLE.rglob("*")):
         storage_of(uri).create(f"{uri}/{path.relative_to(SAMPLE)}", path.read_bytes())
-    allowed = with_dependencies(READER["project"]["dependencies"]) - {"pandas"} | {"latentmill"}
+    allowed = with_dependencies(READER["project"]["dependencies"] + extra) - {"pandas"} | {"latentmill"}
     installed = packages_distributions().items()
     absent = {module for module, owners in installed if allowed.isdisjoint(map(canonicalize_name, owners))}
     full = tomllib.loads((ROOT / "pyproject.toml").read_text())
