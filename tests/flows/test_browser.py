@@ -96,7 +96,7 @@ def paste(lab, command):
 
 def submit_form(lab, typed):
     """Type into the form's JSON editor, submit it, and wait for the flow run."""
-    before, editor = len(lab.fleet.runs("discs")), lab.page.locator(".cm-content:visible").first
+    editor = lab.page.locator(".cm-content:visible").first
 
     def is_typed():
         """An editor that is still starting may undo the selection or the text."""
@@ -105,9 +105,15 @@ def submit_form(lab, typed):
         lab.page.wait_for_timeout(500)
         return "".join(editor.inner_text().split()) == "".join(json.dumps(typed).split())
 
-    eventually(is_typed, 60)
-    lab.page.get_by_role("button", name="Submit").click()
-    [run] = eventually(lambda: lab.fleet.runs("discs")[before:], 60)
+    def submitted():
+        """The server answers 503 while its SQLite database is locked, and the form does not try again."""
+        with lab.page.expect_response("**/create_flow_run") as sent:
+            lab.page.get_by_role("button", name="Submit").click()
+        assert sent.value.status in (201, 503), sent.value.text()
+        return sent.value.ok and lab.fleet.client.read_flow_run(sent.value.json()["id"])
+
+    eventually(is_typed)
+    run = eventually(submitted)
     lab.page.goto("about:blank")
     return lab.fleet.ended(run)
 
