@@ -1,5 +1,6 @@
 """Find the embeddings that a dataset already stores, in its current version or in receipts."""
 
+from collections import Counter
 from collections.abc import Iterable
 
 from latentmill.pipeline.planning.plan import Plan
@@ -29,13 +30,24 @@ def stored_embeddings(plan: Plan, name: str, tasks: list[str], current: Version 
     is_same_recipe = current and current.manifest.text and current.manifest.text.recipe == recipe
     found = sound(current.embeddings) if current and is_same_recipe and not is_forced else {}
     if not found.keys() >= set(tasks):
-        used = {receipts.receipt_of(stored.file) for stored in found.values()}  # one for each night with a new task
+        sizes = receipts.shard_sizes(folder)
+        used = _used_up_receipts(found.values(), sizes)  # one for each night with a new task
         paths = (p for p in folder.list("receipts") if receipts.may_have_recipe(p, recipe.hash) and p not in used)
         paths = (path for path in paths if not is_forced or receipts.is_from(path, plan.run))
-        read, sizes = receipts.read_all(folder, paths), receipts.shard_sizes(folder)
-        for receipt in read.values():
+        for receipt in receipts.read_all(folder, paths).values():
             is_whole = all(sizes.get(s.file, 0) >= s.offset + s.size for s in receipt.embeddings.values())
             if receipt.recipe == recipe.hash and is_whole:
                 for task, stored in sound(receipt.embeddings).items():
                     found.setdefault(task, stored)
     return {task: found[task] for task in tasks if task in found}
+
+
+def _used_up_receipts(embeddings: Iterable[Slice], sizes: dict[str, int]) -> set[str]:
+    """The receipts whose shard file holds nothing but these embeddings."""
+    rows: Counter[str] = Counter()
+    all_rows = {}
+    for stored in embeddings:
+        rows[stored.file] += stored.rows
+        if stored.offset + stored.size == sizes.get(stored.file):
+            all_rows[stored.file] = stored.start + stored.rows
+    return {receipts.receipt_of(file) for file, total in all_rows.items() if rows[file] == total}
