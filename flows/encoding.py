@@ -13,7 +13,7 @@ from prefect import flow, get_client, runtime
 from pydantic import WithJsonSchema
 
 from latentmill.config.job import Job, Request
-from latentmill.core.errors import BlockedError
+from latentmill.core.errors import BlockedError, JobError
 from latentmill.core.report import RunReport
 from latentmill.fleet.dispatch import dispatch
 from latentmill.fleet.progress import Progress
@@ -67,6 +67,8 @@ def encode(
         as_name: Publish under this name, beside the job's own dataset. It starts no training.
     """
     with errors_for_flow(), get_client(sync_client=True) as client:
+        if force and episodes == []:  # the run form makes this easy to send, and it may be meant as none or as all
+            raise JobError("`force` has nothing to encode, since `episodes` is empty. Name some, or set it to null.")
         loaded = load_job(job, overrides, as_name)
         request = Request.checked(force=force, episodes=with_failed(episodes, loaded), limit_episodes=limit_episodes)
         deployment = client.read_deployment(runtime.deployment.id) if runtime.deployment.id else None

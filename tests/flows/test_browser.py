@@ -210,10 +210,17 @@ def test_the_form_explains_its_parameters_and_takes_overrides(lab):
         assert parameter["description"] in text
     for name in ("force", "dry_run"):
         lab.page.get_by_role("switch", name=f"{name} (Optional)").click()
-    lab.page.get_by_role("tab", name="list").click()
     run = submit_form(lab, {"source.include": "interrupted/*"})
     assert run.parameters["overrides"] == {"source.include": "interrupted/*"}
     open_artifact(lab, run, "summary", "2 episodes (forced): interrupted/0, interrupted/1")
+
+
+def test_forcing_an_empty_list_of_episodes_is_refused(lab):
+    open_form(lab)
+    lab.page.get_by_role("switch", name="force (Optional)").click()
+    lab.page.get_by_role("tab", name="list").click()
+    visit(lab, f"runs/flow-run/{submit_form(lab, {'checks.max_failed': 5}).id}")
+    shown(lab, "has nothing to encode")
 
 
 def test_editing_the_job_in_the_form_cannot_replace_the_dataset(lab):

@@ -67,7 +67,8 @@ def test_the_flow_publishes_what_run_does_with_a_task_for_each_shard(server, tmp
     assert completed_tasks(server, state, 7) == sorted(names)
     assert not latentmill.run(path).datasets["set"].published
     assert counts(encode(path, force=True, episodes=["3"]).datasets["set"]) == (1, 4, 0, 0)
-    assert counts(encode(path, force=True, episodes=[]).datasets["set"]) == (5, 0, 0, 0)
+    with pytest.raises(latentmill.Error, match="`episodes` is empty"):
+        encode(path, force=True, episodes=[])
 
 
 def test_the_overview_remembers_since_when_an_episode_fails(server, tmp_path, out, monkeypatch):

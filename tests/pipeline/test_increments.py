@@ -11,6 +11,7 @@ import pytest
 import latentmill
 from latentmill.pipeline.encoding import writer
 from latentmill.pipeline.planning import listing, stamps
+from latentmill.report.summary import dataset_summary
 from latentmill.sources.formats.episodes import Episodes
 from latentmill.storage.disk import Disk
 from support.calls import LENIENT, SUMS, assert_holds, command, counts, files_below, job, run, save_job
@@ -89,7 +90,7 @@ class TestOneLargeFile:
 
 @pytest.mark.parametrize(
     ("flags", "encoded"),
-    [({"episodes": ["cut"], "force": True}, 2), ({"episodes": ["cut/1"]}, 1), ({"episodes": [], "force": True}, 3)],
+    [({"episodes": ["cut"], "force": True}, 2), ({"episodes": ["cut/1"]}, 1)],
 )
 def test_a_repaired_file_is_encoded_and_no_longer_fails(tmp_path, out, flags, encoded):
     (source := tmp_path / "source").mkdir()
@@ -101,6 +102,26 @@ def test_a_repaired_file_is_encoded_and_no_longer_fails(tmp_path, out, flags, en
     report = run(job(source, out), **flags)
     assert (report.encoded, report.version, report.failed) == (encoded, 2, [])
     assert not latentmill.open(report.uri).failures
+
+
+def test_retrying_a_broken_file_that_was_deleted_ends_its_failure(tmp_path, out):
+    (source := tmp_path / "source").mkdir()
+    (source / "cut.h5").write_bytes(write_hdf5(source / "a.h5", draw_many(3)).read_bytes()[:2000])
+    assert run(job(source, out)).failed
+    (source / "cut.h5").unlink()
+    report = run(job(source, out), episodes=["cut"])
+    assert (report.encoded, report.failed) == (0, [])
+    assert not latentmill.open(report.uri).failures
+
+
+def test_an_empty_list_of_episodes_forces_nothing_and_says_so(tmp_path, out):
+    source = write_hdf5(tmp_path / "a.h5", draw_many(3))
+    run(job(source, out))
+    report = run(job(source, out), episodes=[], force=True)
+    assert (report.encoded, report.published) == (0, False)
+    verdict, warning = dataset_summary(report, dry_run=False)
+    assert "is unchanged" in verdict
+    assert "no episode was looked at" in warning
 
 
 class TestFolders:

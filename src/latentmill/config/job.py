@@ -188,12 +188,6 @@ class Request(Section):
     episodes: Names | None = None
     limit_episodes: PositiveInt | None = None
 
-    @field_validator("episodes")
-    @classmethod
-    def _empty_means_all(cls, episodes: tuple[str, ...] | None) -> tuple[str, ...] | None:
-        """Prefect's run form sends an empty list for a parameter that was not filled in."""
-        return episodes or None
-
     @classmethod
     def checked(cls, **values: Any) -> "Request":
         try:

@@ -9,6 +9,8 @@ from latentmill.core.precision import Precision, PrecisionTrial
 
 Stage = Literal["read", "encode", "validate"]
 
+NO_EPISODES = "`episodes` is empty, so no episode was looked at. Name some, or leave it unset to look at all."
+
 
 class Failure(TypedDict):
     episode: str

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from latentmill.config.job import Job, Request
 from latentmill.core.errors import BlockedError, DamageError, Error
-from latentmill.core.report import DatasetReport, RunReport
+from latentmill.core.report import NO_EPISODES, DatasetReport, RunReport
 from latentmill.pipeline.planning.plan import Plan
 from latentmill.pipeline.planning.planner import make_plan
 from latentmill.pipeline.publishing.gathering import standing_report
@@ -35,6 +35,8 @@ def run_job(job: Job, request: Request, stages: Stages, dry_run: bool = False) -
     started, run = time.perf_counter(), unique_name()
     plan = stages.plan(job, request, run, 0)
     reports = {name: _preview(plan, name) for name in job.datasets} if dry_run else _carry_out(plan, stages)
+    for own in reports.values() if request.episodes == () else ():
+        own.warnings.insert(0, NO_EPISODES)
     report = RunReport({name: reports[name] for name in job.datasets}, round(time.perf_counter() - started, 3))
     if any(dataset.blocked for dataset in report.datasets.values()):
         raise BlockedError.of(report)

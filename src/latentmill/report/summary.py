@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from latentmill.core.precision import LEAST_SPEEDUP
-from latentmill.core.report import DatasetReport, RunReport, WorkerReport
+from latentmill.core.report import NO_EPISODES, DatasetReport, RunReport, WorkerReport
 from latentmill.core.text import count, natural_key, some
 
 MOST_FAILURES_SHOWN = 10
@@ -46,7 +46,8 @@ def dataset_summary(dataset: DatasetReport, dry_run: bool) -> Iterator[str]:
     elif dataset.blocked:
         yield dataset.blocked
     else:
-        yield f"Published {dataset.uri}: {totals}." if dataset.published else f"{dataset.uri} is up to date: {totals}."
+        state = "unchanged" if NO_EPISODES in dataset.warnings else "up to date"
+        yield f"Published {dataset.uri}: {totals}." if dataset.published else f"{dataset.uri} is {state}: {totals}."
     yield from details(dataset)
     yield from _devices(dataset.workers)
     if dataset.texts:

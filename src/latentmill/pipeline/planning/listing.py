@@ -124,13 +124,13 @@ class Listing:
         newest = self._listed_at - self.spec.min_age if self.spec.min_age else float("inf")
         return {ref.id for ref in self.episodes.values() if any(file.modified > newest for file in ref.files)}
 
-    def narrowed(self, request: Request) -> list[str]:
-        """The ids that this run looks at."""
+    def narrowed(self, request: Request, gone: Collection[str] = ()) -> list[str]:
+        """The ids that this run looks at. The request may also name failed episodes that are `gone`."""
         ids = list(self.episodes)[: request.limit_episodes]
         if request.episodes is None:
             return ids
         meant = {name: [name] if name in self.episodes else self._inside(name) for name in request.episodes}
-        if unknown := [name for name, own in meant.items() if not own]:
+        if unknown := [name for name, own in meant.items() if not own and name not in gone]:
             raise JobError(f"{self.spec.path} has no episode {some(unknown)}. Choose from: {some(self.episodes)}.")
         named = set(chain(*meant.values()))
         return [name for name in ids if name in named]

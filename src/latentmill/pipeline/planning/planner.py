@@ -128,13 +128,13 @@ def _compare(plan: DatasetPlan, current: Version | None, listing: Listing, reque
             return "failed before" if request.episodes is not None else None
         return None if before in (now, left_out_stamp(now)) else "its files or the job's source keys changed"
 
-    ids = listing.narrowed(request)
-    reasons = {episode: why for episode in ids if (why := reason(episode))}
     if not request.narrowed:
         _find_absent(plan, known, listing, damaged)
     else:  # it removes no published episode, but a repaired file is no longer listed under its own name
         failed = (own["episode"] for own in (current.manifest.failures if current else ()))
         plan.removed = [episode for episode in failed if episode in known and episode not in listing.episodes]
+    ids = listing.narrowed(request, gone=plan.removed)
+    reasons = {episode: why for episode in ids if (why := reason(episode))}
     if reasons or plan.removed or plan.has_new_schema:
         reasons |= {episode: "failed before" for episode in ids if is_provisional(known.get(episode, ""))}
     plan.deferred = {episode: "younger than `source.min_age`" for episode in reasons if episode in listing.too_young}
