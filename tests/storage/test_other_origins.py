@@ -47,13 +47,15 @@ def test_an_entry_point_adds_a_format(tmp_path, out, monkeypatch, request):
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     """A stand-in for the Hub that serves one folder as the dataset lab/arm. Asking for its commit makes one."""
-    root = tmp_path / "repository"
+    root, committing = tmp_path / "repository", threading.Lock()
 
     def commit():
         name = hashlib.sha1(
             b"".join(path.read_bytes() for path in sorted(root.rglob("*")) if path.is_file())
         ).hexdigest()
-        shutil.copytree(root, tmp_path / name, dirs_exist_ok=True)
+        with committing:  # another request may be reading this commit's files, so they are written only once
+            if not (tmp_path / name).exists():
+                shutil.copytree(root, tmp_path / name)
         return name
 
     def entry(path, root):
