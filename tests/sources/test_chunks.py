@@ -10,6 +10,7 @@ import pytest
 import zarr
 
 from latentmill.core.uris import FileInfo
+from latentmill.sources.readers import chunked
 from latentmill.storage import ranges
 from support.calls import IDENTITY, LENIENT, joined, publish
 
@@ -50,6 +51,15 @@ def test_a_zarr_chunk_that_is_cut_or_of_another_size_fails_its_episode(tmp_path,
     cache = publish(source, out, IDENTITY, LENIENT)
     assert [failure["episode"] for failure in cache.failures] == ["2"]
     assert joined(cache, "latents").tobytes() == FRAMES[:50].tobytes()
+
+
+@pytest.mark.parametrize("rows", [range(90), range(5, 77), range(39, 41)])
+def test_a_large_chunk_is_handed_on_in_small_pieces(monkeypatch, rows):
+    monkeypatch.setattr(chunked, "CHUNK_BYTES", 4 * FRAMES[0].nbytes)
+    reader = chunked.ChunkedRows("rgb", FRAMES.shape, FRAMES.dtype, 40, lambda start, stop: FRAMES[start:stop].copy())
+    pieces = list(reader.frames(rows).chunks())
+    np.testing.assert_array_equal(np.concatenate(pieces), FRAMES[rows])
+    assert max(map(len, pieces)) <= 12
 
 
 def test_threads_share_requests_and_get_the_right_bytes(monkeypatch):

@@ -4,6 +4,7 @@ import math
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 
 import numpy as np
 
@@ -52,7 +53,7 @@ class ChunkedRows:
 
     def frames(self, rows: range) -> Frames:
         check_frame_shape(self.shape[1:], self.name)
-        return Frames(len(rows), lambda: self.read(rows))
+        return Frames(len(rows), lambda: chain.from_iterable(map(self._pieces, self.read(rows))))
 
     def array(self, rows: range) -> np.ndarray:
         check_size(len(rows) * self.row_bytes, self.name, self._file_size)
@@ -67,6 +68,15 @@ class ChunkedRows:
                 first = start - start % self.chunk_rows
                 values = self._load(first, min(stop + -stop % self.chunk_rows, self.shape[0]))
             yield values[start - first : stop - first]
+            del values  # before the next block is loaded
+
+    def _pieces(self, frames: np.ndarray) -> Iterator[np.ndarray]:
+        """Small copies of a large block, so that the queues after the reader do not hold several whole blocks."""
+        rows = max(1, CHUNK_BYTES // self.row_bytes)
+        if len(frames) <= 3 * rows:
+            yield frames
+        else:
+            yield from (frames[start : start + rows].copy() for start in range(0, len(frames), rows))
 
     def _block(self, first: int, rows_taken: int) -> np.ndarray:
         stop = min(first + self._block_rows, self.shape[0])
