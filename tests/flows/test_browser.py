@@ -219,7 +219,14 @@ def test_forcing_an_empty_list_of_episodes_is_refused(lab):
     open_form(lab)
     lab.page.get_by_role("switch", name="force (Optional)").click()
     lab.page.get_by_role("tab", name="list").click()
-    visit(lab, f"runs/flow-run/{submit_form(lab, {'checks.max_failed': 5}).id}")
+    items = lab.page.get_by_role("tabpanel", name="list")
+    items.get_by_role("button", name="Add item").click()  # the form leaves out a list that was never edited
+    items.get_by_role("button", name="Open menu").click()
+    lab.page.get_by_role("menuitem", name="Delete").click()
+    run = submit_form(lab, {"checks.max_failed": 5})
+    assert run.parameters["episodes"] == []
+    assert run.state.is_failed()
+    visit(lab, f"runs/flow-run/{run.id}")
     shown(lab, "has nothing to encode")
 
 
