@@ -125,3 +125,11 @@ def test_data_in_other_files_is_refused(tmp_path, out):
         file["pixels"] = h5py.ExternalLink(other, "pixels")
     with pytest.raises(latentmill.Error, match="`pixels` lies in other files"):
         run(job(path, out))
+
+
+def test_a_file_from_a_newer_hdf5_says_to_upgrade(tmp_path, out):
+    path = write_hdf5(tmp_path / "new.h5", draw_many(3))
+    float32 = bytes.fromhex("11201f0004")  # the datatype's first four bits are its version
+    path.write_bytes(path.read_bytes().replace(float32, b"\xf1" + float32[1:]))
+    with pytest.raises(latentmill.Error, match=r"new\.h5 is from a newer HDF5.*upgrade h5py"):
+        run(job(path, out))

@@ -57,6 +57,11 @@ def damaged(info: FileInfo, cause: str) -> EpisodeError:
         # A Zarr chunk has no suffix, and may rightly be in one of these formats.
         if re.search(r"\.[a-z][^./]*$", info.uri.lower()) and (kind := other_format(head)):
             return unsupported(info.uri, f"it is a {kind} file")
+    if "bad version number" in cause:  # HDF5's words for a structure that it does not know
+        return EpisodeError(
+            f"{info.uri} is from a newer HDF5 than this h5py reads, or is damaged: {cause}. "
+            "Run `pip install --upgrade h5py`. If that does not help, copy the file again."
+        )
     return EpisodeError(f"{info.uri} is truncated or damaged: {cause}. Copy it again, or wait until it is complete.")
 
 
