@@ -1,5 +1,6 @@
 """Zarr v2 arrays whose chunks are pictures: JPEG XL, as UMI writes them, or JPEG 2000, as Diffusion Policy does."""
 
+import io
 from typing import Any
 
 import numcodecs
@@ -31,4 +32,5 @@ class _Pictures(numcodecs.abc.Codec):  # type: ignore[misc]
         return getattr(imagecodecs, self.decoder)(buf, out=np.empty(self.shape, self.dtype).squeeze())
 
     def encode(self, buf: Any) -> bytes:
-        raise NotImplementedError("this codec only decodes")
+        """numcodecs requires this method of every codec."""
+        raise io.UnsupportedOperation("sources are read-only")
