@@ -10,12 +10,13 @@ AZURITE := .venv/azurite/bin/azurite-blob
 POSTGRES := .venv/postgresql/bin/postgres
 FLOORS ?= .venv-floors
 NOT_CORE := flows report text test_manual.py test_recipes.py training/test_mixing_and_resuming.py \
-	exports/test_webdataset_and_lingbot.py $(addprefix encoders/test_,hub_models.py onnx.py vaes.py video_backbones.py)
+	exports/test_webdataset_and_lingbot.py $(addprefix encoders/test_,hub_models.py onnx.py vaes.py)
 # These need a newer transformers or diffusers, h5py (swm_hdf5), or an extra. In the last, PyAV 15's AV1 encoder also
 # rewrites a neighbouring episode.
 NEED_NEWER := (match_the_oracle and (transformers or diffusers)) or (test_weights_load_strictly and encoder.layers) \
 	or ((depend_on_no_batch or within_the_tolerance) and diffusers) \
-	or (test_recipe_facts and (vae or qwen or gains_its_scaling)) or (test_whole_jobs and (vae or every_key)) \
+	or (test_recipe_facts and (vae or qwen or gains_its_scaling)) or (test_whole_jobs and (vae or know_every_key)) \
+	or (test_video_backbones and not windows_start) \
 	or (test_arguments and (naive_loader or text_is_padded or saved_statistics or a_transform_gets)) \
 	or text_embeddings_are_compacted or text_counts_once or (sample and (swm_hdf5 or umi or mcap)) \
 	or (test_a_change_in_a_packed_file and AV1)
