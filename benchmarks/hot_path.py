@@ -89,7 +89,7 @@ def feed_video(source: Path, store: Path, stride: int = 1, resize: list[int] | N
 
 def feed_planes(source: Path, store: Path) -> float:
     """What the host does for a GPU. The conversion that would run there is left out."""
-    from latentmill.pipeline.encoding import worker
+    from latentmill.pipeline.worker import worker
     from latentmill.transforms import preprocessing
 
     worker.YUV_DEVICES = ("cpu",)

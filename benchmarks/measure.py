@@ -47,7 +47,7 @@ def timed_run(job: Mapping[str, Any], **flags: Any) -> tuple[float, Any]:
     """A whole `latentmill.run`, with loading the model, validating and publishing, but without Python's imports."""
     import latentmill
     import latentmill.encoders.runtime.runner
-    import latentmill.pipeline.encoding.worker
+    import latentmill.pipeline.worker.worker
 
     with stopwatch() as seconds:
         report = latentmill.run(job, progress=False, **flags)

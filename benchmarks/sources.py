@@ -26,12 +26,12 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
 from latentmill.config.job import Request
 from latentmill.core.machine import spare_threads
-from latentmill.pipeline.encoding.background import in_background
-from latentmill.pipeline.encoding.chunks import Chunk
-from latentmill.pipeline.encoding.memory import MemoryBudget
-from latentmill.pipeline.encoding.reader import Reader
 from latentmill.pipeline.planning.jobs import load_job
 from latentmill.pipeline.planning.planner import make_plan
+from latentmill.pipeline.worker.background import in_background
+from latentmill.pipeline.worker.chunks import Chunk
+from latentmill.pipeline.worker.memory import MemoryBudget
+from latentmill.pipeline.worker.reader import Reader
 from measure import TRIVIAL, Targets, in_turn, isolated, print_table, spread
 from support import formats
 

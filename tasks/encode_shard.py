@@ -5,7 +5,7 @@ from prefect import task
 from latentmill.core.text import printable
 from latentmill.fleet.child import ShardEncoder, encode_observed
 from latentmill.fleet.shards import Shard, label
-from latentmill.pipeline.encoding.worker import Observer
+from latentmill.pipeline.worker.worker import Observer
 from latentmill.tasks import UNCACHED, quoted
 
 

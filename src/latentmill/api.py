@@ -57,8 +57,8 @@ def _devices(names: str | None) -> list[str]:
 def _encode_here(plan: Plan, device: str | None, batch_size: int | None, progress: bool | None) -> list[str]:
     from latentmill.fleet.dispatch import dispatch
     from latentmill.fleet.processes import Processes
-    from latentmill.pipeline.encoding.progress import Progress
-    from latentmill.pipeline.encoding.worker import Worker
+    from latentmill.pipeline.worker.progress import Progress
+    from latentmill.pipeline.worker.worker import Worker
 
     devices = _devices(device)
     if plan.texts:

@@ -9,7 +9,7 @@ import torch
 
 import latentmill
 from latentmill.encoders.runtime import calibration, precision
-from latentmill.pipeline.encoding import model
+from latentmill.pipeline.worker import model
 from latentmill.report.summary import dataset_summary
 from support import checkpoints
 from support.calls import SUMS, command, counts, job, joined, publish, run

@@ -18,10 +18,10 @@ from latentmill.core.recipe import Recipe
 from latentmill.encoders.encoder import Encoder
 from latentmill.encoders.runtime import batching, outputs
 from latentmill.encoders.runtime.batching import CameraStream, ContextBatcher, VideoBatcher
-from latentmill.encoders.runtime.executors import CudaExecutor
+from latentmill.encoders.runtime.cuda import CudaExecutor
 from latentmill.encoders.runtime.outputs import moments_of
 from latentmill.encoders.runtime.runner import Runner
-from latentmill.pipeline.encoding import writer
+from latentmill.pipeline.worker import writer
 from latentmill.transforms.resize import Resize
 from support import checkpoints
 from support.calls import SUMS, assert_holds, job, publish, run

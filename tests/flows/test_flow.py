@@ -28,9 +28,9 @@ from latentmill.fleet import shards
 from latentmill.fleet.work_queue import Assignment
 from latentmill.flows import deploying, encode, failures, overview
 from latentmill.flows.guard import check_parameters
-from latentmill.pipeline.encoding import episode
 from latentmill.pipeline.planning.jobs import load_job
 from latentmill.pipeline.publishing import validate as validating
+from latentmill.pipeline.worker import episode
 from support.calls import LENIENT, SUMS, assert_holds, counts, job, run, save_job
 from support.data import draw_many, write_hdf5
 from support.needs import ROOT, hub_model

@@ -10,8 +10,8 @@ import pytest
 import latentmill
 from latentmill.core.episode import EpisodeRef
 from latentmill.core.text import natural_key
-from latentmill.pipeline.encoding import writer
 from latentmill.pipeline.publishing import column_statistics
+from latentmill.pipeline.worker import writer
 from latentmill.sources.readers.hdf5 import Hdf5File
 from latentmill.storage.disk import Disk
 from latentmill.store import queries, splicing, table
@@ -71,7 +71,7 @@ def counting(monkeypatch):
 def test_a_change_costs_the_same_on_a_small_and_a_large_dataset(tmp_path, monkeypatch, change):
     monkeypatch.setattr(writer, "SHARD_EPISODES", 4)
     monkeypatch.setattr(writer, "spare_threads", lambda: 1)
-    monkeypatch.setattr("latentmill.pipeline.encoding.worker.spare_threads", lambda: 1)  # so that shard files are alike
+    monkeypatch.setattr("latentmill.pipeline.worker.worker.spare_threads", lambda: 1)  # so that shard files are alike
     monkeypatch.setattr(column_statistics, "BLOCK_RECORDS", 4)
     costs = []
     for size in (3, 12):

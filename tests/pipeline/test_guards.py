@@ -7,7 +7,7 @@ import pytest
 
 import latentmill
 from latentmill.encoders.runtime import precision
-from latentmill.pipeline.encoding import model
+from latentmill.pipeline.worker import model
 from support.calls import SUMS, assert_holds, assert_statistics, command, counts, job, publish, run
 from support.data import draw, draw_many, write_folder, write_folders
 

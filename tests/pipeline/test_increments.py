@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import latentmill
-from latentmill.pipeline.encoding import writer
 from latentmill.pipeline.planning import listing, stamps
+from latentmill.pipeline.worker import writer
 from latentmill.report.summary import dataset_summary
 from latentmill.sources.formats.episodes import Episodes
 from latentmill.storage.disk import Disk

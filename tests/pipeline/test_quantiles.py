@@ -7,8 +7,8 @@ import pytest
 
 import latentmill
 from latentmill.pipeline import summaries
-from latentmill.pipeline.encoding import stages, worker, writer
 from latentmill.pipeline.publishing import column_statistics
+from latentmill.pipeline.worker import stages, worker, writer
 from latentmill.storage.disk import Disk
 from latentmill.store.version import Version
 from support.calls import SUMS, assert_holds, assert_statistics, command, job, joined, run

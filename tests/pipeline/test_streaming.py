@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 import latentmill
 from latentmill.encoders.runtime import outputs
-from latentmill.pipeline.encoding import episode, latents, memory, reader
 from latentmill.pipeline.publishing import slices
+from latentmill.pipeline.worker import episode, latents, memory, reader
 from latentmill.sources.readers.video_frames import VideoFrames
 from latentmill.storage.partial_file import PartialFile
 from latentmill.store import streaming

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 import latentmill
 from latentmill import Windows
-from latentmill.pipeline.encoding import writer
+from latentmill.pipeline.worker import writer
 from support.calls import IDENTITY, command, job, run
 from support.data import draw, draw_many, flip_bit, write_folder, write_folders
 

@@ -16,7 +16,7 @@ from werkzeug.utils import send_file
 from werkzeug.wrappers import Request, Response
 
 import latentmill
-from latentmill.pipeline.encoding.worker import Worker
+from latentmill.pipeline.worker.worker import Worker
 from latentmill.sources import registry
 from latentmill.storage import hub as hub_storage
 from latentmill.storage import pin, storage_of

@@ -2,7 +2,7 @@ import pytest
 
 import latentmill
 from latentmill.core.errors import MachineError
-from latentmill.pipeline.encoding import writer
+from latentmill.pipeline.worker import writer
 from latentmill.storage.bucket import Bucket
 from support.calls import assert_holds, job, publish, run
 from support.data import draw_many, write_folders

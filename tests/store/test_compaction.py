@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import latentmill
-from latentmill.pipeline.encoding import writer
+from latentmill.pipeline.worker import writer
 from latentmill.store import log, repacking
 from latentmill.store.announcements import announce_newest
 from latentmill.store.compaction import compact

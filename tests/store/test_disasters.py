@@ -12,8 +12,8 @@ from contextlib import suppress
 import pytest
 
 import latentmill
-from latentmill.pipeline.encoding import writer
 from latentmill.pipeline.publishing import publish
+from latentmill.pipeline.worker import writer
 from latentmill.storage import bucket
 from latentmill.store import log
 from latentmill.store.folder import Folder

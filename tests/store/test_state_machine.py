@@ -24,8 +24,8 @@ from hypothesis.stateful import (
 
 import latentmill
 from latentmill.core.errors import BlockedError, NotFoundError
-from latentmill.pipeline.encoding import writer
-from latentmill.pipeline.encoding.reuse import Reusable
+from latentmill.pipeline.worker import writer
+from latentmill.pipeline.worker.reuse import Reusable
 from latentmill.storage.disk import Disk
 from latentmill.store import history, log
 from latentmill.store.compaction import compact

@@ -3,7 +3,7 @@
 import multiprocessing
 import os
 
-from latentmill.pipeline.encoding import writer
+from latentmill.pipeline.worker import writer
 from support.calls import run
 
 CONTEXT = multiprocessing.get_context("forkserver")
@@ -11,7 +11,7 @@ CONTEXT.set_forkserver_preload(
     [
         "support.children",
         "latentmill.api",
-        "latentmill.pipeline.encoding.worker",
+        "latentmill.pipeline.worker.worker",
         "latentmill.encoders.runtime.runner",
         "latentmill.storage.azure",
         "latentmill.storage.gcs",

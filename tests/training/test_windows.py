@@ -16,7 +16,7 @@ from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler, Subs
 
 import latentmill
 from latentmill import Windows
-from latentmill.pipeline.encoding import writer
+from latentmill.pipeline.worker import writer
 from latentmill.training import series, shard_maps
 from latentmill.training.noise import Noise
 from latentmill.training.pytorch import Torch

@@ -7,9 +7,9 @@ import pytest
 
 import latentmill
 from latentmill.core.recipe import Recipe
-from latentmill.pipeline.encoding import episode as encoded_episode
-from latentmill.pipeline.encoding import worker
 from latentmill.pipeline.planning.jobs import load_job, recipe_of
+from latentmill.pipeline.worker import episode as encoded_episode
+from latentmill.pipeline.worker import worker
 from latentmill.sources.readers import selection
 from latentmill.transforms.framing import CameraJoiner
 from support import formats

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from latentmill.core.episode import Yuv
-from latentmill.pipeline.encoding import worker
+from latentmill.pipeline.worker import worker
 from latentmill.transforms import preprocessing
 from latentmill.transforms.yuv import yuv_to_rgb
 from support.calls import IDENTITY, counts, job, joined, publish, run

@@ -10,8 +10,8 @@ from pandera.errors import SchemaError
 
 import latentmill
 from latentmill.encoders.runtime import outputs
-from latentmill.pipeline.encoding import episode
 from latentmill.pipeline.publishing.contents import Contents
+from latentmill.pipeline.worker import episode
 from latentmill.validation import checks
 from latentmill.validation.measuring import MeasuredArray, latent_facts
 from support.calls import SUMS, command, job, publish, run, save_job

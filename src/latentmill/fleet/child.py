@@ -11,9 +11,9 @@ from latentmill.core.errors import JobError
 from latentmill.fleet.progress import REPORT_SECONDS, Progress, RunProgress, Tally
 from latentmill.fleet.shards import Shard, cut
 from latentmill.fleet.work_queue import Assignment, WorkQueue
-from latentmill.pipeline.encoding.chunks import Chunk, Reading
-from latentmill.pipeline.encoding.worker import Observer, Worker
 from latentmill.pipeline.planning.plan import Plan
+from latentmill.pipeline.worker.chunks import Chunk, Reading
+from latentmill.pipeline.worker.worker import Observer, Worker
 
 if TYPE_CHECKING:
     import torch

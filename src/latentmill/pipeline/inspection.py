@@ -14,8 +14,8 @@ from latentmill.config.job import SourceSpec
 from latentmill.core.episode import Episode, EpisodeRef, role_of
 from latentmill.core.errors import EpisodeError
 from latentmill.core.text import count, some
-from latentmill.pipeline.encoding.pixel_range import Pixels
 from latentmill.pipeline.planning.listing import Listing
+from latentmill.pipeline.worker.pixel_range import Pixels
 from latentmill.sources.evidence import Evidence
 from latentmill.sources.read_errors import classifying_errors
 from latentmill.sources.registry import candidates, source_class

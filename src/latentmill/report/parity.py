@@ -10,10 +10,10 @@ import numpy as np
 from latentmill.config.job import Checks, Request
 from latentmill.core.errors import BlockedError, ChangedError, JobError
 from latentmill.core.precision import DEFAULT_TOLERANCE
-from latentmill.pipeline.encoding.worker import Worker
 from latentmill.pipeline.planning.listing import Listing
 from latentmill.pipeline.planning.plan import Plan
 from latentmill.pipeline.run import Stages, run_job
+from latentmill.pipeline.worker.worker import Worker
 from latentmill.report.origin import NAME, check_recipe, job_of
 from latentmill.report.sample import evenly_spaced
 from latentmill.store.records import EpisodeRecord

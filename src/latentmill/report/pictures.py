@@ -16,7 +16,7 @@ from latentmill.core.errors import ChangedError, Error
 from latentmill.core.specs import FrameSpec
 from latentmill.core.text import count, some
 from latentmill.encoders.encoder import Model
-from latentmill.pipeline.encoding.selection import select
+from latentmill.pipeline.worker.selection import select
 from latentmill.reading.live import checked_weights
 from latentmill.report.alignment.signals import motion
 from latentmill.report.origin import NAME, check_recipe

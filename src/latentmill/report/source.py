@@ -9,12 +9,12 @@ from latentmill.config.job import Job, Request
 from latentmill.core.episode import Episode, EpisodeRef
 from latentmill.core.errors import ChangedError, EpisodeError
 from latentmill.core.text import some
-from latentmill.pipeline.encoding.chunks import Reading
-from latentmill.pipeline.encoding.memory import MemoryBudget
-from latentmill.pipeline.encoding.pixel_range import Pixels
-from latentmill.pipeline.encoding.reader import Reader
 from latentmill.pipeline.planning.listing import Listing
 from latentmill.pipeline.planning.plan import DatasetPlan, Plan
+from latentmill.pipeline.worker.chunks import Reading
+from latentmill.pipeline.worker.memory import MemoryBudget
+from latentmill.pipeline.worker.pixel_range import Pixels
+from latentmill.pipeline.worker.reader import Reader
 from latentmill.report.origin import NAME
 from latentmill.sources.read_errors import changed_episodes, classifying_errors
 from latentmill.sources.registry import source_class

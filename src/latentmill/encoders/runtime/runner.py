@@ -24,7 +24,8 @@ from latentmill.encoders.runtime.batching import (
     FrameBatcher,
     VideoBatcher,
 )
-from latentmill.encoders.runtime.executors import CpuExecutor, CudaExecutor, Executor
+from latentmill.encoders.runtime.cuda import CudaExecutor
+from latentmill.encoders.runtime.executors import CpuExecutor, Executor
 from latentmill.encoders.runtime.forward import Forward
 from latentmill.encoders.runtime.outputs import Computed, Results
 from latentmill.transforms.framing import Framing

@@ -10,7 +10,6 @@ import numpy as np
 
 from latentmill.config.job import Job, Request
 from latentmill.core.errors import BlockedError, Error
-from latentmill.pipeline.encoding.worker import Worker
 from latentmill.pipeline.estimating.survey import Survey, spread, survey
 from latentmill.pipeline.planning.plan import Plan
 from latentmill.pipeline.planning.planner import make_plan
@@ -18,6 +17,7 @@ from latentmill.pipeline.publishing.publish import publish
 from latentmill.pipeline.publishing.validate import validate
 from latentmill.pipeline.summaries import kept_bytes
 from latentmill.pipeline.text.stored import tasks_of
+from latentmill.pipeline.worker.worker import Worker
 from latentmill.store import receipts
 from latentmill.store.folder import Folder, unique_name
 from latentmill.store.records import Outcome, Receipt

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from tqdm import tqdm
 
-from latentmill.pipeline.encoding.chunks import Chunk, Reading
+from latentmill.pipeline.worker.chunks import Chunk, Reading
 
 if TYPE_CHECKING:
     from latentmill.pipeline.planning.plan import Plan

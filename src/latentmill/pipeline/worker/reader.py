@@ -14,14 +14,14 @@ from latentmill.core.hashing import Hasher, hash_bytes, hash_json, raw_bytes
 from latentmill.core.machine import cores
 from latentmill.core.metadata import matches, storable
 from latentmill.core.uris import is_remote
-from latentmill.pipeline.encoding.background import in_background, in_turns
-from latentmill.pipeline.encoding.chunks import Chunk, Reading, in_step
-from latentmill.pipeline.encoding.memory import MemoryBudget
-from latentmill.pipeline.encoding.pixel_range import Pixels
-from latentmill.pipeline.encoding.reuse import Reusable
-from latentmill.pipeline.encoding.selection import common_length, frames_to_decode, select
 from latentmill.pipeline.planning.jobs import options_of
 from latentmill.pipeline.planning.plan import Plan
+from latentmill.pipeline.worker.background import in_background, in_turns
+from latentmill.pipeline.worker.chunks import Chunk, Reading, in_step
+from latentmill.pipeline.worker.memory import MemoryBudget
+from latentmill.pipeline.worker.pixel_range import Pixels
+from latentmill.pipeline.worker.reuse import Reusable
+from latentmill.pipeline.worker.selection import common_length, frames_to_decode, select
 from latentmill.sources.read_errors import classifying_errors
 from latentmill.sources.readers.video_frames import VideoFrames
 from latentmill.sources.registry import source_class

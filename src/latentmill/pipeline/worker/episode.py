@@ -11,11 +11,11 @@ import numpy as np
 from latentmill.core.episode import FrameChunk
 from latentmill.core.errors import EpisodeError
 from latentmill.encoders.runtime.batching import CameraStream
-from latentmill.pipeline.encoding.chunks import Chunk, Reading
-from latentmill.pipeline.encoding.latents import LatentField
-from latentmill.pipeline.encoding.model import DatasetModel
-from latentmill.pipeline.encoding.selection import Selection
 from latentmill.pipeline.planning.plan import Plan
+from latentmill.pipeline.worker.chunks import Chunk, Reading
+from latentmill.pipeline.worker.latents import LatentField
+from latentmill.pipeline.worker.model import DatasetModel
+from latentmill.pipeline.worker.selection import Selection
 from latentmill.store import receipts
 from latentmill.store.folder import Folder
 from latentmill.store.streaming import StreamedFile, UploadPool

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING
 from latentmill.core.episode import EpisodeRef
 from latentmill.core.errors import Error
 from latentmill.core.machine import spare_threads
-from latentmill.pipeline.encoding.background import in_background
-from latentmill.pipeline.encoding.chunks import Chunk, Reading
-from latentmill.pipeline.encoding.memory import MemoryBudget
-from latentmill.pipeline.encoding.model import DatasetModel
-from latentmill.pipeline.encoding.preflight import check_fit
-from latentmill.pipeline.encoding.reader import Reader
-from latentmill.pipeline.encoding.stages import collect_latents, make_batches, run_batches, select_frames
-from latentmill.pipeline.encoding.writer import ShardWriter
 from latentmill.pipeline.planning.plan import Plan
+from latentmill.pipeline.worker.background import in_background
+from latentmill.pipeline.worker.chunks import Chunk, Reading
+from latentmill.pipeline.worker.memory import MemoryBudget
+from latentmill.pipeline.worker.model import DatasetModel
+from latentmill.pipeline.worker.preflight import check_fit
+from latentmill.pipeline.worker.reader import Reader
+from latentmill.pipeline.worker.stages import collect_latents, make_batches, run_batches, select_frames
+from latentmill.pipeline.worker.writer import ShardWriter
 from latentmill.sources.prefetch import prefetching
 from latentmill.storage import pin
 from latentmill.storage.blocks import block_cache

@@ -11,8 +11,8 @@ import numpy as np
 from latentmill.core.alignment import Column
 from latentmill.core.episode import EpisodeRef, Yuv
 from latentmill.core.errors import EpisodeError
-from latentmill.pipeline.encoding.background import in_background
-from latentmill.pipeline.encoding.selection import Selection
+from latentmill.pipeline.worker.background import in_background
+from latentmill.pipeline.worker.selection import Selection
 from latentmill.store.records import EpisodeRecord
 
 

@@ -11,11 +11,11 @@ from latentmill.core.errors import EpisodeError, LeftOutError, ModelError
 from latentmill.core.machine import spare_threads
 from latentmill.core.report import Failure
 from latentmill.core.statistics import Moments
-from latentmill.pipeline.encoding.chunks import Reading
-from latentmill.pipeline.encoding.episode import EncodedEpisode
-from latentmill.pipeline.encoding.model import DatasetModel
-from latentmill.pipeline.encoding.records import Draft, column_summaries, drafts_of
 from latentmill.pipeline.planning.plan import Plan
+from latentmill.pipeline.worker.chunks import Reading
+from latentmill.pipeline.worker.episode import EncodedEpisode
+from latentmill.pipeline.worker.model import DatasetModel
+from latentmill.pipeline.worker.records import Draft, column_summaries, drafts_of
 from latentmill.sources.read_errors import changed_episodes
 from latentmill.store import receipts
 from latentmill.store.folder import Folder, encode_record

@@ -13,9 +13,9 @@ import numpy as np
 
 from latentmill.core.errors import EpisodeError
 from latentmill.encoders.runtime.batching import MOST_BATCH_BYTES, Batch
-from latentmill.pipeline.encoding.chunks import Chunk, Reading
-from latentmill.pipeline.encoding.episode import ClipStream, EncodedEpisode
-from latentmill.pipeline.encoding.model import DatasetModel
+from latentmill.pipeline.worker.chunks import Chunk, Reading
+from latentmill.pipeline.worker.episode import ClipStream, EncodedEpisode
+from latentmill.pipeline.worker.model import DatasetModel
 
 if TYPE_CHECKING:
     from latentmill.encoders.runtime.outputs import Output, Results

@@ -1,9 +1,9 @@
 """Refusing a key that does not fit the model or the source, before anything is encoded."""
 
 from latentmill.core.errors import EpisodeError, JobError, MisfitError
-from latentmill.pipeline.encoding.model import DatasetModel
-from latentmill.pipeline.encoding.reader import Reader
 from latentmill.pipeline.planning.plan import Plan
+from latentmill.pipeline.worker.model import DatasetModel
+from latentmill.pipeline.worker.reader import Reader
 
 
 def check_fit(plan: Plan, model: DatasetModel, reader: Reader) -> None:

@@ -15,11 +15,11 @@ from latentmill.core.machine import spare_threads
 from latentmill.core.report import WorkerReport
 from latentmill.core.text import some
 from latentmill.encoders.weights.files import Weights
-from latentmill.pipeline.encoding.clock import Clock
-from latentmill.pipeline.encoding.memory import MemoryBudget
-from latentmill.pipeline.encoding.reader import Reader
 from latentmill.pipeline.planning.jobs import find_weights, options_of, recipe_of
 from latentmill.pipeline.planning.plan import Plan
+from latentmill.pipeline.worker.clock import Clock
+from latentmill.pipeline.worker.memory import MemoryBudget
+from latentmill.pipeline.worker.reader import Reader
 from latentmill.transforms.framing import Framed
 
 if TYPE_CHECKING:  # a run that only reuses latents imports no torch
