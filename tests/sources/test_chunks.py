@@ -1,17 +1,11 @@
 """Chunked arrays read back as the bytes that were stored."""
 
-import random
-from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
-
 import numcodecs
 import numpy as np
 import pytest
 import zarr
 
-from latentmill.core.uris import FileInfo
 from latentmill.sources.readers import chunked
-from latentmill.storage import ranges
 from support.calls import IDENTITY, LENIENT, joined, publish
 
 FRAMES = np.random.default_rng(0).integers(0, 16, (90, 96, 128, 3), np.uint8)
@@ -59,20 +53,4 @@ def test_a_large_chunk_is_handed_on_in_small_pieces(monkeypatch, rows):
     reader = chunked.ChunkedRows("rgb", FRAMES.shape, FRAMES.dtype, 40, lambda start, stop: FRAMES[start:stop].copy())
     pieces = list(reader.frames(rows).chunks())
     np.testing.assert_array_equal(np.concatenate(pieces), FRAMES[rows])
-    assert max(map(len, pieces)) <= 12
-
-
-def test_threads_share_requests_and_get_the_right_bytes(monkeypatch):
-    def fetch(uri, start, size, stamp):
-        requests.append(start)
-        return data[start : start + size]
-
-    monkeypatch.setattr(ranges, "RANGE_BYTES", 1000)
-    chance, requests = random.Random(0), []
-    data = chance.randbytes(20_500)
-    reader = ranges.SharedReader(SimpleNamespace(read=fetch), FileInfo("a", len(data), 0, ""))
-    assert b"".join(reader.read(start, 70) for start in range(0, len(data), 70)) == data
-    assert len(requests) < 25
-    spans = [(chance.randrange(21_000), chance.randrange(700)) for _ in range(500)]
-    with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(lambda span: reader.read(*span), spans)) == [data[a : a + n] for a, n in spans]
+    assert max(map(len, pieces)) <= 4

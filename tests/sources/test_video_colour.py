@@ -2,13 +2,16 @@
 
 import shutil
 import subprocess
+from contextvars import copy_context
+from unittest import mock
 
 import av
 import numpy as np
 import pytest
 
 import latentmill
-from latentmill.sources.readers import video
+from latentmill.sources.readers import video, video_file
+from latentmill.sources.readers.timing import Timing
 from latentmill.storage.disk import Disk
 from support.calls import IDENTITY, publish
 from support.needs import lacking
@@ -100,7 +103,25 @@ def test_skipping_frames_changes_none_of_the_others(tmp_path, suffix, options, r
         remake(path)
     with av.open(path) as container:
         every = np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
-    camera = video.all_frames(Disk().stat(str(path)))
     for wanted, threads in ((range(0, len(every), 3), 1), (range(0, len(every), 2), 3), ([1, 1, 7, 22], 1)):
-        found = np.concatenate([chunk.frames for chunk in camera.select(wanted, threads=threads)])
-        np.testing.assert_array_equal(found, every[wanted])
+        (context := copy_context()).run(video_file.DECODER_THREADS.set, threads)
+        camera = context.run(video.all_frames, Disk().stat(str(path)))
+        for _ in ("from the kept packets", "from the file"):
+            np.testing.assert_array_equal(np.concatenate([c.frames for c in camera.select(wanted)]), every[wanted])
+
+
+@pytest.mark.parametrize(("kept_bytes", "opens"), [(2**20, 1), (1000, 2)])
+@pytest.mark.parametrize("excerpt", [False, True])
+def test_a_video_is_opened_once_unless_its_packets_are_too_many_to_keep(
+    tmp_path, monkeypatch, excerpt, kept_bytes, opens
+):
+    ffmpeg("-f", "lavfi", "-i", "testsrc=90x64:duration=2", "-pix_fmt", "yuv420p", "-g", 9, path := tmp_path / "a.mp4")
+    with av.open(path) as container:
+        every = np.stack([frame.to_ndarray() for frame in container.decode(video=0)])
+    rows, info = np.arange(20, 40) if excerpt else np.arange(50), Disk().stat(str(path))
+    monkeypatch.setattr(video_file, "MOST_KEPT_BYTES", kept_bytes)
+    with mock.patch.object(av, "open", wraps=av.open) as opening:
+        camera = video.frames_at(info, Timing(rows / 25, 1 / 25))[0] if excerpt else video.all_frames(info)
+        chunks = camera.select(range(len(rows)), allow_yuv=True, into=lambda shape: np.empty((7, *shape), np.uint8))
+        np.testing.assert_array_equal(np.concatenate([chunk.frames for chunk in chunks]), every[rows])
+    assert opening.call_count == opens

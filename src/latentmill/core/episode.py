@@ -41,6 +41,10 @@ class FrameChunk(NamedTuple):
     yuv: Yuv | None = None
 
 
+# Gives the memory for a chunk: uint8 [n, *shape], with room for at least one frame of that shape.
+Allocate = Callable[[tuple[int, ...]], np.ndarray]
+
+
 class Camera(Protocol):
     """One camera of one episode."""
 
@@ -51,10 +55,12 @@ class Camera(Protocol):
     def digest(self) -> str | None:
         """A hash of the compressed frames, if there is one. It saves decoding them to see whether they changed."""
 
-    def select(self, wanted: Sequence[int], *, allow_yuv: bool = False, threads: int = 1) -> Iterator[FrameChunk]:
+    def select(
+        self, wanted: Sequence[int], *, allow_yuv: bool = False, into: Allocate | None = None
+    ) -> Iterator[FrameChunk]:
         """Read the frames with these ascending numbers, in bounded memory. A number may repeat.
 
-        A video may give its decoder's planes if `allow_yuv` is set, and may decode on so many `threads`.
+        A video may give its decoder's planes if `allow_yuv` is set, and may put its chunks `into` the caller's memory.
         """
 
 
@@ -66,7 +72,9 @@ class Frames:
     chunks: Callable[[], Iterator[np.ndarray]]  # [n, ...] as stored
     digest: str | None = None
 
-    def select(self, wanted: Sequence[int], *, allow_yuv: bool = False, threads: int = 1) -> Iterator[FrameChunk]:
+    def select(
+        self, wanted: Sequence[int], *, allow_yuv: bool = False, into: Allocate | None = None
+    ) -> Iterator[FrameChunk]:
         start = 0
         for chunk in self.chunks():
             own = wanted[bisect_left(wanted, start) : bisect_left(wanted, start + len(chunk))]

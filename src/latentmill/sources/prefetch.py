@@ -2,18 +2,14 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable
 from itertools import accumulate
-from typing import TypeVar
 
 from latentmill.core.episode import EpisodeRef
-from latentmill.core.machine import spare_threads
 from latentmill.core.uris import FileInfo, is_remote
 from latentmill.sources import suffixes
 from latentmill.storage import storage_of
 from latentmill.storage.blocks import block_cache
-
-T = TypeVar("T")
 
 EPISODES_AHEAD = 16
 SMALL_FILE_BYTES = 16 * 2**20
@@ -22,28 +18,23 @@ SMALL_FILE_BYTES = 16 * 2**20
 _SUFFIXES = (*suffixes.VIDEOS, *suffixes.PICTURES, *suffixes.ARRAYS, *suffixes.SIDE_FILES)
 
 
-def prefetching(read: Callable[[EpisodeRef], T], refs: Sequence[EpisodeRef]) -> Callable[[EpisodeRef], T]:
-    """Wrap `read`, which will be called once for each of `refs`, in their order."""
-    block_cache().resize(spare_threads())
-    window = _Window(refs)
+class Prefetcher:
+    """One thread may `expect` episodes while another reads them, in that order."""
 
-    def wrapped(ref: EpisodeRef) -> T:
-        window.advance()
-        return read(ref)
-
-    return wrapped
-
-
-class _Window:
-    def __init__(self, refs: Sequence[EpisodeRef]) -> None:
-        self._waiting = deque(refs)
+    def __init__(self) -> None:
+        self._waiting: deque[EpisodeRef] = deque()
         self._ahead: deque[int] = deque()  # the bytes fetched for each episode that has not been started
         self._room = block_cache().capacity // 4
         self._lock = threading.Lock()
 
-    def advance(self) -> None:
+    def expect(self, refs: Iterable[EpisodeRef]) -> None:
         with self._lock:
+            self._waiting += refs
             self._fill()
+
+    def advance(self) -> None:
+        """Call it before reading each episode."""
+        with self._lock:
             self._ahead.popleft()
             self._fill()
 

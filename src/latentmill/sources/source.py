@@ -18,7 +18,6 @@ class Source(ABC):
     looks_for: ClassVar[str]  # completes "Looked for: ..."
     evidence: ClassVar[Evidence] = Evidence.LAYOUT  # how much it means if `recognises` is true
     alignment: ClassVar[Direction] = "leaving"
-    reads_in_parallel: ClassVar[bool] = False  # whether several threads may be in `read` at once
     # Whether each file lists its episodes alone, and they read no other file. A run then opens no unchanged file.
     has_independent_files: ClassVar[bool] = False
     doubts: ClassVar[tuple[str, ...]] = ()  # what `inspect` asks the user to check for this format
@@ -49,7 +48,8 @@ class Source(ABC):
     def read(self, ref: EpisodeRef) -> Episode:
         """Open an episode. An exception fails it, except that a machine fault, JobError or SourceError ends the run.
 
-        Its frames are read later, on other threads, possibly after `read` has opened other episodes.
+        Several processes read at once, each with a Source of its own. Frames are read later, possibly after `read` has
+        opened other episodes.
         """
 
     def close(self) -> None:  # noqa: B027

@@ -12,7 +12,7 @@ from latentmill.core.uris import FileInfo
 from latentmill.storage.base import CONCURRENT_REQUESTS, Storage
 
 BLOCK_BYTES = 2**20
-BLOCKS_PER_THREAD = 64  # a video is read twice, to hash it and to decode it, and must still be here the second time
+CAPACITY_BYTES = 128 * 2**20  # a long video is read twice, to hash it and to decode it
 MOST_BLOCKS_AHEAD = 8
 
 
@@ -35,16 +35,13 @@ class _Request:
 
 class BlockCache:
     def __init__(self) -> None:
-        self.capacity = BLOCKS_PER_THREAD * BLOCK_BYTES  # enough for listing a source
+        self.capacity = CAPACITY_BYTES
         self._blocks: dict[tuple[FileInfo, int], _Request] = {}
         self._requests: OrderedDict[_Request, None] = OrderedDict()  # the most recently used comes last
         self._bytes = 0
         self._lock = threading.Lock()
         self._queued: queue.SimpleQueue[_Request] = queue.SimpleQueue()
         self._fetchers = 0
-
-    def resize(self, reading_threads: int) -> None:
-        self.capacity = max(2, reading_threads) * BLOCKS_PER_THREAD * BLOCK_BYTES
 
     def read(self, storage: Storage, info: FileInfo, start: int, size: int) -> bytes | memoryview:
         """Up to `size` bytes, from one request. A large read of bytes that are not here bypasses the cache."""
@@ -58,13 +55,6 @@ class BlockCache:
         if request is None:
             return storage.read(info.uri, start, size, info.stamp)
         return memoryview(request.data())[start - request.start :][:size]
-
-    def peek(self, info: FileInfo, start: int, size: int) -> bytes | None:
-        """These bytes, if one request has all of them."""
-        request = self._blocks.get((info, start // BLOCK_BYTES))
-        if request and start + size <= request.start + request.size:
-            return request.data()[start - request.start : start - request.start + size]
-        return None
 
     def prefetch(self, storage: Storage, info: FileInfo) -> int:
         """Start fetching a whole file with one request. Return the number of bytes that were not here yet."""

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, nullcontext
+from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -44,7 +44,7 @@ class Reader:
         self._recipes = {name: dataset.recipe for name, dataset in plan.datasets.items()}
         self._where = plan.job.source.where or {}
         self._pixels = Pixels(plan.job.source, plan.format)
-        self._opening = nullcontext() if self._source.reads_in_parallel else threading.Lock()
+        self._opening = threading.Lock()
         # More decoders than cores evict each other's reference frames from the cache. Remote ones also wait for data.
         self._decoders = threading.Semaphore(cores() * (2 if is_remote(plan.job.source.path) else 1))
 
@@ -177,7 +177,7 @@ class Reader:
         """RGB, or the decoder's planes if nothing on the host needs RGB."""
         spec = self._plan.job.source.pixels
         is_untouched = _has_digests(episode) and (spec.order, spec.flip) == ("rgb", "none")
-        for chunk in camera.select(wanted, allow_yuv=is_untouched and self._device_takes_yuv(), threads=threads):
+        for chunk in camera.select(wanted, allow_yuv=is_untouched and self._device_takes_yuv()):
             yield chunk if chunk.yuv else FrameChunk(self._pixels.to_rgb(chunk.frames))
 
     def _set_contents(self, reading: Reading, hashes: Mapping[str, Mapping[str, object]]) -> None:

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from latentmill.core.episode import EpisodeRef
 from latentmill.core.errors import Error
-from latentmill.core.machine import spare_threads
 from latentmill.pipeline.planning.plan import Plan
 from latentmill.pipeline.worker.background import in_background
 from latentmill.pipeline.worker.chunks import Chunk, Reading
@@ -18,7 +17,7 @@ from latentmill.pipeline.worker.preflight import check_fit
 from latentmill.pipeline.worker.reader import Reader
 from latentmill.pipeline.worker.stages import collect_latents, make_batches, run_batches, select_frames
 from latentmill.pipeline.worker.writer import ShardWriter
-from latentmill.sources.prefetch import prefetching
+from latentmill.sources.prefetch import Prefetcher
 from latentmill.storage import pin
 from latentmill.storage.blocks import block_cache
 
@@ -79,8 +78,13 @@ class Worker:
         self._unchecked = []
 
     def _read(self, refs: Sequence[EpisodeRef], observe: Observer | None) -> Generator[Chunk | Reading]:
-        threads = max(1, min(spare_threads(), len(refs)))
-        read = prefetching(partial(self._reader.read, episodes_at_once=threads), refs)
+        threads, prefetcher = 1, Prefetcher()
+        prefetcher.expect(refs)
+
+        def read(ref: EpisodeRef) -> Iterator[Chunk | Reading]:
+            prefetcher.advance()
+            return self._reader.read(ref)
+
         with closing(in_background(read, refs, threads, READ_AHEAD * threads)) as items:
             for item in items:
                 yield item

@@ -12,7 +12,7 @@ from itertools import islice
 import numpy as np
 
 from latentmill.config.job import SourceSpec
-from latentmill.core.episode import Camera, Episode, EpisodeRef, FrameChunk
+from latentmill.core.episode import Allocate, Camera, Episode, EpisodeRef, FrameChunk
 from latentmill.core.errors import EpisodeError, JobError
 from latentmill.core.hashing import hash_json
 from latentmill.core.text import some
@@ -34,7 +34,6 @@ _LOADED_BYTES = 256 * 2**20  # a smaller tensor is loaded whole, which saves a r
 
 class DinoWm(Source):
     looks_for = "DINO-WM's obses/episode_N files beside actions.pth"
-    reads_in_parallel = True
 
     def __init__(self, spec: SourceSpec) -> None:
         super().__init__(spec)
@@ -137,8 +136,10 @@ class _FirstFrames:
     def digest(self) -> str | None:
         return self.camera.digest and hash_json([self.camera.digest, self.count])
 
-    def select(self, wanted: Sequence[int], *, allow_yuv: bool = False, threads: int = 1) -> Iterator[FrameChunk]:
-        return self.camera.select(wanted, allow_yuv=allow_yuv, threads=threads)
+    def select(
+        self, wanted: Sequence[int], *, allow_yuv: bool = False, into: Allocate | None = None
+    ) -> Iterator[FrameChunk]:
+        return self.camera.select(wanted, allow_yuv=allow_yuv, into=into)
 
 
 def _frame_files(tree: Tree) -> dict[str, dict[str, int]]:

@@ -33,7 +33,6 @@ _CAMERA_TYPES = "observation/camera_type/"  # 0 is the wrist
 
 class Droid(Source):
     looks_for = f"raw DROID folders with {_ROWS} and recordings/MP4"
-    reads_in_parallel = True
     doubts = (
         "DROID stores several forms of each command. Choose with `source.actions`, such as "
         "[action/cartesian_velocity, action/gripper_velocity]. The task is the one that the operator was asked for, "

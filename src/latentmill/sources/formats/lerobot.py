@@ -32,7 +32,6 @@ _SPARE = "The video has more frames than the episode has rows. Only those at the
 
 class LeRobot(Source):
     looks_for = "LeRobot's meta/info.json"
-    reads_in_parallel = True
 
     def __init__(self, spec: SourceSpec) -> None:
         super().__init__(spec)

@@ -37,7 +37,6 @@ _IMAGE_TRANSPORT = re.compile(r"(/(color|rgb))?(/image(_[a-z_]+)?)?(/compressed)
 class McapBags(Source):
     looks_for = "ROS 2 recordings in .mcap files"
     evidence = Evidence.CONTAINER
-    reads_in_parallel = True
     doubts = ("The first camera sets the rows, unless the job sets `source.fps`. Order them with `source.cameras`.",)
 
     @staticmethod

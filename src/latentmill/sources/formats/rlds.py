@@ -47,7 +47,6 @@ class _Leaf:
 
 class Rlds(Source):
     looks_for = "RLDS shards (.tfrecord) with dataset_info.json and features.json"
-    reads_in_parallel = True
 
     @staticmethod
     def recognises(tree: Tree) -> bool:

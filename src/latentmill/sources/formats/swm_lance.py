@@ -31,7 +31,6 @@ _EPISODE, _STEP = "episode_idx", "step_idx"
 
 class SwmLance(Source):
     looks_for = "Lance tables"
-    reads_in_parallel = True
 
     def __init__(self, spec: SourceSpec) -> None:
         super().__init__(spec)

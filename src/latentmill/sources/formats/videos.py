@@ -36,7 +36,6 @@ _ACTIONS_ADVICE = "Name them in `source.actions`, or set `source.actions: none` 
 class Videos(Source):
     looks_for = "a video for each episode"
     evidence = Evidence.LOOSE_VIDEOS
-    reads_in_parallel = True
 
     @staticmethod
     def recognises(tree: Tree) -> bool:

@@ -42,7 +42,6 @@ _VARIES = "Its size and keys change from line to line, which is not supported."
 
 class Vpt(Source):
     looks_for = "VPT's .mp4 files, each with a .jsonl of mouse and keyboard state"
-    reads_in_parallel = True
 
     @staticmethod
     def recognises(tree: Tree) -> bool:

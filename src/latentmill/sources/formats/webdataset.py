@@ -25,7 +25,6 @@ from latentmill.storage.base import CONCURRENT_REQUESTS
 class WebDataset(Source):
     looks_for = "WebDataset tars with a video, or other frames, in each sample"
     evidence = Evidence.CONTAINER
-    reads_in_parallel = True
     doubts = ("WebDataset does not say whether an action leaves its frame or led to it. Check `source.alignment`.",)
 
     @staticmethod

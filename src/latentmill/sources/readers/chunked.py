@@ -1,16 +1,13 @@
-"""Read rows of a chunked array from any number of threads, and decompress each chunk only once."""
+"""Read rows of a chunked array, and decompress a chunk that neighbouring episodes share only once."""
 
 import math
-import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from itertools import chain
 
 import numpy as np
 
 from latentmill.core.episode import Frames
 from latentmill.core.errors import EpisodeError
-from latentmill.core.machine import spare_threads
 from latentmill.sources.damage import ColumnError
 from latentmill.sources.limits import CHUNK_BYTES, check_frame_shape, check_size
 
@@ -20,15 +17,6 @@ def never_written(name: str, row: int) -> ColumnError:
         f"{name} was never written from row {row}. Record the episode again, or list it under `source.exclude`.",
         "Some of its rows were never written, and would read as the fill value.",
     )
-
-
-@dataclass
-class _Shared:
-    """A block of chunks that holds rows of several episodes. The first thread that needs it loads it."""
-
-    rows_left: int
-    values: np.ndarray | None = None
-    loading: threading.Lock = field(default_factory=threading.Lock)
 
 
 class ChunkedRows:
@@ -47,9 +35,7 @@ class ChunkedRows:
         self.row_bytes = max(1, math.prod(shape[1:]) * dtype.itemsize)
         check_size(chunk_rows * self.row_bytes, f"{name}: one chunk", file_size)
         self._block_rows = max(1, CHUNK_BYTES // (chunk_rows * self.row_bytes)) * chunk_rows
-        self._shared: dict[int, _Shared] = {}  # by first row, oldest first
-        self._most_shared = 2 * spare_threads()  # each thread's episode can share a block at both ends
-        self._lock = threading.Lock()
+        self._last: tuple[int, np.ndarray] | None = None  # a block and its first row. The next episode may start in it
 
     def frames(self, rows: range) -> Frames:
         check_frame_shape(self.shape[1:], self.name)
@@ -63,7 +49,7 @@ class ChunkedRows:
         for first in range(rows.start - rows.start % self._block_rows, rows.stop, self._block_rows) if rows else ():
             start, stop = max(first, rows.start), min(first + self._block_rows, rows.stop)
             try:
-                values = self._block(first, stop - start)
+                values = self._block(first)
             except EpisodeError:  # the bad chunk may belong to another episode, so load only our own
                 first = start - start % self.chunk_rows
                 values = self._load(first, min(stop + -stop % self.chunk_rows, self.shape[0]))
@@ -71,23 +57,13 @@ class ChunkedRows:
             del values  # before the next block is loaded
 
     def _pieces(self, frames: np.ndarray) -> Iterator[np.ndarray]:
-        """Small copies of a large block, so that the queues after the reader do not hold several whole blocks."""
         rows = max(1, CHUNK_BYTES // self.row_bytes)
-        if len(frames) <= 3 * rows:
-            yield frames
-        else:
-            yield from (frames[start : start + rows].copy() for start in range(0, len(frames), rows))
+        return (frames[start : start + rows] for start in range(0, len(frames), rows))
 
-    def _block(self, first: int, rows_taken: int) -> np.ndarray:
-        stop = min(first + self._block_rows, self.shape[0])
-        with self._lock:
-            block = self._shared.pop(first, None) or _Shared(stop - first)
-            block.rows_left -= rows_taken
-            if block.rows_left > 0:
-                self._shared[first] = block
-            if len(self._shared) > self._most_shared:
-                del self._shared[next(iter(self._shared))]
-        with block.loading:
-            if block.values is None:
-                block.values = self._load(first, stop)
-            return block.values
+    def _block(self, first: int) -> np.ndarray:
+        if self._last is None or self._last[0] != first:
+            self._last = None  # before the next block is loaded
+            values = self._load(first, min(first + self._block_rows, self.shape[0]))
+            values.flags.writeable = False  # so that a model which writes into its input gets a copy
+            self._last = first, values
+        return self._last[1]

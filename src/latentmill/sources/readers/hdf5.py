@@ -14,11 +14,9 @@ import numpy as np
 from latentmill.core.episode import Camera
 from latentmill.core.errors import EpisodeError, SourceError, describe, raise_if_machine_fault
 from latentmill.core.uris import FileInfo
-from latentmill.sources.columns import is_image
 from latentmill.sources.damage import ColumnError, explained
 from latentmill.sources.readers import images
 from latentmill.sources.readers.chunked import ChunkedRows, never_written
-from latentmill.sources.readers.hdf5_chunks import DirectReader, Loader
 from latentmill.storage import open_file
 
 _PICTURES_AT_ONCE = 64
@@ -40,7 +38,6 @@ class Hdf5File:
     def __init__(self, info: FileInfo) -> None:
         self.info = info
         self._readers: dict[str, _Reader] = {}
-        self._direct = DirectReader(info)
         with explained(info):
             # Given a file object, HDF5 takes no file lock. A lock would stop a recorder from appending.
             stream = open_file(info)
@@ -88,7 +85,7 @@ class Hdf5File:
             chunks = reader.read(rows)
             if (dataset := self.root[key]).dtype.kind == "O":  # the reader cannot know the size of such rows
                 spans = (rows[start : start + _PICTURES_AT_ONCE] for start in range(0, len(rows), _PICTURES_AT_ONCE))
-                chunks = (_load(dataset, reader.name, None, span.start, span.stop) for span in spans)
+                chunks = (_load(dataset, reader.name, span.start, span.stop) for span in spans)
             return ((self.info, bytes(row)) for chunk in chunks for row in chunk)
 
         if self.holds_pictures(key):
@@ -127,8 +124,7 @@ class Hdf5File:
         if key not in self._readers:
             dataset, name = self.root[key], f"{self.info.uri}: `{key}`"
             _load_filters(dataset, name)
-            direct = self._direct.loader(dataset) if is_image(dataset.shape) else None
-            load, chunk_rows = partial(_load, dataset, name, direct), (dataset.chunks or (1,))[0]
+            load, chunk_rows = partial(_load, dataset, name), (dataset.chunks or (1,))[0]
             rows = ChunkedRows(name, dataset.shape, dataset.dtype, chunk_rows, load, self.info.size)
             self._readers[key] = _Reader(rows, _written_chunks(dataset))
         return self._readers[key]
@@ -171,9 +167,7 @@ def _close(root: h5py.File, stream: BinaryIO) -> None:
     stream.close()
 
 
-def _load(dataset: h5py.Dataset, name: str, direct: Loader | None, start: int, stop: int) -> np.ndarray:
-    if direct and (values := direct(start, stop)) is not None:
-        return values
+def _load(dataset: h5py.Dataset, name: str, start: int, stop: int) -> np.ndarray:
     try:
         return dataset[start:stop]
     except OSError as error:

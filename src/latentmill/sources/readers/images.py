@@ -9,7 +9,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from latentmill.core.episode import FrameChunk
+from latentmill.core.episode import Allocate, FrameChunk
 from latentmill.core.errors import EpisodeError
 from latentmill.core.text import natural_key
 from latentmill.core.uris import FileInfo
@@ -46,7 +46,9 @@ class Pictures:
     digest: None = None
     is_bgr: bool = False  # red and blue were swapped before encoding
 
-    def select(self, wanted: Sequence[int], *, allow_yuv: bool = False, threads: int = 1) -> Iterator[FrameChunk]:
+    def select(
+        self, wanted: Sequence[int], *, allow_yuv: bool = False, into: Allocate | None = None
+    ) -> Iterator[FrameChunk]:
         return map(FrameChunk, in_chunks(self._decoded(wanted)))
 
     def _decoded(self, wanted: Sequence[int]) -> Iterator[np.ndarray]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from latentmill.core.episode import FrameChunk
+from latentmill.core.episode import Allocate, FrameChunk
 from latentmill.core.errors import EpisodeError
 from latentmill.core.hashing import hash_bytes
 from latentmill.core.text import some
@@ -58,7 +58,9 @@ class TopicCamera:
     def digest(self) -> str:
         return hash_bytes(np.asarray(self.topic.hashes)[self.messages])
 
-    def select(self, wanted: Sequence[int], *, allow_yuv: bool = False, threads: int = 1) -> Iterator[FrameChunk]:
+    def select(
+        self, wanted: Sequence[int], *, allow_yuv: bool = False, into: Allocate | None = None
+    ) -> Iterator[FrameChunk]:
         messages = (self.topic.message(self.messages[row]) for row in wanted)
         if self.topic.type == _RAW:
             return map(FrameChunk, in_chunks(map(self._pixels, messages)))

@@ -1,10 +1,12 @@
 """Choosing among frames that come one at a time, and stacking them into chunks."""
 
+import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from latentmill.core.episode import check_frame_count
 from latentmill.sources.limits import CHUNK_BYTES
@@ -21,12 +23,17 @@ def only_wanted(items: Iterable[T], wanted: Sequence[int], count: int, where: st
     check_frame_count(index + 1, count, where)
 
 
+def new_chunk(shape: tuple[int, ...], dtype: DTypeLike = np.uint8) -> np.ndarray:
+    """Room for a few frames of this shape."""
+    return np.empty((max(1, CHUNK_BYTES // (math.prod(shape) * np.dtype(dtype).itemsize)), *shape), dtype)
+
+
 def in_chunks(frames: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
     """Frames of one shape, stacked a few at a time."""
     chunk, filled = np.empty(0), 0
     for frame in frames:
         if not filled:
-            chunk = np.empty((max(1, CHUNK_BYTES // frame.nbytes), *frame.shape), frame.dtype)
+            chunk = new_chunk(frame.shape, frame.dtype)
         chunk[filled] = frame
         if not (filled := (filled + 1) % len(chunk)):
             yield chunk

@@ -1,6 +1,7 @@
 """Find, count and hash an episode's frames in a video file from its packets, without decoding them."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,8 @@ from latentmill.core.uris import FileInfo
 from latentmill.sources.damage import damaged
 from latentmill.sources.limits import check_frame_shape
 from latentmill.sources.readers.timing import Timing, match_rows
-from latentmill.sources.readers.video_frames import Excerpt, VideoFrames, open_video, seek
+from latentmill.sources.readers.video_file import VideoFile, explaining_ffmpeg
+from latentmill.sources.readers.video_frames import Excerpt, VideoFrames
 
 _LONGEST_LAST_FRAME = 1.5  # frame periods allowed between the last frame and the file's stated end
 
@@ -25,10 +27,11 @@ class _Packet(NamedTuple):
 
 def all_frames(info: FileInfo, last: int | None = None) -> VideoFrames:
     """All frames that a player would show, regardless of their timestamps. `last` keeps only that many at the end."""
-    with open_video(info) as (container, stream):
-        packets = list(_packets(container, stream))
+    with explaining_ffmpeg(info):
+        video = VideoFile(info)
+        container, stream, packets = video.container, video.stream, list(_packets(video))
         _check_whole(info, container, stream, packets)
-        tick, settings = float(stream.time_base), _settings(stream)
+        tick, settings = float(stream.time_base), _settings(video)
         is_timed = _timestamps_give_the_order(container, stream, packets)
     count = sum(packet.is_shown for packet in packets)
     skipped = 0 if last is None else count - last
@@ -37,7 +40,8 @@ def all_frames(info: FileInfo, last: int | None = None) -> VideoFrames:
 
     digest = hash_json([settings, skipped, [packet[2:] for packet in packets]])
     ticks = np.sort([packet.pts for packet in packets if packet.is_shown])[skipped:]
-    return VideoFrames(info, count - skipped, digest, skipped, times=ticks * tick, ticks=ticks if is_timed else None)
+    frames = VideoFrames(info, count - skipped, digest, skipped, times=ticks * tick, ticks=ticks if is_timed else None)
+    return _with_packets(frames, video)
 
 
 def frames_at(info: FileInfo, timing: Timing) -> tuple[VideoFrames, int]:
@@ -45,13 +49,14 @@ def frames_at(info: FileInfo, timing: Timing) -> tuple[VideoFrames, int]:
 
     Only the episode's part of the file is read, starting at the key frame before it.
     """
-    with open_video(info) as (container, stream):
-        tick, settings = float(stream.time_base), _settings(stream)
+    with explaining_ffmpeg(info):
+        stream = (video := VideoFile(info)).stream
+        tick, settings = float(stream.time_base), _settings(video)
         timing = timing.on_clock_of(info.uri, (stream.start_time or 0) * tick, (stream.duration or 0) * tick)
         start, stop = timing.span or (timing.times.min(), timing.times.max() + timing.period)
         for origin in (start, start - 2, 0):  # in an open GOP, the key frame found may be shown after `start`
-            seek(container, stream, origin)
-            packets = list(_packets(container, stream, until=(stop + timing.period) / tick))
+            video.seek(origin)
+            packets = list(_packets(video, until=(stop + timing.period) / tick))
             if packets and packets[0].pts * tick <= start + timing.period / 2:
                 break
     ticks = np.sort([packet.pts for packet in packets if packet.is_shown])
@@ -64,17 +69,18 @@ def frames_at(info: FileInfo, timing: Timing) -> tuple[VideoFrames, int]:
     used = [(packet.digest, bool(shown)) for packet, shown in zip(packets, is_wanted, strict=True)][first : last + 1]
     excerpt = Excerpt(origin, range(first, last + 1))
     digest = hash_json([settings, used])
-    return VideoFrames(info, len(wanted), digest, excerpt=excerpt, times=wanted * tick, ticks=wanted), spare
+    frames = VideoFrames(info, len(wanted), digest, excerpt=excerpt, times=wanted * tick, ticks=wanted)
+    return _with_packets(frames, video), spare
 
 
-def _packets(container: Any, stream: Any, until: float = np.inf) -> Iterator[_Packet]:
-    """Yield packets in decoding order, up to the last one that can be shown before the timestamp `until`."""
-    for packet in container.demux(stream):
-        if packet.is_corrupt or (packet.dts or 0) > until:
-            return
-        if packet.size:
-            pts = packet.dts or 0 if packet.pts is None else packet.pts
-            yield _Packet(pts, packet.is_keyframe, not packet.is_discard, Hasher(packet).hexdigest())
+def _with_packets(frames: VideoFrames, video: VideoFile) -> VideoFrames:
+    return frames if video.kept is None else replace(frames, demuxed=[video])
+
+
+def _packets(video: VideoFile, until: float = np.inf) -> Iterator[_Packet]:
+    for packet in video.demux(until):
+        pts = packet.dts or 0 if packet.pts is None else packet.pts
+        yield _Packet(pts, packet.is_keyframe, not packet.is_discard, Hasher(packet).hexdigest())
 
 
 def _timestamps_give_the_order(container: Any, stream: Any, packets: list[_Packet]) -> bool:
@@ -85,12 +91,10 @@ def _timestamps_give_the_order(container: Any, stream: Any, packets: list[_Packe
     return len(set(ticks)) == len(ticks) and (ticks != sorted(ticks) or not codec.has_b_frames)
 
 
-def _settings(stream: Any) -> list[Any]:
+def _settings(video: VideoFile) -> list[Any]:
     """The stream settings that affect the decoded pixels. One frame is decoded, since only a frame has the rotation."""
-    codec = stream.codec_context
-    seek(stream.container, stream, 0)
-    first = next(stream.container.decode(stream), None)
-    check_frame_shape((codec.height, codec.width), stream.container.name)
+    codec, first = video.stream.codec_context, video.first_frame()
+    check_frame_shape((codec.height, codec.width), video.container.name)
     turned = first and [first.rotation, int(first.colorspace), int(first.color_range)]
     return [codec.codec.id, (codec.extradata or b"").hex(), turned]
 
@@ -115,6 +119,6 @@ def _packets_in_index(info: FileInfo, stream: Any, found: int) -> int:
     if found == stream.frames:
         return found
     # Before PyAV 17 the index is hidden, so count what is lacking from the unedited file.
-    with open_video(info, ignore_editlist="1") as (container, unedited):
-        are_cut = [packet.is_corrupt for packet in container.demux(unedited) if packet.size]
-        return found + max(unedited.frames, len(are_cut)) - are_cut.count(False)
+    unedited = VideoFile(info, ignore_editlist="1")
+    are_cut = [packet.is_corrupt for packet in unedited.packets()]
+    return found + max(unedited.stream.frames, len(are_cut)) - are_cut.count(False)

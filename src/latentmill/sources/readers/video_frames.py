@@ -2,21 +2,19 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import chain, groupby, islice
 from typing import Any
 
 import numpy as np
 
-from latentmill.core.episode import FrameChunk, Yuv
-from latentmill.core.errors import EpisodeError, describe
+from latentmill.core.episode import Allocate, FrameChunk, Yuv
+from latentmill.core.errors import EpisodeError
 from latentmill.core.uris import FileInfo
-from latentmill.sources.damage import damaged, unsupported
-from latentmill.sources.embedded import open_file
-from latentmill.sources.readers.selection import in_chunks, only_wanted
+from latentmill.sources.damage import damaged
+from latentmill.sources.readers.selection import new_chunk, only_wanted
+from latentmill.sources.readers.video_file import VideoFile, explaining_ffmpeg
 
-_CONTAINERS = "mov,matroska,avi"  # a playlist with a video's suffix could make FFmpeg open other files, or URLs
 # FFmpeg's numbers for the colour matrices. It treats an untagged video as BT.601.
 _MATRICES = {1: "bt709", 2: "bt601", 5: "bt601", 6: "bt601"}
 _FULL_RANGE = 2
@@ -42,40 +40,40 @@ class VideoFrames:
     times: np.ndarray | None = field(default=None, compare=False)  # of each frame, in seconds
     # Each frame's timestamp, if that identifies it. An excerpt always has them.
     ticks: np.ndarray | None = field(default=None, compare=False)
+    # The file, if it is open and has kept the packets. Only the first `select` can use it.
+    demuxed: list[VideoFile] = field(default_factory=list, compare=False)
 
-    def select(self, wanted: Sequence[int], *, allow_yuv: bool = False, threads: int = 1) -> Iterator[FrameChunk]:
-        from av.video.reformatter import VideoReformatter
-
-        converter = VideoReformatter()
-        with open_video(self.file, threads) as (container, stream):
-            frames = self._of_one_size(self._decode(container, stream, wanted))
+    def select(
+        self, wanted: Sequence[int], *, allow_yuv: bool = False, into: Allocate | None = None
+    ) -> Iterator[FrameChunk]:
+        with explaining_ffmpeg(self.file):
+            frames = self._of_one_size(self._decode(wanted))
             for yuv, alike in groupby(frames, _yuv_of if allow_yuv else lambda _: None):
-                arrays = (frame.to_ndarray() if yuv else _as_rgb(frame, converter) for frame in alike)
-                yield from (FrameChunk(chunk, yuv) for chunk in in_chunks(arrays))
+                yield from _in_chunks(alike, yuv, into or new_chunk)
 
-    def _decode(self, container: Any, stream: Any, wanted: Sequence[int]) -> Iterator[tuple[int, Any]]:
+    def _decode(self, wanted: Sequence[int]) -> Iterator[tuple[int, Any]]:
         """Each wanted frame, with its number."""
+        video, packets = self._packets()
         if self.ticks is None or not len(wanted) or (self.excerpt is None and len(wanted) >= self.count):
-            frames = islice(container.decode(stream), self.skipped, None)
-            return only_wanted(map(self._sound, frames), wanted, self.count, self.file.uri)
-        packets: Iterator[Any] = (packet for packet in container.demux(stream) if packet.size)
-        if self.excerpt:
-            seek(container, stream, self.excerpt.seek_to)
-            packets = islice(packets, self.excerpt.packets.start, self.excerpt.packets.stop)
-        return self._decode_at(stream.codec_context, packets, deque((n, int(self.ticks[n])) for n in wanted))
-
-    def _decode_at(self, codec: Any, packets: Iterator[Any], left: deque[tuple[int, int]]) -> Iterator[tuple[int, Any]]:
-        """`left` has each wanted frame's number and timestamp. In H.264, frames that none depends on are skipped."""
+            frames = islice(video.decode(packets, None), self.skipped, None)
+            yield from only_wanted(map(self._sound, frames), wanted, self.count, self.file.uri)
+            return
+        left = deque((number, int(self.ticks[number])) for number in wanted)
         needed = {tick for _, tick in left}
-        for packet in chain(packets, [None]):  # None flushes the decoder
-            if packet is not None and codec.name == "h264":
-                codec.skip_frame = "DEFAULT" if packet.pts in needed else "NONREF"
-            for frame in map(self._sound, codec.decode(packet)):
-                while frame.pts == left[0][1]:
-                    yield left.popleft()[0], frame
-                    if not left:
-                        return
+        for frame in map(self._sound, video.decode(packets, lambda packet: packet.pts not in needed)):
+            while frame.pts == left[0][1]:
+                yield left.popleft()[0], frame
+                if not left:
+                    return
         raise damaged(self.file, f"frame {left[0][0]} does not decode")
+
+    def _packets(self) -> tuple[VideoFile, Iterator[Any]]:
+        video = self.demuxed.pop() if self.demuxed else VideoFile(self.file)
+        if self.excerpt is None:
+            return video, video.packets() if video.kept is None else iter(video.kept)
+        if video.kept is None:
+            video.seek(self.excerpt.seek_to)
+        return video, islice(video.kept or video.packets(), self.excerpt.packets.start, self.excerpt.packets.stop)
 
     def _sound(self, frame: Any) -> Any:
         if frame.is_corrupt:
@@ -92,28 +90,27 @@ class VideoFrames:
             yield frame
 
 
-@contextmanager
-def open_video(info: FileInfo, threads: int = 1, **options: str) -> Iterator[tuple[Any, Any]]:
-    """The container and its first video stream. `options` are for FFmpeg's demuxer."""
-    import av
+def _in_chunks(frames: Iterator[Any], yuv: Yuv | None, allocate: Allocate) -> Iterator[FrameChunk]:
+    """Copy each frame once: from the decoder's planes, or from the converter's RGB."""
+    from av.video.reformatter import VideoReformatter
 
-    try:
-        with (
-            open_file(info) as file,
-            av.open(file, "r", options={"format_whitelist": _CONTAINERS, **options}) as container,
-        ):
-            if not container.streams.video or (stream := container.streams.video[0]).codec_context is None:
-                if any(packet.size for packet in container.demux()):
-                    raise unsupported(info.uri, "it holds no video in a codec that FFmpeg can decode")
-                raise damaged(info, "it holds no frames")
-            stream.thread_type, stream.thread_count = "AUTO", threads
-            yield container, stream
-    except av.FFmpegError as error:  # it carries system error numbers, but they are about the data
-        raise damaged(info, error.strerror or describe(error)) from None
+    converter = VideoReformatter()
+    pictures = frames if yuv else (_as_rgb(frame, converter) for frame in frames)
+    for first in pictures:
+        chunk, filled = allocate((first.height * 3 // 2, first.width) if yuv else first.shape), 0
+        for target, picture in zip(chunk, chain([first], pictures), strict=False):
+            (_copy_planes if yuv else np.copyto)(target, picture)
+            filled += 1
+        yield FrameChunk(chunk[:filled], yuv)
 
 
-def seek(container: Any, stream: Any, seconds: float) -> None:
-    container.seek(max(0, round(seconds / stream.time_base)), stream=stream, backward=True)
+def _copy_planes(target: np.ndarray, frame: Any) -> None:
+    rest = target.reshape(-1)
+    for plane in frame.planes:
+        height, width = plane.height, plane.width
+        rows = np.ndarray((height, width), np.uint8, plane, strides=(plane.line_size, 1))  # a row may be padded
+        rest[: height * width].reshape(height, width)[:] = rows
+        rest = rest[height * width :]
 
 
 def _yuv_of(frame: Any) -> Yuv | None:
