@@ -138,8 +138,7 @@ def _run(job: Job, request: Request, dry_run: bool, display: Display, encode_pla
 
 
 def _encode_here(planned: Plan, observe: Callable[[Progress], None]) -> list[str]:
-    from latentmill.fleet.child import encode_alone
+    from latentmill.fleet.supervisor import supervise
     from latentmill.tasks.encode_shard import run_encode_shard
 
-    encode_alone(planned, run_encode_shard, observe)
-    return []
+    return supervise(planned, observe, run_encode_shard)

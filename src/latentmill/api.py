@@ -55,21 +55,14 @@ def _devices(names: str | None) -> list[str]:
 
 
 def _encode_here(plan: Plan, device: str | None, batch_size: int | None, progress: bool | None) -> list[str]:
+    from latentmill.fleet.bar import Bar
     from latentmill.fleet.dispatch import dispatch
     from latentmill.fleet.processes import Processes
-    from latentmill.pipeline.worker.progress import Progress
-    from latentmill.pipeline.worker.worker import Worker
+    from latentmill.fleet.supervisor import supervise
 
     devices = _devices(device)
-    if plan.texts:
-        from latentmill.pipeline.text.worker import TextWorker
-
-        TextWorker(plan, devices[0] if devices else None).encode()
-        return []
-    with closing(Progress(plan, progress)) as bar:
-        if len(devices) > 1:
+    with closing(Bar(len(plan.episodes), show=False if plan.texts else progress)) as bar:
+        if len(devices) > 1 and not plan.texts:
             with closing(Processes(devices, batch_size)) as pools:
-                return dispatch(plan, pools, lambda done: bar.show_finished(done.episodes, done.share))
-        with closing(Worker(plan, devices[0] if devices else None, batch_size)) as worker:
-            worker.encode(plan.episodes, bar)
-    return []
+                return dispatch(plan, pools, bar.show)
+        return supervise(plan, bar.show, device=devices[0] if devices else None, batch_size=batch_size)

@@ -161,7 +161,7 @@ class Deploy(Section):
     schedule: Text | None = None
     timezone: Text = "UTC"
     pools: dict[PrefectName, PositiveInt] = Field(default={"gpu": 1}, min_length=1)
-    device: Literal["cuda"] | None = None  # if set, a worker with no GPU refuses the work
+    device: Literal["cuda", "cpu", "any"] | None = None  # by default, CPUs work only in a run that has no GPU
     claim_timeout: Annotated[float, BeforeValidator(_as_seconds), Field(gt=0)] = 900.0
     coordinator: PrefectName = "latentmill"
     then: dict[Text, Annotated[str, AfterValidator(_check_deployment)]] = Field(default_factory=dict)

@@ -10,6 +10,16 @@ class Error(Exception):
 
     exit_status = 1
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Errors travel between processes, and a subclass's `__init__` may take other arguments than its message."""
+        return _restored, (type(self), self.args), vars(self)
+
+
+def _restored(kind: type[Error], arguments: tuple[object, ...]) -> Error:
+    error = kind.__new__(kind)
+    error.args = arguments
+    return error
+
 
 class JobError(Error):
     """The call or the job is wrong."""

@@ -1,6 +1,5 @@
 """The parent's loop: keep each pool's slots filled, and hand out again what a dead or hung child left."""
 
-import math
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -9,11 +8,11 @@ from contextlib import closing
 from latentmill.core.errors import Error, JobError, MachineError
 from latentmill.core.text import some
 from latentmill.fleet.expiry import ClaimTimer
-from latentmill.fleet.pools import Status, WorkerPools
+from latentmill.fleet.pools import ENDINGS, Status, WorkerPools
 from latentmill.fleet.progress import Progress, RunProgress
 from latentmill.fleet.retries import RetryTracker
 from latentmill.fleet.shards import cut
-from latentmill.fleet.work_queue import WorkQueue
+from latentmill.fleet.work_queue import Crew, WorkQueue
 from latentmill.pipeline.planning.plan import Plan
 
 MOST_ROUNDS = 10  # quarantining an episode takes four
@@ -40,11 +39,14 @@ class _Dispatch:
 
     def run(self) -> list[str]:
         shards, retries = cut(self._plan, sum(self._pools.slots.values())), RetryTracker(self._plan)
-        timeout = math.inf if self._plan.texts else self._plan.job.deploy.claim_timeout  # text reports no progress
+        timeout, has_gpus = self._plan.job.deploy.claim_timeout, False
         for number in range(MOST_ROUNDS):
             self._progress.start_round(shards)
-            with closing(WorkQueue.post(self._plan, shards, number)) as queue:
+            served = (slots for pool, slots in self._pools.slots.items() if pool not in self._pools.unserved())
+            crew = Crew(sum(min(slots, len(shards)) for slots in served), has_gpus)
+            with closing(WorkQueue.post(self._plan, shards, number, crew)) as queue:
                 self._run_round(queue, timer := ClaimTimer(queue, self._pools, timeout))
+            has_gpus = queue.has_gpus
             if timer.expired:  # in case the work is only slow
                 timeout *= 2
             unfinished = [(shards[index], self._ended.get(queue.owners[index])) for index in queue.unfinished()]
@@ -66,7 +68,8 @@ class _Dispatch:
                 is_over = all(owner in self._ended for owner in owners)
         finally:
             for child, status in self._alive.items():
-                if status.state == "waiting" or not is_over:  # otherwise it finds nothing to take, and ends
+                # Any other finds nothing to take, and ends.
+                if status.state == "waiting" or not is_over or timer.is_stuck_starting(child):
                     self._pools.stop(child, "there is no more work for it")
             self._alive = {}
 
@@ -94,11 +97,13 @@ class _Dispatch:
         self._check_served()
 
     def _note_end(self, child: str, status: Status, queue: WorkQueue) -> None:
-        self._ended[child], pool = status, self._pool_of[child]
-        claimed = {index for index, owner in queue.owners.items() if owner == child}
+        pool, claimed = self._pool_of[child], set(queue.claims().get(child, ()))
+        if status.state == "finished" and not claimed <= queue.done:
+            status = Status("killed", "it exited in the middle of a shard")
+        self._ended[child] = status
         if status.state != "finished":
             self._last_fault = status
-            self._warnings[f"A child in `{pool}` {_ENDINGS[status.state]}: {status.message}"] = None
+            self._warnings[f"A child in `{pool}` {ENDINGS[status.state]}: {status.message}"] = None
         is_episode_at_fault = queue.is_retry and claimed and status.may_blame_episode and not self._plan.texts
         if claimed & queue.done:
             self._wasted[pool] = 0
@@ -127,9 +132,6 @@ class _Dispatch:
         if fault.state == "refused":
             return JobError(fault.message)
         return MachineError(
-            f"The workers keep failing, and the finished shards are saved. The last one {_ENDINGS[fault.state]}: "
+            f"The workers keep failing, and the finished shards are saved. The last one {ENDINGS[fault.state]}: "
             f"{fault.message.rstrip('.')}. Fix that, and run again."
         )
-
-
-_ENDINGS = {"refused": "refused the work", "failed": "failed", "killed": "died", "hung": "was stopped"}

@@ -1,4 +1,4 @@
-"""Claims that expire: stop a child that reports no progress on its shard, so that another can take it."""
+"""Stop a child that reports no progress, so that another can take its shards."""
 
 from time import monotonic
 
@@ -6,6 +6,7 @@ from latentmill.fleet.pools import Status, WorkerPools
 from latentmill.fleet.shards import label
 from latentmill.fleet.work_queue import WorkQueue
 
+STARTING_SECONDS = 45.0  # for Python's imports, on top of the timeout
 # A stopped child gets this long to save its episodes and free its GPU. One that cannot be killed is then left behind.
 STOPPING_SECONDS = 90.0
 
@@ -15,22 +16,30 @@ class ClaimTimer:
 
     def __init__(self, queue: WorkQueue, pools: WorkerPools, seconds: float) -> None:
         self._queue, self._pools, self._seconds = queue, pools, seconds
-        self._renewed: dict[int, tuple[int, float]] = {}  # for each claim: the number of its last report, and when
+        self._renewed: dict[
+            str, tuple[int, float]
+        ] = {}  # for each child: its signs of life so far, and the last one's time
         self.expired: dict[str, tuple[Status, float]] = {}  # by child: why, and when
 
     def check(self, statuses: dict[str, Status]) -> dict[str, Status]:
-        """Return the statuses, with `hung` for each child whose claim has expired and which has now stopped."""
-        now, queue = monotonic(), self._queue
-        for index in queue.unfinished():
-            child, number = queue.owners.get(index), queue.reports.get(index, 0)
-            if child is None or child not in statuses or child in self.expired or not statuses[child].is_alive:
+        """Return the statuses, with `hung` for each child that has fallen silent and has now stopped."""
+        now, queue, claims = monotonic(), self._queue, self._queue.claims()
+        for child in (child for child, status in statuses.items() if status.is_alive and child not in self.expired):
+            if not (own := claims.get(child, [])) and statuses[child].state != "running":
                 continue
-            if index not in self._renewed or self._renewed[index][0] != number:
-                self._renewed[index] = number, now
-            elif now - self._renewed[index][1] > self._seconds:
-                reason = f"it made no progress on {label(queue.shards[index])} for {self._seconds:,.0f} s"
-                self.expired[child] = Status("hung", f"{reason} (`deploy.claim_timeout`)"), now
+            signs = sum(1 + queue.reports.get(index, 0) + (index in queue.done) for index in own)
+            seconds = self._seconds + (0 if own else STARTING_SECONDS)
+            if child not in self._renewed or self._renewed[child][0] != signs:
+                self._renewed[child] = signs, now
+            elif now - self._renewed[child][1] > seconds:
+                shard = next((queue.shards[index] for index in own if index not in queue.done), None)
+                lack = "claimed no shard" if shard is None else f"made no progress on {label(shard)}"
+                self.expired[child] = Status("hung", f"it {lack} for {seconds:,.0f} s (`deploy.claim_timeout`)"), now
         return {child: self._status(child, status, now) for child, status in statuses.items()}
+
+    def is_stuck_starting(self, child: str) -> bool:
+        signs, since = self._renewed.get(child, (0, monotonic()))
+        return not signs and monotonic() - since > STARTING_SECONDS
 
     def _status(self, child: str, status: Status, now: float) -> Status:
         if child not in self.expired:

@@ -9,6 +9,8 @@ from latentmill.fleet.work_queue import Assignment
 # A `refused` child raised a JobError, and a `failed` one another error. A `killed` one ended without raising any.
 # The parent stopped a `hung` one, because its claim expired.
 State = Literal["waiting", "running", "finished", "refused", "failed", "killed", "hung"]
+ENDINGS = {"refused": "refused the work", "failed": "failed", "killed": "died", "hung": "was stopped"}
+SAVING_SECONDS = 30  # between asking a process to end and killing it
 
 
 @dataclass(frozen=True)

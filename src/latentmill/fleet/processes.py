@@ -2,21 +2,17 @@
 
 import os
 import signal
-import subprocess
-import sys
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Collection, Mapping
-from pathlib import Path
+from multiprocessing.connection import Connection
 
 from latentmill.core.errors import Error, JobError, describe
-from latentmill.core.machine import cores, exit_now
-from latentmill.fleet.pools import Status
+from latentmill.core.machine import cores
+from latentmill.core.subprocesses import DeathError, Subprocess, interrupt_on_sigterm
+from latentmill.fleet.pools import SAVING_SECONDS, Status
 from latentmill.fleet.startup import import_worker_modules
 from latentmill.fleet.work_queue import Assignment
-
-_SAVING_SECONDS = 30
 
 
 class Processes:
@@ -25,44 +21,30 @@ class Processes:
     def __init__(self, devices: list[str], batch_size: int | None) -> None:
         self.slots: Mapping[str, int] = Counter(devices)
         self._batch_size = batch_size
-        self._scratch = tempfile.TemporaryDirectory(prefix="latentmill-")
-        self._children: dict[str, tuple[subprocess.Popen[bytes], Path]] = {}
+        self._children: dict[str, Subprocess] = {}
         self._stopped_at: dict[str, float] = {}
-        share = str(max(1, cores() // len(devices)))
-        self._environment = os.environ | {"OMP_NUM_THREADS": share, "PYTHONPATH": os.pathsep.join(sys.path)}
+        self._environment = os.environ | {"OMP_NUM_THREADS": str(max(1, cores() // len(devices)))}
 
     def start(self, pool: str, assignment: Assignment) -> None:
-        # Not multiprocessing, which would run the caller's script again.
-        error_file = Path(self._scratch.name, str(len(self._children)))
         device, visible = _own_gpu(pool)
         environment = self._environment | {"CUDA_VISIBLE_DEVICES": visible}
-        arguments = [assignment.model_dump_json(), device, self._batch_size or 0, os.getpid(), error_file]
-        command = [sys.executable, "-m", __name__, *map(str, arguments)]
-        # In a session of its own, so that Ctrl-C reaches it once, through us. Our stdout is for --json alone.
-        process = subprocess.Popen(command, env=environment, stdout=2, start_new_session=True)
-        self._children[assignment.child] = process, error_file
+        self._children[assignment.child] = Subprocess(
+            _child, assignment, device, self._batch_size, environment=environment
+        )
 
     def poll(self, children: Collection[str]) -> dict[str, Status]:
-        return {child: _status(*self._children[child]) for child in children}
+        return {child: _status(self._children[child]) for child in children}
 
     def stop(self, child: str, reason: str) -> None:
-        process = self._children[child][0]
-        if child not in self._stopped_at:
-            self._stopped_at[child] = time.monotonic()
-            process.terminate()
-        elif time.monotonic() - self._stopped_at[child] > _SAVING_SECONDS:
-            process.kill()
+        is_overdue = time.monotonic() - self._stopped_at.setdefault(child, time.monotonic()) > SAVING_SECONDS
+        self._children[child].signal(signal.SIGKILL if is_overdue else signal.SIGTERM)
 
     def unserved(self) -> Collection[str]:
         return ()
 
     def close(self) -> None:
-        for process, _ in self._children.values():
-            try:
-                process.wait(_SAVING_SECONDS)
-            except subprocess.TimeoutExpired:
-                process.kill()
-        self._scratch.cleanup()
+        for process in self._children.values():
+            process.close(SAVING_SECONDS)
 
 
 def _own_gpu(device: str) -> tuple[str, str]:
@@ -76,30 +58,23 @@ def _own_gpu(device: str) -> tuple[str, str]:
     return "cuda:0", listed.split(",")[int(index)].strip() if listed else index
 
 
-def _status(process: subprocess.Popen[bytes], error_file: Path) -> Status:
-    if (code := process.poll()) is None:
-        return Status("running")
-    if error_file.exists():
-        return Status("refused" if code == JobError.exit_status else "failed", error_file.read_text())
-    if code:
-        return Status("killed", (code < 0 and signal.strsignal(-code)) or f"exit status {code}")
-    return Status("finished")
-
-
-def _child(assignment: str, device: str, batch_size: str, parent: str, error_file: str) -> int:
+def _status(process: Subprocess) -> Status:
     try:
+        return process.receive() if process.connection.poll() else Status("running")
+    except DeathError as death:
+        return Status("killed", str(death))
+
+
+def _child(connection: Connection, assignment: Assignment, device: str, batch_size: int | None) -> None:
+    os.dup2(2, 1)  # the parent's stdout is for --json alone
+    try:
+        interrupt_on_sigterm()  # which saves the finished episodes
         import_worker_modules()
         from latentmill.fleet.child import take_shards
 
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # which saves the finished episodes
-        parsed = Assignment.model_validate_json(assignment)
-        take_shards(parsed, lambda: os.getppid() == int(parent), device=device, batch_size=int(batch_size) or None)
+        take_shards(assignment, lambda: True, device=device, batch_size=batch_size)
+        status = Status("finished")
     except (Exception, KeyboardInterrupt) as error:
-        Path(error_file).write_text(str(error) if isinstance(error, Error) else describe(error))
-        return getattr(error, "exit_status", 1)
-    return 0
-
-
-if __name__ == "__main__":
-    if status := _child(*sys.argv[1:]):
-        exit_now(status)
+        message = str(error) if isinstance(error, Error) else describe(error)
+        status = Status("refused" if isinstance(error, JobError) else "failed", message)
+    connection.send(status)

@@ -1,8 +1,8 @@
 """How far a shard or a whole run has come, and counting that in a worker."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from latentmill.core.errors import LeftOutError
@@ -19,6 +19,7 @@ class Progress:
     episodes: int = 0
     frames: int = 0
     failures: list[tuple[str, Failure]] = field(default_factory=list)  # with their dataset. Only those found in reading
+    steps: int = 0  # grows with any work, also on text
 
 
 class Tally:
@@ -26,45 +27,30 @@ class Tally:
 
     def __init__(self, episodes: int) -> None:
         self._total = max(episodes, 1)
-        self._episodes = self._frames = 0
-        self._begun: dict[Reading, float] = {}  # the share of each unfinished episode that is read
+        self._episodes = self._frames = self._steps = 0
+        self._begun: dict[Reading, Counter[str]] = {}  # the frames read of each camera of each unfinished episode
         self._failures: list[tuple[str, Failure]] = []
         self._lock = threading.Lock()
 
-    def __call__(self, item: Chunk | Reading) -> None:
+    def __call__(self, item: Chunk | Reading | None) -> None:
         with self._lock:
+            self._steps += 1
             if isinstance(item, Chunk):
-                whole = len(item.reading.decoded) * len(item.reading.cameras)
-                self._begun[item.reading] = self._begun.get(item.reading, 0) + len(item.frames) / whole
-                self._frames += len(item.frames)
-            else:
+                read = self._begun.setdefault(item.reading, Counter())
+                new = max(0, item.start + len(item.frames) - read[item.camera])  # they may come in several sizes
+                read[item.camera] += new
+                self._frames += new
+            elif item is not None:
                 self._begun.pop(item, None)
-                self._episodes += 1
-                self._failures += _failures_of(item)
+                if not item.will_retry:
+                    self._episodes += 1
+                    self._failures += _failures_of(item)
 
     def progress(self) -> Progress:
         with self._lock:
-            share = min(1.0, (self._episodes + sum(self._begun.values())) / self._total)
-            return Progress(share, self._episodes, self._frames, list(self._failures))
-
-    @contextmanager
-    def reported(self, report: Callable[[Progress], None], seconds: float) -> Iterator[None]:
-        """Report from a thread of its own, and only what is new, so that a hung worker falls silent."""
-        is_over = threading.Event()
-
-        def repeat() -> None:
-            last = Progress()
-            while not is_over.wait(seconds):
-                if (now := self.progress()) != last:
-                    report(last := now)
-
-        thread = threading.Thread(target=repeat, name="latentmill-progress", daemon=True)
-        thread.start()
-        try:
-            yield
-        finally:
-            is_over.set()
-            thread.join()
+            begun = (read.total() / (len(own.decoded) * len(own.cameras)) for own, read in self._begun.items())
+            share = min(1.0, (self._episodes + sum(begun)) / self._total)
+            return Progress(share, self._episodes, self._frames, list(self._failures), self._steps)
 
 
 class RunProgress:

@@ -45,8 +45,11 @@ class RetryTracker:
             shards += self._split([ref for ref in shard if lacking(ref)])
         return shards
 
+    def crashes(self, shard: Shard) -> int:
+        return max((self._crashes[ref.id] for ref in shard), default=0)
+
     def _split(self, shard: Shard) -> Iterator[Shard]:
-        if any(self._crashes[ref.id] >= CRASHES_BEFORE_ISOLATING for ref in shard):
+        if self.crashes(shard) >= CRASHES_BEFORE_ISOLATING:
             yield from ([ref] for ref in shard)
         elif shard:
             yield shard

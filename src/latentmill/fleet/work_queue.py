@@ -1,12 +1,12 @@
 """The work queue: one round of shards in the dataset's `plans` folder. Children claim them by create-if-absent."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate
 
-from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic import BaseModel, TypeAdapter
 
 from latentmill.core import RELEASE
 from latentmill.core.errors import DamageError, Error, JobError
@@ -30,16 +30,24 @@ class Assignment(BaseModel):
     release: str
 
 
+@dataclass(frozen=True)
+class Crew:
+    children: int = 0  # that start the round
+    has_gpus: bool = False  # whether a child of an earlier round had one
+
+
 @dataclass
 class _Round:
     plan: Plan  # its outline
     parts: list[tuple[int, int, str]]  # the offset, size and checksum of each shard's part in the `parts` file
     is_retry: bool
+    crew: Crew
 
 
 class WorkQueue:
     def __init__(self, folder: Folder, file: FileRef, contents: _Round, shards: Sequence[Shard] = ()) -> None:
         self.plan, self.is_retry, self._parts = contents.plan, contents.is_retry, contents.parts
+        self.has_gpus, self._children = contents.crew.has_gpus, contents.crew.children
         self.shards = shards  # only the parent has these. A child calls `load`
         self.owners: dict[int, str] = {}  # as of the last `refresh`, like `done`
         self.done: set[int] = set()
@@ -49,13 +57,13 @@ class WorkQueue:
         self._prefix = file.path.removesuffix("json")
 
     @classmethod
-    def post(cls, plan: Plan, shards: list[Shard], number: int) -> "WorkQueue":
+    def post(cls, plan: Plan, shards: list[Shard], number: int, crew: Crew) -> "WorkQueue":
         folder = Folder(next(iter(plan.datasets.values())).uri)
         prefix = f"plans/{plan.run}.{plan.attempt}.{'text-' if plan.texts else ''}{number}."
         parts = [_PART.dump_json(Part.of(plan, shard)) for shard in shards]
         offsets = accumulate(map(len, parts), initial=0)
         places = [(offset, len(part), hash_bytes(part)) for offset, part in zip(offsets, parts, strict=False)]
-        contents = _Round(outline_of(plan), places, is_retry=number > 0)
+        contents = _Round(outline_of(plan), places, number > 0, crew)
         folder.write(f"{prefix}parts", b"".join(parts))
         return cls(folder, folder.write(f"{prefix}json", TypeAdapter(_Round).dump_json(contents)), contents, shards)
 
@@ -82,12 +90,27 @@ class WorkQueue:
     def assignment(self, child: str) -> Assignment:
         return Assignment(child=child, dataset=self._folder.uri, posting=self._file, release=RELEASE)
 
-    def claim(self, child: str) -> int | None:
-        """Claim the first free shard, and return its number."""
-        listed = self._folder.list("plans")
-        if self._file.path not in listed:
+    def answer_roll_call(self, child: str, has_gpu: bool) -> None:
+        marker = "gpu" if has_gpu else f"{hash_bytes(child.encode())}.cpu"
+        self._folder.create(self._marker("crew", marker), b"")
+        self._remove_if_late("crew", marker)
+
+    def is_roll_call_over(self) -> bool:
+        """Whether a child has a GPU, or all have said that they have none. A retry goes by the earlier rounds."""
+        listed = self._list()
+        answers = sum(path.startswith(self._marker("crew", "")) for path in listed)
+        return self.has_gpus or self.is_retry or answers >= self._children or self._file.path not in listed
+
+    def look_for_gpus(self) -> None:
+        with suppress(Error):  # the next look may get through
+            self.has_gpus = self.has_gpus or self._folder.has(self._marker("crew", "gpu"))
+
+    def claim(self, child: str, is_early: bool = False) -> int | None:
+        """Claim the first free shard, and return its number. An early claim leaves one for each other child."""
+        listed = self._list()
+        free = [index for index in range(len(self._parts)) if self._marker(index, "claim") not in listed]
+        if self._file.path not in listed or (is_early and len(free) < self._children):
             return None
-        free = (index for index in range(len(self._parts)) if self._marker(index, "claim") not in listed)
         index = next(
             (index for index in free if self._folder.create(self._marker(index, "claim"), child.encode())), None
         )
@@ -121,7 +144,7 @@ class WorkQueue:
         self._remove_if_late(index, "done")
 
     def refresh(self) -> None:
-        listed = self._folder.list("plans")
+        listed = self._list()
         for index in self.unfinished():
             if index not in self.owners and self._marker(index, "claim") in listed:
                 self.owners[index] = self._folder.read(self._marker(index, "claim")).decode()
@@ -134,6 +157,13 @@ class WorkQueue:
                 self.reports[index] = int(match[2])
                 self._read_progress(index, f"{match[2]}.progress")
 
+    def claims(self) -> dict[str, list[int]]:
+        """The shards that each child has claimed."""
+        claims: dict[str, list[int]] = {}
+        for index, child in sorted(self.owners.items()):
+            claims.setdefault(child, []).append(index)
+        return claims
+
     def unfinished(self) -> Iterator[int]:
         return (index for index in range(len(self._parts)) if index not in self.done)
 
@@ -142,16 +172,20 @@ class WorkQueue:
             self._folder.delete({self._file.path})  # first, or a late child would see the shards as unclaimed
             self._folder.delete({path for path in self._folder.list("plans") if path.startswith(self._prefix)})
 
+    def _list(self) -> Collection[str]:
+        listed = self._folder.list("plans")
+        self.has_gpus = self.has_gpus or self._marker("crew", "gpu") in listed
+        return listed
+
     def _read_progress(self, index: int, kind: str) -> None:
-        # A newer report may have replaced it. An older latentmill writes no progress into `done`.
-        with suppress(DamageError, ValidationError):
+        with suppress(DamageError):  # a newer report may have replaced it
             self.progress[index] = _PROGRESS.validate_json(self._folder.read(self._marker(index, kind)))
 
-    def _remove_if_late(self, index: int, kind: str) -> bool:
+    def _remove_if_late(self, index: int | str, kind: str) -> bool:
         """Take a marker back if the round has ended, since the parent has then cleared up already."""
         if is_late := not self._folder.has(self._file.path):
             self._folder.delete({self._marker(index, kind)})
         return is_late
 
-    def _marker(self, index: int, kind: str) -> str:
+    def _marker(self, index: int | str, kind: str) -> str:
         return f"{self._prefix}{index}.{kind}"

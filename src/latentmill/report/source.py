@@ -11,8 +11,6 @@ from latentmill.core.errors import ChangedError, EpisodeError
 from latentmill.core.text import some
 from latentmill.pipeline.planning.listing import Listing
 from latentmill.pipeline.planning.plan import DatasetPlan, Plan
-from latentmill.pipeline.worker.chunks import Reading
-from latentmill.pipeline.worker.memory import MemoryBudget
 from latentmill.pipeline.worker.pixel_range import Pixels
 from latentmill.pipeline.worker.reader import Reader
 from latentmill.report.origin import NAME
@@ -70,20 +68,13 @@ class SourceFrames:
         self._source.close()
 
     def _content(self, ref: EpisodeRef) -> str:
-        """Hash the episode with the reader that a run uses. For a video, that takes only its first frames."""
+        """Hash the episode with the reader that a run uses."""
         if ref.id not in self._contents:
             manifest = self._version.manifest
             dataset = DatasetPlan(self._version.folder.uri, manifest.recipe, None, Entry(), to_read={ref.id: "report"})
             plan = Plan(
                 "report", 0, self._job, Request(), "", self._listing.format, manifest.alignment, {NAME: dataset}, [], {}
             )
-            with closing(Reader(plan, lambda: False, MemoryBudget())) as reader:
-                readings = (item if isinstance(item, Reading) else item.reading for item in reader.read(ref))
-                for reading in readings:
-                    if error := reading.error or reading.misfits.get(NAME):
-                        raise error
-                    if reading.contents:
-                        break
-                readings.close()
-            self._contents[ref.id] = reading.contents[NAME]
+            with closing(Reader(plan)) as reader:
+                self._contents[ref.id] = reader.content(ref, NAME)
         return self._contents[ref.id]

@@ -30,6 +30,7 @@ class Framing:
     packed: tuple[Packed, ...] = ()  # for `tile`: a frame is the bytes of these cameras, end to end
     augment: Augment | None = None
     only_first: bool = False  # whether the model gets zeros in place of every later frame
+    is_resized: bool = False  # whether the host has cropped and resized the frames
 
 
 class Framed(NamedTuple):
@@ -37,14 +38,14 @@ class Framed(NamedTuple):
     framing: Framing
 
 
-def framed(spec: FrameSpec, chunks: Mapping[str, FrameChunk]) -> Framed:
+def framed(spec: FrameSpec, chunks: Mapping[str, FrameChunk], is_resized: bool = False) -> Framed:
     """The frames to send to the device, from those of one camera, or from equally many of each tiled camera."""
     if not spec.tile:
         [(camera, (frames, yuv))] = chunks.items()
-        return Framed(frames, Framing(yuv, camera if camera in spec.special_cameras else None))
+        return Framed(frames, Framing(yuv, camera if camera in spec.special_cameras else None, is_resized=is_resized))
     packed = tuple(Packed(camera, frames.shape[1:], yuv) for camera, (frames, yuv) in chunks.items())
     rows = np.hstack([frames.reshape(len(frames), -1) for frames, _ in chunks.values()])
-    return Framed(rows, Framing(packed=packed))
+    return Framed(rows, Framing(packed=packed, is_resized=is_resized))
 
 
 def each_framed(spec: FrameSpec, chunks: Mapping[str, FrameChunk]) -> dict[str, Framed]:

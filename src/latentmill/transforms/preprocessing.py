@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -43,14 +44,23 @@ class CameraTransform:
     resize: Resize
     renormalise: Renormalise | None
 
-    def __call__(self, frames: Tensor, yuv: Yuv | None, augment: Augment | None) -> Tensor:
+    def __call__(self, frames: Tensor, yuv: Yuv | None, framing: Framing) -> Tensor:
         """Map uint8 YUV planes or RGB [B, H, W, 3] to [B, 3, h, w]."""
-        frames = (yuv_to_rgb(frames, yuv) if yuv else frames).permute(0, 3, 1, 2)
+        pixels = (yuv_to_rgb(frames, yuv) if yuv else frames).permute(0, 3, 1, 2)
+        pixels = pixels if framing.is_resized else self._resized(pixels, framing.augment)
+        return self.renormalise(pixels) if self.renormalise else pixels
+
+    def on_host(self, frames: np.ndarray) -> np.ndarray:
+        """Crop and resize RGB uint8 [B, H, W, 3] to [B, h, w, 3]. The result is float32 unless the resize rounds."""
+        pixels = torch.from_numpy(np.require(frames, requirements="W")).permute(0, 3, 1, 2)
+        return self._resized(pixels, None).permute(0, 2, 3, 1).numpy()
+
+    def _resized(self, frames: Tensor, augment: Augment | None) -> Tensor:
         frames = self.crop(frames) if self.crop else frames
         pixels = self.resize(augment(frames) if augment else frames)
         if augment and pixels.shape[2:] != (size := self.resize.size_of(*frames.shape[2:])):
             pixels = scale_exactly(pixels, size, "bilinear", antialias=True)  # all views have one size
-        return self.renormalise(pixels) if self.renormalise else pixels
+        return pixels
 
 
 class Preprocessing:
@@ -80,8 +90,17 @@ class Preprocessing:
         elif self._tile:
             pixels = self._tiled(self._tile, frames, framing)
         else:
-            pixels = self._of(framing.camera)(frames, framing.yuv, framing.augment)
+            pixels = self._of(framing.camera)(frames, framing.yuv, framing)
         return pixels if self._own else as_bytes(pixels)
+
+    @property
+    def changes_size(self) -> bool:
+        return any(map(self.resizing, (None, *self._special)))
+
+    def resizing(self, camera: str | None) -> CameraTransform | None:
+        """The part of a camera's transform that a decode process can do, if there is any."""
+        own = self._of(camera)
+        return replace(own, renormalise=None) if own.crop or own.resize.size else None
 
     def fixed_size(self) -> tuple[int, int] | None:
         """The size of the model's input for most cameras, if it does not depend on the source."""
@@ -99,7 +118,7 @@ class Preprocessing:
     def _tiled(self, tile: Tile, frames: Tensor, framing: Framing) -> Tensor:
         parts = frames.split([math.prod(part.shape) for part in framing.packed], dim=1)
         cameras = {
-            camera: self._of(camera)(part.reshape(-1, *shape), yuv, framing.augment)
+            camera: self._of(camera)(part.reshape(-1, *shape), yuv, framing)
             for (camera, shape, yuv), part in zip(framing.packed, parts, strict=True)
         }
         size, places = tile.lay_out({camera: (x.shape[2], x.shape[3]) for camera, x in cameras.items()})

@@ -14,10 +14,10 @@ from latentmill.core.episode import EpisodeRef
 from latentmill.core.errors import JobError
 from latentmill.core.text_recipe import TASK_EMBEDDING, TextRecipe
 from latentmill.encoders.models.text import TextEncoder
-from latentmill.encoders.runtime.devices import choose_device
 from latentmill.encoders.weights.text_files import find_text
 from latentmill.pipeline.planning.plan import Plan, TextPlan
 from latentmill.pipeline.text.stored import stored_embeddings
+from latentmill.pipeline.worker.worker import Observer, device_for
 from latentmill.store import receipts
 from latentmill.store.folder import Folder, encode_record
 from latentmill.store.records import Receipt
@@ -31,10 +31,12 @@ SHARD_BYTES = 64 * 2**20
 class TextWorker:
     """Takes a Worker's place in a text round. That round has one shard, which holds no episode."""
 
-    def __init__(self, plan: Plan, device: str | None = None, name: str | None = None) -> None:
-        self.plan = plan
+    def __init__(
+        self, plan: Plan, device: str | None = None, name: str | None = None, observe: Observer = lambda item: None
+    ) -> None:
+        self.plan, self._observe = plan, observe
         self.name = f"{name} on {socket.gethostname()}" if name else socket.gethostname()
-        self.device = cache(partial(choose_device, device))
+        self.device = cache(partial(device_for, plan, device))
 
     def encode(self, refs: Sequence[EpisodeRef] = ()) -> None:
         """Leave a receipt for each task that has none yet. One model is loaded at a time."""
@@ -43,6 +45,12 @@ class TextWorker:
             if text and (left := [task for task in tasks if task not in saved]):
                 gc.collect()  # frees the device memory of the model that ran before
                 self._encode_tasks(name, text, left)
+
+    def check_weights(self) -> None:
+        """Only the child that claims the text shard fetches the text encoder, so `encode` checks it."""
+
+    def prepare_for_retry(self) -> None:
+        """No task is ever blamed for a death."""
 
     def close(self) -> None:
         """No model stays loaded after `encode`."""
@@ -57,9 +65,15 @@ class TextWorker:
             )
         encoder = TextEncoder(files, self.device())
         seconds, started = {"loading": time.perf_counter() - started}, time.perf_counter()
-        for embeddings in _in_shard_files(encoder.encode(tasks), text.recipe):
+        for embeddings in _in_shard_files(self._observed(encoder.encode(tasks)), text.recipe):
             self._check_and_write(name, text.recipe, embeddings, seconds | {"text": time.perf_counter() - started})
             seconds, started = {}, time.perf_counter()
+
+    def _observed(self, encoded: Iterator[tuple[str, np.ndarray]]) -> Iterator[tuple[str, np.ndarray]]:
+        self._observe(None)
+        for item in encoded:
+            yield item
+            self._observe(None)
 
     def _check_and_write(
         self, name: str, recipe: TextRecipe, embeddings: dict[str, np.ndarray], seconds: dict[str, float]

@@ -1,24 +1,24 @@
 """What the read stage gives out: chunks of frames, and then what is known of their episode."""
 
-import heapq
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from latentmill.core.alignment import Column
 from latentmill.core.episode import EpisodeRef, Yuv
 from latentmill.core.errors import EpisodeError
-from latentmill.pipeline.worker.background import in_background
 from latentmill.pipeline.worker.selection import Selection
 from latentmill.store.records import EpisodeRecord
+
+if TYPE_CHECKING:
+    from latentmill.transforms.preprocessing import Preprocessing
 
 
 @dataclass(eq=False)
 class Reading:
-    """What is known of one episode. The reader yields it after the episode's last chunk."""
+    """What is known of one episode. It follows the episode's last chunk."""
 
     ref: EpisodeRef
     datasets: list[str]  # that need it
@@ -36,10 +36,15 @@ class Reading:
     frozen: set[str] = field(default_factory=set)  # cameras
     black: set[str] = field(default_factory=set)
     error: EpisodeError | None = None
+    will_retry: bool = False  # its decoder died, and another Reading takes its place
 
     @property
     def column_bytes(self) -> int:
         return sum(column.values.nbytes for column in self.columns.values())
+
+    def findings(self) -> dict[str, Any]:
+        """The fields that decoding may change."""
+        return {name: getattr(self, name) for name in ("misfits", "contents", "frozen", "black", "error")}
 
     def selection_for(self, dataset: str) -> Selection:
         if dataset in self.misfits:
@@ -52,14 +57,22 @@ class Chunk:
     """The next frames of one camera."""
 
     reading: Reading
+    datasets: tuple[str, ...]  # that they are for
     camera: str
     start: int  # the position of the first in `reading.decoded`
-    frames: np.ndarray  # RGB uint8 [n, H, W, 3], or YUV planes
+    frames: np.ndarray  # RGB [n, H, W, 3], or YUV planes. They are uint8, unless a resize gave float32
     yuv: Yuv | None
+    held_bytes: int  # the episode's part of the memory budget
 
 
-def in_step(decode: Callable[[str], Generator[Chunk]], cameras: list[str], has_own_threads: bool) -> Iterator[Chunk]:
-    """Always the next chunk of the camera that is furthest behind, so that tiling holds back only a chunk of each."""
-    with ExitStack() as stack:
-        each = (in_background(decode, [name], 1, ahead=1) if has_own_threads else decode(name) for name in cameras)
-        yield from heapq.merge(*(stack.enter_context(closing(chunks)) for chunks in each), key=lambda c: c.start)
+@dataclass(frozen=True)
+class Feed:
+    """How a dataset's model wants its frames."""
+
+    takes_yuv: bool
+    preprocessing: "Preprocessing | None"  # if the reader is to crop and resize them
+    held_frames: float  # by a video model, for each camera. Infinite if it takes whole episodes
+
+
+Feeds = dict[str, Feed]  # by dataset
+Ask = Callable[[Reading], Feeds]  # which datasets need the frames of an episode that has been opened

@@ -89,7 +89,7 @@ class EncodedEpisode:
         recipe = self.model.recipe
         camera = TILED if recipe.tile else chunk.camera
         for start, chunks in self._complete_frames(chunk):
-            frames, framing = framed(recipe, chunks)
+            frames, framing = framed(recipe, chunks, is_resized=self.model.feed.preprocessing is not None)
             numbers = self.reading.decoded[start : start + len(frames)]
             for clip, part in self._cutters.setdefault(camera, ClipCutter(self.spans)).add(numbers, frames):
                 if is_first := camera not in self.streams or self.streams[camera][0].clip != clip:
@@ -143,10 +143,8 @@ class EncodedEpisode:
             self._files.pop().discard()
 
     def _complete_frames(self, chunk: Chunk) -> list[tuple[int, dict[str, FrameChunk]]]:
-        """The chunk if the dataset encodes its camera, or with `tile`, the frames that all cameras have by now."""
+        """The chunk, or with `tile`, the frames that all cameras have by now."""
         own = FrameChunk(chunk.frames, chunk.yuv)
-        if chunk.camera not in self.selection.cameras:
-            return []
         if not self.model.recipe.tile:
             return [(chunk.start, {chunk.camera: own})]
         self._joiner = self._joiner or CameraJoiner(self.selection.cameras)

@@ -4,7 +4,7 @@ import math
 import socket
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import cached_property, partial
 from itertools import chain
 from typing import TYPE_CHECKING
@@ -17,8 +17,8 @@ from latentmill.core.text import some
 from latentmill.encoders.weights.files import Weights
 from latentmill.pipeline.planning.jobs import find_weights, options_of, recipe_of
 from latentmill.pipeline.planning.plan import Plan
+from latentmill.pipeline.worker.chunks import Feed
 from latentmill.pipeline.worker.clock import Clock
-from latentmill.pipeline.worker.memory import MemoryBudget
 from latentmill.pipeline.worker.reader import Reader
 from latentmill.transforms.framing import Framed
 
@@ -28,21 +28,20 @@ if TYPE_CHECKING:  # a run that only reuses latents imports no torch
     from latentmill.encoders.runtime.runner import Runner
 
 
+YUV_DEVICES = ("cuda",)  # a CPU gains nothing from converting colours in torch instead of FFmpeg
 PROBE_EPISODES, PROBE_FRAMES = 8, 32
 PROBE_SHARE, PROBE_REACH = 0.05, 1000  # it decodes at most this share of the job, and so far into an episode
 MOST_FAILURES_FIRST = 16  # episodes that the model may fail on before it has succeeded on any
 
 
 class DatasetModel:
-    def __init__(
-        self, plan: Plan, name: str, device: Callable[[], "torch.device"], batch_size: int | None, memory: MemoryBudget
-    ) -> None:
+    def __init__(self, plan: Plan, name: str, device: Callable[[], "torch.device"], batch_size: int | None) -> None:
         self.name, self.recipe = name, plan.datasets[name].recipe
         self.columns = options_of(plan.job.datasets[name]).columns  # that the encoder reads beside the frames
         self.clock = Clock()
         self.report: WorkerReport | None = None  # once it is calibrated
         self.causal: bool | None = None  # once a video model is probed
-        self._plan, self._device, self._batch_size, self._memory = plan, device, batch_size, memory
+        self._plan, self._device, self._batch_size = plan, device, batch_size
         self._failures: int | None = 0  # None once it has succeeded
 
     @cached_property
@@ -64,12 +63,19 @@ class DatasetModel:
 
         job, clip = self._plan.job, self.recipe.clip
         encoder = Model(self.recipe, self.weights, job.folder).load()
-        if encoder.time_stride:
-            self._memory.add_video_model(clip.frames if clip else encoder.chunk_frames or math.inf)
         batch_size = self._batch_size or getattr(job.datasets[self.name], "chunk_frames", None)
         sends_twice = clip or self.recipe.segments or self.recipe.augment or self.recipe.condition
         is_only_reader = len(self._plan.datasets) == 1 and not sends_twice
         return Runner(encoder, self.recipe, self._device(), batch_size, may_overwrite=is_only_reader)
+
+    @cached_property
+    def feed(self) -> Feed:
+        encoder, clip, preprocessing = self.runner.encoder, self.recipe.clip, self.runner.forward.preprocessing
+        takes_yuv = self.runner.device.type in YUV_DEVICES
+        # Each augmented view is cropped from the source's frame.
+        resizes_early = not (takes_yuv or self.recipe.augment) and preprocessing.changes_size
+        held_frames = (clip.frames if clip else encoder.chunk_frames or math.inf) if encoder.time_stride else 0
+        return Feed(takes_yuv, preprocessing if resizes_early else None, held_frames)
 
     def prepare(self, reader: Reader, refs: Sequence[EpisodeRef]) -> None:
         """Load the model, and calibrate it on `refs`. If other episodes killed the process, these would be blamed."""
@@ -121,8 +127,8 @@ def _probe(reader: Reader, dataset: str, refs: Sequence[EpisodeRef], frames_to_c
     reach = min(max(PROBE_FRAMES, int(frames_to_come * PROBE_SHARE / len(chosen))), PROBE_REACH)
 
     def sample(ref: EpisodeRef) -> list[Framed]:
-        with suppress(EpisodeError):  # the read stage will report it
-            return [reader.sample(ref, dataset, PROBE_FRAMES // len(chosen), reach)]
+        with suppress(EpisodeError), closing(reader.another()) as own:  # the read stage will report an error
+            return [own.sample(ref, dataset, PROBE_FRAMES // len(chosen), reach)]
         return []
 
     with ThreadPoolExecutor(spare_threads()) as pool:

@@ -3,7 +3,6 @@
 Frames and latents travel in chunks. An `EncodedEpisode` follows its last chunk, to say that the episode is complete.
 """
 
-import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
@@ -38,25 +37,21 @@ def select_frames(
     items: Iterable[Chunk | Reading], start: Callable[[str, Reading], EncodedEpisode]
 ) -> Iterator[ClipFrames | EncodedEpisode]:
     """Give each dataset the frames that it needs, clip by clip. `start` begins a dataset's work on an episode."""
-    unfinished: dict[Reading, list[EncodedEpisode]] = {}
-    asked = time.perf_counter()
+    unfinished: dict[Reading, dict[str, EncodedEpisode]] = {}
     for item in items:
-        waited, reading = time.perf_counter() - asked, item.reading if isinstance(item, Chunk) else item
+        reading = item.reading if isinstance(item, Chunk) else item
         if reading not in unfinished:
-            unfinished[reading] = [start(name, reading) for name in reading.datasets]
-        for episode in unfinished[reading] if isinstance(item, Chunk) else unfinished.pop(reading):
-            episode.model.clock.add("frames", waited)
-            if isinstance(item, Reading):
-                yield episode
-            elif not (episode.is_reused or episode.error):
+            unfinished[reading] = {name: start(name, reading) for name in reading.datasets}
+        if isinstance(item, Reading):
+            yield from unfinished.pop(reading).values()
+            continue
+        for name in item.datasets:
+            if not (episode := unfinished[reading][name]).error:
                 yield from map(ClipFrames._make, episode.cut(item))
-        asked = time.perf_counter()
 
 
-def make_batches(
-    items: Iterable[ClipFrames | EncodedEpisode], prepare: Callable[[DatasetModel], None]
-) -> Iterator[Batch[ClipStream] | EncodedEpisode]:
-    """Gather frames into batches. `prepare` loads a model when its first frames arrive."""
+def make_batches(items: Iterable[ClipFrames | EncodedEpisode]) -> Iterator[Batch[ClipStream] | EncodedEpisode]:
+    """Gather frames into batches."""
     models: set[DatasetModel] = set()
     waiting: list[EncodedEpisode] = []  # their last frames are in a batch that is not full yet
     waiting_bytes = 0
@@ -72,9 +67,7 @@ def make_batches(
                 yield from waiting
                 waiting, waiting_bytes = [], 0
             continue
-        if (model := item.stream.episode.model) not in models:
-            prepare(model)
-            models.add(model)
+        models.add(model := item.stream.episode.model)
         if batches := list(model.runner.batcher.add(item.stream, item.frames)):
             yield from batches
             yield from (episode for episode in waiting if not _has_frames_waiting(episode))

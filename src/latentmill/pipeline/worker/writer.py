@@ -72,6 +72,15 @@ class ShardWriter:
             self._submit_gathered()
         self._wait(self._threads)
 
+    def discard(self, episode: EncodedEpisode) -> None:
+        self._incomplete.remove(episode)
+        episode.discard_files()
+
+    def submit(self) -> list[Future[None]]:
+        """Start writing all complete episodes, and return the writes that are under way."""
+        self._submit_gathered()
+        return list(self._writing)
+
     def flush(self) -> None:
         """Write all complete episodes, and discard the others."""
         try:
