@@ -1,19 +1,26 @@
 """`precision`, `tolerance` and TF32."""
 
+import json
 import subprocess
 import sys
+from contextlib import closing
 
 import numpy as np
 import pytest
 import torch
 
 import latentmill
+from latentmill.encoders.encoder import Model
 from latentmill.encoders.runtime import calibration, precision
+from latentmill.encoders.runtime.runner import Runner
+from latentmill.pipeline.planning.jobs import find_weights, load_job, recipe_of
 from latentmill.pipeline.worker import model
 from latentmill.report.summary import dataset_summary
 from support import checkpoints
 from support.calls import SUMS, command, counts, job, joined, publish, run
 from support.data import draw, draw_many, write_folders
+from support.needs import DEVICES
+from support.vaes import save_vae
 
 CONVOLUTIONAL = SUMS | {"factory": "support.models:convolutional", "input": "float"}
 
@@ -134,3 +141,50 @@ with allowing_tf32(False):
 print(matmul.fp32_precision, conv.fp32_precision == "tf32")
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "tf32 False\n"
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_only_the_frames_that_overflow_are_computed_again_in_float32(tmp_path, out, fast_float16, device):
+    episode = draw(12)
+    pixels = episode["frames"][:, 0, 0]
+    pixels //= 2
+    pixels[[3, 10], 1] = 255
+    expected = (pixels * 401.0).clip(max=60_000).astype(np.float16).astype(np.float32) / 401
+    expected[[3, 10]] = pixels[[3, 10]]
+    dataset = SUMS | {"factory": "support.models:amplifying", "precision": "float16"}
+    cache = latentmill.open(run(job(write_folders(tmp_path / "source", [episode]), out, dataset), device=device).uri)
+    np.testing.assert_allclose(cache[0]["latents"], expected, rtol=1e-6)
+    live = cache.encoder(device=device, trust=True)(episode["frames"])["latents"]
+    assert np.abs(live - pixels).max() < 0.1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", ["wan 2.1", "cosmos"])
+def test_a_chunk_that_overflows_is_computed_again_from_the_state_before_it(tmp_path, fast_float16, family, device):
+    tiny = checkpoints.cosmos(tmp_path) if family == "cosmos" else save_vae(tmp_path, family)[0]
+    [episode], dataset = tiny.episodes(25), tiny.dataset | {"precision": "float16"}
+    loaded = load_job(job(tmp_path, tmp_path, dataset))
+    weights = find_weights(spec := loaded.datasets["set"])
+    encoder, in_half = Model(recipe := recipe_of(spec, loaded, weights), weights).load(), []
+
+    def overflow_once(module, inputs):
+        in_half.append(torch.is_autocast_enabled(inputs[0].device.type))
+        return (inputs[0] * torch.inf, inputs[1]) if len(in_half) == 2 else None
+
+    encoder.model.register_forward_pre_hook(overflow_once)
+    with closing(Runner(encoder, recipe, torch.device(device), 8)) as runner:
+        found = runner.encode(episode["frames"], {})
+    assert in_half == [True, True, False, True]
+    for name, expected in tiny.expected(episode).items():
+        assert precision.relative_error({name: encoder.as_stored(found[name])}, {name: expected}) < 0.02
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("force_upcast", "tried"), [(True, []), (False, ["float16"])])
+def test_auto_does_not_try_float16_on_a_vae_that_says_it_overflows(tmp_path, out, fast_float16, force_upcast, tried):
+    tiny = checkpoints.FAMILIES["diffusers"](tmp_path / "weights")
+    config = tmp_path / "weights/config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"force_upcast": force_upcast}))
+    report = run(job(write_folders(tmp_path / "source", tiny.episodes(3)), out, tiny.dataset | {"precision": "auto"}))
+    assert [trial["precision"] for worker in report.workers.values() for trial in worker["trials"]] == tried

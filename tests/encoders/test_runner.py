@@ -1,8 +1,6 @@
-"""Batching, running out of memory, and the executors."""
+"""Batching, statistics and the executors."""
 
 import tempfile
-import threading
-from contextlib import closing, nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -14,11 +12,9 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
 import latentmill
-from latentmill.core.recipe import Recipe
 from latentmill.encoders.encoder import Encoder
 from latentmill.encoders.runtime import batching, outputs
 from latentmill.encoders.runtime.batching import CameraStream, ContextBatcher, VideoBatcher
-from latentmill.encoders.runtime.cuda import CudaExecutor
 from latentmill.encoders.runtime.outputs import moments_of
 from latentmill.encoders.runtime.runner import Runner
 from latentmill.pipeline.worker import writer
@@ -26,15 +22,8 @@ from latentmill.transforms.resize import Resize
 from support import checkpoints
 from support.calls import SUMS, assert_holds, job, publish, run
 from support.data import draw, draw_many, sums_of, write_folders
-from support.models import Lambda
 from support.needs import DEVICES
-
-RECIPE = Recipe(encoder="python", revision=1, weights=None, options={}, dtype="float32", precision="float32")
-
-
-def runner_of(function, device, batch_size):
-    encoder = Encoder(Lambda(lambda frames: {"latents": function(frames)}), Resize(), reentrant=False)
-    return closing(Runner(encoder, RECIPE, torch.device(device), batch_size))
+from support.runners import RECIPE, runner_of
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -49,26 +38,6 @@ def test_batches_are_packed_across_episodes_and_reach_the_device_as_bytes(device
     assert seen == [(size, torch.uint8) for size in (5, 5, 5, 2)]
     for stream, parts in found.items():
         np.testing.assert_array_equal(np.concatenate(parts), sums_of(frames[stream]))
-
-
-@pytest.mark.parametrize("device", DEVICES)
-def test_the_batch_shrinks_for_good_after_memory_runs_out(device):
-    refused, frames = [], draw(70)["frames"]
-
-    def model(frames, fits=5):
-        if len(frames) > fits:
-            refused.append(len(frames))
-            raise torch.OutOfMemoryError
-        return frames.sum((2, 3))
-
-    with runner_of(model, device, 16) as runner:
-        np.testing.assert_array_equal(runner.encode(frames, {})["latents"], sums_of(frames))
-    assert refused == [16, 8]
-    with (
-        runner_of(lambda x: model(x, fits=0), device, 16) as runner,
-        pytest.raises(latentmill.Error, match="one frame"),
-    ):
-        runner.encode(frames, {})
 
 
 def batches_of(batcher, chunks):
@@ -158,25 +127,8 @@ def test_episodes_of_many_frame_sizes_all_get_through(tmp_path, out):
     assert_holds(latentmill.open(run(job(write_folders(tmp_path / "source", episodes), out, SUMS)).uri), episodes)
 
 
-def test_the_cuda_executor_s_order_of_calls_with_stand_ins_for_streams_and_events(monkeypatch):
-    """It shows the protocol on any machine. That CUDA honours it is for the tests on a GPU."""
-    calls, empty = [], torch.empty
-
-    def note(what):
-        calls.append((threading.current_thread().name.split("-")[1].partition("_")[0], what))
-
-    event = mock.Mock(record=lambda: note("record"), synchronize=lambda: note("wait on the host"))
-    monkeypatch.setattr(torch.cuda, "Event", lambda blocking: event)
-    monkeypatch.setattr(torch.cuda, "Stream", lambda device: mock.Mock(wait_event=lambda _: note("wait on the stream")))
-    monkeypatch.setattr(torch.cuda, "stream", lambda stream: note("own stream") or nullcontext())
-    monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
-    monkeypatch.setattr(torch, "empty", lambda size, dtype, pin_memory: note("pin") or empty(size, dtype=dtype))
-    frames = draw(5)["frames"]
-    with closing(CudaExecutor(False, torch.device("cpu"))) as executor:
-        [result] = executor.submit(lambda x: note("model") or [{"x": x}], [frames[:2], frames[2:]]).result()
-    np.testing.assert_array_equal(result["x"].values, frames)
-    assert calls == [
-        *(("upload", what) for what in ("pin", "own stream", "record", "wait on the host")),
-        *(("compute", what) for what in ("model", "record")),
-        *(("download", what) for what in ("own stream", "wait on the stream", "record", "wait on the host")),
-    ]
+def test_the_live_encoder_names_an_argument_that_it_does_not_read(tmp_path, out):
+    encode = publish(write_folders(tmp_path / "source", [episode := draw(3)]), out).encoder(trust=True)
+    with pytest.warns(UserWarning, match="ignores `task`"):
+        latents = encode(episode["frames"], task="open the drawer")["latents"]
+    np.testing.assert_array_equal(latents, sums_of(episode["frames"]))

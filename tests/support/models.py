@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -86,8 +87,9 @@ def shown_number(weights, bits=12):
     """Reads the bars of `formats.numbered`."""
 
     def read(frames):
-        columns = (2 * torch.arange(bits) + 1) * frames.shape[2] // (2 * bits)
-        return ((frames[:, frames.shape[1] // 2, columns, 0] > 127) * 2.0 ** torch.arange(bits)).sum(1, keepdim=True)
+        places = torch.arange(bits, device=frames.device)
+        columns = (2 * places + 1) * frames.shape[2] // (2 * bits)
+        return ((frames[:, frames.shape[1] // 2, columns, 0] > 127) * 2.0**places).sum(1, keepdim=True)
 
     return Lambda(read)
 
@@ -105,7 +107,7 @@ def thumbnail(weights):
 
 
 def constant(weights):
-    return Lambda(lambda frames: torch.arange(6.0).view(1, 2, 3).repeat(len(frames), 1, 1))
+    return Lambda(lambda frames: torch.arange(6.0, device=frames.device).view(1, 2, 3).repeat(len(frames), 1, 1))
 
 
 def one_short(weights):
@@ -147,3 +149,31 @@ def gated(weights, gate):
         return channel_sums(frames)
 
     return Lambda(encode)
+
+
+def exiting(weights):
+    sys.exit(0)
+
+
+def overwriting(weights):
+    """The sums of the halved frames. It halves them in place, and then fails if they are more than two."""
+
+    def encode(frames):
+        if len(frames.floor_divide_(2)) > 2:
+            raise RuntimeError("on purpose")
+        return channel_sums(frames)
+
+    return Lambda(encode)
+
+
+def with_plain_tensors(weights):
+    """Like `sums`, plus four times the channel's number, from tensors that are no buffers."""
+    model = Lambda(lambda frames: channel_sums(frames) + model.alone + model.listed[0] + model.pair[1] + model.named[0])
+    model.alone = numbers = torch.arange(3)
+    model.listed, model.pair, model.named = [numbers], (None, numbers), {0: numbers}
+    return model
+
+
+def amplifying(weights):
+    """The first pixel, by way of a product that overflows float16 if that pixel is over 163."""
+    return Lambda(lambda frames: (frames[:, 0, 0].float() @ (torch.eye(3, device=frames.device) * 401)).float() / 401)

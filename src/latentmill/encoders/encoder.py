@@ -35,7 +35,8 @@ class Encoder:
 
     A video model has a `time_stride` s. It takes 1 + ks frames of one episode, and a dict in which it may keep state.
     If it has `chunk_frames`, further calls bring multiples of s frames with the same dict. A video backbone has no
-    step for the first frame alone, and takes `first_step_frames` + ks frames.
+    step for the first frame alone, and takes `first_step_frames` + ks frames. A model replaces the entries of the dict
+    and never writes into them, so that a chunk can be computed again from a shallow copy.
 
     A model normalises its input in its one `Normalise` submodule, unless a factory or an image processor does that.
     """
@@ -46,6 +47,7 @@ class Encoder:
     batch_pixels: int = 32 * 64 * 64  # how many input pixels one CPU core should take at a time
     reentrant: bool = True  # whether several threads may call the model at once
     suits_onnx: bool = False  # whether ONNX Runtime was measured to run it faster on a CPU
+    suits_float16: bool = True  # False if its makers say that it overflows there, so `precision: auto` avoids that
     time_stride: int | None = None
     chunk_frames: int | None = None
     context: Context | None = None

@@ -1,8 +1,9 @@
 """The encoder that made a version, for new frames."""
 
 import os
+import warnings
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -41,18 +42,23 @@ class LiveEncoder:
         is_native = recipe.precision in native_precisions(self._device)
         self._recipe = recipe if is_native else recipe.model_copy(update={"precision": "float32"})
         self._encoder = Model(recipe, checked_weights(manifest, weights, trust), manifest.job_folder).load()
+        # cuDNN keeps its plans for each thread, so a GPU's threads serve every call.
+        self._gpu_runner = self._new_runner() if self._device.type == "cuda" else None
 
     def __call__(self, frames: Any, **columns: Any) -> dict[str, np.ndarray]:
         """`frames` are uint8 (T, H, W, 3) as the source stores them, or `{camera: frames}`.
 
         `columns` are any that the encoder reads. With several cameras and no `tile`, outputs are `<name>.<camera>`.
         """
+        read = self._encoder.context.widths if self._encoder.context else {}
+        if unread := ", ".join(f"`{name}`" for name in columns if name not in read):
+            warnings.warn(f"The `{self._recipe.encoder}` encoder ignores {unread}. Leave that out.", stacklevel=2)
         chunks = {camera: FrameChunk(self._as_rgb(own)) for camera, own in self._by_camera(frames).items()}
         if self._recipe.tile and len({len(chunk.frames) for chunk in chunks.values()}) > 1:
             raise JobError("The cameras differ in their number of frames, so they cannot be tiled. Give equally many.")
-        arrays = {name: _as_array(values) for name, values in columns.items()}
-        # A runner changes torch's thread count while it is open, and the caller's own model should not notice.
-        with closing(Runner(self._encoder, self._recipe, self._device, in_parallel=False)) as runner:
+        arrays = {name: _as_array(values) for name, values in columns.items() if name in read}
+        # On a CPU a runner changes torch's thread count while it is open, and the caller's own model should not notice.
+        with nullcontext(self._gpu_runner) if self._gpu_runner else closing(self._new_runner()) as runner:
             cameras = {
                 name: self._encode(runner, own, arrays) for name, own in each_framed(self._recipe, chunks).items()
             }
@@ -61,6 +67,9 @@ class LiveEncoder:
             for camera, outputs in cameras.items()
             for name, values in outputs.items()
         }
+
+    def _new_runner(self) -> Runner:
+        return Runner(self._encoder, self._recipe, self._device, in_parallel=False)
 
     def _by_camera(self, frames: Any) -> Mapping[str, Any]:
         recipe, named = self._recipe, self._recipe.named_cameras

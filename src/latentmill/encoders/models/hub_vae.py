@@ -1,6 +1,7 @@
 """The `diffusers` encoder: the unscaled latents of an image or video autoencoder."""
 
 from collections import defaultdict
+from copy import copy
 from typing import Any
 
 import diffusers
@@ -59,7 +60,7 @@ class Wan(ImageVae):
         video = pixels.transpose(0, 1)[None]
         # The layers that halve time pass on whatever they get first, so the first frame must go alone.
         parts = [video] if state or len(pixels) == 1 else [video[:, :, :1], video[:, :, 1:]]
-        history = state.setdefault("history", _empty_history())
+        history = state["history"] = copy(state.get("history", _empty_history()))
         moments = torch.cat([_wan_moments(self.vae, part, history) for part in parts], dim=2)
         return _posterior(moments[0].transpose(0, 1))
 
@@ -83,6 +84,7 @@ def load(model: Model) -> Encoder:
         grids=True,
         batch_pixels=8 * 64 * 64,
         reentrant=not stride,
+        suits_float16=not vae.config.get("force_upcast"),
         time_stride=stride,
         chunk_frames=WAN_CHUNK_FRAMES if name == WAN else None,
         sides=network.sides,

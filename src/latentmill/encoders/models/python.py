@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from latentmill.core.alignment import latent_steps
-from latentmill.core.errors import JobError, describe
+from latentmill.core.errors import JobError, MachineError, describe
 from latentmill.encoders.encoder import Encoder, Model
 from latentmill.encoders.options import PythonOptions
 from latentmill.encoders.weights.factory import import_factory
@@ -21,14 +21,22 @@ class FrameModel(nn.Module):
         self.options = options
         # Convolutions are faster with the channels last in memory, but GroupNorm on the CPU is less accurate there.
         kinds = {type(layer) for layer in module.modules()}
-        self.channels_last = False
+        self.channels_last = self.spares_input = False
         if nn.Conv2d in kinds and nn.GroupNorm not in kinds and options.input == "float" and not options.time_stride:
             self._lay_out(channels_last=True)
 
     def forward(self, frames: Tensor) -> dict[str, Tensor]:
         if self.options.input == "uint8":
-            return self.call(frames.permute(0, 2, 3, 1).contiguous())
+            return self._call_on_bytes(frames.permute(0, 2, 3, 1).contiguous())
         return self._call_on_floats(frames)
+
+    def _call_on_bytes(self, frames: Tensor) -> dict[str, Tensor]:
+        """A module that writes into its input gets a copy, since a failure or an overflow needs the frames again."""
+        if self.spares_input:
+            return self.call(frames)
+        outputs = self.call(given := frames.clone())
+        self.spares_input = not frames.is_cuda and torch.equal(given, frames) and bool(frames.any())
+        return outputs
 
     def _call_on_floats(self, frames: Tensor) -> dict[str, Tensor]:
         if self.channels_last:
@@ -72,8 +80,9 @@ class VideoModel(FrameModel):
         return {name: x[0].movedim(axes[name] - 1, 0) if axes[name] else x for name, x in outputs.items()}
 
     def _call_on_video(self, frames: Tensor) -> dict[str, Tensor]:
-        is_raw = self.options.input == "uint8"
-        return self.call((frames.permute(0, 2, 3, 1) if is_raw else frames.transpose(0, 1) / 255)[None].contiguous())
+        if self.options.input == "uint8":
+            return self._call_on_bytes(frames.permute(0, 2, 3, 1)[None].contiguous())
+        return self.call((frames.transpose(0, 1) / 255)[None].contiguous())
 
     def _find_time_axes(self, frames: Tensor, outputs: dict[str, Tensor]) -> dict[str, int]:
         """The axis that has T_lat steps. Where that does not settle it, the one that grows with the video."""
@@ -108,6 +117,13 @@ def load(model: Model) -> Encoder:
         module = import_factory(options.factory, model.folder)(path, **options.options)
     except JobError:
         raise
+    except torch.OutOfMemoryError as error:
+        raise MachineError(
+            f"The factory {options.factory} ran out of memory: {describe(error)}. Stop the other processes that use "
+            "the GPU, and run again."
+        ) from error
+    except SystemExit as error:
+        raise JobError(f"The factory {options.factory} called sys.exit({error.code!r}). Return a module.") from error
     except Exception as error:
         cause = f"{type(error).__name__}: {describe(error)}"
         raise JobError(f"The factory {options.factory} raised {cause}. Mend it, or its `options`.") from error

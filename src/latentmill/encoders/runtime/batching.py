@@ -1,6 +1,7 @@
 """Gathering frames into the batches that a model takes."""
 
 import math
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
@@ -40,6 +41,7 @@ class Batch(Generic[S]):
     parts: dict[S, list[np.ndarray]] = field(default_factory=dict)  # consecutive frames of each stream
     start: int = 0  # for a batch of one stream: the number of its first frame
     history: int = 0  # how many of its first frames were sent before, and only give context
+    _taken_sizes: list[int] | None = field(default=None, init=False)
 
     @property
     def chunks(self) -> list[np.ndarray]:
@@ -47,7 +49,13 @@ class Batch(Generic[S]):
 
     @property
     def sizes(self) -> list[int]:
-        return [sum(map(len, chunks)) for chunks in self.parts.values()]
+        return self._taken_sizes or [sum(map(len, chunks)) for chunks in self.parts.values()]
+
+    def take_chunks(self) -> list[np.ndarray]:
+        """Leaves the streams and the sizes. A chunk's memory can be used again once nothing refers to it."""
+        chunks, self._taken_sizes = self.chunks, self.sizes
+        self.parts = {stream: [] for stream in self.parts}
+        return chunks
 
 
 class Batcher(Protocol):
@@ -70,11 +78,19 @@ class FrameBatcher:
         self._filling: dict[object, tuple[Batch[Any], int]] = {}  # each with the room that it has left
         self._quick_frames = 0
         self._most_frames = _FIRST_BATCH_FRAMES
+        self._fitting_frames = sys.maxsize
 
     def capacity(self, frame: np.ndarray, framing: Framing) -> int:
         pixels = math.prod(self._resized) if self._resized else frame.size * (2 if framing.yuv else 1) // 3
         frames = max(self._pixels // pixels, min(self._quick_frames, _MOST_QUICK_BYTES // frame.nbytes))
-        return self._size or max(1, min(frames, MOST_BATCH_BYTES // frame.nbytes, self._most_frames))
+        return self._size or max(
+            1, min(frames, MOST_BATCH_BYTES // frame.nbytes, self._most_frames, self._fitting_frames)
+        )
+
+    def shrink(self, frames: int) -> None:
+        """The model has failed on more frames than these."""
+        self._size = self._size and min(self._size, frames)
+        self._fitting_frames = frames
 
     def learn(self, frames: int, output_bytes: int, cpu_seconds: float | None) -> None:
         """From a batch that has run. Large outputs keep batches small, and a very quick model makes them grow."""

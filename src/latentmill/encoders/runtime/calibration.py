@@ -1,8 +1,8 @@
 """Trying a loaded model on a few real frames, to settle `precision: auto` and whether to use ONNX Runtime."""
 
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 
 import numpy as np
 import torch
@@ -11,13 +11,17 @@ from latentmill.core.errors import EpisodeError
 from latentmill.core.precision import DEFAULT_TOLERANCE, Precision, PrecisionTrial
 from latentmill.encoders.runtime import onnx, precision
 from latentmill.encoders.runtime.batching import Batch, CameraStream, FrameBatcher, VideoBatcher
+from latentmill.encoders.runtime.devices import wait_for
 from latentmill.encoders.runtime.executors import CpuExecutor
+from latentmill.encoders.runtime.failures import OutOfMemoryError
 from latentmill.encoders.runtime.runner import Runner
 from latentmill.transforms.framing import Framed
 
 Arrays = dict[str, np.ndarray]
 
 _LONG_ENOUGH_SECONDS = 0.25  # a call that takes this long is timed only once
+# The probe's video may be longer than the job's clips, so a lack of memory is left for the run to find.
+_FAILURES = (EpisodeError, OutOfMemoryError)
 
 
 def calibrate(runner: Runner, sample: Callable[[], Sequence[Framed]], frames_to_come: int) -> list[PrecisionTrial]:
@@ -25,15 +29,16 @@ def calibrate(runner: Runner, sample: Callable[[], Sequence[Framed]], frames_to_
     encoder, recipe = runner.encoder, runner.recipe
     has_choice = recipe.precision == "auto" and not (encoder.vocabulary or encoder.context)
     candidates = precision.native_precisions(runner.device) if has_choice else []
+    candidates = [name for name in candidates if name != "float16" or encoder.suits_float16]
     may_export = runner.device.type == "cpu" and encoder.suits_onnx and onnx.is_installed()
     if not (candidates or may_export) or not (samples := sample()):
         return []
     try:
         return _calibrate(_Probe(runner, samples), candidates, may_export, frames_to_come)
-    except EpisodeError:
+    except _FAILURES:
         # The run will name the episodes that the model fails on. Go on with the others.
         samples = [chunk for chunk in samples if _Probe(runner, [chunk]).works()]
-    with suppress(EpisodeError):
+    with suppress(*_FAILURES):
         return _calibrate(_Probe(runner, samples), candidates, may_export, frames_to_come) if samples else []
     return []
 
@@ -52,7 +57,7 @@ class _Probe:
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
     def works(self) -> bool:
-        with suppress(EpisodeError):
+        with suppress(*_FAILURES):
             return bool(self.encode("float32", self.frames))
         return False
 
@@ -66,13 +71,25 @@ class _Probe:
         return self.frames[np.linspace(0, len(self.frames) - 1, size).astype(int)]
 
     def seconds(self, arithmetic: Precision) -> float:
-        """The best of a few calls, since the first also chooses kernels and allocates memory."""
-        frames, times = self.full_batch(), list[float]()
-        while len(times) < 3 and (sum(times) < _LONG_ENOUGH_SECONDS or self.runner.device.type == "cuda"):
+        """What the model alone takes for a frame. The best of a few calls, since the first also chooses kernels."""
+        frames, times, device = self.full_batch(), list[float](), self.runner.device
+
+        @contextmanager
+        def stopwatch() -> Iterator[None]:
+            wait_for(device)
             started = time.perf_counter()
-            self.encode(arithmetic, frames)
-            times.append(time.perf_counter() - started)
-        return min(times)
+            yield
+            wait_for(device)
+            times[-1] += time.perf_counter() - started
+
+        self.runner.forward.stopwatch = stopwatch
+        try:
+            while len(times) < 3 and (sum(times) < _LONG_ENOUGH_SECONDS or device.type == "cuda"):
+                times.append(0)
+                self.encode(arithmetic, frames)
+        finally:
+            self.runner.forward.stopwatch = nullcontext
+        return min(times) / len(frames)
 
     def _run(self, batch: Batch[CameraStream], arithmetic: Precision) -> Arrays:
         [outputs] = self.runner.submit(batch, arithmetic).result()
@@ -97,7 +114,7 @@ def _trials(probe: _Probe, candidates: list[Precision]) -> list[PrecisionTrial]:
         return []  # a token is either right or wrong
     errors: dict[Precision, float] = {}
     for candidate in candidates:
-        with suppress(EpisodeError):  # not every model runs under autocast
+        with suppress(*_FAILURES):  # not every model runs under autocast
             errors[candidate] = precision.relative_error(probe.encode(candidate, probe.frames), exact)
     # With no error at all, the model has ignored the setting.
     if not (errors := {name: error for name, error in errors.items() if 0 < error < np.inf}):

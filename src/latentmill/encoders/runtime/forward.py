@@ -1,45 +1,49 @@
 """What happens to a batch on the device: preprocessing, the model, and the cast to the stored dtype."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from latentmill.core.errors import (
-    EpisodeError,
-    Error,
-    MachineError,
-    MisfitError,
-    ModelError,
-    describe,
-    raise_if_machine_fault,
-)
+from latentmill.core.errors import EpisodeError, MisfitError
 from latentmill.core.precision import Precision
 from latentmill.core.recipe import Recipe
 from latentmill.encoders.encoder import Context, Encoder
 from latentmill.encoders.runtime.batching import Batch, CameraStream
-from latentmill.encoders.runtime.outputs import Computed
-from latentmill.encoders.runtime.precision import computing_in
+from latentmill.encoders.runtime.devices import wait_for
+from latentmill.encoders.runtime.failures import Failure, Failures
+from latentmill.encoders.runtime.outputs import Computed, where_it_fits
+from latentmill.encoders.runtime.precision import HALF, computing_in
 from latentmill.transforms.framing import Framing
 
 Tensors = dict[str, Tensor]
 
 
 class Forward:
+    """Frames and outputs are on the device, or on the host where the device had no room for a whole batch."""
+
     def __init__(self, encoder: Encoder, recipe: Recipe, device: torch.device) -> None:
         self.exported: dict[tuple[torch.Size, torch.dtype], Callable[..., Tensors]] = {}  # faster models, by input
-        self.most_frames: int | None = None  # in one call of a frame model. Halved when memory runs out
+        self.most_frames: int | None = None  # in one call of a frame model. Halved when a larger call fails
+        self.stopwatch: Callable[[], AbstractContextManager[None]] = nullcontext  # around each call of the model
         self.preprocessing = encoder.preprocessing(recipe)
-        self._encoder, self._name, self._device = encoder, recipe.encoder, device
+        self._encoder, self._device = encoder, device
+        self._failures = Failures(encoder, recipe.encoder, device)
 
-    def __call__(self, batch: Batch[Any], precision: Precision, dtype: str, frames: Tensor) -> Computed:
-        """`frames` are the batch's chunks, joined. If the model fails on them, each stream is tried alone."""
+    def __call__(self, batch: Batch[Any], precision: Precision, dtype: str, is_trial: bool, frames: Tensor) -> Computed:
+        """`frames` are the batch's chunks, joined. If the model fails on them, each stream is tried alone.
+
+        What overflows in 16 bits is computed again in float32, except in a trial, which should show it.
+        """
+        encode = partial(self._encode, batch, precision, precision in HALF and not is_trial)
         streams, sizes = list(batch.parts), batch.sizes
         if len(streams) > 1:
             try:
-                outputs = self._encode(batch, streams[0], precision, frames)
+                outputs = encode(streams[0], frames)
                 if all(x.shape[:1] == frames.shape[:1] for x in outputs.values()):
                     parts = zip(*(x.split(sizes) for x in outputs.values()), strict=True)
                     return [_cast(dict(zip(outputs, part, strict=True)), dtype) for part in parts]
@@ -48,7 +52,7 @@ class Forward:
         results: Computed = []
         for stream, own in zip(streams, frames.split(sizes), strict=True):
             try:
-                results.append(_cast(self._encode(batch, stream, precision, own), dtype))
+                results.append(_cast(encode(stream, own), dtype))
             except EpisodeError as error:
                 error.__cause__ = error.__context__ = None  # tracebacks hold on to the tensors
                 results.append(error.with_traceback(None))
@@ -56,44 +60,87 @@ class Forward:
 
     def transform(self, frames: Tensor, framing: Framing, start: int = 0) -> Tensor:
         """Map uint8 frames to the model's input: [B, 3, H, W], from 0 to 255. `start` is the number of the first."""
-        pixels = self.preprocessing(frames, framing, start)
+        with computing_in("float32", frames.device):  # some kernels resize by a matrix product, which TF32 would round
+            pixels = self.preprocessing(frames, framing, start)
         if problem := self._encoder.size_problem(*pixels.shape[2:]):
             hint = " With `tile`, that is the size of the whole frame: divide it among the cameras."
             raise MisfitError(problem + hint * bool(framing.packed), "encode")
         return pixels
 
-    def _encode(self, batch: Batch[Any], stream: CameraStream, precision: Precision, frames: Tensor) -> Tensors:
-        try:
-            if self._encoder.time_stride:
-                return self._encode_video(stream, batch.start, precision, frames)
-            outputs = self._encode_frames(stream.framing, precision, frames)
-            if context := self._encoder.context:
-                return self._encode_context(context, batch, stream, outputs["latents"])
+    def _encode(
+        self, batch: Batch[Any], precision: Precision, mends: bool, stream: CameraStream, frames: Tensor
+    ) -> Tensors:
+        if self._encoder.time_stride:
+            return self._encode_video(stream, batch.start, precision, mends, frames)
+        outputs = self._encode_frames(stream.framing, precision, mends, frames)
+        if context := self._encoder.context:
+            outputs_or_failure = self._failures.attempt(
+                partial(self._encode_context, context, batch, stream, outputs["latents"])
+            )
+            if isinstance(outputs_or_failure, Failure):
+                raise self._failures.blame(outputs_or_failure, frames, (precision, stream.framing.camera), 0)
+            return outputs_or_failure
+        return outputs
+
+    def _encode_frames(self, framing: Framing, precision: Precision, mends: bool, frames: Tensor) -> Tensors:
+        """After any failure the frames are tried in halves. The smaller size is kept if it succeeds."""
+        encode, kind = partial(self._encode_part, framing, precision, mends), (precision, framing.camera)
+        size = first_size = min(len(frames), self.most_frames or len(frames))
+        while isinstance(outputs := self._failures.attempt(partial(self._in_parts, encode, frames, size)), Failure):
+            if size == 1:
+                raise self._failures.blame(outputs, frames, kind, frames[:1].numel())
+            size //= 2
+        if size < first_size:
+            self.most_frames = size
+        self._failures.note_size(kind, (part := frames[:size]).numel())
+        self._failures.note_control(encode, part)
+        return outputs
+
+    def _in_parts(self, encode: Callable[[Tensor], Tensors], frames: Tensor, size: int) -> Tensors:
+        if size == len(frames):
+            return encode(frames)
+        # Outputs that gathered on the device would undo what smaller parts gain. A context model's are small.
+        place = self._device if self._encoder.context else torch.device("cpu")
+        parts = [{name: x.to(place) for name, x in encode(part).items()} for part in frames.split(size)]
+        return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
+    def _encode_part(self, framing: Framing, precision: Precision, mends: bool, frames: Tensor) -> Tensors:
+        outputs = self._call_model(framing, precision, frames)
+        has_rows = all(x.shape[:1] == frames.shape[:1] for x in outputs.values())  # if not, the schemas refuse them
+        if not (mends and has_rows and (rows := self._not_finite(outputs))):
             return outputs
-        except Error:
-            raise
-        except Exception as error:
-            raise self._classify(error, frames) from error
+        # The other frames keep their values, so that no result depends on its neighbours in the batch.
+        for name, exact in self._call_model(framing, "float32", torch.stack([frames[row] for row in rows])).items():
+            outputs[name] = outputs[name].to(exact.dtype, copy=True)
+            outputs[name][torch.tensor(rows, device=exact.device)] = exact
+        return outputs
 
-    def _encode_frames(self, framing: Framing, precision: Precision, frames: Tensor) -> Tensors:
-        while True:
-            size = min(len(frames), self.most_frames or len(frames))
-            try:
-                parts = [self._call_model(precision, self.transform(part, framing)) for part in frames.split(size)]
-                return parts[0] if len(parts) == 1 else {name: torch.cat([p[name] for p in parts]) for name in parts[0]}
-            except torch.OutOfMemoryError:
-                if size == 1:
-                    self.most_frames = None  # these frames are at fault, and not the batch size
-                    raise
-                self.most_frames = size // 2
-            torch.cuda.empty_cache()  # after the handler, whose traceback holds on to the tensors
-
-    def _encode_video(self, stream: CameraStream, start: int, precision: Precision, frames: Tensor) -> Tensors:
+    def _encode_video(
+        self, stream: CameraStream, start: int, precision: Precision, mends: bool, frames: Tensor
+    ) -> Tensors:
+        before = dict(stream.state) if mends else {}
         try:
-            return self._call_model(precision, self.transform(frames, stream.framing, start), stream.state)
+            outputs = self._encode_chunk(stream, start, precision, frames)
+            if mends and self._not_finite(outputs):
+                del outputs
+                stream.state = before
+                return self._encode_chunk(stream, start, "float32", frames)
+            return outputs
         finally:
             if start + len(frames) >= stream.frames:
                 stream.state.clear()  # it takes memory on the device
+
+    def _encode_chunk(self, stream: CameraStream, start: int, precision: Precision, frames: Tensor) -> Tensors:
+        framing = stream.framing
+        # A model's state may grow with the video, so the earlier frames count too.
+        kind, size = (precision, framing.camera), (start + len(frames)) * frames[:1].numel()
+        outputs = self._failures.attempt(partial(self._call_model, framing, precision, frames, start, stream.state))
+        if isinstance(outputs, Failure):
+            raise self._failures.blame(outputs, frames, kind, size)
+        self._failures.note_size(kind, size)
+        if not start:
+            self._failures.note_control(lambda first: self._call_model(framing, precision, first, 0, {}), frames)
+        return outputs
 
     def _encode_context(self, context: Context, batch: Batch[Any], stream: CameraStream, latents: Tensor) -> Tensors:
         columns = np.concatenate([_column(stream, *item) for item in context.widths.items()], 1, dtype=np.float32)
@@ -107,30 +154,26 @@ class Forward:
                 parts.append(context.model(rows[start - history : start + size], history))
         return {"latents": torch.cat(parts)}
 
-    def _call_model(self, precision: Precision, pixels: Tensor, *state: Any) -> Tensors:
-        with computing_in(precision, self._device):
+    def _call_model(
+        self, framing: Framing, precision: Precision, frames: Tensor, start: int = 0, *state: Any
+    ) -> Tensors:
+        pixels = self.transform(frames.to(self._device), framing, start)
+        with computing_in(precision, self._device), self.stopwatch():
             return self.exported.get((pixels.shape, pixels.dtype), self._encoder.model)(pixels, *state)
 
-    def _classify(self, error: Exception, frames: Tensor) -> Error:
-        """The episode is at fault only if the machine and the device still work."""
-        what = f"The `{self._name}` encoder"
-        if isinstance(error, torch.OutOfMemoryError | MemoryError):
-            if not self._encoder.time_stride:
-                return ModelError(f"{what} ran out of memory on one frame, on {self._device}. Set `resize`.")
-            fix = "Lower `chunk_frames`, or set `clip`" if self._encoder.chunk_frames else "Set `clip`"
-            return ModelError(f"{what} ran out of memory on {len(frames)} frames of video, on {self._device}. {fix}.")
-        raise_if_machine_fault(error, f"Running the `{self._name}` encoder")
-        failure = f"{what} failed on {self._device} for frames of shape {tuple(frames.shape)}: {describe(error)}."
-        try:
-            torch.zeros(1, device=self._device).item()
-        except RuntimeError:
-            return MachineError(f"{failure} The device no longer works. Check it, and run again.")
-        return ModelError(f"{failure} Check that the model takes these frames.")
+    def _not_finite(self, outputs: Tensors) -> list[int]:
+        """The steps that hold a NaN or an infinity. Their sums show that, and need no copy of the outputs."""
+        floats = [torch.atleast_1d(x)[..., None] for x in outputs.values() if x.is_floating_point()]
+        sums = [x.sum(tuple(range(1, x.ndim)), dtype=torch.float32) for x in floats]
+        wait_for(self._device)
+        return sorted({int(row) for own in sums for row in np.flatnonzero(~np.isfinite(own.cpu().numpy()))})
 
 
 def _cast(outputs: Tensors, dtype: str) -> Tensors:
-    stored = {name: x.to(getattr(torch, dtype)) if x.is_floating_point() else x for name, x in outputs.items()}
-    return {name: torch.atleast_1d(x).contiguous() for name, x in stored.items()}
+    def cast(x: Tensor) -> Tensor:
+        return torch.atleast_1d(x.to(getattr(torch, dtype)) if x.is_floating_point() else x).contiguous()
+
+    return {name: where_it_fits(cast, x) for name, x in outputs.items()}
 
 
 def _column(stream: CameraStream, name: str, width: int) -> np.ndarray:

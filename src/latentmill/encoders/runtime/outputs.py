@@ -1,6 +1,7 @@
 """What comes back from the device: an encoder's outputs, each with its per-channel statistics."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -14,6 +15,7 @@ A = TypeVar("A", Tensor, np.ndarray)
 B = TypeVar("B", Tensor, np.ndarray)
 
 _CPU_BLOCK_VALUES = 2**18  # keeps the float64 copy in the processor's cache
+_GPU_BLOCK_VALUES = 2**22  # 32 MiB in float64
 SMALL_BYTES = 2**20
 
 
@@ -37,9 +39,16 @@ def with_moments(computed: Computed, grids: bool) -> Results[Tensor]:
 
     def reduced(x: Tensor) -> Output[Tensor]:
         is_small = not x.is_cuda and x.nbytes < SMALL_BYTES
-        return Output(x, None if is_small else moments_of(x.flatten(1, 2) if grids else x))
+        return Output(x, None if is_small else where_it_fits(moments_of, x.flatten(1, 2) if grids else x))
 
     return [own if isinstance(own, EpisodeError) else {name: reduced(x) for name, x in own.items()} for own in computed]
+
+
+def where_it_fits(function: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:
+    """Apply the function on the values' device, or on the host if the device has no room for that."""
+    with suppress(torch.OutOfMemoryError):
+        return function(values)
+    return function(values.cpu())
 
 
 def map_results(function: Callable[[A], B], results: Results[A]) -> Results[B]:
@@ -57,7 +66,7 @@ def moments_of(values: Tensor) -> Tensor:
     # Measured from the first row, the variance loses no digits to a large mean.
     origin = table[0].double()
     sums = []
-    for block in table.split(len(table) if table.is_cuda else max(1, _CPU_BLOCK_VALUES // table.shape[1])):
+    for block in table.split(max(1, (_GPU_BLOCK_VALUES if table.is_cuda else _CPU_BLOCK_VALUES) // table.shape[1])):
         exact = block.float() if block.itemsize <= 2 else block.double()  # from float16, two steps are faster than one
         low, high = exact.amin(0), exact.amax(0)
         gaps = exact.to(torch.float64, copy=exact is block).sub_(origin)

@@ -14,6 +14,7 @@ import torch
 from latentmill.core.errors import JobError
 from latentmill.core.precision import LEAST_SPEEDUP, Precision, PrecisionTrial
 
+HALF = ("float16", "bfloat16")
 _CPU_FLAGS: dict[Precision, set[str]] = {
     "float16": {"avx512_fp16", "amx_fp16", "asimdhp"},
     "bfloat16": {"avx512_bf16", "amx_bf16", "bf16"},
@@ -31,7 +32,7 @@ def native_precisions(device: torch.device) -> list[Precision]:
 
 def check_native(precision: Precision, device: torch.device) -> None:
     """`tf32` only permits TF32, so hardware without it computes in float32."""
-    if precision in ("float16", "bfloat16") and precision not in native_precisions(device):
+    if precision in HALF and precision not in native_precisions(device):
         raise JobError(
             f"`precision: {precision}` is not native to this {device.type.upper()}, where it would be many times "
             "slower than float32. Set `precision: auto`, or run on other hardware."
@@ -65,7 +66,7 @@ def relative_error(outputs: Mapping[str, np.ndarray], exact: Mapping[str, np.nda
 
 @contextmanager
 def computing_in(precision: Precision, device: torch.device) -> Iterator[None]:
-    is_half = precision in ("float16", "bfloat16")
+    is_half = precision in HALF
     with (
         allowing_tf32(precision != "float32") if device.type == "cuda" else nullcontext(),
         torch.autocast(device.type, getattr(torch, precision) if is_half else None, enabled=is_half),

@@ -1,5 +1,6 @@
 """An encoder that is loaded on a device: its batcher, its executor and its precision."""
 
+import threading
 import time
 from collections.abc import Mapping
 from concurrent.futures import Future
@@ -11,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from latentmill.core.errors import EpisodeError
+from latentmill.core.errors import EpisodeError, MachineError, describe
 from latentmill.core.precision import Precision
 from latentmill.core.recipe import Recipe
 from latentmill.encoders.encoder import Encoder
@@ -25,7 +26,9 @@ from latentmill.encoders.runtime.batching import (
     VideoBatcher,
 )
 from latentmill.encoders.runtime.cuda import CudaExecutor
+from latentmill.encoders.runtime.devices import move_attributes
 from latentmill.encoders.runtime.executors import CpuExecutor, Executor
+from latentmill.encoders.runtime.failures import FREE_THE_DEVICE
 from latentmill.encoders.runtime.forward import Forward
 from latentmill.encoders.runtime.outputs import Computed, Results
 from latentmill.transforms.framing import Framing
@@ -51,8 +54,8 @@ class Runner:
         precisions.check_native(self.precision, device)
         if self.precision not in precisions.native_precisions(device):
             self.precision = "float32"
-        for module in (encoder.model, *([encoder.context.model] if encoder.context else [])):
-            module.eval().to(device)
+        self._load()
+        self._encoding = threading.Lock()
         self.forward = Forward(encoder, recipe, device)
         self.executor: Executor
         if device.type == "cuda":
@@ -64,9 +67,9 @@ class Runner:
         self.batcher = self._make_batcher(batch_size, encoder.batch_pixels * cores)
 
     def submit(self, batch: Batch[Any], trial: Precision | None = None) -> Future[Results[np.ndarray]]:
-        """With `trial`, compute in that precision and give float32 outputs."""
+        """Takes the chunks out of the batch. With `trial`, compute in that precision and give float32 outputs."""
         precision, dtype = (trial, "float32") if trial else (self.precision, self.recipe.dtype)
-        return self.executor.submit(partial(self._compute, batch, precision, dtype), batch.chunks)
+        return self.executor.submit(partial(self._compute, batch, precision, dtype, bool(trial)), batch.take_chunks())
 
     def encode(
         self, frames: np.ndarray, columns: Mapping[str, np.ndarray], framing: Framing | None = None
@@ -74,11 +77,12 @@ class Runner:
         """Map one video, RGB uint8 [T, H, W, 3] unless `framing` says otherwise, to its outputs, a batch at a time."""
         stream = CameraStream(frames=len(frames), framing=framing or Framing(), columns=columns)
         parts = []
-        for batch in chain(self.batcher.add(stream, frames), self.batcher.flush()):
-            [outputs] = self.submit(batch).result()
-            if isinstance(outputs, EpisodeError):
-                raise outputs
-            parts.append(outputs)
+        with self._encoding:  # the batcher would mix the frames of two callers
+            for batch in chain(self.batcher.add(stream, frames), self.batcher.flush()):
+                [outputs] = self.submit(batch).result()
+                if isinstance(outputs, EpisodeError):
+                    raise outputs
+                parts.append(outputs)
         return {name: np.concatenate([part[name].values for part in parts]) for name in parts[0]}
 
     def check_fit(self, frames: np.ndarray, framing: Framing) -> None:
@@ -87,6 +91,21 @@ class Runner:
 
     def close(self) -> None:
         self.executor.close()
+
+    def _load(self) -> None:
+        encoder, device = self.encoder, self.device
+        try:
+            torch.zeros(1, device=device)  # starts CUDA, which needs memory too
+            for module in (encoder.model, *([encoder.context.model] if encoder.context else [])):
+                module.eval().to(device)
+            if self.recipe.encoder == "python":
+                move_attributes(encoder.model, device)
+        except RuntimeError as error:
+            problem = "does not fit in the memory of" if isinstance(error, torch.OutOfMemoryError) else "cannot move to"
+            raise MachineError(
+                f"The `{self.recipe.encoder}` encoder {problem} {device}: {describe(error)}. {FREE_THE_DEVICE}, or "
+                "choose another device."
+            ) from error
 
     def _make_batcher(self, batch_size: int | None, pixels: int) -> Batcher:
         encoder = self.encoder
@@ -99,11 +118,13 @@ class Runner:
             return ContextBatcher(encoder.context.steps - 1)
         return FrameBatcher(batch_size, pixels, self.forward.preprocessing.fixed_size())
 
-    def _compute(self, batch: Batch[Any], precision: Precision, dtype: str, frames: Tensor) -> Computed:
+    def _compute(self, batch: Batch[Any], precision: Precision, dtype: str, is_trial: bool, frames: Tensor) -> Computed:
         started = time.perf_counter()
-        results = self.forward(batch, precision, dtype, frames)
+        results = self.forward(batch, precision, dtype, is_trial, frames)
+        if self.forward.most_frames and isinstance(self.batcher, FrameBatcher):
+            self.batcher.shrink(self.forward.most_frames)
         size = sum(output.nbytes for own in results if isinstance(own, dict) for output in own.values())
         if size and isinstance(self.batcher, FrameBatcher) and not self.forward.exported:
             # An export takes one batch size. A GPU has only queued the work by now, so its time says nothing.
-            self.batcher.learn(len(frames), size, None if frames.is_cuda else time.perf_counter() - started)
+            self.batcher.learn(len(frames), size, None if self.device.type == "cuda" else time.perf_counter() - started)
         return results
