@@ -184,7 +184,7 @@ def test_a_chunk_that_overflows_is_computed_again_from_the_state_before_it(tmp_p
 @pytest.mark.parametrize(("force_upcast", "tried"), [(True, []), (False, ["float16"])])
 def test_auto_does_not_try_float16_on_a_vae_that_says_it_overflows(tmp_path, out, fast_float16, force_upcast, tried):
     tiny = checkpoints.FAMILIES["diffusers"](tmp_path / "weights")
-    config = tmp_path / "weights/config.json"
+    config = tmp_path / "weights/vae/config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"force_upcast": force_upcast}))
     report = run(job(write_folders(tmp_path / "source", tiny.episodes(3)), out, tiny.dataset | {"precision": "auto"}))
     assert [trial["precision"] for worker in report.workers.values() for trial in worker["trials"]] == tried

@@ -85,11 +85,12 @@ def pin(memory: np.ndarray, device: torch.device) -> Callable[[], None]:
             return int(thread.submit(call, memory.ctypes.data, *arguments).result()) == 0
         return False
 
+    is_pinned = device.type == "cuda" and succeeds("cudaHostRegister", memory.nbytes, 0)
+
     def unpin() -> None:
         nonlocal is_pinned
         is_pinned = is_pinned and not succeeds("cudaHostUnregister")
 
-    is_pinned = device.type == "cuda" and succeeds("cudaHostRegister", memory.nbytes, 0)
     return unpin
 
 
