@@ -135,7 +135,7 @@ def test_calibration_times_the_work_that_the_model_queues_and_no_copies():
 
 
 def test_resizing_uses_no_tf32_whatever_the_process_has_set():
-    torch.backends.cuda.matmul.allow_tf32 = True
+    CARD.capability, torch.backends.cuda.matmul.allow_tf32 = (9, 0), True
     with runner_of(sums, GPU, resize=Resize((8, 8), kernel="lanczos"), precision="tf32") as runner:
         latents_of(runner, FRAMES)
     assert CARD.tf32_products == 0
@@ -162,5 +162,5 @@ def test_a_module_s_plain_tensors_move_with_it(tmp_path, out):
 def test_the_tests_own_models_run_on_a_gpu(tmp_path, out):
     source = write_folders(tmp_path / "source", draw_many(3))
     report = run(job(source, out, NUMBERS), device="cuda:0")
-    assert [worker["device"] for worker in report.workers.values()] == ["cuda:0 (pretend H100)"]
+    assert [worker["device"] for worker in report.workers.values()] == ["cuda:0 (pretend GPU)"]
     assert latentmill.open(report.uri)[0]["latents"].shape == (3, 1)

@@ -29,6 +29,7 @@ class Card:
     """What a test may set, and what it may look at. `vars(CARD).update(vars(Card()))` resets it."""
 
     memory: float = float("inf")  # bytes
+    capability: tuple = (7, 5)  # with no bfloat16, which this CPU may only emulate
     has_usable_driver: bool = True
     can_register: bool = True
     is_broken: bool = False  # as after a kernel's fault
@@ -251,9 +252,9 @@ def _install():
         current_device=lambda: 0,
         set_device=lambda device: None,
         empty_cache=lambda: None,
-        get_device_name=lambda device=None: "pretend H100",
-        get_device_capability=lambda device=None: (9, 0),
-        is_bf16_supported=lambda **_: True,
+        get_device_name=lambda device=None: "pretend GPU",
+        get_device_capability=lambda device=None: CARD.capability,
+        is_bf16_supported=lambda **_: CARD.capability >= (8, 0),
         is_current_stream_capturing=lambda: False,
     )
 
