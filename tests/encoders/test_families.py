@@ -21,6 +21,7 @@ MAKERS = checkpoints.FAMILIES | {
 }
 
 
+@pytest.mark.filterwarnings("ignore:The .* encoder ignores")
 @pytest.mark.parametrize("family", MAKERS)
 def test_stored_and_live_latents_match_the_oracle(tmp_path, out, family):
     tiny = MAKERS[family](tmp_path / "model")

@@ -23,7 +23,7 @@ def test_the_kubernetes_template_renders_a_job_with_one_gpu():
     assert rendered.job_manifest["metadata"]["generateName"] == "pusht-on-gpu-a-1-"
     [container] = rendered.job_manifest["spec"]["template"]["spec"]["containers"]
     assert (container["image"], container["args"]) == ("lab/latentmill:1", ["prefect", "flow-run", "execute"])
-    assert container["resources"]["limits"] == {"nvidia.com/gpu": 1, "memory": "32Gi"}
+    assert container["resources"]["limits"] == {"nvidia.com/gpu": 1, "cpu": "8", "memory": "32Gi"}
     assert {"name": "PREFECT_FLOWS_HEARTBEAT_FREQUENCY", "value": "30"} in container["env"]
     # By default an evicted child is rescheduled, and its shard then waits for its claim to expire.
     assert {"name": "PREFECT_FLOW_RUN_EXECUTE_SIGTERM_BEHAVIOR", "value": "crash"} in container["env"]

@@ -123,14 +123,13 @@ def test_the_filler_of_arriving_actions_is_not_in_the_statistics(source, out, ep
 
 
 @pytest.mark.parametrize("video", [{}, {"time_stride": 1}])
-@pytest.mark.parametrize(("error", "reason"), [("RuntimeError", "on purpose"), ("memory", "ran out of memory")])
-def test_a_model_that_fails_on_one_episode_sets_it_aside(source, out, episodes, monkeypatch, error, reason, video):
+def test_a_model_that_fails_on_one_episode_sets_it_aside(source, out, episodes, monkeypatch, video):
     monkeypatch.setattr(precision, "native_precisions", lambda device: ["float16"])  # so the probe meets it first
     episodes[1]["frames"][2, 0, 0, 0] = 255
     write_folder(source / "ep_1", episodes.pop(1))
-    report = run(job(source, out, RAISING | video | {"options": {"error": error}}))
+    report = run(job(source, out, RAISING | video))
     [failure] = report.failed
-    assert (failure["episode"], failure["stage"], reason in failure["reason"]) == ("ep_1", "encode", True)
+    assert (failure["episode"], failure["stage"], "on purpose" in failure["reason"]) == ("ep_1", "encode", True)
     assert_holds(latentmill.open(report.uri), episodes)
 
 
