@@ -1,7 +1,7 @@
 # A worker's image. From the repository's root: docker build --file deployments/Dockerfile --tag latentmill .
 # PyTorch's wheels bring their own CUDA libraries, so the host needs only the NVIDIA driver and container toolkit.
 # PyPI's PyTorch is built for CUDA 13, which needs driver 580 or newer. For an older driver, name the index of a build
-# for CUDA 12, from pytorch.org: --build-arg TORCH_INDEX=https://download.pytorch.org/whl/cu126
+# for CUDA 12 with --build-arg TORCH_INDEX=URL.
 FROM python:3.11-slim
 ARG TORCH_INDEX
 

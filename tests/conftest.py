@@ -1,6 +1,7 @@
 import os
 import re
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -36,6 +37,7 @@ pytest.register_assert_rewrite("support")
 
 from support.clouds import Azurite, Gcs, RunningGcs  # noqa: E402
 from support.needs import ROOT  # noqa: E402
+from support.processes import unsupervised  # noqa: E402
 from support.servers import Moto, SeaweedFS  # noqa: E402
 
 SERVERS = {"seaweedfs", "gcs", "azure"}
@@ -60,6 +62,18 @@ def pytest_collection_modifyitems(config, items):
         if is_on_emulator and not (config.getoption("--all-clouds") or ON_EVERY_CLOUD.match(item.name)):
             items.remove(item)
     items.sort(key=lambda item: item.path.name != "test_fleet.py")
+
+
+@pytest.fixture(autouse=True)
+def _spies_see_the_worker(request):
+    """A spy sees nothing of a child process. So a test that patches gets no supervisor, unless it is `supervised`.
+
+    Neither does a property test, whose many small runs would mostly fork.
+    """
+    node = request.node
+    may_spy = "monkeypatch" in request.fixturenames or node.get_closest_marker("hypothesis")
+    with unsupervised() if may_spy and not node.get_closest_marker("supervised") else nullcontext():
+        yield
 
 
 def outside_data(name):

@@ -15,7 +15,7 @@ from latentmill.core.errors import MachineError
 from latentmill.fleet import child, expiry, processes
 from latentmill.fleet.dispatch import dispatch
 from latentmill.fleet.pools import Status
-from latentmill.fleet.work_queue import WorkQueue
+from latentmill.fleet.work_queue import Crew, WorkQueue
 from latentmill.pipeline.planning.jobs import load_job
 from latentmill.pipeline.planning.planner import make_plan
 from latentmill.pipeline.run import Stages, run_job
@@ -42,11 +42,11 @@ class Parent:
         with self._polled:
             assert self._polled.wait_for(condition, 120)
 
-    def let_pass(self, seconds):
+    def let_pass(self, seconds, unless=lambda: False):
         """Between whole polls."""
         for step in (0, seconds):
             self.now, polls = self.now + step, len(self.seen) + 2
-            self.wait_until(lambda: len(self.seen) >= polls)  # noqa: B023
+            self.wait_until(lambda: len(self.seen) >= polls or unless())  # noqa: B023
 
 
 @pytest.fixture
@@ -72,17 +72,21 @@ class Killable(Threads):
 
     def stop(self, child, reason):
         self.reasons[child] = reason
+        self.parent(self.parent.seen[-1])  # wakes it
 
     def hang(self, worker):
-        while worker.name.partition(" on ")[0] not in self.reasons:
-            self.parent.let_pass(TIMEOUT + 1)
+        def is_stopped():
+            return worker.name.partition(" on ")[0] in self.reasons
+
+        while not is_stopped():
+            self.parent.let_pass(TIMEOUT + 1, unless=is_stopped)
         raise Ending("failed", "cancelled")
 
 
 def test_a_slow_child_keeps_its_claim_and_shows_progress_within_its_one_shard(lab, parent, tmp_path):
-    def slow(worker, shard, observe):
+    def slow(worker, shard):
         for done, ref in enumerate(shard, 1):
-            worker.encode([ref], observe)
+            worker.encode([ref])
             parent.wait_until(lambda: parent.seen and parent.seen[-1].episodes == done)  # noqa: B023
             parent.let_pass(TIMEOUT - 1)
 
@@ -101,14 +105,14 @@ def test_a_slow_child_keeps_its_claim_and_shows_progress_within_its_one_shard(la
 def test_a_hung_child_s_shard_goes_to_another_and_its_late_finish_does_no_harm(lab, parent, tmp_path, wakes):
     may_wake = threading.Event()
 
-    def hangs_once(worker, shard, observe):
+    def hangs_once(worker, shard):
         if worker.name.startswith("only #1"):
-            worker.encode(shard[:1], observe)
+            worker.encode(shard[:1])
             parent.wait_until(lambda: parent.seen and parent.seen[-1].episodes == 1)
             parent.let_pass(TIMEOUT + 1)
             parent.now += expiry.STOPPING_SECONDS
             may_wake.wait()
-        healthy(worker, shard, observe)
+        healthy(worker, shard)
 
     def wake():
         may_wake.set()
@@ -135,20 +139,20 @@ def test_a_hung_child_s_shard_goes_to_another_and_its_late_finish_does_no_harm(l
 
 
 def test_the_timeout_doubles_so_that_one_long_step_gets_through(lab, parent):
-    def one_long_step(worker, shard, observe):
+    def one_long_step(worker, shard):
         parent.let_pass(1.5 * TIMEOUT)
         if worker.name.partition(" on ")[0] in pools.reasons:
             raise Ending("failed", "cancelled")
-        healthy(worker, shard, observe)
+        healthy(worker, shard)
 
     report = run_on(pools := Killable(parent, only=one_long_step), lab.job, parent)
     assert (counts(report), list(pools.reasons)) == ((4, 0, 0, 0), ["only #1"])
 
 
 def test_an_episode_that_always_hangs_is_set_aside(lab, parent):
-    def hangs_on_one(worker, shard, observe):
+    def hangs_on_one(worker, shard):
         for ref in shard:
-            pools.hang(worker) if ref.id == "2" else worker.encode([ref], observe)
+            pools.hang(worker) if ref.id == "2" else worker.encode([ref])
 
     report = run_on(pools := Killable(parent, only=hangs_on_one), lab.job, parent)
     [failure] = report.failed
@@ -166,7 +170,7 @@ def test_machines_that_hang_on_everything_fail_the_run_and_blame_no_episode(lab,
 
 @pytest.mark.slow
 def test_a_frozen_process_is_killed_and_another_takes_its_shard(lab, parent, tmp_path, monkeypatch):
-    monkeypatch.setattr(processes, "_SAVING_SECONDS", 0)
+    monkeypatch.setattr(processes, "SAVING_SECONDS", 0)
     marker = tmp_path / "frozen"
     lab.job["datasets"]["set"] = SUMS | {"factory": "support.models:freezing", "options": {"marker": str(marker)}}
     with closing(processes.Processes(["cpu"], None)) as pools:
@@ -185,6 +189,30 @@ def test_a_child_s_flow_parameter_does_not_grow_with_the_plan(tmp_path, out):
     sizes = set()
     for episodes in (1, 300):
         plan = make_plan(load_job(job(write_hdf5(tmp_path / "a.h5", draw_many(*[1] * episodes)), out)), Request(), "r")
-        with closing(WorkQueue.post(plan, [[ref] for ref in plan.episodes], 0)) as queue:
+        with closing(WorkQueue.post(plan, [[ref] for ref in plan.episodes], 0, Crew())) as queue:
             sizes.add(len(queue.assignment("child").model_dump_json()))
     assert len(sizes) == 1
+
+
+def test_a_child_that_hangs_before_its_first_claim_is_replaced(lab, parent, monkeypatch):
+    def find(assignment, real=WorkQueue.find):
+        if assignment.child == "only #1":
+            pools.hang(SimpleNamespace(name=assignment.child))
+        return real(assignment)
+
+    monkeypatch.setattr(WorkQueue, "find", find)
+    report = run_on(pools := Killable(parent, only=healthy), lab.job, parent)
+    assert counts(report) == (4, 0, 0, 0)
+    assert "it claimed no shard for 945 s" in pools.reasons["only #1"]
+
+
+def test_a_child_holds_the_next_shard_too_and_its_work_on_one_renews_both(lab, parent, monkeypatch):
+    def slow(worker, shard):
+        parent.let_pass(TIMEOUT - 1)
+        worker.encode(shard)
+        held.append(len([path for path in Folder(str(lab.uri)).list("plans") if path.endswith("claim")]))
+
+    held = []
+    monkeypatch.setattr("latentmill.fleet.shards.MOST_EPISODES", 1)
+    report = run_on(pools := Killable(parent, only=slow), lab.job, parent)
+    assert (counts(report), held[0], pools.reasons) == ((4, 0, 0, 0), 2, {})

@@ -2,10 +2,12 @@
 
 import re
 import socket
-import subprocess
+import threading
+import time
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -17,9 +19,9 @@ import latentmill
 from latentmill.config.job import Request
 from latentmill.core.episode import EpisodeRef
 from latentmill.core.errors import JobError, MachineError
-from latentmill.fleet import dispatch, shards, work_queue
+from latentmill.fleet import child, dispatch, processes, shards, work_queue
 from latentmill.fleet.child import take_shards
-from latentmill.fleet.processes import Processes
+from latentmill.fleet.work_queue import Crew
 from latentmill.pipeline.planning.jobs import load_job
 from latentmill.pipeline.planning.plan import Plan
 from latentmill.pipeline.planning.planner import make_plan
@@ -30,7 +32,7 @@ from support.data import draw_many, write_folders, write_hdf5
 from support.pools import Ending, Threads, healthy, run_on
 
 
-def ends(state, worker, shard, observe, on=None):
+def ends(state, worker, shard, on=None):
     if on is None or on & {ref.id for ref in shard}:
         raise Ending(state, "on purpose")
     worker.encode(shard)
@@ -64,7 +66,7 @@ def test_a_posted_plan_comes_back_the_same(tmp_path, out):
     plan = make_plan(
         load_job(job(source, out, dataset, actions="none", min_age="0s", pixels={"range": 1})), Request(), "r"
     )
-    with closing(work_queue.WorkQueue.post(plan, [plan.episodes], 0)) as posted:
+    with closing(work_queue.WorkQueue.post(plan, [plan.episodes], 0, Crew())) as posted:
         found = work_queue.WorkQueue.find(posted.assignment("child"))
         assert found.plan == replace(plan, datasets={"set": replace(plan.datasets["set"], frames=200)})
         assert found.load(0) == plan.episodes
@@ -75,7 +77,7 @@ def test_a_posted_plan_comes_back_the_same(tmp_path, out):
 
 def test_a_child_loads_only_a_sample_and_its_own_shards(tmp_path, out):
     plan = make_plan(load_job(job(write_folders(tmp_path / "many", draw_many(*[2] * 64)), out)), Request(), "run")
-    posted = work_queue.WorkQueue.post(plan, [plan.episodes[:61], plan.episodes[61:]], 0)
+    posted = work_queue.WorkQueue.post(plan, [plan.episodes[:61], plan.episodes[61:]], 0, Crew())
     found = work_queue.WorkQueue.find(posted.assignment("child"))
     assert found.plan.sample("set") == found.plan.episodes == plan.episodes[::8]
     assert found.plan.frames_to_read("set") == plan.frames_to_read("set")
@@ -85,7 +87,7 @@ def test_a_child_loads_only_a_sample_and_its_own_shards(tmp_path, out):
 
 def test_a_child_that_claims_as_the_round_ends_gets_nothing_and_leaves_nothing(spec, out, monkeypatch):
     plan, create = make_plan(load_job(spec), Request(), "run"), Folder.create
-    posted = work_queue.WorkQueue.post(plan, [plan.episodes], 0)
+    posted = work_queue.WorkQueue.post(plan, [plan.episodes], 0, Crew())
     monkeypatch.setattr(Folder, "create", lambda *arguments: posted.close() or create(*arguments))
     assert posted.claim("late") is None
     assert not Folder(str(out / "set")).list("plans")
@@ -130,7 +132,7 @@ def test_a_child_with_other_weights_or_code_takes_no_shard(tmp_path, out, monkey
     (weights := tmp_path / "weights.txt").write_text("1")
     spec = job(write_hdf5(tmp_path / "a.h5", draw_many(2)), out, SUMS | {"weights": weights})
     plan = make_plan(load_job(spec), Request(), "run")
-    posted = work_queue.WorkQueue.post(plan, [plan.episodes], 0)
+    posted = work_queue.WorkQueue.post(plan, [plan.episodes], 0, Crew())
     assignment = posted.assignment("child")
     weights.write_text("2") if differing == "weights" else monkeypatch.setattr(work_queue, "RELEASE", "9.9")
     with pytest.raises(JobError, match=r"not those that the run planned|has latentmill 9\.9"):
@@ -163,7 +165,7 @@ def test_a_wrong_job_on_several_devices_exits_2(tmp_path, out):
 def test_two_preemptions_set_no_episode_aside(tmp_path, out):
     deaths = ["killed", "killed"]
 
-    def preempted(worker, shard, observe):
+    def preempted(worker, shard):
         if deaths:
             raise Ending(deaths.pop(), "preempted")
         worker.encode(shard)
@@ -182,7 +184,7 @@ def test_the_summary_shows_each_child_s_device(spec):
 def test_a_worker_with_no_gpu_refuses_a_job_that_asks_for_one(spec, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     plan = make_plan(load_job(spec | {"deploy": {"device": "cuda"}}), Request(), "run")
-    queue = work_queue.WorkQueue.post(plan, [plan.episodes], 0)
+    queue = work_queue.WorkQueue.post(plan, [plan.episodes], 0, Crew())
     with pytest.raises(JobError, match=f"gpu #2 on {socket.gethostname()} finds no GPU.*`deploy.device: cuda`"):
         take_shards(queue.assignment("gpu #2"), lambda: True)
     queue.refresh()
@@ -198,7 +200,51 @@ def test_a_child_process_sees_only_its_own_gpu(monkeypatch, device, visible, exp
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible) if visible else monkeypatch.delenv(
         "CUDA_VISIBLE_DEVICES", False
     )
-    monkeypatch.setattr(subprocess, "Popen", started := mock.Mock())
-    with closing(Processes([device], None)) as pools:
-        pools.start(device, mock.Mock(child="child", model_dump_json=lambda: "{}"))
-    assert (started.call_args.args[0][4], started.call_args.kwargs["env"]["CUDA_VISIBLE_DEVICES"]) == expected
+    monkeypatch.setattr(processes, "Subprocess", started := mock.Mock())
+    processes.Processes([device], None).start(device, mock.Mock())
+    assert (started.call_args.args[2], started.call_args.kwargs["environment"]["CUDA_VISIBLE_DEVICES"]) == expected
+
+
+@pytest.fixture
+def gpu_pool(monkeypatch):
+    """Children of the pool `gpu` say that they have one, after `before()`. They still encode on the CPU."""
+
+    def answer(claims, worker, has_gpu, real=child._Claims.answer_roll_call):
+        if worker.startswith("gpu"):
+            hooks.before()
+        real(claims, worker, worker.startswith("gpu"))
+
+    hooks = SimpleNamespace(before=lambda: time.sleep(0.3))
+    monkeypatch.setattr(child._Claims, "answer_roll_call", answer)
+    return hooks
+
+
+def test_a_worker_with_no_gpu_leaves_the_work_to_one_that_has_though_it_starts_first(spec, gpu_pool):
+    report = run_on(Threads(cpu=healthy, gpu=healthy), spec)
+    assert (counts(report), {name[:3] for name in report.workers}) == ((30, 0, 0, 0), {"gpu"})
+    assert "finds no GPU, and other workers of this run have one" in " ".join(report.warnings)
+
+
+def test_it_gives_its_shard_back_when_a_gpu_turns_up_late(spec, episodes, gpu_pool, monkeypatch):
+    def stalls(worker, shard):
+        has_claimed.set()
+        while True:
+            worker._observe(None)
+            time.sleep(0.01)
+
+    has_claimed = threading.Event()
+    gpu_pool.before = has_claimed.wait
+    monkeypatch.setattr(child, "ROLL_CALL_SECONDS", 0)
+    monkeypatch.setattr(child, "REPORT_SECONDS", 0.01)
+    assert_holds(latentmill.open(run_on(Threads(cpu=stalls, gpu=healthy), spec).uri), episodes)
+
+
+def test_with_device_any_it_works_beside_a_gpu(spec, gpu_pool):
+    report = run_on(Threads(cpu=healthy, gpu=healthy), spec | {"deploy": {"device": "any"}})
+    assert (counts(report), "cpu" in {name[:3] for name in report.workers}) == ((30, 0, 0, 0), True)
+    assert "GPU" not in " ".join(report.warnings)
+
+
+def test_a_child_that_exits_with_0_in_a_shard_has_died(spec, episodes):
+    exits = partial(ends, "finished", on={"17"})
+    assert [failure["episode"] for failure in run_on(Threads(a=exits), spec).failed] == ["17"]

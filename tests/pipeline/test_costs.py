@@ -71,7 +71,6 @@ def counting(monkeypatch):
 def test_a_change_costs_the_same_on_a_small_and_a_large_dataset(tmp_path, monkeypatch, change):
     monkeypatch.setattr(writer, "SHARD_EPISODES", 4)
     monkeypatch.setattr(writer, "spare_threads", lambda: 1)
-    monkeypatch.setattr("latentmill.pipeline.worker.worker.spare_threads", lambda: 1)  # so that shard files are alike
     monkeypatch.setattr(column_statistics, "BLOCK_RECORDS", 4)
     costs = []
     for size in (3, 12):

@@ -8,7 +8,7 @@ import pytest
 import latentmill
 from latentmill.pipeline import summaries
 from latentmill.pipeline.publishing import column_statistics
-from latentmill.pipeline.worker import stages, worker, writer
+from latentmill.pipeline.worker import stages, writer
 from latentmill.storage.disk import Disk
 from latentmill.store.version import Version
 from support.calls import SUMS, assert_holds, assert_statistics, command, job, joined, run
@@ -127,7 +127,6 @@ def test_episodes_with_large_columns_do_not_pile_up_in_a_worker(tmp_path, out, m
 
     held = [0]
     monkeypatch.setattr(stages, "_MOST_WAITING_BYTES", episode(0, 10)["force"].nbytes * 2)
-    monkeypatch.setattr(worker, "spare_threads", lambda: 1)
     monkeypatch.setattr(writer.ShardWriter, "start", start)
     monkeypatch.setattr(writer.ShardWriter, "add", add)
     report = run(job(write(tmp_path / "source", range(12), 10), out), batch_size=100)

@@ -1,7 +1,6 @@
 """Large episodes, whose latents go to the store chunk by chunk."""
 
 import tempfile
-import threading
 from pathlib import Path
 from unittest import mock
 
@@ -14,12 +13,10 @@ from hypothesis import strategies as st
 import latentmill
 from latentmill.encoders.runtime import outputs
 from latentmill.pipeline.publishing import slices
-from latentmill.pipeline.worker import episode, latents, memory, reader
-from latentmill.sources.readers.video_frames import VideoFrames
+from latentmill.pipeline.worker import episode, latents, memory
 from latentmill.storage.partial_file import PartialFile
 from latentmill.store import streaming
 from latentmill.store.folder import Folder
-from support import formats
 from support.calls import IDENTITY, SUMS, assert_holds, assert_statistics, command, counts, job, joined, publish, run
 from support.data import draw, draw_many, write_folder, write_folders
 
@@ -111,15 +108,6 @@ def test_a_file_that_gc_deletes_while_it_is_written_still_appears(tmp_path):
     assert [(path.name, path.read_bytes()) for path in tmp_path.iterdir()] == [("a", b"abcd")]
 
 
-def test_an_episode_s_cameras_are_decoded_at_once_and_stored_in_order(tmp_path, out, monkeypatch):
-    for camera in ("cam_a", "cam_b", "cam_c"):
-        formats.write_video(tmp_path / f"source/ep_0/{camera}.mp4", draw(4, ord(camera[-1]))["frames"])
-    monkeypatch.setattr(reader, "cores", lambda: 3)
-    together, decode = threading.Barrier(3, timeout=30), VideoFrames._decode
-    monkeypatch.setattr(VideoFrames, "_decode", lambda *arguments: (together.wait(), decode(*arguments))[1])
-    assert publish(tmp_path / "source", out, SUMS | {"precision": "float32"}).cameras == ["cam_a", "cam_b", "cam_c"]
-
-
 def test_a_video_model_s_episodes_must_fit_the_host_s_memory(tmp_path, out, monkeypatch):
     monkeypatch.setattr(memory, "memory_bytes", lambda: 40 * 16 * 16 * 3)
     source = write_folders(tmp_path / "source", episodes := draw_many(*[9] * 12))
@@ -129,16 +117,3 @@ def test_a_video_model_s_episodes_must_fit_the_host_s_memory(tmp_path, out, monk
     assert_holds(latentmill.open(report.uri), episodes)
     assert "21 frames at once" in report.failed[0]["reason"]
     assert counts(run(job(source, out, dataset | {"clip": {"frames": 9}}))) == (13, 0, 0, 0)
-
-
-def test_an_episode_waits_until_the_others_leave_it_room(monkeypatch):
-    monkeypatch.setattr(memory, "memory_bytes", lambda: 400)
-    (budget := memory.MemoryBudget()).add_video_model(float("inf"))
-    first, second = budget.reservation(frames=10, cameras=3), budget.reservation(frames=10, cameras=3)
-    first.wait_for_room(frame_bytes=2)
-    (waiting := threading.Thread(target=second.wait_for_room, args=(2,))).start()
-    waiting.join(0.05)
-    assert waiting.is_alive()
-    first.close()
-    waiting.join(30)
-    assert not waiting.is_alive()

@@ -3,6 +3,7 @@
 import threading
 
 from latentmill.config.job import Request
+from latentmill.core.errors import JobError
 from latentmill.fleet.child import take_shards
 from latentmill.fleet.dispatch import dispatch
 from latentmill.fleet.pools import Status
@@ -26,6 +27,8 @@ class Threads:
                 self.statuses[assignment.child] = Status("finished")
             except Ending as ending:
                 self.statuses[assignment.child] = Status(*ending.args)
+            except JobError as error:
+                self.statuses[assignment.child] = Status("refused", str(error))
 
         self.statuses[assignment.child] = Status("running" if self.behaviours[pool] else "waiting")
         if self.behaviours[pool]:
@@ -48,8 +51,8 @@ class Ending(Exception):
     pass
 
 
-def healthy(worker, shard, observe):
-    worker.encode(shard, observe)
+def healthy(worker, shard):
+    worker.encode(shard)
 
 
 def run_on(pools, spec, observe=lambda progress: None):

@@ -133,7 +133,7 @@ class Pools:
         take_shards(assignment, lambda: True, self._encode)
         self._statuses[assignment.child] = Status("finished")
 
-    def _encode(self, worker, shard, observe):
+    def _encode(self, worker, shard):
         self._shards.append(label(shard))
         worker.encode(shard)
 

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from latentmill.core.episode import Yuv
-from latentmill.pipeline.worker import worker
 from latentmill.transforms import preprocessing
 from latentmill.transforms.yuv import yuv_to_rgb
 from support.calls import IDENTITY, counts, job, joined, publish, run
@@ -37,7 +36,7 @@ def on_device(monkeypatch):
 
     def switch():
         converted = []
-        monkeypatch.setattr(worker, "YUV_DEVICES", ("cpu", "cuda"))
+        monkeypatch.setattr("latentmill.pipeline.worker.model.YUV_DEVICES", ("cpu", "cuda"))
         monkeypatch.setattr(
             preprocessing, "yuv_to_rgb", lambda planes, yuv: converted.append(yuv) or yuv_to_rgb(planes, yuv)
         )

@@ -17,12 +17,14 @@ from concurrent.futures import Future
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
+from weakref import WeakValueDictionary
 
 from latentmill.core.errors import Error, MachineError, describe
 from latentmill.core.machine import exit_now, flush_output
 
 _PR_SET_PDEATHSIG = 1
 _prctl = getattr(ctypes.CDLL(None), "prctl", lambda *arguments: None)  # only Linux has it
+_locals: WeakValueDictionary[int, threading.local] = WeakValueDictionary()
 
 
 class DeathError(Error):
@@ -84,7 +86,7 @@ class Subprocess:
             self.connection.close()
 
     def _fork(self, call: tuple[Any, ...], environment: Mapping[str, str] | None, started: Future[int]) -> None:
-        parent = os.getpid()
+        parent, _kept = os.getpid(), _thread_locals()
         flush_output()  # or both processes would print what is buffered
         try:
             pid = os.fork()
@@ -117,6 +119,17 @@ class Subprocess:
         self._theirs.set_inheritable(True)
         command = [sys.executable, "-c", f"from {__name__} import _serve; _serve({self._theirs.fileno()})"]
         os.execve(sys.executable, command, {**environment, "PYTHONPATH": os.pathsep.join(sys.path)})
+
+
+def _thread_locals() -> list[object]:
+    """What every thread keeps in a `threading.local`.
+
+    A fork would free those of the other threads. PyAV keeps a converter there, which then waits for its own threads.
+    """
+    kinds = (threading.local, *threading.local.__subclasses__())
+    # A child has frozen its parent's objects, and cannot find those again.
+    _locals.update({id(own): own for own in gc.get_referrers(*kinds) if type(own) in kinds})
+    return gc.get_referents(*gc.get_referents(*_locals.values()))
 
 
 def _serve(handle: int, call: tuple[Any, ...] | None = None) -> NoReturn:

@@ -11,7 +11,7 @@ class Bar:
     def __init__(self, episodes: int, show: bool | None) -> None:
         """With `show` None, the bar appears only on a terminal."""
         self._episodes = episodes
-        self._first: tuple[float, int] | None = None  # the rate counts from the first frames, which wait for the model
+        self._started = time.perf_counter()  # the last report with no frames, which comes once the model is loaded
         self._bar = tqdm(
             total=1,
             disable=None if show is None else not show,
@@ -24,10 +24,10 @@ class Bar:
 
     def show(self, progress: Progress) -> None:
         now, text = time.perf_counter(), f"{progress.episodes:,}/{self._episodes:,} episodes"
-        if self._first and progress.frames > self._first[1]:
-            text += f", {(progress.frames - self._first[1]) / (now - self._first[0]):,.0f} frames/s"
-        elif progress.frames:
-            self._first = now, progress.frames
+        if not progress.frames:
+            self._started = now
+        else:
+            text += f", {progress.frames / (now - self._started):,.0f} frames/s"
         self._bar.set_description_str(text, refresh=False)
         self._bar.update(max(0, progress.share - self._bar.n))
 

@@ -4,13 +4,13 @@ import ctypes
 import os
 import signal
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import closing, suppress
 from multiprocessing.connection import Connection
 from typing import Literal, NamedTuple
 
 from latentmill.core.episode import EpisodeRef
-from latentmill.core.errors import MachineError
+from latentmill.core.errors import JobError, MachineError
 from latentmill.core.subprocesses import DeathError, Subprocess, interrupt_on_sigterm
 from latentmill.fleet.expiry import STARTING_SECONDS
 from latentmill.fleet.pools import ENDINGS, SAVING_SECONDS, Status
@@ -86,7 +86,7 @@ class _Watched:
         self.is_hung = False
         self._work, self._observe = work, observe
         self._is_loading = True
-        self._process = Subprocess(_encode, work, environment=os.environ if _has_started_cuda() else None)
+        self._process = Subprocess(_encode, work, environment=_environment_for(work.plan))
 
     def encode(self, refs: Sequence[EpisodeRef]) -> None:
         """Wait until the next shard is finished."""
@@ -144,8 +144,21 @@ def _encode(connection: Connection, work: _Work) -> None:
         loop.run(encode_plainly, min(REPORT_SECONDS, work.plan.job.deploy.claim_timeout / 10))
 
 
+def _environment_for(plan: Plan) -> Mapping[str, str] | None:
+    """None for a fork. But the fork of a process that has started CUDA cannot use a GPU."""
+    if not _has_started_cuda():
+        return None
+    for name, dataset in plan.datasets.items():
+        if str(dataset.recipe.options.get("factory")).startswith("__main__:"):
+            raise JobError(
+                f"The factory of `{name}` is in the running script, which has already used CUDA, so the model's "
+                "process cannot load it. Move it to a file of its own."
+            )
+    return os.environ
+
+
 def _has_started_cuda() -> bool:
-    """The fork of such a process cannot use a GPU. Even `torch.cuda.is_available()` starts the driver."""
+    """Even `torch.cuda.is_available()` starts the driver."""
     with suppress(OSError):
         driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
         return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _CUDA_NOT_INITIALIZED)

@@ -10,7 +10,7 @@ from latentmill.fleet.progress import Progress, Tally
 from latentmill.fleet.shards import Shard
 from latentmill.pipeline.planning.plan import Plan
 from latentmill.pipeline.worker.chunks import Chunk, Reading
-from latentmill.pipeline.worker.worker import Worker
+from latentmill.pipeline.worker.worker import Observer, Upcoming, Worker
 
 if TYPE_CHECKING:
     from latentmill.pipeline.text.worker import TextWorker
@@ -25,6 +25,21 @@ EncodeShard = Callable[[ShardEncoder, Shard], None]  # the Prefect flows pass th
 
 def encode_plainly(worker: ShardEncoder, shard: Shard) -> None:
     worker.encode(shard)
+
+
+def worker_for(
+    plan: Plan,
+    device: str | None,
+    batch_size: int | None,
+    name: str | None = None,
+    observe: Observer = lambda item: None,
+    upcoming: Upcoming = lambda: None,
+) -> "Worker | TextWorker":
+    if not plan.texts:
+        return Worker(plan, device, batch_size, name, observe, upcoming)
+    from latentmill.pipeline.text.worker import TextWorker
+
+    return TextWorker(plan, device, name, observe)
 
 
 class Supply(Protocol):
@@ -53,13 +68,7 @@ class ShardLoop:
     ) -> None:
         self._supply, self._taken = supply, dict[int, _Taken]()
         self._telling = threading.Lock()  # so that a shard's last report comes before its finish
-        self.worker: Worker | TextWorker
-        if plan.texts:
-            from latentmill.pipeline.text import worker
-
-            self.worker = worker.TextWorker(plan, device, name, self._observe)
-        else:
-            self.worker = Worker(plan, device, batch_size, name, self._observe, lambda: self._take(is_early=True))
+        self.worker = worker_for(plan, device, batch_size, name, self._observe, lambda: self._take(is_early=True))
 
     def run(self, encode: EncodeShard, report_seconds: float) -> int:
         """Return the number of episodes taken."""

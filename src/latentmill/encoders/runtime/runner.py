@@ -89,6 +89,11 @@ class Runner:
         """Raises MisfitError if the pixel keys, or the model, cannot take frames like these. The model is not run."""
         self.forward.transform(torch.tensor(frames[:1]), framing)
 
+    def share_cores(self) -> None:
+        """Decode processes run beside the model from now on."""
+        if isinstance(self.executor, CpuExecutor):
+            self.executor.yields_cores = True
+
     def close(self) -> None:
         self.executor.close()
 

@@ -79,8 +79,6 @@ class DatasetModel:
 
     def prepare(self, reader: Reader, refs: Sequence[EpisodeRef]) -> None:
         """Load the model, and calibrate it on `refs`. If other episodes killed the process, these would be blamed."""
-        if self.report:
-            return
         with self.clock("loading"):
             from latentmill.encoders.runtime.calibration import calibrate
             from latentmill.encoders.runtime.devices import describe_device

@@ -73,7 +73,7 @@ class Worker:
         self._shards: deque[_Shard] = deque()  # the one that is being encoded, and perhaps the next
         self._waiting: deque[Reading] = deque()
         self._may_look_ahead = False
-        self._answered_at = 0.0
+        self._loaded_at = 0.0
         self._encoded = self._stages()
 
     def encode(self, refs: Sequence[EpisodeRef]) -> None:
@@ -131,7 +131,7 @@ class Worker:
     def _observed(self, items: Iterator[Chunk | Reading]) -> Iterator[Chunk | Reading]:
         asked = time.perf_counter()
         for item in items:
-            waited = time.perf_counter() - max(asked, self._answered_at)
+            waited = time.perf_counter() - max(asked, self._loaded_at)
             for dataset in item.datasets:
                 self._models[dataset].clock.add("frames", waited)
             self._observe(item)
@@ -165,10 +165,17 @@ class Worker:
             ):
                 reading.reused[name] = records
             else:
-                self._models[name].prepare(self._reader, self._shards[0].refs)
-                feeds[name] = self._models[name].feed
-                self._answered_at = time.perf_counter()
+                feeds[name] = self._prepared(self._models[name]).feed
         return feeds
+
+    def _prepared(self, model: DatasetModel) -> DatasetModel:
+        if not model.report:
+            model.prepare(self._reader, self._shards[0].refs)
+            self._loaded_at = time.perf_counter()
+            self._observe(None)
+        if self._decoders:
+            model.runner.share_cores()
+        return model
 
     def _pin(self, memory: np.ndarray) -> Callable[[], None]:
         from latentmill.encoders.runtime import cuda
