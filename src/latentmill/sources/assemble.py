@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from typing import Any
 
 from latentmill.config.job import SourceSpec
 from latentmill.core.episode import Camera, Episode
@@ -64,11 +64,12 @@ def assemble(
     pictures: Mapping[str, Callable[[], Camera]] | None = None,
     also_carried: Sequence[str] = (),
     skipped: Mapping[str, str] | None = None,
+    metadata: Mapping[str, Any] | None = None,
 ) -> Episode:
     """Choose the cameras and columns among `content`, and load the columns.
 
     `pictures` opens the cameras that lie in other files. `also_carried` names arrays of images to carry as columns.
-    `skipped` names the arrays that the caller left out of `content`, and why.
+    `skipped` names the arrays that the caller left out of `content`, and why. Single values add to `metadata`.
     """
     pictures = pictures or {}
     rewards = below(content, REWARDS)
@@ -91,11 +92,10 @@ def assemble(
         name: pictures[key]() if key in pictures else arrays.frames_of(checked(key), where)
         for name, key in selection.cameras.items()
     }
-    task = content.get("task")
-    text = str(arrays.load(task)) if task is not None and task.dtype.kind == "U" and not task.shape else None
-    episode = selection.episode(cameras, lambda key: arrays.load(checked(key)), text)
     single = [key for key, array in content.items() if not array.shape and array.dtype.kind in "biufUS"]
-    return replace(episode, metadata={key: arrays.load(content[key]) for key in single if key != "task" or not text})
+    facts = {**(metadata or {}), **{key: arrays.load(content[key]) for key in single}}
+    task = str(facts.pop("task")) if "task" in single and content["task"].dtype.kind == "U" else None
+    return selection.episode(cameras, lambda key: arrays.load(checked(key)), task, metadata=facts)
 
 
 def _cameras(content: Mapping[str, Array]) -> list[str]:

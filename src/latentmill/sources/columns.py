@@ -3,6 +3,8 @@
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from latentmill.core.episode import Camera, Episode
 from latentmill.core.errors import EpisodeError, Error
 from latentmill.core.text import some
 from latentmill.sources.damage import ColumnError
+from latentmill.sources.instructions import instruction_keys, task_in
 
 ACTIONS = ("actions", "action")
 REWARDS = ("rewards", "reward")
@@ -18,7 +21,6 @@ OTHER_PICTURES = (
     "It holds pictures, but is not one of this format's default cameras (it may be depth or floats). "
     "Name it in `source.cameras` to encode it."
 )
-_TASKS = ("task", "instruction", "language_instruction", "mission")
 _RESERVED = {"latents", "mu", "logvar", "tokens", "steps", "actions", "rewards"}
 
 
@@ -36,10 +38,12 @@ class Defaults:
 
 @dataclass(frozen=True)
 class Selection:
+    spec: SourceSpec
     cameras: Mapping[str, str]  # the array of each camera
     columns: Mapping[str, Sequence[str]]  # the arrays that are joined for each stored name
     optional: Sequence[str]  # carried columns that the job did not ask for. A bad one does not fail the episode
     unread: Mapping[str, str]
+    instructions: Sequence[str]  # the arrays that may hold the task, whether or not they are carried
 
     @classmethod
     def of(
@@ -50,12 +54,13 @@ class Selection:
         cameras = {name: key if key in arrays else defaults.cameras.get(key, key) for name, key in cameras.items()}
         columns: dict[str, Sequence[str]] = {name: [key] for name, key in defaults.actions.items()}
         if spec.actions is not None:
-            columns = {"actions": spec.actions} if spec.actions else {}
+            columns = {"actions": [_spelled(key, arrays) for key in spec.actions]} if spec.actions else {}
         if defaults.rewards:
             columns["rewards"] = [defaults.rewards]
 
         controls = [key for keys in columns.values() for key in keys]
-        taken = {*cameras.values(), *defaults.actions.values(), *controls}
+        usual = (key for key in defaults.actions.values() if key.startswith("action") or spec.actions is None)
+        taken = {*cameras.values(), *usual, *controls}
         carried = [key for key in defaults.columns if key not in taken] if spec.columns is None else spec.columns
         skipped_actions = below(defaults.skipped, ACTIONS) if spec.actions is None else []
         wanted = {
@@ -80,7 +85,8 @@ class Selection:
         unread = dict.fromkeys(() if spec.cameras else defaults.pictures, OTHER_PICTURES)
         unread |= defaults.skipped if spec.columns is None else {}
         unread = {key: why for key, why in unread.items() if key not in taken and key not in carried}
-        return cls(cameras, columns | names, list(names) if spec.columns is None else [], unread)
+        optional = list(names) if spec.columns is None else []
+        return cls(spec, cameras, columns | names, optional, unread, instruction_keys(defaults.columns))
 
     def episode(
         self,
@@ -88,9 +94,10 @@ class Selection:
         read: Callable[[str], np.ndarray],
         task: str | None = None,
         split: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
     ) -> Episode:
-        """Load the columns with `read`, which takes an array's key."""
-        columns, unread = {}, dict(self.unread)
+        """Load the columns with `read`, which takes an array's key. Without a `task`, look for one by its name."""
+        columns, unread, read, metadata = {}, dict(self.unread), cache(read), metadata or {}
         for name, keys in self.columns.items():
             try:
                 values = _join({key: read(key) for key in keys})
@@ -103,7 +110,8 @@ class Selection:
                 unread[keys[0]] = unsupported_type(values.dtype)
             else:
                 columns[name] = values
-        return Episode(cameras, columns, task, split, unread)
+        task = task or task_in(self.instructions, read, metadata)
+        return Episode(cameras, columns, task, split, unread, metadata)
 
 
 def unsupported_type(kind: object) -> str:
@@ -111,22 +119,19 @@ def unsupported_type(kind: object) -> str:
 
 
 def below(keys: Iterable[str], names: Sequence[str]) -> list[str]:
-    """The keys that are `name`, `name.<key>` or `name/<key>`, for the first of `names` that has any."""
-    found = ([key for key in keys if re.split("[./]", key)[0] == name] for name in names)
+    """The keys that are `name`, `name.<key>` or `name/<key>`, for the first of `names` that has any.
+
+    Keys with capitals count if there are no others.
+    """
+    heads = {key: re.split("[./]", key)[0] for key in keys}
+    found = ([key for key in heads if fold(heads[key]) == name] for fold in (str, str.lower) for name in names)
     return next(filter(None, found), [])
 
 
 def usual_actions(keys: Iterable[str]) -> dict[str, str]:
-    """`action` is stored as `actions`, and `action.grip` or `action/grip` as `actions.grip`."""
-    return {"actions" + re.sub("^[^./]*", "", key).replace("/", "."): key for key in below(keys, ACTIONS)}
-
-
-def task_in(keys: Iterable[str], read: Callable[[str], np.ndarray]) -> str | None:
-    """The distinct texts of the first column that is named like an instruction."""
-    for values in (read(key) for key in keys if last_part(key) in _TASKS):
-        if values.dtype.kind == "U":
-            return "; ".join(filter(None, dict.fromkeys(values.ravel().tolist()))) or None
-    return None
+    """`action` is stored as `actions`, and `action.grip`, `action/grip` or `ACTION.GRIP` as `actions.grip`."""
+    spellings = {key: key if key.startswith("action") else key.lower() for key in below(keys, ACTIONS)}
+    return {"actions" + re.sub("^[^./]*", "", name).replace("/", "."): key for key, name in spellings.items()}
 
 
 def last_part(key: str) -> str:
@@ -137,6 +142,12 @@ def is_image(shape: Sequence[int]) -> bool:
     """Whether an array of this shape holds a picture in each row."""
     sides = sorted(shape[1:])
     return len(sides) in (2, 3) and sides[-2] >= 16 and (len(sides) == 2 or sides[0] <= 4)
+
+
+def _spelled(key: str, arrays: Collection[str]) -> str:
+    """`ACTION.X` for `action.x`, if the file has its header in capitals."""
+    matches = [name for name in arrays if name.lower() == key.lower()]
+    return matches[0] if len(matches) == 1 else key
 
 
 def _full_name(key: str, arrays: Collection[str]) -> str:

@@ -1,7 +1,6 @@
 """ALOHA and ACT: an HDF5 file for each episode, whose cameras hold pixels or a JPEG in each row."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from latentmill.core.episode import Episode, EpisodeRef
 from latentmill.core.errors import EpisodeError
@@ -40,5 +39,5 @@ class Aloha(Source):
             skipped=skipped,
         )
         selection = Selection.of(self.spec, defaults, arrays, file.info.uri, EpisodeError)
-        episode = selection.episode({name: file.frames(key) for name, key in selection.cameras.items()}, file.array)
-        return replace(episode, metadata=file.metadata())
+        cameras = {name: file.frames(key) for name, key in selection.cameras.items()}
+        return selection.episode(cameras, file.array, metadata=file.metadata())

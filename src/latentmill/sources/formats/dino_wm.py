@@ -104,8 +104,8 @@ class DinoWm(Source):
             camera = _FirstFrames(camera, length)
             selection = replace(selection, unread={**selection.unread, "last frames": reason})
         cameras = dict.fromkeys(selection.cameras, camera)
-        episode = selection.episode(cameras, lambda key: arrays.load(own[key][:length]), split=ref.notes or None)
-        return replace(episode, metadata={key: arrays.load(own[key]) for key in own if key not in (*rows, _LENGTHS)})
+        metadata = {key: arrays.load(own[key]) for key in own if key not in (*rows, _LENGTHS)}
+        return selection.episode(cameras, lambda key: arrays.load(own[key][:length]), None, ref.notes or None, metadata)
 
     def _camera(self, file: FileInfo) -> Camera:
         if file.uri.endswith(".mp4"):

@@ -13,6 +13,7 @@ from latentmill.core.episode import Camera, Episode, EpisodeRef, Frames
 from latentmill.core.errors import EpisodeError
 from latentmill.core.uris import FileInfo
 from latentmill.sources.assemble import assemble
+from latentmill.sources.instructions import task_in
 from latentmill.sources.readers.arrays import Array, load, read_arrays
 from latentmill.sources.source import Source
 from latentmill.sources.tree import Tree, stem
@@ -102,7 +103,7 @@ class DreamerChunks(Source):
             start, left = 0, left - len(own["is_first"])
         cameras = {name: _joined([part.cameras[name] for part in parts]) for name in parts[0].cameras}
         columns = {key: np.concatenate([part.columns[key] for part in parts]) for key in parts[0].columns}
-        return Episode(cameras, columns, unread=parts[0].unread)
+        return Episode(cameras, columns, task_in(columns, columns.__getitem__, {}), unread=parts[0].unread)
 
     def _content(self, file: FileInfo) -> dict[str, Array]:
         content = read_arrays(file, "", self.spec.trust_pickle)

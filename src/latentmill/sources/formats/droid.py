@@ -86,10 +86,10 @@ class Droid(Source):
 
         cameras = {name: _first_frames(camera, frames) for name, camera in videos.items()}
         task = metadata.pop("current_task", None)
-        episode = selection.episode(cameras, column, str(task) if task else None)
+        episode = selection.episode(cameras, column, str(task) if task else None, metadata=metadata)
         clock = f"observation/timestamp/cameras/{next(iter(selection.cameras.values()))}_frame_received"
         times = column(clock) / 1000 if self.spec.fps and clock in keys else None
-        return replace(episode, metadata=metadata, times=times)
+        return replace(episode, times=times)
 
 
 def _folders(tree: Tree) -> dict[str, dict[str, FileInfo]]:

@@ -1,9 +1,7 @@
 """Flat HDF5, as stable-worldmodel writes it: one array per column, with all episodes end to end."""
 
-from collections.abc import Iterator
+from collections.abc import Mapping
 from contextlib import closing
-from dataclasses import replace
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -14,17 +12,21 @@ from latentmill.core.errors import SourceError
 from latentmill.core.text import some
 from latentmill.core.uris import FileInfo
 from latentmill.sources import suffixes
-from latentmill.sources.columns import Defaults, Selection, is_image
+from latentmill.sources.choice import Choice
+from latentmill.sources.columns import Defaults, Selection, is_image, last_part
 from latentmill.sources.damage import explained
 from latentmill.sources.evidence import Evidence
 from latentmill.sources.formats.hdf5_layout import layout_of
 from latentmill.sources.formats.swm import with_rewards_leaving
+from latentmill.sources.instructions import instruction_keys
 from latentmill.sources.limits import MAX_EPISODES
+from latentmill.sources.overlaps import failing_overlaps
 from latentmill.sources.readers.hdf5 import Contents, Hdf5File
 from latentmill.sources.source import Source
 from latentmill.sources.tree import Tree, numbered
 
 _INDEX = ("ep_offset", "ep_len")
+_COLLECTED = ("id", "step_idx")  # stable-worldmodel adds these to whatever an environment returns
 
 
 class FlatHdf5(Source):
@@ -45,20 +47,25 @@ class FlatHdf5(Source):
         is_unknown = layout_of(tree) == "unknown" and not tree.ending(*suffixes.VIDEOS)
         return Evidence.UNKNOWN_HDF5 if is_unknown else super().evidence_in(tree)
 
-    def episodes(self, tree: Tree) -> Iterator[EpisodeRef]:
-        return tree.parts(tree.named(*suffixes.HDF5), self._refs)
+    def episodes(self, tree: Tree) -> list[EpisodeRef]:
+        return failing_overlaps(tree.parts(tree.named(*suffixes.HDF5), self._refs), Choice(self.spec))
 
     def read(self, ref: EpisodeRef) -> Episode:
         file, selection, metadata = self._file(ref.files[0])
         offset, length = ref.at
         rows = range(offset, offset + length)
         cameras = {name: file.frames(key, rows) for name, key in selection.cameras.items()}
-        episode = selection.episode(cameras, lambda key: file.array(key, rows)) if length else Episode(cameras)
-        # Other programs write this layout too. A first reward of NaN is the mark of stable-worldmodel's collector.
+        if not length:
+            return Episode(cameras, metadata=metadata)
+        number, own = int(last_part(ref.id)), dict(metadata)
+        for key in instruction_keys(file.root):
+            own |= {key: file.array(key, range(number, number + 1))[0]} if _is_for_each_episode(file.root, key) else {}
+        episode = selection.episode(cameras, lambda key: file.array(key, rows), metadata=own)
+        # Other programs write this layout too. stable-worldmodel leaves its own columns, or a first reward of NaN.
         rewards = episode.columns.get("rewards")
-        if rewards is not None and rewards.dtype.kind == "f" and np.isnan(rewards[0]).all():
-            episode = with_rewards_leaving(episode)
-        return replace(episode, metadata=metadata)
+        starts_with_nan = rewards is not None and rewards.dtype.kind == "f" and np.isnan(rewards[0]).all()
+        is_collected = starts_with_nan or all(key in file.root for key in _COLLECTED)
+        return with_rewards_leaving(episode) if is_collected else episode
 
     def close(self) -> None:
         self._open = None
@@ -77,25 +84,20 @@ class FlatHdf5(Source):
         rows = arrays[cameras[0]].shape[:1] if cameras[0] in arrays else None
         others = [key for key in arrays if key not in (*_INDEX, *images) and arrays[key].shape]
         uneven = {key: "It does not have a row for each frame." for key in others if arrays[key].shape[:1] != rows}
+        listed = [key for key in instruction_keys(uneven) if _is_for_each_episode(arrays, key)]
         defaults = Defaults(
             cameras={key: key for key in cameras},
             actions={"actions": "actions" if "actions" in arrays and "action" not in arrays else "action"},
             rewards=next((key for key in ("reward", "rewards") if key in arrays), None),
             columns=[key for key in others if key not in uneven],
             pictures=images,
-            skipped=contents.skipped | uneven,
+            skipped=contents.skipped | {key: why for key, why in uneven.items() if key not in listed},
         )
         return Selection.of(self.spec, defaults, arrays, uri, SourceError)
 
     def _refs(self, info: FileInfo) -> list[EpisodeRef]:
         with explained(info), closing(Hdf5File(info)) as file:
-            refs = numbered(info, self._checked_spans(file))
-        in_order = sorted((ref for ref in refs if ref.frames), key=lambda ref: ref.at)
-        if pairs := [f"{a.id} and {b.id}" for a, b in pairwise(in_order) if b.at[0] < sum(a.at)]:
-            self.warnings.append(
-                f"{info.uri}: the rows of episodes {some(pairs, 3)} overlap. Check `ep_offset` and `ep_len`."
-            )
-        return refs
+            return numbered(info, self._checked_spans(file))
 
     def _checked_spans(self, file: Hdf5File) -> list[tuple[int, int]]:
         """Each episode's first row and length, checked against every array that will be read."""
@@ -128,3 +130,7 @@ class FlatHdf5(Source):
                     f"{sizes[shortest]} rows of `{shortest}`. Correct those two arrays, or write the file again."
                 )
         return list(zip(offsets, lengths, strict=True))
+
+
+def _is_for_each_episode(arrays: Mapping[str, Any], key: str) -> bool:
+    return getattr(arrays.get(key), "shape", None) == arrays["ep_len"].shape

@@ -4,6 +4,8 @@ import json
 import math
 import posixpath
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -19,12 +21,13 @@ from latentmill.core.text import some
 from latentmill.core.uris import FileInfo
 from latentmill.sources.columns import Defaults, Selection, unsupported_type, usual_actions
 from latentmill.sources.damage import explained
-from latentmill.sources.formats.lerobot_meta import ListedEpisode, Meta, lance_roots, read_tasks, roots
+from latentmill.sources.formats.lerobot_meta import ListedEpisode, Meta, lance_roots, metas, read_tasks, roots
 from latentmill.sources.readers import images, tables, video
 from latentmill.sources.readers.timing import Timing
 from latentmill.sources.source import Source
 from latentmill.sources.tree import Tree
-from latentmill.storage import open_file
+from latentmill.storage import open_file, storage_of
+from latentmill.storage.base import CONCURRENT_REQUESTS
 
 _DEPTH = "It is a depth map, and the encoders take colour. Name it in `source.cameras` to encode it as a grey picture."
 _SPARE = "The video has more frames than the episode has rows. Only those at the rows' timestamps are read."
@@ -43,10 +46,11 @@ class LeRobot(Source):
         return bool(_roots(tree))
 
     def episodes(self, tree: Tree) -> Iterator[EpisodeRef]:
-        for root in _roots(tree):
-            meta = Meta(tree, root)
+        for meta in metas(tree, _roots(tree)):
+            root = meta.root
             self._check_filmed(tree, meta, cameras := self._chosen_cameras(meta))
             data = {name for name in tree.ending(".parquet") if name.startswith(posixpath.join(root, "data/"))}
+            meta.episodes = _in_their_files(meta.episodes, {name: tree.files[name] for name in data})
             if unlisted := sorted(data - {listed.data for listed in meta.episodes}):
                 self.warnings.append(f"Not read: {some(unlisted, 3)}. {meta.episode_list} lists no episode there.")
             self.known_files.update(
@@ -71,7 +75,6 @@ class LeRobot(Source):
             table.slice(rows.start, len(rows)),
             videos,
             pictures=lambda key: images.Pictures(len(rows), lambda: _pictures(data, key, rows)),
-            task_file=ref.files[-1] if len(ref.files) > 1 + len(videos) else None,
         )
 
     def close(self) -> None:
@@ -84,13 +87,13 @@ class LeRobot(Source):
         table: pa.Table,
         videos: Mapping[str, FileInfo],
         pictures: Callable[[str], Camera],
-        task_file: FileInfo | None,
         shaped: Callable[[str, np.ndarray], np.ndarray] = lambda key, values: values,
     ) -> Episode:
         """Build an episode from its rows. `pictures` opens a camera that has no video."""
 
         def column(key: str) -> np.ndarray:
-            return shaped(key, tables.to_numpy(table[key], f"{where}: `{key}`"))
+            values, order = shaped(key, tables.to_numpy(table[key], f"{where}: `{key}`")), notes["orders"].get(key)
+            return values[:, order] if order and values.shape[1:] == (len(order),) else values
 
         names = [column.name for column in table.schema if tables.is_plain(column.type)]
         skipped = {column.name: unsupported_type(column.type) for column in table.schema if column.name not in names}
@@ -112,17 +115,25 @@ class LeRobot(Source):
             unread.update({f"spare frames of {key}": _SPARE} if spare else {})
             return camera
 
-        task = notes["task"]
-        if task_file and "task_index" in names:
-            texts, indices = read_tasks(task_file), dict.fromkeys(column("task_index").ravel().tolist())
-            task = "; ".join(texts[number] for number in indices if number in texts) or None
-            if indices.keys() - texts.keys():
-                unread["task"] = f"{posixpath.basename(task_file.uri)} has no text for its `task_index`."
+        task, (metadata, unread_metadata) = notes["task"]["listed"], notes["metadata"]
+        if notes["task"]["file"] and "task_index" in names:  # LeRobot itself trains on this text
+            indices = list(dict.fromkeys(column("task_index").ravel().tolist()))
+            texts = self._task_texts(notes["task"], indices)
+            if len(texts) == len(indices) or not task:
+                task = "; ".join(filter(None, texts.values())) or task
+            if len(texts) < len(indices) and not notes["task"]["listed"]:
+                unread["task"] = f"{posixpath.basename(notes['task']['file'])} has no text for its `task_index`."
         cameras = {name: frames(key) for name, key in selection.cameras.items()}
-        episode = selection.episode(cameras, column, task, notes["split"])
-        metadata, unread_metadata = notes["metadata"]
+        episode = selection.episode(cameras, column, task, notes["split"], metadata)
         times = column("timestamp").reshape(-1) if self.spec.fps and "timestamp" in names else None
-        return replace(episode, unread={**episode.unread, **unread, **unread_metadata}, metadata=metadata, times=times)
+        return replace(episode, unread={**episode.unread, **unread, **unread_metadata}, times=times)
+
+    def _task_texts(self, notes: dict[str, Any], indices: list[int]) -> dict[int, str]:
+        """The table of tasks is opened only if the episode does not list all of its own."""
+        texts, uri = dict(notes["texts"]), posixpath.join(self.spec.path, notes["file"])
+        if not texts.keys() >= set(indices) and (file := storage_of(uri).stat(uri)):
+            texts = read_tasks(file)
+        return {index: texts[index] for index in indices if index in texts}
 
     def _chosen_cameras(self, meta: Meta) -> dict[str, str]:
         """The feature of each camera that the job reads."""
@@ -151,7 +162,6 @@ class LeRobot(Source):
         elif span := next((span for span in videos.values() if span.overlaps is not None), None):
             problem = span.problem(tree.files[span.path].uri)
         files = tuple(tree.files[path] for path in paths if path in tree.files) or (meta.file,)
-        files += (meta.task_file,) if meta.task_file and not listed.task else ()
         name, notes = posixpath.join(meta.root, str(listed.index)), self._notes(meta, listed, cameras)
         return EpisodeRef(name, files, (listed.index,), listed.length, problem, json.dumps(notes), bool(absent))
 
@@ -164,7 +174,8 @@ class LeRobot(Source):
             "pictures": meta.images,
             "depth": [] if self.spec.cameras else [key for key in meta.videos + meta.images if key not in meta.cameras],
             "fps": meta.fps,
-            "task": listed.task,
+            "task": meta.task_notes(listed),
+            "orders": meta.orders,
             "split": listed.split,
             "metadata": storable(listed.metadata),
         }
@@ -182,6 +193,35 @@ class LeRobot(Source):
 def _roots(tree: Tree) -> list[str]:
     in_lance = lance_roots(tree)
     return [root for root in roots(tree) if root not in in_lance]
+
+
+def _in_their_files(episodes: list[ListedEpisode], files: Mapping[str, FileInfo]) -> list[ListedEpisode]:
+    """LeRobot's converter to v3.0 listed the first episode of each data file under the file before it."""
+    if len(files) < 2 or len({listed.data for listed in episodes}) == len(episodes) <= len(files):
+        return episodes  # there is no other file, or each episode has its own
+    with ThreadPoolExecutor(CONCURRENT_REQUESTS) as pool:
+        held = dict(zip(files, pool.map(_episodes_in, files.values()), strict=True))
+
+    def located(listed: ListedEpisode) -> ListedEpisode:
+        if listed.index in held.get(listed.data, ()):
+            return listed
+        others = [name for name, indices in held.items() if listed.index in indices]
+        return replace(listed, data=others[0]) if len(others) == 1 and held.get(listed.data) else listed
+
+    return list(map(located, episodes))
+
+
+def _episodes_in(info: FileInfo) -> range:
+    """From a data file's first episode to its last, by its footer if that has statistics. Empty if it is damaged."""
+    with suppress(EpisodeError), explained(info), open_file(info) as stream:
+        file = pq.ParquetFile(stream)
+        column = [leaf.path for leaf in file.schema].index("episode_index")
+        found = [file.metadata.row_group(group).column(column).statistics for group in range(file.num_row_groups)]
+        if all(own and own.has_min_max for own in found):
+            return range(min(own.min for own in found), max(own.max for own in found) + 1)
+        indices = file.read(["episode_index"], use_threads=False)[0].to_numpy()
+        return range(indices.min(), indices.max() + 1)
+    return range(0)
 
 
 def _pictures(info: FileInfo, key: str, rows: range) -> Iterator[tuple[FileInfo, bytes]]:

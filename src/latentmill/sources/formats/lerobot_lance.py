@@ -16,7 +16,7 @@ from latentmill.core.errors import EpisodeError, SourceError
 from latentmill.core.text import some
 from latentmill.sources.formats.lance_rows import VIDEO_BYTES, RowIndex, beside, frame_tables
 from latentmill.sources.formats.lerobot import LeRobot
-from latentmill.sources.formats.lerobot_meta import ListedEpisode, Meta, lance_roots
+from latentmill.sources.formats.lerobot_meta import ListedEpisode, Meta, lance_roots, metas
 from latentmill.sources.readers.lance_tables import Files, Span, Tables, tables_in
 from latentmill.sources.tree import Tree
 
@@ -34,13 +34,12 @@ class LeRobotLance(LeRobot):
 
     def episodes(self, tree: Tree) -> Iterator[EpisodeRef]:
         found = tables_in(tree)
-        for root in lance_roots(tree):
-            meta = Meta(tree, root)
+        for meta in metas(tree, lance_roots(tree)):
             folder = posixpath.dirname(posixpath.dirname(meta.file.uri))
             own = {uri: files for uri, files in found.items() if posixpath.dirname(uri) == folder}
             in_tables, in_meta = (
                 {file for files in own.values() for file in files.values()},
-                posixpath.join(root, "meta/"),
+                posixpath.join(meta.root, "meta/"),
             )
             self.known_files.update(
                 name for name, file in tree.files.items() if file in in_tables or name.startswith(in_meta)
@@ -66,7 +65,6 @@ class LeRobotLance(LeRobot):
             rows,
             videos,
             pictures=lambda key: table.pictures(spans, key.replace(".", "_")),
-            task_file=ref.files[-1] if notes["has task file"] else None,
             shaped=partial(_shaped, notes["shapes"]),
         )
 
@@ -121,9 +119,8 @@ class LeRobotLance(LeRobot):
                     raise EpisodeError(problem)
         except EpisodeError as error:
             return ref((meta.file,), problem=str(error))
-        task_files = (meta.task_file,) if meta.task_file and not listed.task else ()
-        notes |= {"spans": spans, "blobs": blobs, "has task file": bool(task_files)}
-        return ref(files + task_files, notes=json.dumps(notes))
+        notes |= {"spans": spans, "blobs": blobs}
+        return ref(files, notes=json.dumps(notes))
 
 
 def _shaped(shapes: dict[str, list[int]], key: str, values: np.ndarray) -> np.ndarray:

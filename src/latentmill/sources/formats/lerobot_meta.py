@@ -3,15 +3,18 @@
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 from latentmill.core.errors import EpisodeError, SourceError, describe
+from latentmill.core.hashing import hash_json
+from latentmill.core.text import natural_key
 from latentmill.core.uris import FileInfo
 from latentmill.sources.damage import explained
 from latentmill.sources.formats.lerobot_spans import VideoSpan, check_spans
+from latentmill.sources.readers.joints import reordering
 from latentmill.sources.readers.tables import read_json, read_parquet
 from latentmill.sources.tree import Tree
 
@@ -24,7 +27,7 @@ _BOOKKEEPING = re.compile(r"episode_index|length|tasks|dataset_(from|to)_index|s
 class ListedEpisode:
     index: int
     length: int
-    task: str | None
+    tasks: list[str]  # as listed. The rows' `task_index` decides
     split: str | None
     data: str  # the path of its Parquet file, below the source
     videos: dict[str, VideoSpan]  # by camera
@@ -36,6 +39,7 @@ class Meta:
 
     def __init__(self, tree: Tree, root: str) -> None:
         self.root, self._tree = root, tree
+        self.orders: dict[str, list[int]] = {}  # for each feature whose channels are to be read in another order
         self.file = tree.files[posixpath.join(root, INFO)]
         task_files = (tree.files.get(posixpath.join(root, "meta", name)) for name in ("tasks.parquet", "tasks.jsonl"))
         self.task_file = next(filter(None, task_files), None)
@@ -48,6 +52,7 @@ class Meta:
             self.fps = float(self._info["fps"])
             features = self._info["features"]
             self.videos, self.images = ([k for k, f in features.items() if f["dtype"] == d] for d in ("video", "image"))
+            self.channels = {key: _flat(feature.get("names")) for key, feature in features.items()}
             self.shapes = {key: feature.get("shape") for key, feature in features.items()}
             self.cameras = [
                 key for key in features if key in self.videos + self.images and not _is_depth(features[key])
@@ -57,11 +62,36 @@ class Meta:
             self.episodes = list(self._v3_episodes() if is_v3 else self._v2_episodes())
             if is_v3:
                 self._check_shared_videos()
+            self.tasks = read_tasks(self.task_file) if self.task_file else {}
         except EpisodeError as error:
             raise SourceError(str(error)) from None
         except (LookupError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
             cause = f"{error} is missing" if isinstance(error, KeyError) else describe(error)
             raise SourceError(f"{posixpath.dirname(self.file.uri)} is not valid: {cause}. Copy it again.") from None
+
+    def task_notes(self, listed: ListedEpisode) -> dict[str, Any]:
+        """What an episode's task depends on. A new episode with a new task changes nothing for the others.
+
+        An edit to the table changes the entries that the episode lists, or leaves one that no episode lists.
+        """
+        return {
+            "listed": "; ".join(listed.tasks) or None,
+            "texts": [(index, text) for text in listed.tasks for index in self._task_indices.get(text, ())],
+            "file": self.task_file and posixpath.join(self.root, "meta", posixpath.basename(self.task_file.uri)),
+            "unlisted": self._unlisted_tasks,
+        }
+
+    @cached_property
+    def _task_indices(self) -> dict[str, list[int]]:
+        indices = defaultdict(list)
+        for index, text in self.tasks.items():
+            indices[text].append(index)
+        return indices
+
+    @cached_property
+    def _unlisted_tasks(self) -> str:
+        listed = {text for episode in self.episodes for text in episode.tasks}
+        return hash_json([(index, text) for index, text in self.tasks.items() if text not in listed])
 
     def _v2_episodes(self) -> Iterator[ListedEpisode]:
         for row in read_json(self._tree.files[self.episode_list]):
@@ -92,11 +122,11 @@ class Meta:
         index, tasks = int(row["episode_index"]), row.get("tasks") or []
         spans = ((name, re.fullmatch(r"(\d+):(\d+)", str(span))) for name, span in self._info.get("splits", {}).items())
         split = next((name for name, span in spans if span and int(span[1]) <= index < int(span[2])), None)
-        task = tasks if isinstance(tasks, str) else "; ".join(map(str, tasks))
+        texts = [tasks] if isinstance(tasks, str) else list(map(str, tasks))
         length = int(row["length"])
         video_spans = {key: VideoSpan(index, length, *place) for key, place in videos.items()}
         metadata = {key: value for key, value in row.items() if not _BOOKKEEPING.fullmatch(key)}
-        return ListedEpisode(index, length, task or None, split, data, video_spans, metadata)
+        return ListedEpisode(index, length, texts, split, data, video_spans, metadata)
 
     def _check_shared_videos(self) -> None:
         by_file = defaultdict(list)
@@ -108,6 +138,18 @@ class Meta:
 
     def _path(self, template: str, **values: Any) -> str:
         return posixpath.join(self.root, self._info[template].format(**values))
+
+
+def metas(tree: Tree, folders: Iterable[str]) -> Iterator[Meta]:
+    """The datasets in these folders. A feature whose channels are an earlier one's in another order gets that order."""
+    usual: dict[tuple[str, frozenset[str]], list[str]] = {}
+    for folder in sorted(folders, key=natural_key):
+        meta = Meta(tree, folder)
+        for key, names in meta.channels.items():
+            first = usual.setdefault((key, frozenset(names)), names)
+            if first != names and (order := reordering(names, first)):
+                meta.orders[key] = order
+        yield meta
 
 
 def roots(tree: Tree) -> list[str]:
@@ -139,6 +181,13 @@ def read_tasks(file: FileInfo) -> dict[int, str]:
 
 def _file_of(row: dict[str, Any], prefix: str) -> dict[str, int]:
     return {name: int(row[f"{prefix}/{name}"]) for name in ("chunk_index", "file_index")}
+
+
+def _flat(names: Any) -> list[str]:
+    """A feature's `names` are null, a list, a list inside a list, or lists in a dict such as {"motors": [...]}."""
+    if isinstance(names, dict | list):
+        return [name for part in (names.values() if isinstance(names, dict) else names) for name in _flat(part)]
+    return [names] if isinstance(names, str) else []
 
 
 def _is_depth(feature: dict[str, Any]) -> bool:

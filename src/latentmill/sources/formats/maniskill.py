@@ -5,7 +5,6 @@ import posixpath
 import re
 from collections.abc import Iterator
 from contextlib import closing, suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -70,8 +69,8 @@ class ManiSkill(Source):
         )
         selection = Selection.of(self.spec, defaults, arrays, f"{file.info.uri}: `{group}`", EpisodeError)
         cameras = {name: file.frames(f"{group}/{key}") for name, key in selection.cameras.items()}
-        episode = selection.episode(cameras, lambda key: file.array(f"{group}/{key}"))
-        return replace(episode, metadata=json.loads(ref.notes))
+        metadata = file.metadata(group) | json.loads(ref.notes)
+        return selection.episode(cameras, lambda key: file.array(f"{group}/{key}"), metadata=metadata)
 
     def close(self) -> None:
         self._open = None

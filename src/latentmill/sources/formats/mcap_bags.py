@@ -1,10 +1,12 @@
 """ROS 2 recordings in MCAP. An episode is a file, or a rosbag2 folder, whose recording may be split over several."""
 
+import json
 import posixpath
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from itertools import compress
 from typing import Any
@@ -16,21 +18,23 @@ from latentmill.core.episode import Episode, EpisodeRef
 from latentmill.core.errors import EpisodeError
 from latentmill.core.text import natural_key, some
 from latentmill.core.uris import FileInfo, absolute
+from latentmill.sources.choice import Choice
 from latentmill.sources.columns import Defaults, Selection
 from latentmill.sources.damage import explained
 from latentmill.sources.evidence import Evidence, outnumbers_loose_files
 from latentmill.sources.extras import require
-from latentmill.sources.formats.side_files import TASK_KEYS
-from latentmill.sources.readers.mcap_topics import Recording, Topic
-from latentmill.sources.readers.ros_messages import TopicCamera, column_of, is_camera
+from latentmill.sources.instructions import instruction_keys
+from latentmill.sources.readers.mcap_topics import Recording, Topic, topics_in
+from latentmill.sources.readers.ros_messages import TopicCamera, column_of, is_camera, is_raw_bayer, joints_of
 from latentmill.sources.readers.tables import read_text
-from latentmill.sources.readers.topic_rows import SECOND, latest, row_times
+from latentmill.sources.readers.topic_rows import SECOND, latest, row_times, spread_repeated_stamps
 from latentmill.sources.source import Source
 from latentmill.sources.tree import Tree, stem
 from latentmill.storage import storage_of
 from latentmill.storage.base import CONCURRENT_REQUESTS
 
 _BAG_INFO, _BAG_KEY = "metadata.yaml", "rosbag2_bagfile_information"
+_VOTING_BAGS = 5
 _IMAGE_TRANSPORT = re.compile(r"(/(color|rgb))?(/image(_[a-z_]+)?)?(/compressed)?$")
 
 
@@ -46,6 +50,29 @@ class McapBags(Source):
 
     def episodes(self, tree: Tree) -> Iterator[EpisodeRef]:
         require("mcap_ros2", "mcap", self.spec.path)
+        refs, is_included = sorted(self._bags(tree), key=lambda ref: natural_key(ref.id)), Choice(self.spec)
+        notes = json.dumps(self._joint_orders([ref for ref in refs if is_included(ref.id)]))
+        return (replace(ref, notes=notes) for ref in refs)
+
+    def _joint_orders(self, refs: Sequence[EpisodeRef]) -> dict[str, tuple[str, ...]]:
+        """The order of each named topic's joints in most of the first few bags that can be read."""
+        wanted = {key.partition(".")[0].lstrip("/") for key in (*(self.spec.actions or ()), *(self.spec.columns or ()))}
+        votes: dict[str, Counter[tuple[str, ...]]] = defaultdict(Counter)
+        readable = 0
+        for ref in refs if wanted else ():
+            with suppress(EpisodeError):
+                left = set(wanted)
+                for topic in topics_in(ref.files[0]):
+                    if (name := topic.name.lstrip("/")) in left:
+                        votes[topic.name][tuple(joints_of(topic.first))] += 1
+                        if not (left := left - {name}):
+                            break
+                readable += 1
+            if readable == _VOTING_BAGS:
+                break
+        return {name: order for name, counted in sorted(votes.items()) if (order := counted.most_common(1)[0][0])}
+
+    def _bags(self, tree: Tree) -> Iterator[EpisodeRef]:
         infos = {name: file for name, file in tree.files.items() if posixpath.basename(name) == _BAG_INFO}
         with ThreadPoolExecutor(CONCURRENT_REQUESTS) as pool:
             bag_folders = set(map(posixpath.dirname, compress(infos, pool.map(_is_from_rosbag2, infos.values()))))
@@ -65,19 +92,25 @@ class McapBags(Source):
         custom = _custom_data(ref.files[-1], parts) if len(parts) < len(ref.files) else {}
         recording = Recording(parts, self._is_wanted)
         selection, topics = self._select(recording.topics, parts[0].uri)
+        for name in {topics[key].name for key in selection.cameras.values()}:
+            spread_repeated_stamps(recording.topics[name])
         first, fps, max_gap = topics[next(iter(selection.cameras.values()))], self.spec.fps, self.spec.max_gap
         rows, early = row_times(first, list(topics.values()), fps, max_gap)
         taken = {key: latest(topic, rows, max_gap) for key, topic in topics.items()}
         cameras = {name: TopicCamera(topics[key], taken[key]) for name, key in selection.cameras.items()}
-        episode = selection.episode(cameras, lambda key: column_of(topics[key], key.partition(".")[2], taken[key]))
-        metadata = custom | _metadata(recording)
-        texts = (text for key, text in metadata.items() if re.split("[./]", key)[-1] in TASK_KEYS)
+        usual, orders = json.loads(ref.notes), dict[str, list[str]]()
+
+        def column(key: str) -> np.ndarray:
+            topic = topics[key]
+            orders[topic.name] = usual.get(topic.name) or joints_of(topic.first)
+            return column_of(topic, key.partition(".")[2], taken[key], orders[topic.name])
+
+        episode = selection.episode(cameras, column, metadata=custom | _metadata(recording))
         reason = "They come before the first message of another topic that the job reads."
         return replace(
             episode,
-            task=next(map(str, filter(None, texts)), None),
             unread={**episode.unread, **({f"first frames of {first.name}": reason} if early else {})},
-            metadata=metadata,
+            metadata={**episode.metadata, **{f"{name}.joints": order for name, order in orders.items() if order}},
             times=np.arange(len(rows)) / fps if fps else (rows - rows[0]) / SECOND,
         )
 
@@ -91,6 +124,8 @@ class McapBags(Source):
     def _select(self, found: Mapping[str, Topic], where: str) -> tuple[Selection, dict[str, Topic]]:
         """What the job reads, and the topic of each key in it."""
         cameras = [] if self.spec.cameras else sorted(name for name, topic in found.items() if is_camera(topic))
+        # A Bayer topic beside others is usually the same camera before its conversion.
+        cameras = [name for name in cameras if not is_raw_bayer(found[name])] or cameras
         topics = {name: found[name] for name in cameras}
         for key in self._keys:
             matches = [topic for topic in found.values() if _names(key, topic)]
@@ -105,14 +140,15 @@ class McapBags(Source):
             raise EpisodeError(f"{where} has no ROS 2 topic of colour pictures. It has: {listed}. Check the recording.")
         are_short = len(set(map(_short_name, cameras))) == len(cameras)
         others = [topic for _, topic in sorted(found.items()) if topic not in topics.values() and not _is_task(topic)]
-        others = [topic for topic in others if not is_camera(topic)]
+        pictures = [topic.name for topic in others if is_camera(topic)]
         advice = "Name it in `source.actions` or `source.columns` if it holds numbers that you need."
         defaults = Defaults(
             cameras={_short_name(name) if are_short else name: name for name in cameras},
             actions={},
             rewards=None,
             columns=[],
-            skipped={topic.name: f"It is a topic of {_kind(topic)}. {advice}" for topic in others},
+            pictures=pictures,
+            skipped={own.name: f"It is a topic of {_kind(own)}. {advice}" for own in others if not is_camera(own)},
         )
         selection = Selection.of(self.spec, defaults, topics, where, EpisodeError)
         if self.spec.actions is None:
@@ -137,7 +173,7 @@ def _kind(topic: Topic) -> str:
 
 
 def _is_task(topic: Topic) -> bool:
-    return topic.is_ros2 and topic.type == "std_msgs/msg/String" and posixpath.basename(topic.name) in TASK_KEYS
+    return topic.is_ros2 and topic.type == "std_msgs/msg/String" and bool(instruction_keys([topic.name]))
 
 
 def _metadata(recording: Recording) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from latentmill.config.job import SourceSpec
 from latentmill.core.episode import Camera, Episode, EpisodeRef
 from latentmill.core.errors import EpisodeError
 from latentmill.core.uris import FileInfo
-from latentmill.sources.columns import Defaults, Selection, below, is_image, task_in, usual_actions
+from latentmill.sources.columns import Defaults, Selection, below, is_image, usual_actions
 from latentmill.sources.damage import explained
 from latentmill.sources.readers.arrow_files import ArrowFile
 from latentmill.sources.readers.hdf5 import Hdf5File
@@ -67,7 +67,7 @@ class Minari(Source):
         paths = {key.replace("/_index_", "/"): f"{group}/{key}" for key, array in arrays.items() if array.shape}
         is_picture = {key: is_image(file.root[own].shape) or file.holds_pictures(own) for key, own in paths.items()}
         frames, column = (lambda key: file.frames(paths[key])), (lambda key: file.array(paths[key]))
-        return replace(self._episode(ref, is_picture, skipped, frames, column), metadata=file.metadata(group))
+        return self._episode(ref, is_picture, skipped, frames, column, file.metadata(group))
 
     def _from_arrow(self, ref: EpisodeRef) -> Episode:
         file = ArrowFile(ref.files[0], shapes=json.loads(ref.notes))
@@ -75,11 +75,10 @@ class Minari(Source):
         def column(key: str) -> np.ndarray:
             return file.array(key)[: -1 if key.split("/")[0] in _TRANSITIONS else None]
 
-        episode = self._episode(
-            ref, {key: file.holds_pictures(key) for key in file.keys}, file.skipped, file.frames, column
-        )
         with explained(ref.files[-1]):
-            return replace(episode, metadata=dict(read_json(ref.files[1])) if len(ref.files) > 1 else {})
+            metadata = dict(read_json(ref.files[1])) if len(ref.files) > 1 else {}
+        is_picture = {key: file.holds_pictures(key) for key in file.keys}
+        return self._episode(ref, is_picture, file.skipped, file.frames, column, metadata)
 
     def _episode(
         self,
@@ -88,6 +87,7 @@ class Minari(Source):
         skipped: Mapping[str, str],
         frames: Callable[[str], Camera],
         column: Callable[[str], np.ndarray],
+        metadata: Mapping[str, Any],
     ) -> Episode:
         pictures = [key for key in is_picture if is_picture[key]]
         defaults = Defaults(
@@ -100,7 +100,7 @@ class Minari(Source):
         )
         selection = Selection.of(self.spec, defaults, is_picture, ref.files[0].uri, EpisodeError)
         cameras = {name: frames(key) for name, key in selection.cameras.items()}
-        return selection.episode(cameras, column, task_in(defaults.columns, column))
+        return selection.episode(cameras, column, metadata=metadata)
 
 
 def _datasets(tree: Tree) -> dict[str, list[str]]:

@@ -5,6 +5,7 @@ import posixpath
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
 from typing import TYPE_CHECKING
@@ -14,11 +15,13 @@ import numpy as np
 from latentmill.config.job import SourceSpec
 from latentmill.core.episode import Camera, Episode, EpisodeRef, role_of
 from latentmill.core.errors import EpisodeError, SourceError
+from latentmill.core.metadata import storable
 from latentmill.core.text import count, some
 from latentmill.core.uris import FileInfo
 from latentmill.sources import suffixes
 from latentmill.sources.columns import REWARDS, Defaults, Selection, is_image, usual_actions
 from latentmill.sources.damage import ColumnError
+from latentmill.sources.instructions import instruction_keys
 from latentmill.sources.limits import MAX_EPISODES, check_size
 from latentmill.sources.readers import video
 from latentmill.sources.readers.timing import Timing
@@ -57,7 +60,7 @@ class ReplayBuffer(Source):
     def read(self, ref: EpisodeRef) -> Episode:
         notes, rows = json.loads(ref.notes), range(ref.at[0], sum(ref.at))
         files = dict(zip(notes["keys"], ref.files, strict=False))
-        selection = Selection(**notes["selection"])
+        selection = Selection(self.spec, **notes["selection"])
         cameras: dict[str, Camera] = {}
         for name, key in selection.cameras.items():
             if files[key].uri.endswith(_METADATA):
@@ -66,7 +69,11 @@ class ReplayBuffer(Source):
                 steps = np.diff(self.array(files["timestamp"]).rows.array(rows))
                 step = float(np.median(steps)) if len(steps) else 1
                 cameras[name], _ = video.frames_at(files[key], Timing(np.arange(len(rows)) * step, step))
-        return selection.episode(cameras, lambda key: self.array(files[key], key in notes["sparse"]).rows.array(rows))
+
+        def column(key: str) -> np.ndarray:
+            return self.array(files[key], key in notes["sparse"]).rows.array(rows)
+
+        return selection.episode(cameras, column, metadata=notes["metadata"])
 
     def array(self, metadata: FileInfo, may_be_sparse: bool = False) -> "ZarrArray":
         from latentmill.sources.readers.zarr_arrays import ZarrArray
@@ -90,6 +97,8 @@ class _Buffer:
         if ends is None:
             raise EpisodeError(f"{self._where} lacks its .zarray files. Copy it again, with its hidden files.")
         self._ends = source.array(ends)
+        meta = {folder.removeprefix(f"{root}meta/"): file for folder, file in described.items()}
+        self._meta = {key: meta[key] for key in instruction_keys(meta) if "/" not in key}
         self._arrays: dict[str, ZarrArray] = {}
         self._unsupported: dict[str, ColumnError] = {}
         for folder, file in described.items():
@@ -111,6 +120,7 @@ class _Buffer:
         sparse, ends = self._sparse_keys(selection), self._checked_ends(keys)
         self._check_sizes(selection, ends)
         filled: Counter[str] = Counter()
+        instructions = dict(self._instructions())
         for index, (start, stop) in enumerate(pairwise(ends)):
             heads, chunks, absent = self._files(keys, index, range(start, stop))
             filled.update(absent.keys() & sparse)
@@ -128,7 +138,9 @@ class _Buffer:
                 "only zeros, save the array with `write_empty_chunks`."
             )
             name, rows = posixpath.join(prefix, str(index)), stop - start
-            notes = json.dumps({"keys": keys, "sparse": sparse, "selection": vars(own)})
+            chosen = {key: value for key, value in vars(own).items() if key != "spec"}
+            metadata, _ = storable({key: values[index] for key, values in instructions.items()})
+            notes = json.dumps({"keys": keys, "sparse": sparse, "selection": chosen, "metadata": metadata})
             yield EpisodeRef(
                 name, (*heads, *chunks), (start, rows), rows, problem if missing else None, notes, bool(missing)
             )
@@ -137,6 +149,13 @@ class _Buffer:
                 f"{self._where}: `{key}` has absent chunks in {count(episodes, 'episode')}, which are read as its fill "
                 f"value, {self._arrays[key].fill_value}. That is right unless the copy or the recording is incomplete."
             )
+
+    def _instructions(self) -> Iterator[tuple[str, np.ndarray]]:
+        """The arrays in `meta` that have an instruction for each episode."""
+        for key, file in self._meta.items():
+            with suppress(ColumnError):
+                if (array := self._source.array(file, may_be_sparse=True)).shape == self._ends.shape:
+                    yield key, array.rows.array(range(array.shape[0]))
 
     def _files(
         self, keys: list[str], index: int, rows: range
@@ -194,7 +213,9 @@ class _Buffer:
         )
         if self._unsupported and not defaults.cameras:
             raise next(iter(self._unsupported.values()))
-        return Selection.of(self._source.spec, defaults, [*arrays, *filmed], f"{self._where}/data", SourceError)
+        selection = Selection.of(self._source.spec, defaults, [*arrays, *filmed], f"{self._where}/data", SourceError)
+        # An array that the job leaves out must not fail its episodes, so only a carried one can give the task.
+        return replace(selection, instructions=[key for key in selection.instructions if key in selection.columns])
 
     def _checked_ends(self, keys: list[str]) -> list[int]:
         if len(self._ends.shape) != 1 or self._ends.dtype.kind not in "iu" or self._ends.shape[0] > MAX_EPISODES:

@@ -5,7 +5,7 @@ import posixpath
 import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any, BinaryIO
 
@@ -16,6 +16,7 @@ from latentmill.core.errors import EpisodeError, SourceError
 from latentmill.core.uris import FileInfo
 from latentmill.sources.columns import Defaults, Selection, is_image, last_part, usual_actions
 from latentmill.sources.damage import damaged, explained, unsupported
+from latentmill.sources.instructions import task_in
 from latentmill.sources.limits import check_size
 from latentmill.sources.readers import arrays, images, tfrecord
 from latentmill.sources.readers.tables import read_json
@@ -90,11 +91,9 @@ class Rlds(Source):
                     return arrays.frames_of(values(key), shard.uri)
                 return images.Pictures(len(steps[key].values), partial(_pictures, shard, steps[key].values))
 
-            texts = (values(key) for key in steps if key.endswith("language_instruction") and not leaves[key].shape)
-            task = next((str(text[0]) for text in texts if text.dtype.kind == "U" and len(text)), None)
+            task = task_in((key for key in steps if key.endswith("language_instruction")), values, {})
             cameras = {name: frames(key) for name, key in selection.cameras.items()}
-            episode = selection.episode(cameras, values, task or None, ref.notes)
-            return replace(episode, metadata=_metadata(file, found, *ref.files))
+            return selection.episode(cameras, values, task, ref.notes, _metadata(file, found, *ref.files))
 
     def _shards(self, tree: Tree, folder: str, info: FileInfo) -> Iterator[tuple[str, str, int]]:
         """Each shard's path, its split, and the number of episodes that dataset_info.json gives for it."""

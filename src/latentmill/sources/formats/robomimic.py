@@ -2,8 +2,9 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
+from typing import Any
 
 import h5py
 
@@ -16,6 +17,7 @@ from latentmill.sources import suffixes
 from latentmill.sources.columns import Defaults, Selection, is_image, last_part
 from latentmill.sources.damage import explained
 from latentmill.sources.formats.hdf5_layout import layout_of
+from latentmill.sources.instructions import task_in
 from latentmill.sources.readers.hdf5 import Hdf5File
 from latentmill.sources.source import Source
 from latentmill.sources.tree import Tree
@@ -57,8 +59,10 @@ class Robomimic(Source):
         )
         selection = Selection.of(self.spec, defaults, arrays, f"{file.info.uri}: `{demo}`", EpisodeError)
         cameras = {name: file.frames(f"{demo}/{key}") for name, key in selection.cameras.items()}
-        episode = selection.episode(cameras, lambda key: file.array(f"{demo}/{key}"), **json.loads(ref.notes))
-        return replace(episode, metadata={key: own for key, own in file.metadata(demo).items() if key not in _SKIPPED})
+        metadata = {key: value for key, value in file.metadata(demo).items() if key not in _SKIPPED}
+        task, split = _in_json(metadata.get("ep_meta"), "lang"), json.loads(ref.notes)["split"]  # as RoboCasa has it
+        episode = selection.episode(cameras, lambda key: file.array(f"{demo}/{key}"), task, split, metadata)
+        return replace(episode, task=episode.task or json.loads(ref.notes)["task"])
 
     def close(self) -> None:
         self._open = None
@@ -81,12 +85,20 @@ def _demos(info: FileInfo) -> Iterator[EpisodeRef]:
     with explained(info), closing(Hdf5File(info)) as file:
         if not isinstance(data := file.root.get("data"), h5py.Group):
             raise EpisodeError(f"{info.uri} has no group `data`, so it is not a robomimic file. Move it elsewhere.")
-        task = json.loads(data.attrs.get("problem_info", "{}")).get("language_instruction")
+        shared = {**file.root.attrs, **data.attrs}
+        task = _in_json(shared.get("problem_info"), "language_instruction") or task_in((), file.array, shared)
         splits = _splits(file)
         for index, name in enumerate(sorted(data, key=natural_key)):
             actions = data.get(f"{name}/actions")
-            notes = json.dumps({"task": task and "".join(task), "split": splits.get(name)})
+            notes = json.dumps({"task": task, "split": splits.get(name)})
             yield EpisodeRef(name, (info,), (index,), len(actions) if actions is not None else None, notes=notes)
+
+
+def _in_json(attribute: Any, key: str) -> str | None:
+    """A text in an attribute that holds a JSON object. LIBERO may store it in pieces."""
+    with suppress(TypeError, ValueError, KeyError):
+        return "".join(json.loads(attribute)[key]) or None
+    return None
 
 
 def _splits(file: Hdf5File) -> dict[str, str]:

@@ -66,8 +66,8 @@ class RoboTwin(Source):
             name: replace(own, is_bgr=True) if isinstance(own, Pictures) else own for name, own in stored.items()
         }
         metadata = file.metadata() | (file.metadata("additional_info") if "additional_info" in file.root else {})
-        episode = selection.episode(cameras, file.array, _task(ref, metadata.pop("instructions", "[]")))
-        return replace(episode, metadata=metadata)
+        task = _task(ref, metadata.pop("instructions", "[]"))
+        return selection.episode(cameras, file.array, task, metadata=metadata)
 
 
 class XPolicyLab(RoboTwin):

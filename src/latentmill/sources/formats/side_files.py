@@ -24,7 +24,6 @@ from latentmill.sources.readers.arrays import Array
 from latentmill.sources.tree import Tree, stem
 
 ACTION_WORD = re.compile(r"(?<![a-z])actions?(?![a-z])", re.IGNORECASE)
-TASK_KEYS = ("task", "texts", "language_instruction", "instruction")
 _MOST_OPENED = 8  # files that are opened to see whether they hold actions
 
 
@@ -40,12 +39,6 @@ class SideData:
             self.columns[key] = read()
         except ColumnError as error:
             self.skipped[key] = error.summary
-
-    @property
-    def task(self) -> str | None:
-        found = (self.columns[key] for key in TASK_KEYS if key in self.columns)
-        texts = (arrays.load(array) for array in found if array.dtype.kind == "U")
-        return next((str(text.flat[0]) for text in texts if text.size), None) or None
 
 
 class SideFiles:
@@ -121,7 +114,9 @@ def _read(file: FileInfo, name: str, spec: SourceSpec) -> SideData:
     if suffix in suffixes.HDF5:
         return _read_hdf5(file)
     if suffix == ".csv":
-        return _read_table(csv_files.read_csv(file, [*(spec.actions or ()), *(spec.columns or ())]), file)
+        # Only the file's own name can say what rows without a header are.
+        bare = name.lower() if stem(posixpath.basename(file.uri)).lower() in (*ACTIONS, *REWARDS) else None
+        return _read_table(csv_files.read_csv(file, [*(spec.actions or ()), *(spec.columns or ())], bare), file)
     if suffix == ".parquet":
         return _read_table(tables.read_parquet(file), file)
     prefix = name if stem(posixpath.basename(file.uri)) in (*ACTIONS, *REWARDS) else ""

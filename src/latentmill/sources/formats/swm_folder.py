@@ -14,8 +14,10 @@ from latentmill.core.errors import EpisodeError, SourceError
 from latentmill.core.text import some
 from latentmill.core.uris import FileInfo
 from latentmill.sources.assemble import assemble, wanted_files
-from latentmill.sources.columns import is_image, last_part, task_in
+from latentmill.sources.choice import Choice
+from latentmill.sources.columns import is_image, last_part
 from latentmill.sources.formats.swm import video_of_rows, with_rewards_leaving
+from latentmill.sources.overlaps import failing_overlaps
 from latentmill.sources.readers import arrays, images
 from latentmill.sources.readers.arrays import Array
 from latentmill.sources.source import Source
@@ -51,7 +53,7 @@ class SwmFolder(Source):
             self.known_files.update(posixpath.join(root, name) for name in _INDEX)
             index = tuple(own.pop(name) for name in _INDEX)
             try:
-                yield from list(self._refs(root, index, own, frames[root]))
+                yield from failing_overlaps(self._refs(root, index, own, frames[root]), Choice(self.spec))
             except EpisodeError as error:
                 if not root:
                     raise SourceError(str(error)) from None
@@ -65,7 +67,7 @@ class SwmFolder(Source):
         columns, skipped = self._columns(files, total)
         content = {key: array[start : start + length] for key, array in columns.items()}
         episode = assemble(self.spec, content, ref.files[0].uri.rsplit("/", 2)[0], openers, skipped=skipped)
-        return with_rewards_leaving(replace(episode, task=task_in(content, lambda key: arrays.load(content[key]))))
+        return with_rewards_leaving(episode)
 
     def close(self) -> None:
         self._open = None

@@ -14,7 +14,7 @@ from latentmill.config.job import SourceSpec
 from latentmill.core.episode import Camera, Episode, EpisodeRef
 from latentmill.core.errors import EpisodeError, SourceError
 from latentmill.core.metadata import storable
-from latentmill.sources.columns import REWARDS, Defaults, Selection, task_in, unsupported_type, usual_actions
+from latentmill.sources.columns import REWARDS, Defaults, Selection, unsupported_type, usual_actions
 from latentmill.sources.damage import explained
 from latentmill.sources.evidence import Evidence
 from latentmill.sources.formats.lance_rows import VIDEO_BYTES, RowIndex, beside, frame_tables
@@ -93,9 +93,10 @@ class SwmLance(Source):
 
         _check_whole(table.uri, rows, notes["damage after"])
         metadata, unread = notes["metadata"]
-        task = metadata.pop("task") if isinstance(metadata.get("task"), str) else task_in(plain, column)
-        episode = selection.episode({name: frames(key) for name, key in selection.cameras.items()}, column, task)
-        return with_rewards_leaving(replace(episode, metadata=metadata, unread={**episode.unread, **unread}))
+        task = metadata.pop("task") if isinstance(metadata.get("task"), str) else None
+        cameras = {name: frames(key) for name, key in selection.cameras.items()}
+        episode = selection.episode(cameras, column, task, metadata=metadata)
+        return with_rewards_leaving(replace(episode, unread={**episode.unread, **unread}))
 
     def close(self) -> None:
         self._tables.close()

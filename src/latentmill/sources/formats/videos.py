@@ -20,8 +20,9 @@ from latentmill.sources.columns import ACTIONS, REWARDS, below, is_image
 from latentmill.sources.evidence import Evidence
 from latentmill.sources.formats import minerl
 from latentmill.sources.formats.side_files import ACTION_WORD, SideData, SideFiles, file_with_actions, read_side_files
+from latentmill.sources.instructions import instruction_keys
 from latentmill.sources.readers import images, video
-from latentmill.sources.readers.arrays import Array
+from latentmill.sources.readers.arrays import Array, load
 from latentmill.sources.source import Source
 from latentmill.sources.tree import Tree, stem
 
@@ -140,12 +141,14 @@ def with_side_data(
     short = {key for key, array in content.items() if array.shape and len(array) < least_rows} - asked
     skipped = {key: "It has fewer rows than the video has frames." for key in short if _is_numeric(content[key])}
     rows = {key: array for key, array in content.items() if key not in short}
-    episode = assemble(spec, rows, where, cameras, skipped=side.skipped | skipped)
+    lists = {key: items for key, items in side.lists.items() if len(items) < least_rows and key not in asked}
+    wordings = {key: load(content[key]) for key in instruction_keys(short) if key not in skipped}
+    metadata = side.attributes | wordings | lists
+    episode = assemble(spec, rows, where, cameras, skipped=side.skipped | skipped, metadata=metadata)
     if spec.actions is None and "actions" not in map(role_of, episode.columns):
         numeric = [key for key, array in rows.items() if _is_numeric(array) and (cameras or not is_image(array.shape))]
         episode = _without_actions(episode, numeric, where)
-    lists = {key: items for key, items in side.lists.items() if len(items) < least_rows and key not in asked}
-    return replace(episode, task=side.task, metadata={**side.attributes, **lists, **episode.metadata})
+    return episode
 
 
 def _is_numeric(array: Array) -> bool:

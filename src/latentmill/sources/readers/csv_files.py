@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Collection
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
@@ -18,29 +19,61 @@ from latentmill.sources.readers.tables import read_text
 UNDECODED = "\N{REPLACEMENT CHARACTER}"  # stands for bytes that are not UTF-8
 _DELIMITERS = ",;\t|"
 _SNIFFED_LINES = 10
-_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|nan", re.IGNORECASE)
+_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|nan|[-+]?inf", re.IGNORECASE)
 _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 _EMPTY_ROW = re.compile(rf'[{_DELIMITERS}\s"]*')
 _UNEVEN = "has rows with another number of columns than its header"
 _ADVICE = "Save it with one header row that names each column once, and one row of values for each step."
 
 
-def read_csv(info: FileInfo, named: Collection[str] = ()) -> pa.Table:
-    """`named` lists the columns that the job names. Only those may have a number as their name."""
+def read_csv(info: FileInfo, named: Collection[str] = (), bare: str | None = None) -> pa.Table:
+    """`named` lists the columns that the job names. Only those may have a number as their name.
+
+    With `bare`, a file of numbers with no header is one column of that name.
+    """
     text = read_text(info, errors="replace")
     if "\0" in text or text.startswith("version https://git-lfs"):
         raise damaged(info, "it is not a text table")
     lines = _from_header(re.split(r"\r\n|\r|\n", text))
     if not lines:
         raise _refusal(info, "is empty")
+    lines = _with_tabs_for_spaces(lines)
     delimiter = _delimiter(lines, info)
+    first = [cell.strip() for cell in lines[0].split(delimiter)]
+    if bare and _is_row_of_numbers(first) and not set(first) & set(named):
+        header = delimiter.join(f"column {n}" for n in range(len(first)))
+        return _as_one_column(_table([header, *lines], delimiter, info), bare, info)
+    table = _table(lines, delimiter, info)
+    _check_header(table, named, info)
+    return table
+
+
+def _table(lines: list[str], delimiter: str, info: FileInfo) -> pa.Table:
     table = _parse(lines, delimiter, ".", info)
     if pa.string() in table.schema.types and (delimiter != "," or pa.float64() not in table.schema.types):
         table = _with_decimal_commas(table, _parse(lines, delimiter, ",", info), info)
     table = table.rename_columns([name.strip() for name in table.column_names])
-    table = table.select([n for n, column in enumerate(table.schema) if column.name or column.type != pa.null()])
-    _check_header(table, named, info)
-    return table
+    return table.select([n for n, column in enumerate(table.schema) if column.name or column.type != pa.null()])
+
+
+def _is_row_of_numbers(cells: list[str]) -> bool:
+    """0, 1, 2 is no such row, since pandas writes that as the header of unnamed columns."""
+    return all(map(_NUMBER.fullmatch, cells)) and cells != list(map(str, range(len(cells))))
+
+
+def _as_one_column(table: pa.Table, name: str, info: FileInfo) -> pa.Table:
+    if not all(kind in (pa.int64(), pa.float64()) for kind in table.schema.types):
+        raise _refusal(info, "has no header, and values that are not numbers")
+    values = np.column_stack([column.to_numpy() for column in table.columns])
+    return pa.table({name: values[:, 0] if table.num_columns == 1 else list(values)})
+
+
+def _with_tabs_for_spaces(lines: list[str]) -> list[str]:
+    """np.savetxt puts spaces between its numbers, and some programs align them with several."""
+    rows = [line for line in lines[:_SNIFFED_LINES] if not _is_filler(line)]
+    if set(lines[0]) & set(_DELIMITERS) or not rows or sum(1 for _ in filter(_NUMBER.fullmatch, rows[-1].split())) < 2:
+        return lines
+    return [line if _is_filler(line) else "\t".join(line.split()) for line in lines]
 
 
 def _from_header(lines: list[str]) -> list[str]:
@@ -50,9 +83,13 @@ def _from_header(lines: list[str]) -> list[str]:
     is_preamble = (line.startswith(("#", "sep=")) or _EMPTY_ROW.fullmatch(line) for line in lines)
     first = next((index for index, skipped in enumerate(is_preamble) if not skipped), len(lines))
     comments, rows = [line for line in lines[:first] if line.startswith("#")], lines[first:]
-    if comments and rows and any(_NUMBER.fullmatch(cell.strip()) for cell in re.split(f"[{_DELIMITERS}]", rows[0])):
+    if comments and rows and any(_NUMBER.fullmatch(cell.strip()) for cell in _cells(rows[0])):
         return [comments[-1].lstrip("# "), *rows]  # np.savetxt writes the header as a comment
     return rows
+
+
+def _cells(line: str) -> list[str]:
+    return re.split(f"[{_DELIMITERS}]", line) if set(line) & set(_DELIMITERS) else line.split()
 
 
 def _is_filler(line: str) -> bool:
@@ -78,7 +115,12 @@ def _parse(lines: list[str], delimiter: str, point: str, info: FileInfo) -> pa.T
         ignore_empty_lines=delimiter in lines[0],
         invalid_row_handler=lambda row: "skip" if _is_filler(row.text) else "error",
     )
-    data = io.BytesIO("\n".join([*lines, ""]).encode())
+    text = "\n".join([*lines, ""])
+    if delimiter in lines[0] and (f"{delimiter} " in text or f" {delimiter}" in text):
+        # Spaces around a cell are layout, unless they are inside its quotes.
+        end = re.escape(delimiter) + "\n"
+        text = re.sub(rf'(?<![^{end}]) *("(?:[^"]|"")*"|[^{end}]*?) *(?=[{end}])', r"\1", text)
+    data = io.BytesIO(text.encode())
     try:
         return pyarrow.csv.read_csv(
             data, pyarrow.csv.ReadOptions(use_threads=False), options, pyarrow.csv.ConvertOptions(decimal_point=point)

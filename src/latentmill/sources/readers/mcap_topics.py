@@ -83,22 +83,37 @@ class Recording:
                 self._spool.flush()
 
     def _read(self, file: FileInfo) -> None:
-        kinds, schemas, channels = require("mcap.records", "mcap", file.uri), dict[int, Any](), dict[int, Any]()
-        for record in _records(file):
-            if isinstance(record, kinds.Message):
-                channel = channels[record.channel_id]
-                if channel.topic not in self.topics:
-                    topic = Topic(file, channel, schemas.get(channel.schema_id), record.data, self._spool)
-                    self.topics[topic.name] = topic
-                    self._wanted.update([topic.name] if self._is_wanted(topic) else [])
-                if channel.topic in self._wanted:
-                    self.topics[channel.topic].add(record.data, record.log_time)
-            elif isinstance(record, kinds.Channel):
-                channels[record.id] = record
-            elif isinstance(record, kinds.Schema):
-                schemas[record.id] = record
-            elif isinstance(record, kinds.Metadata):
-                self.metadata.setdefault(record.name, {}).update(record.metadata)
+        for record, channel, schema in _messages(file, self.metadata):
+            if channel.topic not in self.topics:
+                topic = self.topics[channel.topic] = Topic(file, channel, schema, record.data, self._spool)
+                self._wanted.update([topic.name] if self._is_wanted(topic) else [])
+            if channel.topic in self._wanted:
+                self.topics[channel.topic].add(record.data, record.log_time)
+
+
+def topics_in(file: FileInfo) -> Iterator[Topic]:
+    """Each topic with only its first message, as soon as that has been read."""
+    seen = set()
+    with explained(file):
+        for record, channel, schema in _messages(file, {}):
+            if channel.topic not in seen:
+                seen.add(channel.topic)
+                yield Topic(file, channel, schema, record.data, _Spool())
+
+
+def _messages(file: FileInfo, metadata: dict[str, dict[str, str]]) -> Iterator[tuple[Any, Any, Any]]:
+    """Each message with its channel and schema. Metadata records are added to `metadata`."""
+    kinds, schemas, channels = require("mcap.records", "mcap", file.uri), dict[int, Any](), dict[int, Any]()
+    for record in _records(file):
+        if isinstance(record, kinds.Message):
+            channel = channels[record.channel_id]
+            yield record, channel, schemas.get(channel.schema_id)
+        elif isinstance(record, kinds.Channel):
+            channels[record.id] = record
+        elif isinstance(record, kinds.Schema):
+            schemas[record.id] = record
+        elif isinstance(record, kinds.Metadata):
+            metadata.setdefault(record.name, {}).update(record.metadata)
 
 
 def _records(file: FileInfo) -> Iterator[Any]:

@@ -1,7 +1,9 @@
 """Turn the messages that an episode's rows take from a ROS 2 topic into frames or a column."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,9 @@ from latentmill.core.hashing import hash_bytes
 from latentmill.core.text import some
 from latentmill.sources.damage import explained, unsupported
 from latentmill.sources.limits import check_frame_shape
+from latentmill.sources.readers import images
 from latentmill.sources.readers.images import Pictures
+from latentmill.sources.readers.joints import reordering
 from latentmill.sources.readers.mcap_topics import Topic
 from latentmill.sources.readers.selection import in_chunks
 
@@ -25,6 +29,7 @@ _RAW_ENCODINGS = {
     "bgra8": (4, slice(2, None, -1)),
     "mono8": (1, slice(1)),
 }
+_BAYER = "bayer_(rggb|bggr|gbrg|grbg)"
 _NOT_VALUES = ("header", "layout")
 
 
@@ -33,9 +38,13 @@ def is_camera(topic: Topic) -> bool:
     if not (topic.is_ros2 and topic.type in (_COMPRESSED, _RAW)):
         return False
     if topic.type == _RAW:
-        return topic.first.encoding in _RAW_ENCODINGS
+        return topic.first.encoding in _RAW_ENCODINGS or is_raw_bayer(topic)
     is_depth = any(word in topic.first.format for word in ("compressedDepth", "16UC1", "32FC1"))
     return not is_depth and topic.first.data.startswith((b"\xff\xd8", b"\x89PNG"))
+
+
+def is_raw_bayer(topic: Topic) -> bool:
+    return topic.type == _RAW and bool(re.fullmatch(f"{_BAYER}8", topic.first.encoding))
 
 
 @dataclass(frozen=True)
@@ -47,7 +56,8 @@ class TopicCamera:
         if not is_camera(self.topic):
             raise unsupported(
                 f"{self.topic.file.uri}: the camera `{self.topic.name}` ({self.topic.type})",
-                f"only a CompressedImage of JPEG or PNG and an Image of {', '.join(_RAW_ENCODINGS)} are read",
+                f"only a CompressedImage of JPEG or PNG and an Image of {', '.join(_RAW_ENCODINGS)} or 8-bit Bayer "
+                "are read",
             )
 
     @property
@@ -56,53 +66,97 @@ class TopicCamera:
 
     @property
     def digest(self) -> str:
-        return hash_bytes(np.asarray(self.topic.hashes)[self.messages])
+        digest = hash_bytes(np.asarray(self.topic.hashes)[self.messages])
+        return f"{digest} {self._mosaic}" if self._mosaic else digest
 
     def select(self, wanted: Sequence[int], *, allow_yuv: bool = False, threads: int = 1) -> Iterator[FrameChunk]:
         messages = (self.topic.message(self.messages[row]) for row in wanted)
         if self.topic.type == _RAW:
-            return map(FrameChunk, in_chunks(map(self._pixels, messages)))
-        pictures = Pictures(len(wanted), lambda: ((self.topic.file, message.data) for message in messages))
-        return pictures.select(range(len(wanted)))
+            chunks: Iterator[FrameChunk] = map(FrameChunk, in_chunks(map(self._pixels, messages)))
+        else:
+            pictures = Pictures(len(wanted), lambda: ((self.topic.file, message.data) for message in messages))
+            chunks = pictures.select(range(len(wanted)))
+        return map(self._in_colour, chunks) if self._mosaic else chunks
+
+    @cached_property
+    def _mosaic(self) -> str | None:
+        """The Bayer pattern, in FFmpeg's name. A compressed picture that has colour was converted by its publisher."""
+        first = self.topic.first
+        if not (match := re.match(_BAYER, first.encoding if self.topic.type == _RAW else first.format)):
+            return None
+        if self.topic.type == _COMPRESSED:
+            with explained(self.topic.file):
+                if images.header(first.data).mode.startswith("RGB"):
+                    return None
+        return f"{match[0]}8"
+
+    def _in_colour(self, mosaics: FrameChunk) -> FrameChunk:
+        import av
+
+        _, height, width, _ = mosaics.frames.shape
+        # FFmpeg needs whole cells of 2 x 2. Reflecting keeps the pattern.
+        even = np.pad(mosaics.frames[..., 0], [(0, 0), (0, height % 2), (0, width % 2)], "reflect")
+        frames = (av.VideoFrame.from_ndarray(mosaic, format=str(self._mosaic)) for mosaic in even)
+        return FrameChunk(np.stack([frame.to_ndarray(format="rgb24")[:height, :width] for frame in frames]))
 
     def _pixels(self, image: Any) -> np.ndarray:
         where, first = f"{self.topic.file.uri}: `{self.topic.name}`", self.topic.first
         if (image.height, image.width, image.encoding) != (first.height, first.width, first.encoding):
             raise EpisodeError(f"{where} changes its size or its encoding. List the episode under `source.exclude`.")
         check_frame_shape((image.height, image.width), where)
-        size, colours = _RAW_ENCODINGS[image.encoding]
+        size, colours = _RAW_ENCODINGS["mono8" if self._mosaic else image.encoding]
         with explained(self.topic.file):
             lines = np.frombuffer(image.data, np.uint8).reshape(image.height, image.step)
             return lines[:, : image.width * size].reshape(image.height, image.width, size)[..., colours]
 
 
-def column_of(topic: Topic, field: str, messages: np.ndarray) -> np.ndarray:
-    """The numbers of each message, or of its dotted `field`, in the order of its definition: [rows, numbers]."""
+def joints_of(message: Any) -> list[str]:
+    """The names of the joints, if the message has them."""
+    names = getattr(message, "name", None) or getattr(message, "joint_names", None)
+    return names if isinstance(names, list) else []
+
+
+def column_of(topic: Topic, field: str, messages: np.ndarray, order: Sequence[str]) -> np.ndarray:
+    """The numbers of each message, or of its dotted `field`, in the order of its definition: [rows, numbers].
+
+    Joints are put into `order`, unless the field ends in the name of one.
+    """
     where = f"{topic.file.uri}: `{topic.name}{'.' if field else ''}{field}`"
-    rows, joints = [], set()
+    rows = []
     for number in messages:
-        message = topic.message(number)
-        rows.append(list(_numbers(message, field.split(".") if field else [], where)))
-        joints.add(str(getattr(message, "name", None) or getattr(message, "joint_names", None)))
-    if len(joints) > 1 or len(set(map(len, rows))) > 1:
-        raise EpisodeError(
-            f"{where} changes its length, or the order of its joints, from message to message. "
-            "Name a topic or a field that does not."
-        )
+        joints = joints_of(message := topic.message(number))
+        if joint := next((name for name in (*joints, *order) if field.endswith(f".{name}")), None):
+            path, chosen = field.removesuffix(f".{joint}"), [joints.index(joint)] if joint in joints else None
+        else:
+            path, chosen = field, reordering(joints, order)
+        if chosen is None:
+            raise EpisodeError(
+                f"{where} has a message with the joints {some(joints)}, and others have {some(order)}. Name each joint "
+                f"that you need, as in `{topic.name}.position.{(order or joints)[0]}`, or list the episode under "
+                "`source.exclude`."
+            )
+        rows.append(list(_numbers(message, path.split(".") if path else [], where, len(joints), chosen)))
+    if len(set(map(len, rows))) > 1:
+        raise EpisodeError(f"{where} changes its length from message to message. Name a topic or field that does not.")
     if not rows[0]:
         raise EpisodeError(f"{where} holds no numbers. Name another topic or field.")
     return np.array(rows)
 
 
-def _numbers(value: Any, path: list[str], where: str) -> Iterator[Any]:
+def _numbers(value: Any, path: list[str], where: str, joints: int, chosen: list[int]) -> Iterator[Any]:
+    """Of an outermost list with an item for each of the `joints`, only the `chosen` items are read, in that order."""
     fields = getattr(value, "__slots__", [])
     if isinstance(value, list | bytes):
-        yield from (number for item in value for number in _numbers(item, path, where))
-    elif path:
-        if path[0] not in fields:
-            raise EpisodeError(f"{where}: there is no field `{path[0]}`. Choose from: {some(fields, 20)}.")
-        yield from _numbers(getattr(value, path[0]), path[1:], where)
+        yield from (number for item in value for number in _numbers(item, path, where, joints, chosen))
+    elif path and path[0] not in fields:
+        raise EpisodeError(f"{where}: there is no field `{path[0]}`. Choose from: {some(fields, 20)}.")
     elif isinstance(value, int | float):
         yield value
     else:
-        yield from (n for name in fields if name not in _NOT_VALUES for n in _numbers(getattr(value, name), [], where))
+        for name in path[:1] or [name for name in fields if name not in _NOT_VALUES]:
+            part = getattr(value, name)
+            # A trajectory's `points` are moments, however many there are.
+            if joints and name != "points" and isinstance(part, list | bytes) and len(part) == joints:
+                yield from _numbers([part[index] for index in chosen], path[1:], where, 0, [])
+            else:
+                yield from _numbers(part, path[1:], where, joints, chosen)

@@ -57,6 +57,11 @@ def match_rows(where: str, frames: np.ndarray, timing: Timing) -> tuple[np.ndarr
     # If the counts are equal and neither clock has a gap, row k has frame k, whatever their offset or drift.
     if timing.span and not spare and _is_steady(own, timing.period) and _is_steady(timing.times, timing.period):
         return first + np.arange(rows), 0
+    # A stamp that repeats the one before says nothing, and the rows around it leave only one frame for its row.
+    is_repeat = np.diff(timing.times, prepend=-math.inf) == 0
+    is_in_place = is_near & (nearest == np.arange(rows))
+    if len(own) == rows and (is_in_place | is_repeat).all() and not is_repeat[1:].all():
+        return first + np.arange(rows), 0
     row = int(np.argmin(is_matched))
     raise EpisodeError(
         f"The timestamps of the {rows} rows do not match those of the {len(own)} frames in {where}: row {row}, at "

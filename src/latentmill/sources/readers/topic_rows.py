@@ -10,6 +10,20 @@ from latentmill.sources.readers.mcap_topics import Topic
 SECOND = 10**9  # all times are in nanoseconds
 
 
+def spread_repeated_stamps(camera: Topic) -> None:
+    """Time each new frame that repeats the stamp before it by the recorder's clock, so that no frame hides another."""
+    stamps, logged = np.array(camera.times), camera.logged
+    first = 0
+    for n in np.flatnonzero(np.diff(stamps) == 0) + 1:
+        first = first if stamps[first] == stamps[n] else n - 1
+        if camera.hashes[n] == camera.hashes[n - 1]:  # the same message again
+            camera.times[n] = camera.times[n - 1]
+            continue
+        later = stamps[n:][stamps[n:] > stamps[n]]
+        time = min([stamps[n] + logged[n] - logged[first], *(later[:1] - SECOND // 10**6)])
+        camera.times[n] = max(time, camera.times[n - 1] + 1)
+
+
 def row_times(camera: Topic, topics: Collection[Topic], fps: float | None, max_gap: float) -> tuple[np.ndarray, int]:
     """The time of each row, and how many of the camera's frames come before all topics have begun."""
     _check_clocks(topics, max_gap)
