@@ -133,3 +133,10 @@ def test_a_file_from_a_newer_hdf5_says_to_upgrade(tmp_path, out):
     path.write_bytes(path.read_bytes().replace(float32, b"\xf1" + float32[1:]))
     with pytest.raises(latentmill.Error, match=r"new\.h5 is from a newer HDF5.*upgrade h5py"):
         run(job(path, out))
+
+
+@pytest.mark.parametrize(("marks", "first"), [(["id", "step_idx"], 1), (["step_idx"], 0)])
+def test_rewards_move_up_only_in_a_file_of_stable_worldmodel_s_collector(tmp_path, read, marks, first):
+    with h5py.File(path := write_hdf5(tmp_path / "a.h5", draw_many(3, 4)), "a") as file:
+        file.update(dict.fromkeys(["reward", *marks], np.arange(7)))
+    assert read(path, columns=[]).episodes["1"]["rewards"].tolist() == [3, 4, 5, 6][first:]

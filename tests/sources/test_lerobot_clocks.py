@@ -1,5 +1,7 @@
 """LeRobot's rows get their own frames when the clocks disagree, or the episode fails and the message says why."""
 
+import json
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -34,7 +36,9 @@ def v3(tmp_path):
         (1.08 * np.arange(20), range(20), ""),
         (1.08 * np.arange(20), range(24), "timestamps"),
         (range(8), [0, 1, 2, 4, 5, 6, 7, 8], "timestamps"),
-        ([0, 1, 2, 2, 4, 5, 6, 7], range(8), "timestamps"),
+        ([0, 1, 2, 2, 4, 5, 6, 7], range(8), ""),
+        ([0, 1, 2, 2, 3, 4, 5, 6], range(8), "timestamps"),
+        ([0] * 8, range(8), "timestamps"),
     ],
 )
 def test_a_video_for_each_episode(tmp_path, read, row_ticks, frame_ticks, complaint):
@@ -95,3 +99,24 @@ def test_task_text_from_the_table_of_tasks(v3, read, column):
     found = read(v3)
     assert [episode["task text"] for episode in found.episodes.values()] == ["wipe", "stack; wipe", None]
     assert list(found.unread) == ["task"]
+
+
+@pytest.mark.parametrize("has_statistics", [True, False])
+def test_rows_are_found_in_another_data_file_than_the_listed_one(v3, read, has_statistics):
+    edit(v3 / "meta/episodes/chunk-000/file-000.parquet", **{"data/file_index": [0, 1, 0]})
+    for path in v3.glob("data/*/*.parquet"):
+        pq.write_table(pq.read_table(path), path, write_statistics=has_statistics)
+    found = read(v3)
+    assert (found.numbers, found.said) == (TRUE, "")
+    assert {name: episode["actions"][:, 0].tolist() for name, episode in found.episodes.items()} == TRUE
+
+
+def test_datasets_side_by_side_get_one_order_of_channels(tmp_path, read):
+    for folder, names in (("day_2", ["pan", "lift"]), ("day_10", {"motors": ["lift", "pan"]})):
+        [episode] = counting(3, sizes=[SIZE])
+        episode["actions"] = episode["actions"][:, :: 1 if folder == "day_2" else -1]
+        path = formats.lerobot_v2(tmp_path / folder, [episode], codec=None) / "meta/info.json"
+        info = json.loads(path.read_text())
+        info["features"]["action"] = {"dtype": "float32", "names": names}
+        formats.write_json(path, info)
+    assert [own["actions"].tolist() for own in read(tmp_path).episodes.values()] == [[[0, 0], [1, -1], [2, -2]]] * 2

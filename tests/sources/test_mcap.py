@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support.calls import NUMBERS, publish
 from support.containers import array_message, bag_messages, image_message, stamped, write_bag
 from support.data import flip_bit
-from support.formats import counting, numbered
+from support.formats import counting, numbered, picture
 
 pytest.importorskip("mcap_ros2")
 
@@ -116,13 +116,13 @@ def test_topics_and_fields_join_into_actions(tmp_path, read):
     [
         ({"actions": "/comand"}, "has no topic `/comand`. Choose from: /cam/compressed, /command, /joints"),
         ({"actions": "/joints.angle"}, "no field `angle`. Choose from: header, name, position"),
-        ({"actions": "/joints.position"}, "the order of its joints"),
+        ({"actions": "/joints.position"}, "a message with the joints b, c, and others have a, b"),
         ({"actions": "/command.layout.data_offset.x"}, "no field `x`"),
         ({"cameras": "/command"}, r"the camera `/command` \(std_msgs/msg/Float64MultiArray\) is not supported"),
     ],
 )
 def test_a_wrong_key_says_what_there_is(tmp_path, read, keys, said):
-    swapped = [joints(0, ["a", "b"], [1.0, 2.0]), joints(100, ["b", "a"], [2.0, 1.0])]
+    swapped = [joints(0, ["a", "b"], [1.0, 2.0]), joints(100, ["b", "c"], [2.0, 1.0])]
     write_bag(tmp_path / "a.mcap", camera([0, 100]) + commands([0, 100]) + swapped)
     assert re.search(said, read(tmp_path, **keys).failed["a"])
 
@@ -141,6 +141,62 @@ def test_raw_images_are_rgb_and_depth_is_no_camera(tmp_path, read, encoding, ord
     found = read(tmp_path)
     np.testing.assert_array_equal(found.episodes["a"]["frames"], [rgb[..., [1] * 3] if encoding == "mono8" else rgb])
     assert "/a_depth" in found.unread
+
+
+@given(st.lists(st.permutations("abc"), min_size=3, max_size=3))
+def test_joints_get_the_order_of_most_bags(tmp_path, read, orders):
+    def bag(name, *orders):
+        states = [joints(100 * n, list(own), [float("abc".index(j)) for j in own]) for n, own in enumerate(orders)]
+        write_bag(tmp_path / f"{name}.mcap", camera([0, 100]) + states)
+
+    bag("0", *orders[:2])
+    bag("1", "cab", orders[2])
+    bag("2", "cab", "cab")
+    for keys, row in (("/joints", [2, 0, 1, 5]), (["/joints.position.b", "/joints.position.a"], [1, 0])):
+        assert [own["actions"].tolist() for own in read(tmp_path, actions=keys).episodes.values()] == [[row, row]] * 3
+
+
+def test_a_trajectory_keeps_its_points_in_order_and_the_metadata_names_the_joints(tmp_path, out):
+    for name, step in (("a", 1), ("b", -1)):
+        fields = {"joint_names": ["pan", "lift"][::step], "points": [{"positions": [n, -n][::step]} for n in (1.0, 2.0)]}
+        write_bag(tmp_path / f"bags/{name}.mcap", [*camera([0]), (0, "/arm", "lab/msg/JointTrajectory", fields)])
+    cache = publish(tmp_path / "bags", out, NUMBERS, actions="/arm")
+    assert [episode["actions"].tolist() for episode in cache] == [[[1, -1, 2, -2]]] * 2
+    assert list(map(list, cache.episodes["/arm.joints"])) == [["pan", "lift"]] * 2
+
+
+def test_a_bag_of_another_robot_fails(tmp_path, read):
+    for name, names in (("a", ["pan", "lift"]), ("b", ["left", "right"])):
+        write_bag(tmp_path / f"{name}.mcap", [*camera([0]), joints(0, names, [1.0, 2.0])])
+    assert "the joints left, right, and others have pan, lift" in read(tmp_path, actions="/joints").failed["b"]
+    assert list(read(tmp_path, actions="/joints", exclude="a").episodes) == ["b"]
+
+
+@pytest.mark.parametrize("fps", [None, 10])
+def test_frames_with_one_stamp_keep_their_rows_and_actions(tmp_path, read, fps):
+    stuck = camera([0, 100, 100, 100, 400, 400], delays=[5, 5, 105, 205, 5, 105])
+    write_bag(tmp_path / "a.mcap", stuck + commands(range(0, 600, 50)))
+    found = read(tmp_path, actions="/command", fps=fps)
+    assert found.numbers == {"a": list(range(6))}
+    assert found.episodes["a"]["actions"][:, 0].tolist() == list(range(0, 600, 100))
+
+
+@pytest.mark.parametrize("pattern", ["rggb", "bggr", "gbrg", "grbg"])
+@pytest.mark.parametrize("kind", ["raw", "mosaic", "converted"])
+def test_bayer_cameras_get_their_colours(tmp_path, read, pattern, kind):
+    colour = {"r": 200, "g": 90, "b": 20}
+    mosaic = np.tile(np.array([colour[letter] for letter in pattern], np.uint8).reshape(2, 2), (4, 5))[:7, :9]
+    rgb = np.full((7, 9, 3), list(colour.values()), np.uint8)
+    if kind == "raw":
+        fields = stamped(0, height=7, width=9, encoding=f"bayer_{pattern}8", step=9, data=mosaic.tobytes())
+    else:
+        data = picture(mosaic if kind == "mosaic" else rgb, "PNG")
+        fields = stamped(0, format=f"bayer_{pattern}8; png compressed ", data=data)
+    message = 0, "/raw", "sensor_msgs/msg/" + ("Image" if kind == "raw" else "CompressedImage"), fields
+    write_bag(tmp_path / "a.mcap", [message])
+    np.testing.assert_array_equal(read(tmp_path).episodes["a"]["frames"], [rgb])
+    write_bag(tmp_path / "a.mcap", [message, *camera([0])])
+    assert ("/raw" in read(tmp_path).unread) == (kind == "raw")
 
 
 def test_a_rosbag2_folder_is_one_episode(tmp_path, read):

@@ -44,6 +44,10 @@ def assert_exact(found):
         CLEAN.replace("\n2", "\n  \n\n2"),
         CLEAN.replace(",", ", "),
         CLEAN.replace(",", "\t"),
+        CLEAN.replace(",", "   "),
+        "# " + CLEAN.replace(",", " "),
+        CLEAN.upper(),
+        CLEAN.title(),
         "sep=;\n" + EUROPEAN,
         '"' + EUROPEAN.replace(";", '","').replace("\n", '"\n"')[:-1],
         ",action.x,action.y\n" + "".join(f"{n},{row}\n" for n, row in enumerate(ROWS.split())),
@@ -81,7 +85,8 @@ def test_text_in_a_windows_code_page_is_named_and_not_guessed(root, read):
         ("action,action\n" + ROWS, "repeats a name"),
         ("action.x;action.y\n1,234;1\n2,500;1\n3;1\n", "decimals or thousands"),
         ("action.x;action.y\n1,5;1.200\n2;1\n3;1\n", "decimals or thousands"),
-        (CLEAN.upper(), "seems to hold actions in ACTION.X, ACTION.Y"),
+        (ROWS.replace(",", " "), "has no header"),
+        (CLEAN.replace("action.", "action_"), "seems to hold actions in action_x, action_y"),
     ],
 )
 def test_an_ambiguous_csv_gets_a_message(root, read, text, cause):
@@ -99,6 +104,24 @@ def test_a_missing_value_keeps_its_place(root, read, name, text):
     (root / name).write_text(text)
     expected = [1, np.nan, 3] if name == "a.csv" else [[1, np.nan], [2, np.nan], [3, np.nan]]
     np.testing.assert_array_equal(read(root).episodes["a"]["actions"], expected)
+
+
+@pytest.mark.parametrize("delimiter", [" ", ",", ", ", "\t"])
+@pytest.mark.parametrize("shape", [(3,), (3, 2)])
+def test_a_csv_named_actions_needs_no_header(tmp_path, video, read, delimiter, shape):
+    (tmp_path / "a").mkdir()
+    shutil.copy(video, tmp_path / "a/wrist.mp4")
+    np.savetxt(tmp_path / "a/actions.csv", actions := np.random.default_rng(0).normal(size=shape), delimiter=delimiter)
+    np.testing.assert_array_equal(read(tmp_path).episodes["a"]["actions"], actions, strict=True)
+    (tmp_path / "a/actions.csv").write_text("0,1\n" + ROWS)  # as pandas writes unnamed columns
+    assert "has no header" in read(tmp_path).failed["a"]
+
+
+@pytest.mark.parametrize("keys", [["action.x", "action.y"], ["ACTION.X", "ACTION.Y"]])
+def test_the_job_names_columns_in_capitals_either_way(root, read, keys):
+    np.savez(root / "a.npz", **{"ACTION.X": [1, 2, 3], "ACTION.Y": [4, 5, 6], "REWARD": [7, 8, 9]})
+    episode = read(root, actions=keys).episodes["a"]
+    assert (episode["actions"].T.tolist(), episode["rewards"].tolist()) == ([[1, 2, 3], [4, 5, 6]], [7, 8, 9])
 
 
 def test_text_among_joined_actions_names_its_column(root, read):

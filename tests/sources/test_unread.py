@@ -13,7 +13,7 @@ from PIL import ExifTags, Image
 
 import latentmill
 from latentmill.pipeline.planning import listing
-from support import formats
+from support import formats, labs
 from support.calls import IDENTITY, LENIENT, NUMBERS, command, counts, job, publish, run
 from support.data import draw, draw_many, write_folder, write_folders, write_hdf5
 from support.formats import WRITERS, counting
@@ -164,10 +164,44 @@ def test_nested_parquet_columns_in_lerobot(root, read):
     assert "`action` cannot be read. Its type, binary, is not supported" in read(root).failed["0"]
 
 
-def test_overlapping_rows_in_flat_hdf5_get_a_warning(tmp_path, read):
-    with h5py.File(path := write_hdf5(tmp_path / "a.h5", draw_many(4, 4)), "a") as file:
-        file["ep_offset"][1] = 2
-    assert "episodes 0 and 1 overlap" in read(path).said
+@pytest.mark.parametrize("write", [formats.flat_hdf5, labs.swm_folder])
+def test_episodes_that_claim_the_same_rows_fail_until_one_is_left_out(root, read, write):
+    write(root, counting(4, 4, 4, 4))
+    offsets, prefix = np.array([0, 2, 12, 12]), "all/" * (write is formats.flat_hdf5)
+    if prefix:
+        with h5py.File(root / "all.h5", "a") as file:
+            file["ep_offset"][:] = offsets
+    else:
+        np.savez(root / "ep_offset.npz", offsets)
+    found = read(root)
+    assert list(found.episodes) == [f"{prefix}2", f"{prefix}3"]
+    assert f"episodes {prefix}0 and {prefix}1 overlap" in found.failed[f"{prefix}0"]
+    assert not read(root, exclude=f"{prefix}1").failed
+
+
+@pytest.mark.parametrize("name", ["aloha pixels", "flat_hdf5", "zarr 2", "episodes in files", "stacked"])
+@pytest.mark.parametrize("blank", ["frames", "actions", "both", "everything"])
+def test_rows_of_zeros_at_the_end_are_cut_only_if_nothing_was_written_to_them(root, read, name, blank):
+    episodes = counting(8, 8, 8)
+    cameras, actions = list(episodes[1]["cameras"].values()), [episodes[1]["actions"]]
+    for array in {"frames": cameras, "actions": actions}.get(blank, cameras + actions):
+        array[0 if blank == "everything" else 5 :] = 0
+    source = WRITERS[name](root, episodes)
+    shutil.rmtree(source / "data/timestamp", ignore_errors=True)
+    found = read(source)
+    lengths = [(len(episode["frames"]), len(episode["actions"])) for episode in found.episodes.values()]
+    assert lengths == [(8, 8), *{"both": [(5, 5)], "everything": []}.get(blank, [(8, 8)]), (8, 8)]
+    assert ("written" in "".join([*found.unread.values(), *found.failed.values()])) == (blank in ("both", "everything"))
+    assert blank != "both" or list(found.numbers.values())[1] == list(range(8, 13))
+
+
+@pytest.mark.parametrize(("rows", "rate", "kept"), [(7, 1, 4), (16, 2, 10), (14, 2, 8)])
+def test_unwritten_rows_of_actions_at_other_lengths_and_rates(tmp_path, read, rows, rate, kept):
+    frames, actions = counting(8)[0]["cameras"]["cam0"], np.arange(1.0, rows + 1)
+    frames[5:], actions[kept:] = 0, np.nan
+    np.savez(tmp_path / "a.npz", frames=frames, actions=actions)
+    episode = read(tmp_path, rows_per_frame=rate).episodes["a"]
+    assert (len(episode["frames"]), episode["actions"].tolist()) == (5, list(range(1, kept + 1)))
 
 
 @pytest.mark.parametrize(("orientation", "store"), [(3, lambda a: a[::-1, ::-1]), (6, np.rot90), (2, np.fliplr)])

@@ -21,6 +21,7 @@ DEFINITIONS = {
     + _HEADER,
     "std_msgs/msg/Float64MultiArray": "MultiArrayLayout layout\nfloat64[] data\n===\nMSG: std_msgs/MultiArrayLayout\n"
     "uint32 data_offset",
+    "lab/msg/JointTrajectory": "string[] joint_names\nPoint[] points\n===\nMSG: lab/Point\nfloat64[] positions",
     "std_msgs/msg/String": "string data",
     "geometry_msgs/msg/Twist": "Vector3 linear\nVector3 angular\n===\nMSG: geometry_msgs/Vector3\n"
     "float64 x\nfloat64 y\nfloat64 z",
