@@ -158,7 +158,10 @@ def test_joints_get_the_order_of_most_bags(tmp_path, read, orders):
 
 def test_a_trajectory_keeps_its_points_in_order_and_the_metadata_names_the_joints(tmp_path, out):
     for name, step in (("a", 1), ("b", -1)):
-        fields = {"joint_names": ["pan", "lift"][::step], "points": [{"positions": [n, -n][::step]} for n in (1.0, 2.0)]}
+        fields = {
+            "joint_names": ["pan", "lift"][::step],
+            "points": [{"positions": [n, -n][::step]} for n in (1.0, 2.0)],
+        }
         write_bag(tmp_path / f"bags/{name}.mcap", [*camera([0]), (0, "/arm", "lab/msg/JointTrajectory", fields)])
     cache = publish(tmp_path / "bags", out, NUMBERS, actions="/arm")
     assert [episode["actions"].tolist() for episode in cache] == [[[1, -1, 2, -2]]] * 2

@@ -15,7 +15,7 @@ import latentmill
 from latentmill.pipeline.planning import listing
 from support import formats, labs
 from support.calls import IDENTITY, LENIENT, NUMBERS, command, counts, job, publish, run
-from support.data import draw, draw_many, write_folder, write_folders, write_hdf5
+from support.data import draw, write_folder, write_folders
 from support.formats import WRITERS, counting
 
 # For each HDF5 format: the file, the group and the rows of episode 1, and the names of its actions and camera.
@@ -191,7 +191,9 @@ def test_rows_of_zeros_at_the_end_are_cut_only_if_nothing_was_written_to_them(ro
     found = read(source)
     lengths = [(len(episode["frames"]), len(episode["actions"])) for episode in found.episodes.values()]
     assert lengths == [(8, 8), *{"both": [(5, 5)], "everything": []}.get(blank, [(8, 8)]), (8, 8)]
-    assert ("written" in "".join([*found.unread.values(), *found.failed.values()])) == (blank in ("both", "everything"))
+    assert ("only zeros" in "".join([*found.unread.values(), *found.failed.values()])) == (
+        blank in ("both", "everything")
+    )
     assert blank != "both" or list(found.numbers.values())[1] == list(range(8, 13))
 
 

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 
 from latentmill.core.errors import EpisodeError
+from latentmill.core.text import well_formed
 from latentmill.core.uris import FileInfo
 
 Role = Literal["latent", "steps", "actions", "rewards", "column"]
@@ -71,6 +72,7 @@ class Frames:
     count: int
     chunks: Callable[[], Iterator[np.ndarray]]  # [n, ...] as stored
     digest: str | None = None
+    last: Callable[[], np.ndarray] | None = None  # reads only the last frame, as [1, ...]
 
     def select(
         self, wanted: Sequence[int], *, allow_yuv: bool = False, into: Allocate | None = None
@@ -95,6 +97,23 @@ class Episode:
     unread: Mapping[str, str] = field(default_factory=dict)  # a camera, column or file: why it is not read
     metadata: Mapping[str, Any] = field(default_factory=dict)  # facts about the whole episode, as JSON values
     times: np.ndarray | None = None  # of each frame, in seconds. Without them, a video's own timestamps are the clock
+
+    def __post_init__(self) -> None:
+        """JSON may hold half of a surrogate pair, which no file or table can store."""
+        whole = {
+            "columns": {well_formed(name): _well_formed_texts(values) for name, values in self.columns.items()},
+            "task": self.task and well_formed(self.task),
+            "split": self.split and well_formed(self.split),
+            "unread": {well_formed(name): well_formed(why) for name, why in self.unread.items()},
+        }
+        for name, value in whole.items():
+            object.__setattr__(self, name, value)
+
+
+def _well_formed_texts(values: np.ndarray) -> np.ndarray:
+    if not isinstance(values, np.ndarray) or values.dtype.kind != "U":
+        return values
+    return np.array(list(map(well_formed, values.ravel().tolist())), values.dtype).reshape(values.shape)
 
 
 def check_frame_count(read: int, expected: int, where: str = "A camera") -> None:

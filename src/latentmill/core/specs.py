@@ -88,7 +88,7 @@ Direction = Literal["leaving", "arriving"]
 class PixelSpec(Section):
     """How to interpret the source's pixel values, where its files do not say."""
 
-    range: Annotated[Literal[1, 255], BeforeValidator(lambda value: float(str(value)))] | None = None
+    range: Annotated[PositiveInt, BeforeValidator(lambda value: float(str(value)))] | None = None  # what is white
     channels: Literal["first", "last"] | None = None
     order: Literal["rgb", "bgr"] = "rgb"
     flip: Literal["none", "vertical", "horizontal", "both"] = "none"

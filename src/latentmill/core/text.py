@@ -16,6 +16,11 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
+def well_formed(text: str) -> str:
+    """Put U+FFFD in place of each half of a surrogate pair, as a browser does."""
+    return re.sub("[\ud800-\udfff]", "\N{REPLACEMENT CHARACTER}", text)
+
+
 def some(names: Iterable[str], most: int = 8, total: int | None = None) -> str:
     """Join the first few names, and say how many more there are. With `total`, `names` may be only the first."""
     names = list(names)

@@ -12,8 +12,10 @@ from latentmill.config.job import SourceSpec
 from latentmill.core.episode import Camera, Episode
 from latentmill.core.errors import EpisodeError, Error
 from latentmill.core.text import some
+from latentmill.sources.cameras import settled_cameras
 from latentmill.sources.damage import ColumnError
 from latentmill.sources.instructions import instruction_keys, task_in
+from latentmill.sources.unwritten import without_unwritten_rows
 
 ACTIONS = ("actions", "action")
 REWARDS = ("rewards", "reward")
@@ -111,7 +113,9 @@ class Selection:
             else:
                 columns[name] = values
         task = task or task_in(self.instructions, read, metadata)
-        return Episode(cameras, columns, task, split, unread, metadata)
+        cameras, unread_cameras = settled_cameras(self.spec, cameras)
+        episode = Episode(cameras, columns, task, split, unread | unread_cameras, metadata)
+        return without_unwritten_rows(episode, self.spec.rows_per_frame)
 
 
 def unsupported_type(kind: object) -> str:

@@ -48,12 +48,19 @@ def _as_bytes(frames: np.ndarray, spec: PixelSpec) -> np.ndarray:
             "The frames are floats, too few or too dark to tell whether they run to 1 or to 255. "
             "Set `source.pixels.range`."
         )
+    if spec.range and spec.range not in (1, 255) and (is_float or frames.dtype.itemsize == 2):
+        return scaled_to_bytes(np.nan_to_num(frames, posinf=spec.range), spec.range)  # depth has NaN for no return
     top = (spec.range or 255) if is_float else 255
     low, high = float(frames.min()), float(frames.max())
     slack = top * (OVERSHOOT - 1) if is_float else 0
     if not -slack <= low <= high <= top + slack:
         raise EpisodeError(
             f"The frames hold values from {low:g} to {high:g}, outside the range 0 to {top}. "
-            "Set `source.pixels.range` to 1 or 255, or store them in one of those ranges."
+            "Set `source.pixels.range` to the value that is white, or store them as bytes."
         )
-    return np.rint(frames.astype(np.float32) * (255 / top)).clip(0, 255).astype(np.uint8)
+    return scaled_to_bytes(frames, top)
+
+
+def scaled_to_bytes(values: np.ndarray, white: int) -> np.ndarray:
+    """Map 0..`white` to uint8, and clip what lies outside."""
+    return np.rint(values.astype(np.float32) * (255 / white)).clip(0, 255).astype(np.uint8)

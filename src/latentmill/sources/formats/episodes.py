@@ -14,7 +14,7 @@ from latentmill.core.uris import FileInfo, absolute
 from latentmill.sources.assemble import FRAME_NAMES, assemble, read_folder, wanted_files
 from latentmill.sources.evidence import Evidence
 from latentmill.sources.formats import minerl
-from latentmill.sources.readers import arrays, images
+from latentmill.sources.readers import arrays, images, picture_names
 from latentmill.sources.source import Source
 from latentmill.sources.tree import Tree, stem
 
@@ -110,7 +110,7 @@ def _picture_cameras(files: Mapping[str, FileInfo]) -> dict[str, list[FileInfo]]
         folders[posixpath.dirname(name)][posixpath.basename(name)] = file
     cameras = {}
     for folder, pictures in folders.items():
-        found = images.series(pictures)
+        found = picture_names.series(pictures)
         for key, series in found.items():
             cameras[folder or "frames" if len(found) == 1 else posixpath.join(folder, key or "frames")] = series
     return cameras

@@ -56,9 +56,11 @@ class Videos(Source):
         side = read_side_files(side_files, ref.id, self.spec)
         steps = minerl.steps(side.columns)
         last = None if steps is None else steps + 1
-        cameras = {name: video.all_frames(file, last) for name, file in zip(names, ref.files, strict=False)}
+        named, cameras = (self.spec.cameras or {}).values(), dict[str, Camera]()
+        for name, file in zip(names, ref.files, strict=False):
+            cameras |= video.cameras_in(name, file, named, last)
         frames = min((camera.count for camera in cameras.values()), default=0)
-        openers = {name: partial(cameras.__getitem__, name) for name in names}
+        openers = {name: partial(cameras.__getitem__, name) for name in cameras}
         return with_side_data(self.spec, openers, frames, side, (side_files or ref.files)[0].uri)
 
     def _id(self, path: str) -> str:
@@ -121,9 +123,11 @@ class CameraFolders(Videos):
         folders = _folders(tree)
         is_included = Choice(self.spec)
         included = {folder: cameras for folder, cameras in folders.items() if is_included(self._id(folder))}
-        expected = list(self.spec.cameras.values()) if self.spec.cameras else _usual_cameras(included)
+        present = {name for cameras in included.values() for name in cameras}
+        named = dict.fromkeys(video.file_name_of(key, present) for key in (self.spec.cameras or {}).values())
+        expected = list(named) or _usual_cameras(included)
         self.known_files.update(tree.ending(*suffixes.VIDEOS))
-        unread = {name for cameras in included.values() for name in cameras} - set(expected)
+        unread = present - set(expected)
         if unread and expected and not self.spec.cameras:
             self.warnings.append(f"Few episodes have the videos {some(sorted(unread))}, so they are not read.")
         return self._refs(tree, list(folders.items()), expected, True)

@@ -2,8 +2,8 @@
 
 import json
 import pickle
-from collections.abc import Callable, Mapping
-from functools import cache, partial
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
 
 from latentmill.config.job import SourceSpec
 from latentmill.core.episode import Camera, Episode
@@ -15,7 +15,7 @@ from latentmill.sources.damage import explained
 from latentmill.sources.embedded import Embedded, read_file
 from latentmill.sources.formats.side_files import SideData, lists_in
 from latentmill.sources.formats.videos import with_side_data
-from latentmill.sources.readers import arrays, images, video
+from latentmill.sources.readers import arrays, images, picture_names, video
 
 _PICKLES = (".pkl", ".pyd", ".pth")
 _NEEDS_TRUST = "It is a pickle, which can run any code. Set `source.trust_pickle: true` if you trust the source."
@@ -24,23 +24,32 @@ _UNKNOWN = "Its kind is not supported. Store columns as .npy, .npz or .json."
 
 def episode_of(spec: SourceSpec, fields: Mapping[str, Embedded], where: str) -> Episode:
     """A field starts with its dot, as in `.wrist.mp4`."""
-    cameras, side = _cameras(fields), SideData()
+    named = (spec.cameras or {}).values()
+    cameras, side = _cameras(fields, named), SideData()
     for field, file in fields.items():
         if not (field.endswith(suffixes.VIDEOS) or images.is_frame(field)):
             _add(side, field, file, spec.trust_pickle)
-    named = (spec.cameras or {}).values()
     first = next((opener for key, opener in cameras.items() if not named or key in named), None)
     return with_side_data(spec, cameras, first().count if first else _array_frames(side), side, where)
 
 
-def _cameras(fields: Mapping[str, Embedded]) -> dict[str, Callable[[], Camera]]:
+def _cameras(fields: Mapping[str, Embedded], named: Collection[str]) -> dict[str, Callable[[], Camera]]:
     """`wrist.mp4` is the camera `wrist`, and so are `wrist.000.jpg` and the pictures that follow it."""
-    pictures = images.series({field[1:]: file for field, file in fields.items() if images.is_frame(field)})
-    videos = {field: file for field, file in sorted(fields.items()) if field.endswith(suffixes.VIDEOS)}
-    return {
-        **{name or "frames": partial(images.frames_of, files) for name, files in sorted(pictures.items())},
-        **{_name(field) or "frames": cache(partial(video.all_frames, file)) for field, file in videos.items()},
+    pictures = picture_names.series({field[1:]: file for field, file in fields.items() if images.is_frame(field)})
+    cameras: dict[str, Callable[[], Camera]] = {
+        name or "frames": partial(images.frames_of, files) for name, files in sorted(pictures.items())
     }
+    videos = {
+        _name(field) or "frames": file for field, file in sorted(fields.items()) if field.endswith(suffixes.VIDEOS)
+    }
+    wanted = {video.file_name_of(key, videos) for key in named} if named else videos.keys()
+    for name, file in videos.items():
+        if name in wanted:  # only an open video shows its streams
+            streams = video.cameras_in(name, file, named)
+            cameras |= {key: partial(streams.__getitem__, key) for key in streams}
+        else:
+            cameras[name] = partial(video.all_frames, file)
+    return cameras
 
 
 def _array_frames(side: SideData) -> int:

@@ -79,9 +79,10 @@ def frames_of(array: Array, where: str) -> Frames:
         raise EpisodeError(f"{where} has a single value for its frames. Check `source.cameras`.")
     check_frame_shape(array.shape[1:], where)
     if isinstance(array, Stored):
-        return Frames(len(array), array.chunks)
+        return Frames(len(array), array.chunks, last=array[-1:].load)
     rows = max(1, CHUNK_BYTES // max(1, array[:1].nbytes))
-    return Frames(len(array), lambda: (array[start : start + rows] for start in range(0, len(array), rows)))
+    starts = range(0, len(array), rows)
+    return Frames(len(array), lambda: (array[start : start + rows] for start in starts), last=lambda: array[-1:])
 
 
 def read_arrays(info: FileInfo, name: str, trust_pickle: bool) -> dict[str, Array]:

@@ -39,7 +39,11 @@ class ChunkedRows:
 
     def frames(self, rows: range) -> Frames:
         check_frame_shape(self.shape[1:], self.name)
-        return Frames(len(rows), lambda: chain.from_iterable(map(self._pieces, self.read(rows))))
+        return Frames(
+            len(rows),
+            lambda: chain.from_iterable(map(self._pieces, self.read(rows))),
+            last=lambda: self.array(rows[-1:]),
+        )
 
     def array(self, rows: range) -> np.ndarray:
         check_size(len(rows) * self.row_bytes, self.name, self._file_size)

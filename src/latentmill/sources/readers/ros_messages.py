@@ -51,6 +51,7 @@ def is_raw_bayer(topic: Topic) -> bool:
 class TopicCamera:
     topic: Topic
     messages: np.ndarray  # the number of each row's message
+    white: int | None = None  # of 16-bit pictures
 
     def __post_init__(self) -> None:
         if not is_camera(self.topic):
@@ -72,13 +73,21 @@ class TopicCamera:
     def select(
         self, wanted: Sequence[int], *, allow_yuv: bool = False, into: Allocate | None = None
     ) -> Iterator[FrameChunk]:
-        messages = (self.topic.message(self.messages[row]) for row in wanted)
+        def messages() -> Iterator[Any]:
+            return (self.topic.message(self.messages[row]) for row in wanted)
+
         if self.topic.type == _RAW:
-            chunks: Iterator[FrameChunk] = map(FrameChunk, in_chunks(map(self._pixels, messages)))
+            chunks: Iterator[FrameChunk] = map(FrameChunk, in_chunks(map(self._pixels, messages())))
         else:
-            pictures = Pictures(len(wanted), lambda: ((self.topic.file, message.data) for message in messages))
+            pictures = Pictures(
+                len(wanted), lambda: ((self.topic.file, message.data) for message in messages()), white=self.white
+            )
             chunks = pictures.select(range(len(wanted)))
         return map(self._in_colour, chunks) if self._mosaic else chunks
+
+    @property
+    def is_deep_grey(self) -> bool:
+        return self.topic.type == _COMPRESSED and images.is_deep_grey(self.topic.first.data) and not self._mosaic
 
     @cached_property
     def _mosaic(self) -> str | None:
@@ -88,7 +97,7 @@ class TopicCamera:
             return None
         if self.topic.type == _COMPRESSED:
             with explained(self.topic.file):
-                if images.header(first.data).mode.startswith("RGB"):
+                if images.opened(first.data).mode.startswith("RGB"):
                     return None
         return f"{match[0]}8"
 

@@ -1,6 +1,8 @@
 """Find, count and hash an episode's frames in a video file from its packets, without decoding them."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,10 +12,11 @@ from latentmill.core.errors import EpisodeError
 from latentmill.core.hashing import Hasher, hash_json
 from latentmill.core.uris import FileInfo
 from latentmill.sources.damage import damaged
+from latentmill.sources.embedded import open_file
 from latentmill.sources.limits import check_frame_shape
 from latentmill.sources.readers.timing import Timing, match_rows
 from latentmill.sources.readers.video_file import VideoFile, explaining_ffmpeg
-from latentmill.sources.readers.video_frames import Excerpt, VideoFrames
+from latentmill.sources.readers.video_frames import Excerpt, Mirror, VideoFrames
 
 _LONGEST_LAST_FRAME = 1.5  # frame periods allowed between the last frame and the file's stated end
 
@@ -25,13 +28,16 @@ class _Packet(NamedTuple):
     digest: str
 
 
-def all_frames(info: FileInfo, last: int | None = None) -> VideoFrames:
-    """All frames that a player would show, regardless of their timestamps. `last` keeps only that many at the end."""
+def all_frames(info: FileInfo, last: int | None = None, number: int = 0) -> VideoFrames:
+    """All frames that a player would show, regardless of their timestamps.
+
+    `last` keeps only that many at the end. `number` chooses among the file's video streams.
+    """
     with explaining_ffmpeg(info):
-        video = VideoFile(info)
+        video = VideoFile(info, number)
         container, stream, packets = video.container, video.stream, list(_packets(video))
-        _check_whole(info, container, stream, packets)
-        tick, settings = float(stream.time_base), _settings(video)
+        _check_whole(info, video, packets)
+        tick, (settings, traits) = float(stream.time_base), _settings(video)
         is_timed = _timestamps_give_the_order(container, stream, packets)
     count = sum(packet.is_shown for packet in packets)
     skipped = 0 if last is None else count - last
@@ -41,7 +47,25 @@ def all_frames(info: FileInfo, last: int | None = None) -> VideoFrames:
     digest = hash_json([settings, skipped, [packet[2:] for packet in packets]])
     ticks = np.sort([packet.pts for packet in packets if packet.is_shown])[skipped:]
     frames = VideoFrames(info, count - skipped, digest, skipped, times=ticks * tick, ticks=ticks if is_timed else None)
-    return _with_packets(frames, video)
+    return _completed(frames, video, stream=number, **traits)
+
+
+def cameras_in(name: str, info: FileInfo, named: Collection[str], last: int | None = None) -> dict[str, VideoFrames]:
+    """A file's video streams, as `name`, `name.1` and so on. Unless `named`, a further one must match the first."""
+    cameras = {name: (first := all_frames(info, last))}
+    for number, key in ((n, f"{name}.{n}") for n in range(1, first.streams)):
+        if key in named:
+            cameras[key] = all_frames(info, last, number)
+        elif not named:
+            with suppress(EpisodeError):  # it is then reported as unread
+                if (other := all_frames(info, last, number)).count == first.count:
+                    cameras[key] = other
+    return cameras
+
+
+def file_name_of(camera: str, names: Collection[str]) -> str:
+    """`wrist` for the stream `wrist.1`, unless that is itself one of the `names` of files."""
+    return camera if camera in names else re.sub(r"\.[1-9]$", "", camera)
 
 
 def frames_at(info: FileInfo, timing: Timing) -> tuple[VideoFrames, int]:
@@ -51,7 +75,7 @@ def frames_at(info: FileInfo, timing: Timing) -> tuple[VideoFrames, int]:
     """
     with explaining_ffmpeg(info):
         stream = (video := VideoFile(info)).stream
-        tick, settings = float(stream.time_base), _settings(video)
+        tick, (settings, traits) = float(stream.time_base), _settings(video)
         timing = timing.on_clock_of(info.uri, (stream.start_time or 0) * tick, (stream.duration or 0) * tick)
         start, stop = timing.span or (timing.times.min(), timing.times.max() + timing.period)
         for origin in (start, start - 2, 0):  # in an open GOP, the key frame found may be shown after `start`
@@ -70,11 +94,11 @@ def frames_at(info: FileInfo, timing: Timing) -> tuple[VideoFrames, int]:
     excerpt = Excerpt(origin, range(first, last + 1))
     digest = hash_json([settings, used])
     frames = VideoFrames(info, len(wanted), digest, excerpt=excerpt, times=wanted * tick, ticks=wanted)
-    return _with_packets(frames, video), spare
+    return _completed(frames, video, **traits), spare
 
 
-def _with_packets(frames: VideoFrames, video: VideoFile) -> VideoFrames:
-    return frames if video.kept is None else replace(frames, demuxed=[video])
+def _completed(frames: VideoFrames, video: VideoFile, **traits: Any) -> VideoFrames:
+    return replace(frames, demuxed=[] if video.kept is None else [video], streams=len(video.streams), **traits)
 
 
 def _packets(video: VideoFile, until: float = np.inf) -> Iterator[_Packet]:
@@ -91,34 +115,58 @@ def _timestamps_give_the_order(container: Any, stream: Any, packets: list[_Packe
     return len(set(ticks)) == len(ticks) and (ticks != sorted(ticks) or not codec.has_b_frames)
 
 
-def _settings(video: VideoFile) -> list[Any]:
-    """The stream settings that affect the decoded pixels. One frame is decoded, since only a frame has the rotation."""
-    codec, first = video.stream.codec_context, video.first_frame()
+def _settings(video: VideoFile) -> tuple[list[Any], dict[str, Any]]:
+    """The stream settings that affect the decoded pixels, and the fields of VideoFrames that follow from them.
+
+    One frame is decoded, since only a frame has the display matrix.
+    """
+    codec = video.stream.codec_context
+    check_frame_shape((codec.height or 1, codec.width or 1), video.container.name)  # a codec may not know them yet
+    first = video.first_frame()
     check_frame_shape((codec.height, codec.width), video.container.name)
     turned = first and [first.rotation, int(first.colorspace), int(first.color_range)]
-    return [codec.codec.id, (codec.extradata or b"").hex(), turned]
+    mirror = first and Mirror.of(first)
+    is_deep_grey = bool(first and re.fullmatch(r"gray\d+[lb]e", first.format.name))
+    settings = [codec.codec.id, (codec.extradata or b"").hex(), turned, *(mirror or ())]
+    return settings, {"mirror": mirror, "is_deep_grey": is_deep_grey}
 
 
-def _check_whole(info: FileInfo, container: Any, stream: Any, packets: list[_Packet]) -> None:
+def _check_whole(info: FileInfo, video: VideoFile, packets: list[_Packet]) -> None:
     """Detect a truncated file, for which FFmpeg raises no error."""
-    found, kind = len(packets), container.format.name
-    announced = _packets_in_index(info, stream, found) if "mp4" in kind else found
+    found, stream, kind = len(packets), video.stream, video.container.format.name
+    announced = _packets_in_index(info, video, found) if "mp4" in kind else found
     if packets and stream.average_rate and "mp4" not in kind:
         hours, minutes, seconds = map(float, stream.metadata.get("DURATION", "0:0:0").split(":"))
         length = (hours * 60 + minutes) * 60 + seconds or float(stream.frames * stream.time_base)
         lacking = (length - float(max(packet.pts for packet in packets) * stream.time_base)) * stream.average_rate - 1
-        announced = max(found + 1, round(length * stream.average_rate)) if lacking > _LONGEST_LAST_FRAME else found
+        if lacking > _LONGEST_LAST_FRAME and not _has_its_stated_size(info):  # or else the last frame is held
+            announced = max(found + 1, round(length * stream.average_rate))
     if found < announced:
         raise damaged(info, f"it holds {found} of its {announced} frames")
 
 
-def _packets_in_index(info: FileInfo, stream: Any, found: int) -> int:
+def _has_its_stated_size(info: FileInfo) -> bool:
+    """Whether a Matroska or AVI file ends where its header says, and not in the zeros of an unfinished download."""
+    with open_file(info) as file:
+        head = file.read(256)
+        file.seek(max(0, info.size - 64))
+        if not any(file.read()):
+            return False
+    if head.startswith(b"RIFF"):
+        return 8 + int.from_bytes(head[4:8], "little") == info.size
+    # The segment's size follows its id. Its first set bit gives its width in bytes, and is not part of it.
+    at = head.find(b"\x18\x53\x80\x67") + 4
+    width = 9 - head[at].bit_length()
+    return at + width + int.from_bytes(head[at : at + width]) - 2 ** (7 * width) == info.size
+
+
+def _packets_in_index(info: FileInfo, video: VideoFile, found: int) -> int:
     """How many packets an MP4 should have yielded. Its edit list may leave out some that its header counts."""
-    if hasattr(stream, "index_entries"):
+    if hasattr(stream := video.stream, "index_entries"):
         return len(stream.index_entries)
     if found == stream.frames:
         return found
     # Before PyAV 17 the index is hidden, so count what is lacking from the unedited file.
-    unedited = VideoFile(info, ignore_editlist="1")
+    unedited = VideoFile(info, video.streams.index(stream), ignore_editlist="1")
     are_cut = [packet.is_corrupt for packet in unedited.packets()]
     return found + max(unedited.stream.frames, len(are_cut)) - are_cut.count(False)

@@ -21,10 +21,10 @@ _CONTAINERS = "mov,matroska,avi"  # a playlist with a video's suffix could make 
 
 
 class VideoFile:
-    """The first video stream of a file. It closes when the last reference goes."""
+    """One video stream of a file. It closes when the last reference goes."""
 
-    def __init__(self, info: FileInfo, **options: str) -> None:
-        """`options` are for FFmpeg's demuxer."""
+    def __init__(self, info: FileInfo, stream: int = 0, **options: str) -> None:
+        """`stream` counts the video streams, without cover pictures. `options` are for FFmpeg's demuxer."""
         import av
 
         self.kept: deque[Any] | None = None  # the packets of the last `demux` that are not decoded yet, if they fit
@@ -34,11 +34,13 @@ class VideoFile:
             self.container: Any = stack.enter_context(
                 av.open(file, "r", options={"format_whitelist": _CONTAINERS, **options})
             )
-            if not self.container.streams.video or self.container.streams.video[0].codec_context is None:
+            cover = av.stream.Disposition.attached_pic
+            self.streams = [own for own in self.container.streams.video if not own.disposition & cover]
+            if len(self.streams) <= stream or self.streams[stream].codec_context is None:
                 if any(packet.size for packet in self.container.demux()):
                     raise unsupported(info.uri, "it holds no video in a codec that FFmpeg can decode")
                 raise damaged(info, "it holds no frames")
-            self.stream = self.container.streams.video[0]
+            self.stream = self.streams[stream]
             self.stream.thread_type, self.stream.thread_count = "AUTO", DECODER_THREADS.get()
             weakref.finalize(self, stack.pop_all().close)
 

@@ -1,10 +1,12 @@
 """Decoding a video in order. Only the wanted frames are converted."""
 
+import struct
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain, groupby, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,12 +14,33 @@ from latentmill.core.episode import Allocate, FrameChunk, Yuv
 from latentmill.core.errors import EpisodeError
 from latentmill.core.uris import FileInfo
 from latentmill.sources.damage import damaged
+from latentmill.sources.readers.deep_pixels import rgb_of_deep
 from latentmill.sources.readers.selection import new_chunk, only_wanted
 from latentmill.sources.readers.video_file import VideoFile, explaining_ffmpeg
 
 # FFmpeg's numbers for the colour matrices. It treats an untagged video as BT.601.
 _MATRICES = {1: "bt709", 2: "bt601", 5: "bt601", 6: "bt601"}
 _FULL_RANGE = 2
+
+
+class Mirror(NamedTuple):
+    """A display matrix that is no rotation: a transposition or none, and then a step of 1 or -1 along each axis."""
+
+    transposes: bool
+    down: int
+    across: int
+
+    @classmethod
+    def of(cls, frame: Any) -> "Mirror | None":
+        with suppress(KeyError, ValueError):  # it has no matrix, or side data that an older PyAV does not know
+            a, b, _, c, d = struct.unpack_from("5i", bytes(frame.side_data["DISPLAYMATRIX"]))
+            if a * d < b * c:
+                down, across = (b, c) if (transposes := abs(b) > abs(a)) else (d, a)
+                return cls(transposes, 1 if down > 0 else -1, 1 if across > 0 else -1)
+        return None
+
+    def shown(self, rgb: np.ndarray) -> np.ndarray:
+        return (rgb.swapaxes(0, 1) if self.transposes else rgb)[:: self.down, :: self.across]
 
 
 @dataclass(frozen=True)
@@ -42,14 +65,33 @@ class VideoFrames:
     ticks: np.ndarray | None = field(default=None, compare=False)
     # The file, if it is open and has kept the packets. Only the first `select` can use it.
     demuxed: list[VideoFile] = field(default_factory=list, compare=False)
+    stream: int = 0  # among the file's video streams
+    streams: int = 1
+    mirror: Mirror | None = None
+    is_deep_grey: bool = False
+    white: int | None = None  # of deep grey
 
     def select(
         self, wanted: Sequence[int], *, allow_yuv: bool = False, into: Allocate | None = None
     ) -> Iterator[FrameChunk]:
         with explaining_ffmpeg(self.file):
             frames = self._of_one_size(self._decode(wanted))
-            for yuv, alike in groupby(frames, _yuv_of if allow_yuv else lambda _: None):
-                yield from _in_chunks(alike, yuv, into or new_chunk)
+            for yuv, alike in groupby(frames, _yuv_of if allow_yuv and not self.mirror else lambda _: None):
+                yield from _in_chunks(alike, yuv, into or new_chunk, self._rgb_converter())
+
+    def _rgb_converter(self) -> Callable[[Any], np.ndarray]:
+        """A function from a decoded frame to RGB uint8 [H, W, 3], as a player shows it."""
+        from av.video.reformatter import VideoReformatter
+
+        converter, white, mirror = VideoReformatter(), self.is_deep_grey and self.white, self.mirror
+
+        def convert(frame: Any) -> np.ndarray:
+            rgb = rgb_of_deep(frame, white) if white else _as_rgb(frame, converter)
+            if mirror:
+                return mirror.shown(rgb)
+            return np.rot90(rgb, round(frame.rotation / 90)) if frame.rotation else rgb
+
+        return convert
 
     def _decode(self, wanted: Sequence[int]) -> Iterator[tuple[int, Any]]:
         """Each wanted frame, with its number."""
@@ -68,7 +110,7 @@ class VideoFrames:
         raise damaged(self.file, f"frame {left[0][0]} does not decode")
 
     def _packets(self) -> tuple[VideoFile, Iterator[Any]]:
-        video = self.demuxed.pop() if self.demuxed else VideoFile(self.file)
+        video = self.demuxed.pop() if self.demuxed else VideoFile(self.file, self.stream)
         if self.excerpt is None:
             return video, video.packets() if video.kept is None else iter(video.kept)
         if video.kept is None:
@@ -90,12 +132,11 @@ class VideoFrames:
             yield frame
 
 
-def _in_chunks(frames: Iterator[Any], yuv: Yuv | None, allocate: Allocate) -> Iterator[FrameChunk]:
+def _in_chunks(
+    frames: Iterator[Any], yuv: Yuv | None, allocate: Allocate, to_rgb: Callable[[Any], np.ndarray]
+) -> Iterator[FrameChunk]:
     """Copy each frame once: from the decoder's planes, or from the converter's RGB."""
-    from av.video.reformatter import VideoReformatter
-
-    converter = VideoReformatter()
-    pictures = frames if yuv else (_as_rgb(frame, converter) for frame in frames)
+    pictures: Iterator[Any] = frames if yuv else map(to_rgb, frames)
     for first in pictures:
         chunk, filled = allocate((first.height * 3 // 2, first.width) if yuv else first.shape), 0
         for target, picture in zip(chunk, chain([first], pictures), strict=False):
@@ -123,12 +164,11 @@ def _yuv_of(frame: Any) -> Yuv | None:
 
 
 def _as_rgb(frame: Any, converter: Any) -> np.ndarray:
-    """Upright RGB uint8 [H, W, 3], by the matrix and range that the frame is tagged with."""
+    """RGB uint8 [H, W, 3], by the matrix and range that the frame is tagged with."""
     import av
 
     options = {"threads": 1} if int(av.__version__.partition(".")[0]) >= 17 else _options_before_pyav_17(frame)
-    rgb = converter.reformat(frame, format="rgb24", **options).to_ndarray()
-    return np.rot90(rgb, round(frame.rotation / 90)) if frame.rotation else rgb
+    return converter.reformat(frame, format="rgb24", **options).to_ndarray()
 
 
 def _options_before_pyav_17(frame: Any) -> dict[str, int]:
