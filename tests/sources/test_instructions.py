@@ -40,7 +40,7 @@ def codes(text):
 @pytest.mark.parametrize(
     "store",
     [
-        lambda group, text: group.attrs.update(language_instruction=text),
+        lambda group, text: group.attrs.update(natural_language_instruction=text),
         lambda group, text: group.attrs.update(Instruction=np.bytes_(text.encode())),
         lambda group, text: group.update({"task_description": text}),
         lambda group, text: group.update({"language_raw": [text]}),

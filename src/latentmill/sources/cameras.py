@@ -6,8 +6,7 @@ from typing import Any
 
 from latentmill.config.job import SourceSpec
 from latentmill.core.episode import Camera
-from latentmill.sources.readers.deep_pixels import check_range_is_used
-from latentmill.sources.readers.video_frames import VideoFrames
+from latentmill.sources.deep_pixels import check_range_is_used
 
 _DEEP_GREY = (
     "It is grey with more than 8 bits, as 16-bit depth is. To encode it, name it in `source.cameras`, and set "
@@ -20,8 +19,7 @@ def settled_cameras(spec: SourceSpec, opened: Mapping[str, Camera]) -> tuple[dic
     """The cameras to encode, and why anything else in them is not read."""
     unread = {}
     if not spec.cameras:
-        videos = {name: camera for name, camera in opened.items() if isinstance(camera, VideoFrames)}
-        streams = (f"{name}.{n}" for name, own in videos.items() if not own.stream for n in range(1, own.streams))
+        streams = (f"{name}.{n}" for name, own in opened.items() for n in getattr(own, "further_streams", ()))
         unread = {name: _STREAM for name in streams if name not in opened}
         if len(deep := [name for name in opened if _is_deep_grey(opened[name])]) < len(opened):
             unread |= dict.fromkeys(deep, _DEEP_GREY)

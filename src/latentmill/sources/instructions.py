@@ -13,18 +13,18 @@ _NAMES = (
     "task",
     "texts",
     "language_instruction",
-    "natural_language_instruction",
     "instruction",
     "mission",
     "task_description",
     "language_raw",
 )
+_QUALIFIER = re.compile("[^./]+(?=language_instruction$)")  # as in natural_language_instruction
 _FEWEST_CODES = 16  # a narrower row of small integers is no padded text
 
 
 def instruction_keys(keys: Iterable[str]) -> list[str]:
     """The keys that are named like an instruction, in any case: the least nested first, then in the order of names."""
-    paths = {key: re.split("[./]", key.lower().strip("/")) for key in keys}
+    paths = {key: re.split("[./]", _QUALIFIER.sub("", key.lower().strip("/"))) for key in keys}
     found = (key for key, path in paths.items() if path[-1] in _NAMES)
     return sorted(found, key=lambda key: (len(paths[key]), _NAMES.index(paths[key][-1])))
 

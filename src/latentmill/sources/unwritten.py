@@ -18,7 +18,7 @@ _CUT = "Every frame and column holds only zeros there, so they were never writte
 def without_unwritten_rows(episode: Episode, rows_per_frame: int) -> Episode:
     cameras = {name: camera for name, camera in episode.cameras.items() if isinstance(camera, Frames) and camera.last}
     counts = {camera.count for camera in cameras.values()}
-    if len(cameras) < len(episode.cameras) or len(counts) != 1 or not (frames := counts.pop()):
+    if len(cameras) < len(episode.cameras) or len(counts) != 1 or (frames := counts.pop()) < 2:  # one may be a reset
         return episode
     fitting = Alignment(rows_per_frame=rows_per_frame).fitting_rows(frames)
     lengths = {name: len(values) for name, values in episode.columns.items() if values.ndim}

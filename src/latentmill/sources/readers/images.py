@@ -14,9 +14,9 @@ from latentmill.core.errors import EpisodeError
 from latentmill.core.uris import FileInfo
 from latentmill.sources import suffixes
 from latentmill.sources.damage import explained, other_format, unsupported
+from latentmill.sources.deep_pixels import check_range_is_used, rgb_of_deep
 from latentmill.sources.embedded import open_file, read_file
 from latentmill.sources.limits import check_frame_shape
-from latentmill.sources.readers.deep_pixels import check_range_is_used, rgb_of_deep
 from latentmill.sources.readers.selection import in_chunks, only_wanted
 from latentmill.sources.tree import stem
 
@@ -106,14 +106,14 @@ def _is_16_bit(data: bytes) -> bool:
     return data.startswith(b"\x89PNG") and data[_PNG_HEAD - 2 : _PNG_HEAD - 1] == b"\x10"
 
 
-def _scaled(data: bytes, white: int, info: dict[str, Any]) -> Any:
+def _scaled(data: bytes, white: int, info: dict[Any, Any]) -> Any:
     """An RGB picture from a 16-bit PNG. Pillow would drop the lower byte of each colour."""
     import av
     from PIL import Image
 
     codec: Any = av.CodecContext.create("png", "r")
-    [frame] = [*codec.decode(av.Packet(data)), *codec.decode(None)]
-    image = Image.fromarray(rgb_of_deep(frame, white))
+    frames = codec.decode(av.Packet(data)) or codec.decode(None)
+    image = Image.fromarray(rgb_of_deep(frames[0], white))
     image.info = info
     return image
 

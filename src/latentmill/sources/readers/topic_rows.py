@@ -14,7 +14,7 @@ def spread_repeated_stamps(camera: Topic) -> None:
     """Time each new frame that repeats the stamp before it by the recorder's clock, so that no frame hides another."""
     stamps, logged = np.array(camera.times), camera.logged
     first = 0
-    for n in np.flatnonzero(np.diff(stamps) == 0) + 1:
+    for n in (np.flatnonzero(np.diff(stamps) == 0) + 1).tolist():
         first = first if stamps[first] == stamps[n] else n - 1
         if camera.hashes[n] == camera.hashes[n - 1]:  # the same message again
             camera.times[n] = camera.times[n - 1]

@@ -53,7 +53,7 @@ def all_frames(info: FileInfo, last: int | None = None, number: int = 0) -> Vide
 def cameras_in(name: str, info: FileInfo, named: Collection[str], last: int | None = None) -> dict[str, VideoFrames]:
     """A file's video streams, as `name`, `name.1` and so on. Unless `named`, a further one must match the first."""
     cameras = {name: (first := all_frames(info, last))}
-    for number, key in ((n, f"{name}.{n}") for n in range(1, first.streams)):
+    for number, key in ((n, f"{name}.{n}") for n in first.further_streams):
         if key in named:
             cameras[key] = all_frames(info, last, number)
         elif not named:
@@ -98,7 +98,8 @@ def frames_at(info: FileInfo, timing: Timing) -> tuple[VideoFrames, int]:
 
 
 def _completed(frames: VideoFrames, video: VideoFile, **traits: Any) -> VideoFrames:
-    return replace(frames, demuxed=[] if video.kept is None else [video], streams=len(video.streams), **traits)
+    further = range(1, len(video.streams) if video.stream is video.streams[0] else 0)
+    return replace(frames, demuxed=[] if video.kept is None else [video], further_streams=further, **traits)
 
 
 def _packets(video: VideoFile, until: float = np.inf) -> Iterator[_Packet]:

@@ -35,7 +35,7 @@ class VideoFile:
                 av.open(file, "r", options={"format_whitelist": _CONTAINERS, **options})
             )
             cover = av.stream.Disposition.attached_pic
-            self.streams = [own for own in self.container.streams.video if not own.disposition & cover]
+            self.streams: list[Any] = [own for own in self.container.streams.video if not own.disposition & cover]
             if len(self.streams) <= stream or self.streams[stream].codec_context is None:
                 if any(packet.size for packet in self.container.demux()):
                     raise unsupported(info.uri, "it holds no video in a codec that FFmpeg can decode")

@@ -14,7 +14,7 @@ from latentmill.core.episode import Allocate, FrameChunk, Yuv
 from latentmill.core.errors import EpisodeError
 from latentmill.core.uris import FileInfo
 from latentmill.sources.damage import damaged
-from latentmill.sources.readers.deep_pixels import rgb_of_deep
+from latentmill.sources.deep_pixels import rgb_of_deep
 from latentmill.sources.readers.selection import new_chunk, only_wanted
 from latentmill.sources.readers.video_file import VideoFile, explaining_ffmpeg
 
@@ -66,7 +66,7 @@ class VideoFrames:
     # The file, if it is open and has kept the packets. Only the first `select` can use it.
     demuxed: list[VideoFile] = field(default_factory=list, compare=False)
     stream: int = 0  # among the file's video streams
-    streams: int = 1
+    further_streams: range = range(0)  # only the first stream lists the others
     mirror: Mirror | None = None
     is_deep_grey: bool = False
     white: int | None = None  # of deep grey
