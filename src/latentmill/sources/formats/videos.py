@@ -20,8 +20,9 @@ from latentmill.sources.columns import ACTIONS, REWARDS, below, is_image
 from latentmill.sources.evidence import Evidence
 from latentmill.sources.formats import minerl
 from latentmill.sources.formats.side_files import ACTION_WORD, SideData, SideFiles, file_with_actions, read_side_files
+from latentmill.sources.instructions import instruction_keys
 from latentmill.sources.readers import images, video
-from latentmill.sources.readers.arrays import Array
+from latentmill.sources.readers.arrays import Array, load
 from latentmill.sources.source import Source
 from latentmill.sources.tree import Tree, stem
 
@@ -55,9 +56,11 @@ class Videos(Source):
         side = read_side_files(side_files, ref.id, self.spec)
         steps = minerl.steps(side.columns)
         last = None if steps is None else steps + 1
-        cameras = {name: video.all_frames(file, last) for name, file in zip(names, ref.files, strict=False)}
+        named, cameras = (self.spec.cameras or {}).values(), dict[str, Camera]()
+        for name, file in zip(names, ref.files, strict=False):
+            cameras |= video.cameras_in(name, file, named, last)
         frames = min((camera.count for camera in cameras.values()), default=0)
-        openers = {name: partial(cameras.__getitem__, name) for name in names}
+        openers = {name: partial(cameras.__getitem__, name) for name in cameras}
         return with_side_data(self.spec, openers, frames, side, (side_files or ref.files)[0].uri)
 
     def _id(self, path: str) -> str:
@@ -120,9 +123,11 @@ class CameraFolders(Videos):
         folders = _folders(tree)
         is_included = Choice(self.spec)
         included = {folder: cameras for folder, cameras in folders.items() if is_included(self._id(folder))}
-        expected = list(self.spec.cameras.values()) if self.spec.cameras else _usual_cameras(included)
+        present = {name for cameras in included.values() for name in cameras}
+        named = dict.fromkeys(video.file_name_of(key, present) for key in (self.spec.cameras or {}).values())
+        expected = list(named) or _usual_cameras(included)
         self.known_files.update(tree.ending(*suffixes.VIDEOS))
-        unread = {name for cameras in included.values() for name in cameras} - set(expected)
+        unread = present - set(expected)
         if unread and expected and not self.spec.cameras:
             self.warnings.append(f"Few episodes have the videos {some(sorted(unread))}, so they are not read.")
         return self._refs(tree, list(folders.items()), expected, True)
@@ -139,12 +144,14 @@ def with_side_data(
     short = {key for key, array in content.items() if array.shape and len(array) < least_rows} - asked
     skipped = {key: "It has fewer rows than the video has frames." for key in short if _is_numeric(content[key])}
     rows = {key: array for key, array in content.items() if key not in short}
-    episode = assemble(spec, rows, where, cameras, skipped=side.skipped | skipped)
+    lists = {key: items for key, items in side.lists.items() if len(items) < least_rows and key not in asked}
+    wordings = {key: load(content[key]) for key in instruction_keys(short) if key not in skipped}
+    metadata = side.attributes | wordings | lists
+    episode = assemble(spec, rows, where, cameras, skipped=side.skipped | skipped, metadata=metadata)
     if spec.actions is None and "actions" not in map(role_of, episode.columns):
         numeric = [key for key, array in rows.items() if _is_numeric(array) and (cameras or not is_image(array.shape))]
         episode = _without_actions(episode, numeric, where)
-    lists = {key: items for key, items in side.lists.items() if len(items) < least_rows and key not in asked}
-    return replace(episode, task=side.task, metadata={**side.attributes, **lists, **episode.metadata})
+    return episode
 
 
 def _is_numeric(array: Array) -> bool:
