@@ -81,8 +81,7 @@ def _files_of(folder: Folder, head: Entry, number: int) -> set[str]:
     except DamageError as error:
         raise DamageError(f"gc cannot tell which files v{number} needs, and so deleted nothing. {error}") from None
     metadata = {head.versions[number], version.manifest.table.path, version.manifest.stamps.path}
-    if version.manifest.summaries:
-        metadata.add(version.manifest.summaries.path)
+    metadata |= {file.path for file in (version.manifest.summaries, version.manifest.lots) if file}
     if version.manifest.text:
         metadata.add(version.manifest.text.table.path)
     return metadata | files | set(map(receipts.receipt_of, files))

@@ -205,6 +205,7 @@ class Manifest(Record):
     statistics: dict[str, Statistics]
     estimated_quantiles: list[str] = []  # the columns that are too large for exact ones
     summaries: FileRef | None = None  # from which the next publish goes on. It can do without
+    lots: FileRef | None = None  # the ledger of every episode that the dataset has had. Readers need none
     precisions: list[Precision]  # the arithmetic that workers chose under this recipe
     table: FileRef
     text: StoredText | None = None

@@ -13,6 +13,7 @@ from latentmill.core.uris import absolute
 from latentmill.pipeline.planning.listing import recorded_settings, selection_of
 from latentmill.pipeline.publishing.column_statistics import column_statistics
 from latentmill.pipeline.publishing.latent_statistics import latent_statistics
+from latentmill.pipeline.publishing.lots import assign_lots
 from latentmill.pipeline.publishing.text import write_text
 from latentmill.pipeline.publishing.validate import Change, Validated
 from latentmill.store import log, receipts
@@ -67,6 +68,7 @@ def _new_version(validated: Validated, change: Change, folder: Folder, commit: s
     precisions = {receipt.precision for receipt in change.gathered.receipts.values() if receipt.precision}
     if current and dataset.base_recipe == dataset.recipe.hash:
         precisions.update(current.manifest.precisions)
+    table, lots = assign_lots(folder, dataset.base, table, change.old, change.new)
     return {
         "version": (dataset.base.current or 0) + 1,
         "commit": commit,
@@ -80,6 +82,7 @@ def _new_version(validated: Validated, change: Change, folder: Folder, commit: s
         "statistics": latents | columns.statistics,
         "estimated_quantiles": columns.estimated,
         "summaries": columns.file,
+        "lots": lots,
         "precisions": sorted(precisions),
         "text": write_text(folder, dataset.text, change.embeddings),
         "table": write_parquet(folder, "episodes", table),
