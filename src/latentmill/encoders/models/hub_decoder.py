@@ -1,13 +1,17 @@
 """The decoder of a diffusers autoencoder."""
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
+from latentmill.core.specs import NormalizeSpec
 from latentmill.encoders.encoder import Model
 from latentmill.encoders.models.hub_vae import load_vae, time_stride
 from latentmill.encoders.weights.vae_facts import COGVIDEOX, QWEN_IMAGE, SVD
 
 _BATCH_FRAMES = 14  # the length of video that SVD's decoder was trained on
+_USUAL = NormalizeSpec(mean=(0.5,), std=(0.5,))
 
 
 class VaeDecoder(nn.Module):
@@ -18,12 +22,16 @@ class VaeDecoder(nn.Module):
         self.each_frame = model.recipe.each_frame
         self.vae.encoder = nn.Identity()
 
-    def forward(self, latents: Tensor) -> Tensor:
-        """Map unscaled latents [steps, C, h, w] to RGB uint8 [T, H, W, 3] on the CPU."""
+    def forward(self, latents: Tensor, normalize: NormalizeSpec | None = None) -> Tensor:
+        """Map unscaled latents [steps, C, h, w] to RGB uint8 [T, H, W, 3] on the CPU.
+
+        A VAE returns pixels in the range that it was given: that of the job's `normalize`, or else -1 to 1.
+        """
+        to_bytes = partial(_to_bytes, normalize or _USUAL)
         if self.stride:
             videos = latents.split(1 if self.each_frame else len(latents))
-            return torch.cat([_to_bytes(self._decode_video(video, self.stride)) for video in videos])
-        return torch.cat([_to_bytes(self._decode_images(batch)) for batch in latents.split(_BATCH_FRAMES)])
+            return torch.cat([to_bytes(self._decode_video(video, self.stride)) for video in videos])
+        return torch.cat([to_bytes(self._decode_images(batch)) for batch in latents.split(_BATCH_FRAMES)])
 
     def _decode_images(self, latents: Tensor) -> Tensor:
         if self.name == QWEN_IMAGE:
@@ -40,5 +48,6 @@ class VaeDecoder(nn.Module):
         return self.vae.decode(latents.transpose(0, 1)[None], *timestep).sample[0, :, :frames].transpose(0, 1)
 
 
-def _to_bytes(pixels: Tensor) -> Tensor:
-    return ((pixels + 1) * 127.5).round_().clamp_(0, 255).to(torch.uint8).permute(0, 2, 3, 1).cpu()
+def _to_bytes(normalize: NormalizeSpec, pixels: Tensor) -> Tensor:
+    levels = (pixels.permute(0, 2, 3, 1) * pixels.new_tensor(normalize.std) + pixels.new_tensor(normalize.mean)) * 255
+    return levels.round_().clamp_(0, 255).to(torch.uint8).cpu()
