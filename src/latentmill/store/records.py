@@ -79,6 +79,8 @@ class EpisodeRecord:
     unread: list[str] = dataclasses.field(default_factory=list)
     first_step_frames: int = 1  # the frames in the first step. Later steps have `time_stride`
     metadata: dict[str, Any] = dataclasses.field(default_factory=dict)  # the source episode's, as JSON values
+    frame_rate: float | None = None  # the source's frames in a second, if it has a clock
+    channels: dict[str, list[str]] = dataclasses.field(default_factory=dict)  # by column, where the source names them
 
     @property
     def is_augmented(self) -> bool:

@@ -26,6 +26,7 @@ EPISODE_COLUMNS = {
     "only_output": pa.string(),
     "unread": pa.list_(pa.string()),  # older tables lack it
     "first_step_frames": pa.int64(),  # likewise
+    "frame_rate": pa.float64(),  # likewise
 }
 _SLICE_MEMBERS = {
     "file": pa.string(),
@@ -38,7 +39,7 @@ _SLICE_MEMBERS = {
     "follows": pa.string(),
 }
 _FIELD_PREFIX = "field:"
-_METADATA = "metadata"  # a JSON object as text, or null. Older tables lack the column
+_JSON_COLUMNS = ("metadata", "channels")  # a JSON object as text, or null. Older tables lack them
 # `file` marks the episodes of a source file that needs no opening while it is unchanged. Older tables lack it.
 STAMP_COLUMNS = pa.schema({"episode": pa.string(), "stamp": pa.string(), "file": pa.string()})
 BATCH_RECORDS = 16_384  # in a Parquet row group, and in a chunk in memory
@@ -60,8 +61,9 @@ def to_table(records: Sequence[EpisodeRecord], fields: Mapping[str, Field]) -> p
     columns = {
         name: pa.array([getattr(record, name) for record in records], kind) for name, kind in EPISODE_COLUMNS.items()
     }
-    texts = [json.dumps(record.metadata) if record.metadata else None for record in records]
-    columns[_METADATA] = pa.array(texts, pa.large_string())
+    for name in _JSON_COLUMNS:
+        values = (getattr(record, name) for record in records)
+        columns[name] = pa.array([json.dumps(value) if value else None for value in values], pa.large_string())
     for name in fields:
         slices = (record.slices.get(name) for record in records)
         members = [stored and tuple(getattr(stored, key) for key in _SLICE_MEMBERS) for stored in slices]
@@ -88,12 +90,20 @@ def _record(cells: dict[str, Any], fields: Mapping[str, Field]) -> EpisodeRecord
     members = {name: cells[_FIELD_PREFIX + name] for name in fields}
     slices = {name: Slice(fields[name], **stored) for name, stored in members.items() if stored}
     plain = {name: cells[name] for name in EPISODE_COLUMNS if name in cells}
-    return EpisodeRecord(**plain, slices=slices, metadata=json.loads(cells.get(_METADATA) or "{}"))
+    objects = {name: json.loads(cells.get(name) or "{}") for name in _JSON_COLUMNS}
+    return EpisodeRecord(**plain, **objects, slices=slices)
 
 
 def metadata_of(table: pa.Table) -> list[dict[str, Any]]:
-    texts = table[_METADATA].to_pylist() if _METADATA in table.column_names else [None] * len(table)
+    texts = table["metadata"].to_pylist() if "metadata" in table.column_names else [None] * len(table)
     return [json.loads(text or "{}") for text in texts]
+
+
+def channel_names(table: pa.Table, column: str) -> list[str] | None:
+    """The names of a column's channels, if the episodes that name them agree."""
+    texts = table["channels"].unique().drop_null().to_pylist() if "channels" in table.column_names else []
+    found = {tuple(names) for text in texts if (names := json.loads(text).get(column))}
+    return list(found.pop()) if len(found) == 1 else None
 
 
 def first_step_frames(table: pa.Table) -> int:
