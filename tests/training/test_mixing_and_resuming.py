@@ -111,3 +111,56 @@ def test_a_plain_loader_resumes_from_the_windows_that_were_seen(caches):
     assert len(drawn(loader)) == 5
     with pytest.raises(latentmill.Error, match="state is for 18 windows"):
         start(3)[0].load_state_dict(state)
+
+
+def test_a_mixture_needs_one_latent_space_and_one_scale(caches, tmp_path, out):
+    source = write_folders(tmp_path / "source", draw_many(8))
+    other_options = [publish(source, out, SUMS | {"options": {"seconds_per_frame": own}}) for own in (0, 1e-9)]
+    with pytest.raises(latentmill.Error, match="differ in their options"):
+        Mixture([Windows(cache, 2) for cache in other_options])
+    assert len(Mixture([Windows(cache, 2, fields="actions") for cache in other_options])) == 12
+    resized = publish(source, out, SUMS | {"resize": 8})
+    assert len(Mixture([Windows(resized, 2), Windows(publish(source, out), 2)])) == 12
+
+    first = Windows(caches[0], 2, normalize="latents")
+    for options in ({}, {"normalize": "latents"}):
+        with pytest.raises(latentmill.Error, match="scale their latents differently"):
+            Mixture([first, Windows(caches[1], 2, **options)])
+    assert len(Mixture([first, Windows(caches[1], 2, normalize="latents", stats=first.stats)])) == 38
+
+
+def test_the_caches_of_one_windows_need_one_time_step(tmp_path, out):
+    source = write_folders(tmp_path / "source", draw_many(12))
+    ten_a_second = publish(source, out, fps=10, recorded_fps=30)
+    strided_clips = publish(source, out, SUMS | {"clip": {"frames": 4, "stride": 3}})
+    for other in (publish(source, out, fps=15, recorded_fps=30), strided_clips):
+        with pytest.raises(latentmill.Error, match="A step spans another time"):
+            Windows([ten_a_second, other], 1, fields="latents")
+    assert len(Windows([ten_a_second, publish(source, out, fps=10, recorded_fps=10)], 1, fields="latents")) == 3 + 11
+    assert len(Windows([strided_clips, publish(source, out, frame_stride=3)], 1)) == 3 + 3
+
+
+@pytest.mark.parametrize(
+    ("is_mixture", "size", "options"),
+    [(False, 2, {}), (True, 4, {}), (False, 6, {"split_batches": True, "use_seedable_sampler": True})],
+)
+def test_accelerate_gives_each_rank_its_own_windows_once(caches, monkeypatch, is_mixture, size, options):
+    from accelerate.data_loader import prepare_data_loader
+
+    def windows_of(batches):
+        return [tuple(row) for batch in batches for row in batch["latents"][:, 0].tolist()]
+
+    seen = []
+    for rank in range(2):
+        monkeypatch.setenv("RANK", str(rank))
+        monkeypatch.setenv("WORLD_SIZE", "2")
+        parts = [Windows(cache, 2, sample=False) for cache in caches]
+        dataset = Mixture(parts) if is_mixture else parts[0]
+        own = windows_of(DataLoader(dataset, size, sampler=dataset.sampler()))
+        loader = DataLoader(dataset, size, sampler=dataset.sampler())
+        prepared = prepare_data_loader(loader, num_processes=2, process_index=rank, **options)
+        assert len(batches := list(prepared)) == len(prepared)
+        assert windows_of(batches[:-1]) == own[: len(windows_of(batches[:-1]))]
+        assert windows_of(prepared) != windows_of(batches)
+        seen += windows_of(batches)
+    assert len(set(seen)) == len(dataset) > len(seen) - 2 * size

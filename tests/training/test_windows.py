@@ -24,7 +24,9 @@ from support.calls import IDENTITY, SUMS, joined, publish
 from support.data import draw_many, write_folder, write_folders, write_hdf5
 
 POSTERIOR = SUMS | {"factory": "support.models:posterior"}
-pytestmark = pytest.mark.filterwarnings("ignore:.*too short for a window", "ignore:This DataLoader will create")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*too short for a window", "ignore:This DataLoader will create", "ignore:.*comes from a video model"
+)
 
 
 def everything(windows, **options):

@@ -87,10 +87,9 @@ class Cache:
         `causal` is None for a video model that has not been probed.
         """
         recipe = self._manifest.recipe
-        is_video = recipe.options.get("time_stride") or self._table["time_stride"][0].as_py() > 1
         return recipe.model_dump(mode="json", exclude={"full_scaling", "files_hash"}) | {
             "scaling": recipe.full_scaling or recipe.scaling,
-            "causal": recipe.causal if is_video and not recipe.each_frame else True,
+            "causal": recipe.causal if is_video(self._version) else True,
             "hash": recipe.hash,
         }
 
@@ -199,6 +198,14 @@ class Cache:
 def origin_of(cache: Cache) -> tuple[Version, DiskCache | None]:
     """A cache's version and disk cache, for internal use. As attributes they would be public."""
     return cache._version, cache._disk_cache
+
+
+def is_video(version: Version) -> bool:
+    """Whether a latent step has seen other frames than its own."""
+    recipe = version.manifest.recipe
+    return not recipe.each_frame and bool(
+        recipe.options.get("time_stride") or version.table["time_stride"][0].as_py() > 1
+    )
 
 
 def _as_arrays(statistics: Statistics, field: Field) -> dict[str, Any]:

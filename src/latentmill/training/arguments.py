@@ -1,6 +1,6 @@
 """Checks of single arguments."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,13 +12,30 @@ T = TypeVar("T")
 
 def check_positive(**sizes: Any) -> None:
     for name, value in sizes.items():
-        if not (isinstance(value, int | np.integer) and value >= 1):
+        if not (isinstance(value, int | np.integer) and not isinstance(value, bool) and value >= 1):
             raise JobError(f"`{name}` cannot be {value!r}. Give a whole number from 1 up.")
 
 
 def check_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
     if value not in choices:
         raise JobError(f"`{name}` cannot be {value!r}. Choose from: {', '.join(map(repr, choices))}.")
+
+
+def check_flags(**flags: Any) -> None:
+    for name, value in flags.items():
+        check_choice(name, value, (True, False))
+
+
+def check_probability(name: str, value: Any) -> None:
+    if isinstance(value, bool) or not (isinstance(value, int | float | np.number) and 0 <= value <= 1):
+        raise JobError(f"`{name}` cannot be {value!r}. Give a number from 0 to 1.")
+
+
+def field_names(name: str, value: Any) -> list[str]:
+    names = list(value) if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else [value]
+    if not all(isinstance(own, str) for own in names):
+        raise JobError(f'`{name}` cannot be {value!r}. Give a list of fields, such as ["actions"].')
+    return names
 
 
 def by_field(name: str, value: Mapping[str, T] | None) -> Mapping[str, T]:

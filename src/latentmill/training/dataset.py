@@ -17,6 +17,8 @@ from latentmill.training.sampler import Order, ResumableSampler
 
 class TrainingDataset(BatchedDataset):
     def __init__(self, framework: NumPy, seed: int | None) -> None:
+        if not (seed is None or (isinstance(seed, int | np.integer) and seed >= 0)):
+            raise JobError(f"`seed` cannot be {seed!r}. Give a whole number from 0 up.")
         framework.add_base_class(self, "Dataset")
         self._framework, self._noise = framework, Noise(seed, framework)
         self._own_sampler: ResumableSampler | None = None

@@ -1,8 +1,8 @@
 """An index of the episodes of one or more caches: where each field is stored, and how its rows line up with steps."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, combinations
 from typing import Any, Literal
 
 import numpy as np
@@ -14,15 +14,13 @@ from latentmill.core.uris import is_remote
 from latentmill.reading.cache import Cache, origin_of
 from latentmill.reading.disk_cache import DiskCache
 from latentmill.store.records import TEXT_DTYPES, Field
-from latentmill.store.table import first_step_frames, slices_of
-from latentmill.store.version import Version
+from latentmill.store.table import channel_names, first_step_frames, slices_of
 from latentmill.training.choice import positions_of
+from latentmill.training.combining import channel_order, check_same_encoder, check_same_step
 from latentmill.training.frameworks import NumPy
 from latentmill.training.series import Series
 from latentmill.training.shard_maps import ShardFile, ShardMaps
 
-# The recipe keys that combined caches need not share.
-_MAY_DIFFER = {"pixels", "clip", "precision", "frame_stride", "fps", "recorded_fps", "segments", "augment"}
 Kind = Literal["steps", "frames", "rows", "single"]  # what a field has a row for; or it has one for the whole episode
 
 
@@ -34,11 +32,14 @@ class EpisodeIndex:
     def __init__(self, caches: Sequence[Cache], episodes: Any, framework: NumPy) -> None:
         self.caches, self.maps = caches, ShardMaps(framework)
         self.parts: list[CacheEpisodes] = []
-        positions = positions_of(episodes, [name for cache in caches for name in cache.episode_ids])
+        self.positions = positions = positions_of(episodes, [cache.episode_ids for cache in caches])
+        self.is_whole = len(positions) == sum(map(len, caches))  # whether `episodes` leaves none out
         for cache, first in zip(caches, accumulate(map(len, caches), initial=0), strict=False):
             own = positions[(positions >= first) & (positions < first + len(cache))] - first
             self.parts.append(CacheEpisodes(cache, own))
-            _check_same_encoder(self.parts[0].version, self.parts[-1].version)
+        for first_part, other in combinations(self.parts, 2):
+            check_same_encoder(first_part.version, other.version)
+            check_same_step(first_part.version, other.version)
         self._file_numbers: dict[tuple[int, str], int] = {}
         self.cache_numbers = np.repeat(np.arange(len(caches)), [len(part.table) for part in self.parts])
         # A last step that was padded with repeated frames ends no transition.
@@ -78,9 +79,23 @@ class EpisodeIndex:
 
         checksums = self._member(name, "checksum").fill_null("").to_numpy().astype("S32")
         files = self._files(name)
-        return Series(
-            self.field(name), self.maps, files, numbers("offset"), numbers("size"), checksums, numbers("first_row")
-        )
+        places = numbers("offset"), numbers("size"), checksums, numbers("first_row")
+        orders = [(order, self.cache_numbers == n) for n, order in enumerate(self._orders(name)) if order is not None]
+        return Series(self.field(name), self.maps, files, *places, orders)
+
+    def channels(self, name: str) -> list[str] | None:
+        """The names of a field's channels in a window: those of the first cache that names them."""
+        return next(filter(None, (channel_names(part.version.table, name) for part in self.parts)), None)
+
+    def published(self, name: str) -> Iterator[dict[str, Any]]:
+        """Each cache's published statistics, with the channels in the order of a window."""
+        for cache, order in zip(self.caches, self._orders(name), strict=True):
+            own = cache.stats[name]
+            yield own if order is None else {key: own[key] if key == "count" else own[key][order] for key in own}
+
+    def _orders(self, name: str) -> list[np.ndarray | None]:
+        wanted = self.channels(name)
+        return [channel_order(wanted, channel_names(part.version.table, name)) for part in self.parts]
 
     def _member(self, name: str, member: str) -> pa.ChunkedArray:
         return pa.chunked_array([part.member(name, member) for part in self.parts])
@@ -111,8 +126,3 @@ class CacheEpisodes:
 
     def member(self, name: str, member: str) -> pa.Array:
         return slices_of(self.table, self.version.manifest.stored_name(name))[member].combine_chunks()
-
-
-def _check_same_encoder(first: Version, other: Version) -> None:
-    if differing := set(other.manifest.recipe.differences(first.manifest.recipe)) - _MAY_DIFFER:
-        raise JobError(f"{first.uri} and {other.uri} differ in their {some(sorted(differing))}. Use one encoder.")

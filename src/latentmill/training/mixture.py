@@ -1,15 +1,18 @@
 """`latentmill.Mixture`: several `Windows` as one dataset, in chosen proportions."""
 
 import math
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import combinations
 
 import numpy as np
 
 from latentmill.core.errors import JobError
-from latentmill.core.text import count
+from latentmill.core.text import count, some
 from latentmill.training.arguments import check_positive
 from latentmill.training.batches import Batch, checked_indices
+from latentmill.training.combining import MAY_DIFFER_IN_MIXTURE, channel_order, check_same_encoder
 from latentmill.training.dataset import TrainingDataset
 from latentmill.training.noise import Draws
 from latentmill.training.windows import Windows
@@ -34,6 +37,8 @@ class Mixture(TrainingDataset):
             raise JobError("Mixture takes a list of `latentmill.Windows`.")
         if len({type(own._framework) for own in datasets}) > 1:
             raise JobError("The datasets of a Mixture need the same `framework`.")
+        for first, other in combinations(datasets, 2):
+            _check_same_meaning(first, other)
         super().__init__(datasets[0]._framework, seed)
         self.datasets, sizes = list(datasets), [len(own) for own in datasets]
         check_positive(length=(length := sum(sizes) if length is None else length))
@@ -100,9 +105,33 @@ class Mixture(TrainingDataset):
         return all(own._processing.width(name) for own in self.datasets)
 
 
+def _check_same_meaning(first: Windows, other: Windows) -> None:
+    """Equal shapes are not enough: a number must mean the same whichever dataset it comes from."""
+    versions = [own._episodes.parts[0].version for own in (first, other)]
+    if any(field.series.field.role == "latent" for field in first._reader.fields.values()):
+        check_same_encoder(versions[0], versions[1], MAY_DIFFER_IN_MIXTURE)
+    uris = " and ".join(own.uri for own in versions)
+    if first._processing.latent_scales() != other._processing.latent_scales():
+        raise JobError(
+            f"The Mixture's windows of {uris} scale their latents differently. Give all the same `scale`, or the same "
+            "`normalize` and `stats` for the latents."
+        )
+    if first._tasks and other._tasks and first._tasks.recipe_hash != other._tasks.recipe_hash:
+        raise JobError(f"{uris} differ in their `text` settings. Use one text encoder, or leave it out of `fields`.")
+    for name in first._reader.fields.keys() & other._reader.fields.keys():
+        names = [own._episodes.channels(name) or [] for own in (first, other)]
+        if channel_order(*names) is None:
+            continue
+        problem = f"{uris} have the channels of `{name}` in another order: {some(names[0])}, and {some(names[1])}."
+        if not (first._transform or other._transform):
+            raise JobError(f"{problem} Give both caches to one `Windows`, which sorts them, or use a `transform`.")
+        warnings.warn(f"{problem} Make sure that your `transform` sorts them.", stacklevel=3)
+
+
 def _shares(weights: Sequence[float], datasets: int, length: int) -> np.ndarray:
     """The first slot of each dataset, and the end of the last."""
-    shares = np.array(weights, float)
+    shares = np.array(weights)
+    shares = shares.astype(float) if shares.dtype.kind in "iuf" else np.zeros(0)
     if shares.shape != (datasets,) or not (np.isfinite(shares).all() and shares.min() >= 0 and shares.any()):
         raise JobError(f"`weights` cannot be {weights!r}. Give a number from 0 up for each of the {datasets} datasets.")
     firsts = np.rint(np.cumsum([0, *shares]) / shares.sum() * length).astype(np.int64)

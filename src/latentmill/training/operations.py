@@ -1,6 +1,7 @@
 """What each argument of `Windows` does to one field of a batch. The values may be changed in place."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -11,15 +12,25 @@ def apply(name: str, function: Callable[[np.ndarray], np.ndarray], batch: Batch)
     batch[name] = function(batch[name])
 
 
-def make_relative(name: str, is_relative: np.ndarray, batch: Batch) -> None:
-    batch[name] = difference(batch[name], batch.pop(f"{name} origin"), is_relative)
+@dataclass(frozen=True)
+class Difference:
+    """Each array has a value for each channel."""
+
+    is_relative: np.ndarray
+    turns: np.ndarray  # of an angle that wraps round, and otherwise 0
+
+    def __call__(self, values: np.ndarray, origin: np.ndarray) -> np.ndarray:
+        """Subtract each window's `origin` [B, ...] from all of its rows. An angle takes the short way round."""
+        dtype = np.result_type(values.dtype, origin.dtype, np.float32)
+        origin = np.where(self.is_relative, origin, 0).astype(dtype)
+        moves = values - np.expand_dims(origin, tuple(range(1, 1 + values.ndim - origin.ndim)))
+        if self.turns.any():
+            moves -= self.turns * np.rint(moves / np.where(self.turns, self.turns, np.inf))
+        return moves
 
 
-def difference(values: np.ndarray, origin: np.ndarray, is_relative: np.ndarray) -> np.ndarray:
-    """Subtract each window's `origin` [B, ...] from all of its rows, in the channels that are relative."""
-    dtype = np.result_type(values.dtype, origin.dtype, np.float32)
-    origin = np.where(is_relative, origin, 0).astype(dtype)
-    return values - np.expand_dims(origin, tuple(range(1, 1 + values.ndim - origin.ndim)))
+def make_relative(name: str, difference: Difference, batch: Batch) -> None:
+    batch[name] = difference(batch[name], batch.pop(f"{name} origin"))
 
 
 def clamp(limit: float, values: np.ndarray) -> np.ndarray:

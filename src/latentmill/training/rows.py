@@ -109,6 +109,11 @@ class FieldWindow:
         last = self._transitions[episodes] - (self.kind == "rows")
         return self.series.gather(episodes, self._rows_at(episodes, steps.clip(0, last)[:, None]))
 
+    def read_episode(self, episode: int) -> np.ndarray:
+        """The row of each of an episode's steps, or the first row of each of its transitions."""
+        episodes, steps = np.array([episode]), np.arange(self._transitions[episode] + (self.kind != "rows"))
+        return self.series.gather(episodes, self._rows_at(episodes, steps[None]))
+
     def _rows_at(self, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
         return self._timeline.at(self.kind, episodes, steps) if self._timeline else steps
 

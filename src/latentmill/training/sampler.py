@@ -1,6 +1,7 @@
 """A sampler that can be stopped and resumed in the middle of an epoch."""
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any, Protocol
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from latentmill.core.errors import JobError
 from latentmill.training.frameworks import rank_and_world
 from latentmill.training.noise import Noise, SampledIndex
+from latentmill.training.wrappers import calling_dealer
 
 
 class Order(Protocol):
@@ -20,7 +22,8 @@ class Order(Protocol):
 class ResumableSampler:
     """Each rank gets the same number of windows, which distributed training needs.
 
-    Each pass has a new order, even if `set_epoch` is never called.
+    Each pass has a new order, even if `set_epoch` is never called. Under accelerate or Lightning, which cut a
+    sampler's indices by rank themselves, it yields those of all ranks.
     """
 
     def __init__(self, order: Order, windows: int, noise: Noise) -> None:
@@ -32,6 +35,11 @@ class ResumableSampler:
         self._is_resuming = self._is_started = False
 
     def __len__(self) -> int:
+        dealer = calling_dealer(self._world)
+        return -(-self._windows // dealer.ranks) * dealer.ranks if dealer else self._share
+
+    @property
+    def _share(self) -> int:
         return -(-self._windows // self._world)
 
     def set_epoch(self, epoch: int) -> None:
@@ -42,8 +50,8 @@ class ResumableSampler:
 
         A plain DataLoader with workers takes indices ahead, so pass the number of windows `seen` in this epoch.
         """
-        if seen is not None and not 0 <= seen <= len(self):
-            raise JobError(f"`seen` cannot be {seen}. Count this rank's windows in this epoch: 0 to {len(self):,}.")
+        if seen is not None and not 0 <= seen <= self._share:
+            raise JobError(f"`seen` cannot be {seen}. Count this rank's windows in this epoch: 0 to {self._share:,}.")
         return {
             "size": [self._windows, self._world],
             "seed": int(self._seed),
@@ -65,6 +73,8 @@ class ResumableSampler:
         self._times_set, self._is_resuming, self._is_started = self._noise.epoch[1], True, False
 
     def __iter__(self) -> Iterator[int]:
+        if dealer := calling_dealer(self._world):
+            self._world = dealer.ranks  # fewer than the processes, where several of them share each batch
         # Loaders ask for iterators that they never use, so a pass only counts once it has started.
         epoch, times_set = self._noise.epoch
         was_set, self._times_set = times_set != self._times_set, times_set
@@ -73,17 +83,26 @@ class ResumableSampler:
             self._epoch, self._pass, self._position = epoch, 0, 0
         elif self._is_started:
             self._pass, self._position = self._pass + 1, 0
-        self._is_started = self._position == len(self)
+        self._is_started = self._position == self._share
         self._is_resuming &= not self._is_started
-        return self._indices(self._epoch, self._pass, self._position)
+        place = self._epoch, self._pass, self._position
+        if dealer is None:
+            return self._indices(self._rank, *place)
+        return _in_turns([self._indices(rank, *place) for rank in range(dealer.ranks)], dealer.run)
 
-    def _indices(self, epoch: int, passes: int, skipped: int) -> Iterator[int]:
+    def _indices(self, rank: int, epoch: int, passes: int, skipped: int) -> Iterator[int]:
         self._is_resuming, self._is_started = False, True
-        first, passed = self._rank * self._windows // self._world, 0
-        for block in self._order.blocks([self._seed, epoch, passes], self._rank, range(first, first + len(self))):
+        first, passed = rank * self._windows // self._world, 0
+        for block in self._order.blocks([self._seed, epoch, passes], rank, range(first, first + self._share)):
             for position in range(max(passed, skipped), passed + len(block)):
                 index = SampledIndex(block[position - passed])
-                index.place = self._entropy, self._rank, epoch, passes, position
+                index.place = self._entropy, rank, epoch, passes, position
                 self._position = position + 1
                 yield index
             passed += len(block)
+
+
+def _in_turns(ranks: list[Iterator[int]], run: int) -> Iterator[int]:
+    """So that a dealer gives each rank the windows that it would have taken itself, and thus its own shard files."""
+    while turn := [index for own in ranks for index in islice(own, run)]:
+        yield from turn

@@ -30,6 +30,7 @@ class Series:
     size: np.ndarray
     checksum: np.ndarray
     first_row: np.ndarray  # the episode's row that is stored first
+    orders: list[tuple[np.ndarray, np.ndarray]]  # how to sort the channels of some episodes, and a mask of those
 
     def __post_init__(self) -> None:
         self.row_bytes = math.prod(self.field.shape) * np.dtype(self.field.dtype).itemsize
@@ -40,6 +41,13 @@ class Series:
 
     def gather(self, episodes: np.ndarray, rows: np.ndarray, run: int = 1) -> np.ndarray:
         """Copy `run` consecutive rows from each of `rows` [B, n] into a new array [B * n * run, *field.shape]."""
+        values = self._gather(episodes, rows, run)
+        for order, has_order in self.orders:
+            own = has_order[episodes].repeat(len(values) // len(episodes))
+            values[own] = values[own][..., order]
+        return values
+
+    def _gather(self, episodes: np.ndarray, rows: np.ndarray, run: int) -> np.ndarray:
         files, numbers = self._verified_files(episodes), self.file[episodes]
         origins = self.offset[episodes] - self.first_row[episodes] * self.row_bytes
         if (count := rows.shape[1]) > 1 and run == 1:
@@ -60,6 +68,14 @@ class Series:
 
     def all_rows(self, episodes: np.ndarray, skipped: np.ndarray) -> Iterator[np.ndarray]:
         """Yield these episodes' rows in chunks, file by file. `skipped` has the first rows to leave out of each."""
+        for order, has_order in self.orders:
+            yield from (rows[..., order] for rows in self._stored_rows(episodes[has_order[episodes]], skipped))
+            episodes = episodes[~has_order[episodes]]
+        yield from self._stored_rows(episodes, skipped)
+
+    def _stored_rows(self, episodes: np.ndarray, skipped: np.ndarray) -> Iterator[np.ndarray]:
+        if not len(episodes):
+            return
         episodes = episodes[np.argsort(self.file[episodes], kind="stable")]
         chunk_bytes = max(1, CHUNK_BYTES // self.row_bytes) * self.row_bytes
         chunk = bytearray()

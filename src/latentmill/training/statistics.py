@@ -1,4 +1,4 @@
-"""The statistics to normalise by: those that were published, or those of the training split."""
+"""The statistics to normalise by: those of the training episodes, which may be the published ones."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from functools import reduce
@@ -11,7 +11,7 @@ from latentmill.core.errors import JobError
 from latentmill.core.overlap import repeated_rows
 from latentmill.core.statistics import Moments, Quantiles
 from latentmill.training.index import EpisodeIndex
-from latentmill.training.operations import difference
+from latentmill.training.operations import Difference
 from latentmill.training.reader import WindowReader
 
 MOST_DIFFERENCES = 4_000_000  # rows. Beyond that, `relative` is measured on evenly spaced windows
@@ -22,18 +22,18 @@ class Statistics:
     def __init__(self, index: EpisodeIndex, reader: WindowReader, is_training: np.ndarray, is_split: bool) -> None:
         self._index, self._reader, self._is_training, self._is_split = index, reader, is_training, is_split
 
-    def of(self, name: str, method: str, is_relative: np.ndarray | None) -> Mapping[str, Any]:
-        """For a stored field. `is_relative` marks the channels from which `relative` subtracts."""
+    def of(self, name: str, method: str, difference: Difference | None, axis: int) -> Mapping[str, Any]:
+        """For a stored field. `difference` is what `relative` does to it, and `axis` has its channels."""
         caches, needs_quantiles = self._index.caches, method == "quantile"
         if needs_quantiles and self._index.field(name).role == "latent":
             raise JobError(f'Latents have no quantiles. Normalise `{name}` with "zscore" or "minmax".')
-        if is_relative is not None:
-            return _measure(self._differences(name, is_relative), needs_quantiles)
-        if self._is_split or (needs_quantiles and len(caches) > 1):
-            return _measure(self._training_rows(name), needs_quantiles)
+        is_published = self._index.is_whole and not self._is_split and difference is None and axis == -1
+        if not is_published or (needs_quantiles and len(caches) > 1):
+            chunks = self._differences(name, difference) if difference else self._training_rows(name)
+            return _measure((np.moveaxis(chunk, axis, -1) for chunk in chunks), needs_quantiles)
         if needs_quantiles:
             return {key: np.nan_to_num(values) for key, values in caches[0].stats[name].items()}
-        return _summary(reduce(add, (_published_moments(cache.stats[name]) for cache in caches)))
+        return _summary(reduce(add, map(_published_moments, self._index.published(name))))
 
     def _training_rows(self, name: str) -> Iterator[np.ndarray]:
         """As in the published statistics, a source row counts once, and a filler in row 0 not at all."""
@@ -53,7 +53,7 @@ class Statistics:
                 skipped[episodes] = np.maximum(skipped[episodes], has_filler)
         return series.all_rows(episodes, skipped)
 
-    def _differences(self, name: str, is_relative: np.ndarray) -> Iterator[np.ndarray]:
+    def _differences(self, name: str, difference: Difference) -> Iterator[np.ndarray]:
         field, origin = self._reader.fields[name], self._reader.origins[name]
         windows = self._reader.windows(self._is_training & (field.series.file >= 0) & (origin.series.file >= 0))
         _not_empty(np.flatnonzero(windows.counts))
@@ -62,7 +62,7 @@ class Statistics:
             numbers = np.arange(first, min(first + _WINDOWS_AT_ONCE, chosen))
             episodes, starts = windows.locate(numbers * len(windows) // chosen)
             values, is_pad = field.read(episodes, starts)
-            values = difference(values, origin.read_step(episodes, starts), is_relative)
+            values = difference(values, origin.read_step(episodes, starts))
             yield values.reshape(-1, *field.series.field.shape) if is_pad is None else values[~is_pad]
 
 

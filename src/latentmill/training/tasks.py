@@ -6,6 +6,7 @@ import numpy as np
 
 from latentmill.core.errors import JobError
 from latentmill.reading.text import TaskEmbeddings, text_of
+from latentmill.training.arguments import check_probability
 from latentmill.training.batches import Batch
 from latentmill.training.fields import TEXT_KEYS
 from latentmill.training.index import EpisodeIndex
@@ -20,11 +21,14 @@ class Tasks:
         self._of_episode = np.array([numbers.setdefault((cache, task or ""), len(numbers)) for cache, task in pairs])
         self._tasks = list(numbers)
 
+    @property
+    def recipe_hash(self) -> str:
+        return self._texts[0].recipe_hash
+
     @classmethod
     def of(cls, index: EpisodeIndex, fields: Sequence[str] | None, dropout: float) -> "Tasks | None":
         """None if the windows are to have no text."""
-        if not (isinstance(dropout, int | float | np.number) and 0 <= dropout <= 1):
-            raise JobError(f"`task_dropout` cannot be {dropout!r}. Give a probability from 0 to 1.")
+        check_probability("task_dropout", dropout)
         is_named = fields is not None and any(key in fields for key in TEXT_KEYS)
         if fields is not None and not is_named:
             if dropout:

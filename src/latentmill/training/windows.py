@@ -10,8 +10,9 @@ import numpy as np
 from latentmill.core.errors import JobError
 from latentmill.core.text import count, some
 from latentmill.reading.cache import Cache
+from latentmill.training.arguments import check_flags, field_names
 from latentmill.training.batches import Batch
-from latentmill.training.choice import split_episodes
+from latentmill.training.context import check_context
 from latentmill.training.dataset import TrainingDataset, framework_named
 from latentmill.training.fields import FieldSelection, Shape
 from latentmill.training.index import EpisodeIndex
@@ -20,8 +21,15 @@ from latentmill.training.normalising import Stats
 from latentmill.training.processing import Processing
 from latentmill.training.reader import WindowReader
 from latentmill.training.shard_order import ShardOrder
+from latentmill.training.splits import split_episodes
 from latentmill.training.statistics import Statistics
 from latentmill.training.tasks import Tasks
+
+# Nothing tells whether the episodes were chosen for training or for validation.
+_OWN_SCALE = (
+    "`normalize` uses the statistics of the chosen `episodes` alone. For a validation set, pass the training windows' "
+    '`stats`. For a training set, pass `stats="own"`.'
+)
 
 
 class Windows(TrainingDataset):
@@ -29,6 +37,9 @@ class Windows(TrainingDataset):
 
     A window has `length` + 1 rows of each latent field and per-frame column, `length` rows of actions and other
     per-transition columns, and its `episode` (a position in `episode_ids`) and `start`. See `docs/training.md`.
+
+    A video model's latents have seen the frames before their window, so a window is not what that model gives for the
+    same frames as a clip. If they have also seen the frames after it, `allow_non_causal` must be set.
     """
 
     def __init__(
@@ -42,7 +53,7 @@ class Windows(TrainingDataset):
         split: str | None = None,
         val_fraction: float | None = None,
         normalize: Sequence[str] | Mapping[str, str] = (),
-        stats: Mapping[str, Mapping[str, Any]] | None = None,
+        stats: Mapping[str, Mapping[str, Any]] | Literal["own"] | None = None,
         one_hot: int | Mapping[str, int] | None = None,
         sample: bool = True,
         seed: int | None = None,
@@ -53,7 +64,9 @@ class Windows(TrainingDataset):
         goal: tuple[int, int] | None = None,
         relative: Mapping[str, str] | None = None,
         absolute: Mapping[str, Sequence[int]] | None = None,
+        angles: Mapping[str, Mapping[int, float]] | None = None,
         scale: bool = False,
+        channel_axis: Mapping[str, int] | None = None,
         clamp: Mapping[str, float] | None = None,
         pad_to: Mapping[str, int] | None = None,
         layout: Literal["cthw", "tchw", "thwc"] | None = None,
@@ -61,22 +74,26 @@ class Windows(TrainingDataset):
         task_dropout: float = 0.0,
         transform: Callable[[Batch], Batch] | None = None,
         framework: Literal["torch", "numpy"] = "torch",
+        allow_non_causal: bool = False,
     ) -> None:
         caches = list(cache) if isinstance(cache, Sequence) else [cache]
         if not (caches and all(isinstance(own, Cache) for own in caches)):
             raise JobError("Windows takes what `latentmill.open` returns, or a list of those.")
         if not (transform is None or callable(transform)):
             raise JobError("`transform` must be a function that takes a batch and returns one.")
+        if not (stats is None or isinstance(stats, Mapping) or stats == "own"):
+            raise JobError('`stats` takes the `stats` of other windows or of a cache, or "own".')
+        check_flags(sample=sample, scale=scale, allow_non_causal=allow_non_causal)
+        fields = None if fields is None else field_names("fields", fields)
         super().__init__(framework_named(framework), seed)
         self._transform = transform
 
         # Which windows there are, and what is read for each.
         shape = Shape.checked(length, hop, frameskip, offsets, pad)
         self._episodes = index = EpisodeIndex(caches, episodes, self._framework)
-        sources, source_splits = index.column("episode"), index.column("split")
-        is_chosen, is_training = split_episodes(sources, source_splits, split, split_by, val_fraction)
+        is_chosen, is_training = split_episodes(index, split, split_by, val_fraction)
         if not is_chosen.any():
-            raise JobError("No episode is chosen. Check `episodes`, or change `val_fraction` if a split is empty.")
+            raise JobError("No episode is chosen. Check `episodes`, and `val_fraction` or `split_by` for a split.")
         selection = FieldSelection(index, is_chosen, fields, shape, sample)
         self._reader = reader = WindowReader(index, selection, shape, goal)
         self._tasks = Tasks.of(index, fields, task_dropout)
@@ -86,13 +103,18 @@ class Windows(TrainingDataset):
         self._episode_numbers = is_used.cumsum() - 1
         self.too_short: list[str] = index.column("id")[is_chosen & (self._index.counts == 0)].tolist()
         self._report_short(index.transitions[is_chosen])
+        check_context(index, reader, self._index.counts, allow_non_causal)
 
         # What happens to each batch, in this order.
         self._processing = processing = Processing(index, selection, reader)
-        processing.relative(relative, absolute)
+        origins = processing.origins(relative)
         self._fetch_files()  # now that all fields are known, and before statistics read them
+        processing.relative(origins, absolute, angles)
         processing.scale(scale)
-        processing.normalize(normalize, stats, Statistics(index, reader, is_training, is_split=split is not None))
+        measured = Statistics(index, reader, is_training, is_split=split is not None)
+        processing.normalize(normalize, None if isinstance(stats, str) else stats, channel_axis, measured)
+        if normalize and stats is None and split is None and not index.is_whole:
+            warnings.warn(_OWN_SCALE, stacklevel=2)
         processing.clamp(clamp)
         processing.one_hot(one_hot)
         processing.pad_to(pad_to)

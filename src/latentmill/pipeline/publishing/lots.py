@@ -83,7 +83,9 @@ def _freed_ids(
     Without them, a file that loses its first episode and gains a last one would put all new episodes on one side.
     """
     before = _first_lots(ledger, "episode", old.episodes)
-    moved = {lots[own.content] for name, own in touched.items() if lots.get(own.content) not in (None, before.get(name))}
+    moved = {
+        lots[own.content] for name, own in touched.items() if lots.get(own.content) not in (None, before.get(name))
+    }
     names = [name for name, lot in before.items() if lot in moved]
     fresh = lots_of_names(f"{name} {before[name]}" for name in names).tolist()
     return _as_ledger((name, None, None, lot) for name, lot in zip(names, fresh, strict=True))
