@@ -64,7 +64,7 @@ def found_turns(
 def _episodes(index: EpisodeIndex, field: FieldWindow, origin: FieldWindow) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Each episode's values, and its moves: from step to step, and from the origin to the field. Both are [n, C]."""
     for episode in np.flatnonzero((index.transitions > 0) & (field.series.file >= 0) & (origin.series.file >= 0)):
-        own, other = (each.read_episode(episode).astype(np.float64) for each in (field, origin))
+        own, other = (each.read_episode(int(episode)).astype(np.float64) for each in (field, origin))
         moves = [np.diff(own, axis=0), np.diff(other, axis=0), own[: len(other)] - other[: len(own)]]
         width = own.shape[-1] if own.ndim > 1 else 1
         yield np.concatenate([own, other]).reshape(-1, width), np.concatenate(moves).reshape(-1, width)

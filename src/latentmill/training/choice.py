@@ -61,7 +61,7 @@ def _positions(listed: list[Any], ids: Sequence[str]) -> np.ndarray:
     numbers = [episode for episode in listed if not isinstance(episode, str)]
     if unknown := sorted(names - set(ids)):
         raise JobError(f"There is no episode {some(map(repr, unknown))}. Choose from: {some(map(repr, ids))}.")
-    if odd := [n for n in numbers if not isinstance(n, int | float | np.number) or n % 1]:
+    if odd := [n for n in numbers if not isinstance(n, int | float | np.number) or float(n) % 1]:
         raise JobError(f"`episodes` holds {some(map(repr, odd), 3)}. An id is text, and a position is a whole number.")
     if outside := [int(n) for n in numbers if not 0 <= n < len(ids)]:
         example = str(outside[0]) if str(outside[0]) in ids else ids[0]

@@ -2,7 +2,7 @@
 
 import sys
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _MODULES = ("accelerate.data_loader", "fabric.utilities.distributed")
 
@@ -19,7 +19,7 @@ def calling_dealer(ranks: int) -> Dealer | None:
     frame: FrameType | None = sys._getframe(1)
     while frame:
         if frame.f_globals.get("__name__", "").endswith(_MODULES):
-            wrapper = frame.f_locals.get("self")
+            wrapper: Any = frame.f_locals.get("self")
             match type(wrapper).__name__:
                 case "BatchSamplerShard":
                     parts = wrapper.num_processes if wrapper.split_batches else 1
