@@ -8,6 +8,7 @@ To run it by hand: python examples/train.py URI
 """
 
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -106,7 +107,8 @@ def train(uri: str, folder: str = "models", steps: int = 1500, width: int = 64) 
     create_table_artifact([{"dataset": cache.uri, **losses}], key="validation-loss")
     get_run_logger().info("Validation losses on %s: %s", cache.uri, losses)
     try:
-        decode, rollouts = cache.decoder(), latentmill.Windows(cache, ROLLOUT, **options)
+        decode = partial(cache.decoder(), camera=cache.cameras[0])
+        rollouts = latentmill.Windows(cache, ROLLOUT, **options)
     except latentmill.Error as error:
         get_run_logger().info("No frames are drawn. %s", error)
     else:

@@ -111,6 +111,12 @@ def test_a_relative_angle_takes_the_short_way_round(tmp_path, turn, lowest):
     np.testing.assert_allclose(windows.stats["actions"]["max"], expected.max((0, 1)), atol=1e-3)
 
 
+def test_a_single_heading_in_whole_degrees_wraps_too(tmp_path, out):
+    episode = draw(5) | {"heading": np.array([357, 358, 359, 0, 1], np.int16)}
+    cache = publish(write_folders(tmp_path / "source", [episode]), out)
+    assert Windows(cache, 4, relative={"heading": "heading"})[0]["heading"].tolist() == [0, 1, 2, 3, 4]
+
+
 def test_a_channel_that_may_be_an_angle_has_to_be_named(tmp_path):
     cache = moving(tmp_path, np.array([[0, 3.0], [0, -3.0]] * 3))
     with pytest.raises(latentmill.Error, match=r'angles=\{"actions": \{1: 2 \* math.pi\}\}'):
