@@ -81,7 +81,7 @@ def test_windows_start_on_the_row_where_the_first_step_ends(tmp_path, out, align
     [episode] = draw_many(7 * stride)
     source = write_folders(tmp_path / "source", [episode])
     cache = publish(source, out, dataset, alignment=alignment, frame_stride=stride, columns=["state"])
-    windows = latentmill.Windows(cache, 1)
+    windows = latentmill.Windows(cache, 1, allow_non_causal=True)
     assert len(windows) == 2  # the fourth step was filled with a repeated frame
     for step, window in enumerate(windows[index] for index in range(2)):
         start, stop, shift = (2 * step + 1) * stride, (2 * step + 3) * stride, alignment == "arriving"

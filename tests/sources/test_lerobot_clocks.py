@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from latentmill.sources.formats.lerobot_spans import VideoSpan, check_spans
 from support import formats
+from support.calls import NUMBERS, publish
 from support.formats import FPS, counting, numbered, write_video
 
 SIZE = (32, 96)
@@ -120,3 +121,9 @@ def test_datasets_side_by_side_get_one_order_of_channels(tmp_path, read):
         info["features"]["action"] = {"dtype": "float32", "names": names}
         formats.write_json(path, info)
     assert [own["actions"].tolist() for own in read(tmp_path).episodes.values()] == [[[0, 0], [1, -1], [2, -2]]] * 2
+
+
+def test_fps_goes_past_a_repeated_timestamp(tmp_path, out):
+    formats.lerobot_v2(root := tmp_path / "source", counting(7, sizes=[SIZE]), "h264")
+    edit(root / "data/chunk-000/episode_000000.parquet", timestamp=np.divide([0, 1, 2, 2, 4, 5, 6], FPS))
+    assert publish(root, out, NUMBERS, fps=FPS / 2)[0]["latents"][:, 0].tolist() == [0, 2, 4, 6]

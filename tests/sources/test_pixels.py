@@ -212,3 +212,14 @@ def test_pictures_named_by_their_time_are_one_series_in_order(name, start, rate,
 def test_numbered_pictures_of_two_cameras_stay_apart(name):
     names = [[name.format(camera, number) + ".png" for number in range(12)] for camera in (0, 1)]
     assert list(series({own: own for own in names[1] + names[0]}).values()) == names
+
+
+def test_a_depth_camera_that_a_release_encoded_leaves_the_dataset_with_no_flag(root, out, monkeypatch):
+    for name in ("a", "b"):
+        write_streams(root / f"{name}/depth.mkv", DEPTH, codec="ffv1", pixels="gray16le", source="gray16le")
+        write_video(root / f"{name}/rgb.mp4", numbered(range(3), (16, 96)))
+    with monkeypatch.context() as patch:
+        patch.setattr("latentmill.pipeline.planning.listing.READER_REVISION", 0)
+        patch.setattr("latentmill.sources.cameras._is_deep_grey", lambda camera: False)
+        assert publish(root, out).cameras == ["depth", "rgb"]
+    assert publish(root, out).cameras == ["rgb"]

@@ -97,6 +97,7 @@ class Episode:
     unread: Mapping[str, str] = field(default_factory=dict)  # a camera, column or file: why it is not read
     metadata: Mapping[str, Any] = field(default_factory=dict)  # facts about the whole episode, as JSON values
     times: np.ndarray | None = None  # of each frame, in seconds. Without them, a video's own timestamps are the clock
+    channels: Mapping[str, list[str]] = field(default_factory=dict)  # the names of a column's channels, where known
 
     def __post_init__(self) -> None:
         """JSON may hold half of a surrogate pair, which no file or table can store."""

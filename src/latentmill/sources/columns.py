@@ -97,8 +97,12 @@ class Selection:
         task: str | None = None,
         split: str | None = None,
         metadata: Mapping[str, Any] | None = None,
+        names: Callable[[str], Sequence[str]] = lambda key: (),
     ) -> Episode:
-        """Load the columns with `read`, which takes an array's key. Without a `task`, look for one by its name."""
+        """Load the columns with `read`, which takes an array's key, as `names` does to name its channels.
+
+        Without a `task`, look for one by its name.
+        """
         columns, unread, read, metadata = {}, dict(self.unread), cache(read), metadata or {}
         for name, keys in self.columns.items():
             try:
@@ -114,7 +118,8 @@ class Selection:
                 columns[name] = values
         task = task or task_in(self.instructions, read, metadata)
         cameras, unread_cameras = settled_cameras(self.spec, cameras)
-        episode = Episode(cameras, columns, task, split, unread | unread_cameras, metadata)
+        channels = {name: own for name in columns if (own := _channels(self.columns[name], read, names))}
+        episode = Episode(cameras, columns, task, split, unread | unread_cameras, metadata, channels=channels)
         return without_unwritten_rows(episode, self.spec.rows_per_frame)
 
 
@@ -158,6 +163,16 @@ def _full_name(key: str, arrays: Collection[str]) -> str:
     """Expand `wrist` to `observation.images.wrist`, if no other array's name ends in it."""
     matches = [name for name in arrays if name.endswith((f".{key}", f"/{key}")) and not name.startswith("next_")]
     return matches[0] if key not in arrays and len(matches) == 1 else key
+
+
+def _channels(
+    keys: Sequence[str], read: Callable[[str], np.ndarray], names: Callable[[str], Sequence[str]]
+) -> list[str]:
+    """The names of a column's channels. In one that is joined from several arrays, they start with the array's key."""
+    known = {key: list(names(key)) if read(key).shape[1:] == (len(names(key)),) else [] for key in keys}
+    if len(known) == 1:
+        return known[keys[0]]
+    return [f"{key}.{name}" for key in known for name in known[key] or range(int(np.prod(read(key).shape[1:])))]
 
 
 def _join(arrays: Mapping[str, np.ndarray]) -> np.ndarray:

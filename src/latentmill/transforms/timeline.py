@@ -38,7 +38,8 @@ def clock_of(times: np.ndarray | None, frames: int, recorded_fps: float | None) 
         )
     if recorded_fps:
         raise MisfitError("This source has timestamps of its own. Leave `source.recorded_fps` out.")
-    if times.shape != (frames,) or not np.isfinite(times).all() or (np.diff(times) <= 0).any():
+    is_stuck = times.size > 1 and not np.ptp(times)  # a few frames may share a stamp, but not all
+    if times.shape != (frames,) or not np.isfinite(times).all() or is_stuck or (np.diff(times) < 0).any():
         raise EpisodeError(
             "Its timestamps do not rise from frame to frame. Correct them, or use `source.frame_stride`."
         )

@@ -29,7 +29,7 @@ from latentmill.storage.disk import BROKEN_LINK
 
 # Raise this when a fix to a reader means that published datasets may hold wrong values. It is part of every stamp, so
 # the next run reads each episode once more. Frames that come out the same keep their latents.
-READER_REVISION = 1
+READER_REVISION = 2
 
 
 class Listing:

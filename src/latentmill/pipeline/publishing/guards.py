@@ -98,6 +98,8 @@ def check_nothing_vanished(old: Contents, new: Contents, is_job_changed: bool) -
     cameras = {field.camera for field in after.values()}
     gone = {name: field for name, field in before.items() if name not in after}
     essential = [f"`{name}`" for name, field in gone.items() if field.role == "actions"]
+    # A camera that is still in the source, and that a corrected reader now names as unread, has not vanished.
+    cameras |= {note.split("`")[1] for own in new.episodes.values() for note in own[0].unread if note.startswith("`")}
     essential += dict.fromkeys(
         f"the camera `{f.camera}`" for f in gone.values() if f.camera and f.camera not in cameras
     )

@@ -117,6 +117,8 @@ def _draft(
         task=clip.task,
         split=reading.split,
         metadata=reading.metadata,
+        frame_rate=episode.selection.frame_rate,
+        channels=episode.selection.channels,
         slices={},
         frozen=[],
         black=[],

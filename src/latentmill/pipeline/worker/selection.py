@@ -3,6 +3,8 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from latentmill.core.episode import Episode
 from latentmill.core.errors import EpisodeError, MisfitError
 from latentmill.core.recipe import Recipe
@@ -17,6 +19,8 @@ class Selection:
     frames: Sequence[int]  # ascending: those that `fps` or `frame_stride` takes from the episode or its segments
     clips: list[Clip]  # sorted by their first frame
     notes: list[str] = field(default_factory=list)  # about what is left out
+    frame_rate: float | None = None  # the source's, before `fps` or `frame_stride`
+    channels: dict[str, list[str]] = field(default_factory=dict)
 
 
 def _cameras(recipe: Recipe, episode: Episode) -> list[str]:
@@ -45,8 +49,8 @@ def select(recipe: Recipe, episode: Episode) -> Selection:
     # All datasets of a job go by one clock, whichever cameras they encode.
     length, first = common_length(episode, cameras), next(iter(episode.cameras.values()))
     frames: Sequence[int] = range(0, length, recipe.frame_stride)
+    times = first.times if episode.times is None and isinstance(first, VideoFrames) else episode.times
     if recipe.fps:
-        times = first.times if episode.times is None and isinstance(first, VideoFrames) else episode.times
         frames = frames_at_ticks(clock_of(times, length, recipe.recorded_fps), recipe.fps)
     parts, notes = [Clip(frames, episode.task)], []
     if recipe.segments:
@@ -64,7 +68,13 @@ def select(recipe: Recipe, episode: Episode) -> Selection:
         raise _nothing_to_encode(recipe, max((len(part.frames) for part in parts), default=0))
     if not all(cut):
         notes.append("A segment is left out: it has no frame to encode, or too few for a whole clip")
-    return Selection(cameras, frames, sorted((clip for own in cut for clip in own), key=lambda c: c.frames[0]), notes)
+    clips = sorted((clip for own in cut for clip in own), key=lambda clip: clip.frames[0])
+    return Selection(cameras, frames, clips, notes, _frame_rate(times), dict(episode.channels))
+
+
+def _frame_rate(times: np.ndarray | None) -> float | None:
+    period = float(np.median(np.diff(times))) if times is not None and len(times) > 1 else 0
+    return round(1 / period, 3) if period > 0 else None
 
 
 def frames_to_decode(selections: Collection[Selection], only_in_clips: bool) -> Sequence[int]:

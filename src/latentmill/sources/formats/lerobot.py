@@ -94,6 +94,10 @@ class LeRobot(Source):
             values, order = shaped(key, tables.to_numpy(table[key], f"{where}: `{key}`")), notes["orders"].get(key)
             return values[:, order] if order and values.shape[1:] == (len(order),) else values
 
+        def channels(key: str) -> list[str]:
+            own = notes["channels"].get(key, [])
+            return [own[place] for place in notes["orders"].get(key, range(len(own)))]
+
         names = [column.name for column in table.schema if tables.is_plain(column.type)]
         skipped = {column.name: unsupported_type(column.type) for column in table.schema if column.name not in names}
         rewards = next((key for key in ("next.reward", "reward") if key in names), None)
@@ -123,8 +127,10 @@ class LeRobot(Source):
             if len(texts) < len(indices) and not notes["task"]["listed"]:
                 unread["task"] = f"{posixpath.basename(notes['task']['file'])} has no text for its `task_index`."
         cameras = {name: frames(key) for name, key in selection.cameras.items()}
-        episode = selection.episode(cameras, column, task, notes["split"], metadata)
-        times = column("timestamp").reshape(-1) if self.spec.fps and "timestamp" in names else None
+        episode = selection.episode(cameras, column, task, notes["split"], metadata, channels)
+        times = None if self.spec.fps else np.arange(len(table)) / notes["fps"]
+        if self.spec.fps and "timestamp" in names:
+            times = column("timestamp").reshape(-1)
         return replace(episode, unread={**episode.unread, **unread, **unread_metadata}, times=times)
 
     def _task_texts(self, notes: dict[str, Any], indices: list[int]) -> dict[int, str]:
@@ -175,6 +181,7 @@ class LeRobot(Source):
             "fps": meta.fps,
             "task": meta.task_notes(listed),
             "orders": meta.orders,
+            "channels": {key: names for key, names in meta.channels.items() if len(names) > 1},
             "split": listed.split,
             "metadata": storable(listed.metadata),
         }

@@ -104,7 +104,8 @@ class McapBags(Source):
             orders[topic.name] = usual.get(topic.name) or joints_of(topic.first)
             return column_of(topic, key.partition(".")[2], taken[key], orders[topic.name])
 
-        episode = selection.episode(cameras, column, metadata=custom | _metadata(recording))
+        facts = custom | _metadata(recording)
+        episode = selection.episode(cameras, column, metadata=facts, names=lambda key: orders[topics[key].name])
         reason = "They come before the first message of another topic that the job reads."
         return replace(
             episode,
