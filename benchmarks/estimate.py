@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from measure import Targets, isolated, print_table, timed_run
+from measure import Targets, peak_mb, print_table, timed_run
 
 # Each dataset's source keys, and how many episodes the estimate may encode. That is fewer than it has.
 SAMPLES: dict[str, tuple[dict[str, Any], int]] = {
@@ -68,7 +68,7 @@ def encode(job: dict[str, Any]) -> None:
 
 def compare_memory(scratch: Path, wan: dict[str, Any], targets: Targets) -> None:
     jobs = {n: job_of({"path": write_episode(scratch, n)}, scratch / f"memory_{n}", wan) for n in (SHORT, LONG)}
-    peaks = {frames: isolated(encode, job)[1] for frames, job in jobs.items()}
+    peaks = {frames: peak_mb(encode, job) for frames, job in jobs.items()}
     print_table(("Frames", "Peak memory, MB"), *((frames, f"{peak:,.0f}") for frames, peak in peaks.items()))
     targets.at_most("Wan's memory on an episode ten times as long, factor", peaks[LONG] / peaks[SHORT], 1.3)
 

@@ -18,7 +18,7 @@ from torch import Tensor
 
 import latentmill
 import plain_models
-from measure import Targets, in_turn, isolated, print_table, spread, stopwatch, timed_run
+from measure import Targets, in_turn, isolated, peak_mb, print_table, spread, stopwatch, timed_run
 
 BATCH = 64  # of the plain loops
 CHUNKS = "diffusers, in chunks of 64 that overlap by 8"
@@ -190,7 +190,7 @@ def cosmos_memory(targets: Targets) -> None:
         dataset = cosmos(Path(name)).dataset
         for frames in (400, 4000):
             draw(Path(name, str(frames), "source"), 1, frames, 64)
-            _, peak = isolated(timed_run, job_of(dataset, Path(name, str(frames))))
+            peak = peak_mb(timed_run, job_of(dataset, Path(name, str(frames))))
             peaks[frames] = peak, (1 + -(-(frames - 1) // 8)) * 2 * 64 * 512 * 4 / 1e6
     rows = [(f"{frames:,}", f"{peak:,.0f}", f"{cache:,.0f}") for frames, (peak, cache) in peaks.items()]
     print_table(("Frames in a Cosmos episode", "Peak MB", "Attention cache, MB"), *rows)
@@ -207,7 +207,7 @@ def main() -> None:
 
     targets, rows = Targets(), []
     for name in (name for name in arguments.only if name in cases):
-        rates, _ = isolated(race, cases[name], arguments.rounds)
+        rates = isolated(race, cases[name], arguments.rounds)
         ours = rates.pop("latentmill")
         for loop, theirs in rates.items():
             ratio = statistics.median(ours) / statistics.median(theirs)

@@ -18,7 +18,7 @@ import numpy as np
 sys.path.append(str(Path(__file__).parents[1] / "deployments"))
 
 import services
-from measure import TRIVIAL, Targets, in_turn, isolated, print_table, spread, stopwatch, timed_run, warm_up
+from measure import TRIVIAL, Targets, in_turn, isolated, peak_mb, print_table, spread, stopwatch, timed_run, warm_up
 
 TIMES, ROUNDS = 30, 3
 
@@ -62,7 +62,7 @@ def start_up(*arguments: str) -> float:
 def main() -> None:
     from latentmill.storage import storage_of
 
-    rates, peaks, source = defaultdict(list), defaultdict(list), Path(sys.argv[1])
+    rates, source = defaultdict(list), Path(sys.argv[1])
     with tempfile.TemporaryDirectory() as scratch:
         services.isolate(folder := Path(scratch))
         repeat_file(source, large := folder / "large.h5", TIMES)
@@ -79,14 +79,11 @@ def main() -> None:
                 "latentmill, on a tenth of the episodes": lambda n: (pipeline, small, f"{folder}/{n}"),
             }
             for number, name in enumerate(in_turn(list(field), ROUNDS)):
-                rate, peak = isolated(*field[name](number))
-                rates[name].append(rate)
-                peaks[name].append(peak)
+                rates[name].append(isolated(*field[name](number)))
+            peaks = {name: peak_mb(*field[name](f"memory-{number}")) for number, name in enumerate(field)}
         finally:
             server.stop()
-    print_table(
-        ("Contender", "Frames/s", "Peak MB"), *((n, spread(rates[n], 0), f"{max(peaks[n]):,.0f}") for n in field)
-    )
+    print_table(("Contender", "Frames/s", "Peak MB"), *((n, spread(rates[n], 0), f"{peaks[n]:,.0f}") for n in field))
     bare, shown = (
         statistics.median(start_up(*a) for _ in range(9))
         for a in (("-c", "import click"), ("-m", "latentmill", "--help"))
@@ -98,7 +95,7 @@ def main() -> None:
     for name, rate in zip(names, (by_episode, by_512), strict=False):
         targets.at_least(f"the pipeline over {name}", local / rate, 1)
         targets.at_least(f"from SeaweedFS over {name}", remote / rate, 0.5)
-    targets.at_most("peak memory at ten times the episodes, ratio", max(peaks[names[2]]) / max(peaks[names[4]]), 1.1)
+    targets.at_most("peak memory at ten times the episodes, ratio", peaks[names[2]] / peaks[names[4]], 1.1)
     targets.at_most("seconds that --help takes beyond importing click", shown - bare, 0.2)
     targets.finish()
 

@@ -43,7 +43,7 @@ def race(work: Work, frames: int, rounds: int, targets: Targets) -> bool:
     for name in in_turn(list(CONTENDERS), rounds):
         with BusyMeter(work.device) as meter:
             # A fresh process gives each contender the whole GPU. On a CPU its imports would take most of the time.
-            result = CONTENDERS[name](work) if work.device == "cpu" else isolated(CONTENDERS[name], work)[0]
+            result = CONTENDERS[name](work) if work.device == "cpu" else isolated(CONTENDERS[name], work)
         rates[name].append(len(work.videos) * frames / (result.ended - result.started))
         shares[name] += [share] if (share := meter.share(result.started, result.ended)) is not None else []
         latents[name] = result.latents

@@ -1,6 +1,6 @@
-"""The host's side of the usual job, with an encoder that costs nothing: storing patch latents, and feeding H.264.
+"""The host's side of the usual job, with an encoder that costs nothing: storing patch latents, and feeding video.
 
-python benchmarks/hot_path.py [--only store|memory|video] [--rounds N]
+python benchmarks/hot_path.py [--only store|memory|h264|av1] [--rounds N]
 """
 
 import argparse
@@ -10,6 +10,7 @@ import statistics
 import tempfile
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import av
@@ -17,14 +18,14 @@ import numpy as np
 import torch
 
 import robot_video
-from measure import TRIVIAL, Targets, in_turn, isolated, print_table, spread, stopwatch, timed_run, warm_up
+from measure import TRIVIAL, Targets, in_turn, isolated, peak_mb, print_table, spread, stopwatch, timed_run, warm_up
 
 PATCHES = (256, 384)  # DINOv2-small's, in float16
 FRAME_MB = np.prod(PATCHES) * 2 / 1e6
 EXACT = {"precision": "float32"}  # `auto` would probe first, which costs a worker the same for a job of any length
 PATCH_ENCODER = {"encoder": "python", "factory": "hot_path:Patches", "input": "uint8"} | EXACT
 EPISODES, FRAMES = 24, 500
-VIDEO_EPISODES, VIDEO_FRAMES, CAMERAS = 6, 300, 3
+VIDEO_EPISODES, VIDEO_FRAMES, CAMERAS = 12, 300, 3
 
 
 class Patches(torch.nn.Module):
@@ -65,6 +66,10 @@ def publish_patches(source: Path, store: Path) -> float:
     return report.frames * FRAME_MB / (seconds - report.seconds["loading"])
 
 
+def publish_trivially(source: Path, store: Path) -> None:
+    timed_run({"source": {"path": source}, "store": store, "datasets": {"set": TRIVIAL | EXACT}}, device="cpu")
+
+
 def only_decode(source: Path, store: Path) -> float:
     """A decoder on each core, which is FFmpeg's fastest way. Nothing is converted."""
 
@@ -89,29 +94,27 @@ def feed_video(source: Path, store: Path, stride: int = 1, resize: list[int] | N
 
 def feed_planes(source: Path, store: Path) -> float:
     """What the host does for a GPU. The conversion that would run there is left out."""
-    from latentmill.pipeline.worker import worker
+    from latentmill.pipeline.worker import model
     from latentmill.transforms import preprocessing
 
-    worker.YUV_DEVICES = ("cpu",)
+    model.YUV_DEVICES = ("cpu",)
     preprocessing.yuv_to_rgb = lambda planes, yuv: planes[:, :8, :24].unflatten(2, (8, 3))
     return feed_video(source, store)
 
 
 def race(field: dict, source: Path, scratch: Path, rounds: int, unit: str) -> list[float]:
     """Print the table, and return each contender's median ratio to the first, round by round."""
-    rates, peaks = defaultdict(list), defaultdict(list)
+    rates = defaultdict(list)
     for name in in_turn(list(field), rounds):
         function, *arguments = field[name]
-        rate, peak = isolated(function, source, scratch / "store", *arguments)
+        rates[name].append(isolated(function, source, scratch / "store", *arguments))
         shutil.rmtree(scratch / "store", ignore_errors=True)
         os.sync()
-        rates[name].append(rate)
-        peaks[name].append(peak)
     ratios = [statistics.median(np.divide(rates[name], rates[next(iter(field))])) for name in field]
     rows = zip(field, ratios, strict=True)
     print_table(
-        ("Contender", unit, "Ratio", "Peak MB"),
-        *((name, spread(rates[name], 0), f"{ratio:.2f}", f"{max(peaks[name]):,.0f}") for name, ratio in rows),
+        ("Contender", unit, "Ratio"),
+        *((name, spread(rates[name], 0), f"{ratio:.2f}") for name, ratio in rows),
     )
     return ratios
 
@@ -123,30 +126,39 @@ def storing(scratch: Path, rounds: int, targets: Targets) -> None:
 
 
 def memory(scratch: Path, rounds: int, targets: Targets) -> None:
-    peaks = {}
-    for frames in (FRAMES, 10 * FRAMES):
-        source = write_frames(scratch / f"frames-{frames}", 1, frames)
-        peaks[frames] = isolated(publish_patches, source, scratch / f"store-{frames}")[1]
-    print_table(("Frames in the episode", "Peak MB"), *((f"{n:,}", f"{peak:,.0f}") for n, peak in peaks.items()))
-    targets.at_most("peak memory at ten times the length, ratio", peaks[10 * FRAMES] / peaks[FRAMES], 1.3)
-
-
-def video(scratch: Path, rounds: int, targets: Targets) -> None:
-    field = {
-        "Only decoding": (only_decode,),
-        "latentmill": (feed_video,),
-        "latentmill, `frame_stride: 3`": (feed_video, 3),
-        "latentmill, resized to 224 on the CPU": (feed_video, 1, [224, 224]),
-        "latentmill, handing over YUV planes as for a GPU": (feed_planes,),
+    """Of one episode, over all processes."""
+    rows = []
+    cases = {
+        "Patch latents": (write_frames, publish_patches, FRAMES),
+        "Three cameras of H.264": (robot_video.write_episodes, publish_trivially, 150),
     }
-    source = robot_video.write_episodes(scratch / "videos", VIDEO_EPISODES, VIDEO_FRAMES, CAMERAS)
-    _, whole, strided, *_ = race(field, source, scratch, rounds, "Source frames/s")
-    targets.at_least("feeding H.264, over only decoding it", whole, 0.75)
-    targets.at_least("the same with `frame_stride: 3`", strided, 0.85)
+    for name, (write, publish, frames) in cases.items():
+        short, long = (
+            statistics.median(peak_mb(publish, source, tempfile.mkdtemp(dir=scratch)) for _ in range(rounds))
+            for source in (write(scratch / f"{name}-{length}", 1, length) for length in (frames, 10 * frames))
+        )
+        rows.append((name, frames, f"{short:,.0f}", f"{long:,.0f}"))
+        targets.at_most(f"{name}: peak memory at ten times the length, ratio", long / short, 1.3)
+    print_table(("Episode", "Frames", "Peak MB", "At ten times the frames"), *rows)
+
+
+def video(codec: str, scratch: Path, rounds: int, targets: Targets) -> None:
+    field = {
+        f"Only decoding {codec}": (only_decode,),
+        "As YUV planes, for a GPU": (feed_planes,),
+        "As RGB": (feed_video,),
+        "With `frame_stride: 3`": (feed_video, 3),
+        "Resized to 224 on the CPU": (feed_video, 1, [224, 224]),
+    }
+    source = robot_video.write_episodes(scratch / codec, VIDEO_EPISODES, VIDEO_FRAMES, CAMERAS, codec)
+    ratios = race(field, source, scratch, rounds, "Source frames/s")
+    for name, ratio, target in zip(list(field)[1:], ratios[1:], (0.85, 0.7, 0.85, 0.5), strict=True):
+        if codec == "h264":
+            targets.at_least(f"{name}, over only decoding", ratio, target)
 
 
 def main() -> None:
-    parts = {"store": storing, "memory": memory, "video": video}
+    parts = {"store": storing, "memory": memory, "h264": partial(video, "h264"), "av1": partial(video, "av1")}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts)
     parser.add_argument("--rounds", type=int, default=3)

@@ -145,7 +145,7 @@ def main(episodes: int = 12, rounds: int = 2) -> None:
                 size, rates, shares = sum(file.stat().st_size for file in files), defaultdict(list), []
                 for delay in in_turn([0, DELAY_SECONDS], rounds):
                     proxy.delay, proxy.requests, proxy.bytes = delay, 0, 0
-                    rates[delay].append(isolated(frames_per_second, root, proxy.endpoint)[0])
+                    rates[delay].append(isolated(frames_per_second, root, proxy.endpoint))
                     shares.append(proxy.bytes / size)
                     print(f"LeRobot {name}, {delay * 1000:.0f} ms: {rates[delay][-1]:,.0f} frames/s", flush=True)
                 kept = statistics.median(rates[DELAY_SECONDS]) / statistics.median(rates[0])

@@ -9,25 +9,46 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from concurrent.futures import ProcessPoolExecutor, wait
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 CORES = len(os.sched_getaffinity(0))
 TRIVIAL = {"encoder": "python", "factory": "plain_models:trivial", "input": "uint8"}
 
 
-def isolated(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
-    """The function's result, and its process's peak resident memory in MB."""
+def isolated(function: Callable[..., Any], *arguments: Any) -> Any:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_with_peak, function, *arguments).result()
+        return pool.submit(function, *arguments).result()
 
 
-def _with_peak(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
-    result = function(*arguments)
-    # Not getrusage, whose peak a child inherits from its parent.
-    return result, int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
+def peak_mb(function: Callable[..., Any], *arguments: Any) -> float:
+    """The peak memory of a fresh process and all below it, with shared pages counted once. Watching slows them."""
+    peak = 0
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        process, result = pool.submit(os.getpid).result(), pool.submit(function, *arguments)
+        while not wait([result], 0.01).done:
+            # A fork or an exit in the middle of a count would make pages count twice.
+            family = _family(process)
+            total = sum(map(_proportional_kb, family))
+            peak = max(peak, total) if family == _family(process) else peak
+        result.result()
+    return peak * 1024 / 1e6
+
+
+def _family(process: int) -> list[int]:
+    with suppress(OSError):
+        listed = " ".join(path.read_text() for path in Path(f"/proc/{process}/task").glob("*/children"))
+        return [process, *(member for child in listed.split() for member in _family(int(child)))]
+    return []
+
+
+def _proportional_kb(process: int) -> int:
+    with suppress(OSError, TypeError):
+        return int(re.search(r"Pss:\s+(\d+)", Path(f"/proc/{process}/smaps_rollup").read_text())[1])
+    return 0
 
 
 def in_turn(names: Sequence[str], rounds: int) -> Iterator[str]:
@@ -46,20 +67,34 @@ def stopwatch() -> Iterator[list[float]]:
 def timed_run(job: Mapping[str, Any], **flags: Any) -> tuple[float, Any]:
     """A whole `latentmill.run`, with loading the model, validating and publishing, but without Python's imports."""
     import latentmill
-    import latentmill.encoders.runtime.runner
-    import latentmill.pipeline.worker.worker
+    import latentmill.encoders.runtime.calibration
+    import latentmill.fleet.supervisor
 
     with stopwatch() as seconds:
         report = latentmill.run(job, progress=False, **flags)
     return seconds[0], next(iter(report.datasets.values()))
 
 
+def plan_for(source: Path | str, store: Path | str, dataset: Mapping[str, Any] = TRIVIAL, **request: Any) -> Any:
+    from latentmill.config.job import Request
+    from latentmill.pipeline.planning.jobs import load_job
+    from latentmill.pipeline.planning.planner import make_plan
+
+    job = load_job({"source": {"path": source}, "store": store, "datasets": {"set": dataset}})
+    return make_plan(job, Request(**request), "run")
+
+
 def warm_up(source: Path | str) -> None:
     """Encode one episode trivially, since the libraries import much of themselves only when they are first used."""
+    from latentmill.pipeline.worker import worker
+
     with tempfile.TemporaryDirectory() as store:
-        timed_run(
-            {"source": {"path": source}, "store": store, "datasets": {"set": TRIVIAL}}, limit_episodes=1, device="cpu"
-        )
+        # Here, so that the processes of a later run inherit the imports.
+        plan = plan_for(source, f"{store}/here", limit_episodes=1)
+        with patch.object(worker, "are_worth_starting", lambda _: False), closing(worker.Worker(plan, "cpu")) as here:
+            here.encode(plan.episodes)
+        job = {"source": {"path": source}, "store": store, "datasets": {"set": TRIVIAL}}
+        timed_run(job, limit_episodes=1, device="cpu")
 
 
 def spread(values: Sequence[float], digits: int = 1) -> str:

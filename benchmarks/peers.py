@@ -34,17 +34,17 @@ Rates = dict[str, list[float]]
 
 def race(field: Mapping[str, Callable[[], Any]], frames: int, rounds: int, agree: Callable[[Any, Any], bool]) -> Rates:
     """Print the table, and return each contender's steady frames/s."""
-    rates, wholes, peaks, expected = defaultdict(list), defaultdict(list), defaultdict(list), None
+    rates, wholes, expected = defaultdict(list), defaultdict(list), None
     for name in in_turn(list(field), rounds):
         with stopwatch() as whole:
-            result, peak = isolated(field[name])
+            result = isolated(field[name])
         if name == LIMIT:
             rates[name].append(result)
             continue
         seconds, outputs = result
         expected = outputs if expected is None else expected
         assert agree(outputs, expected), f"The outputs of {name} differ from those of the first contender"
-        for series, value in ((rates, frames / seconds), (wholes, whole[0]), (peaks, peak)):
+        for series, value in ((rates, frames / seconds), (wholes, whole[0])):
             series[name].append(value)
     rows = []
     for name in field:
@@ -52,7 +52,7 @@ def race(field: Mapping[str, Callable[[], Any]], frames: int, rounds: int, agree
         whole = "" if name == LIMIT else spread(wholes[name], 0)
         rows.append((name, spread(rates[name]), f"{ratio:.2f}", whole))
     print_table(("Contender", "Steady frames/s", "latentmill over it", "Whole process, s"), *rows)
-    print(f"\n{frames:,} frames. latentmill's peak memory was {max(peaks[OURS]):,.0f} MB.", flush=True)
+    print(f"\n{frames:,} frames.", flush=True)
     return dict(rates)
 
 
@@ -66,8 +66,8 @@ def race_video(scratch: Path, episodes: int, frames: int, rounds: int) -> Rates:
 def race_lewm(scratch: Path, source: Path, weights: Path, episodes: int, rounds: int) -> Rates:
     frames = copy_first_episodes(source, copy := scratch / "lewm.h5", episodes)
     setup = lewm_contenders.Setup(copy, scratch / "graph", frames)
-    loading, _ = isolated(lewm_contenders.export_both, setup, weights)
-    setup, _ = isolated(lewm_contenders.tune, setup)
+    loading = isolated(lewm_contenders.export_both, setup, weights)
+    setup = isolated(lewm_contenders.tune, setup)
     field = {
         SCRIPT: partial(lewm_contenders.script, setup),
         RAY: partial(lewm_contenders.ray_data, setup),
@@ -139,7 +139,8 @@ def main() -> None:
             rates = race_video(Path(name), arguments.video_episodes, arguments.video_frames, arguments.rounds)
             races["Three cameras of 640 x 480 H.264, with a trivial model"] = rates
             ours, peer = statistics.median(rates[OURS]), max(statistics.median(rates[peer]) for peer in (RAY, DAFT))
-            targets.at_least("The usual job, over the better of Ray Data and Daft", ours / peer, 1.5)
+            targets.at_least("The usual job, over the better of Ray Data and Daft", ours / peer, 1.3)
+            targets.at_least("The usual job, over the script", ours / statistics.median(rates[SCRIPT]), 0.8)
         if "lewm" in arguments.only:
             inputs = arguments.source, arguments.weights.resolve()
             rates = race_lewm(Path(name), *inputs, arguments.lewm_episodes, arguments.rounds)

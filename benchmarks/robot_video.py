@@ -13,10 +13,12 @@ HEIGHT, WIDTH, FPS = 480, 640, 30
 CAMERAS = ("cam_high", "cam_wrist", "cam_low")
 NOISE = 3.0  # the sensor's standard deviation, in levels of 255
 BATCH = 16  # frames that `decode` yields at once
+# x264's defaults are CRF 23, B-frames and CABAC. AV1 is written as LeRobot does, with a faster preset.
+CODECS = {"h264": ("libx264", {}), "av1": ("libsvtav1", {"g": "2", "crf": "30", "preset": "10"})}
 _MARGIN = 96  # how far a wrist camera can pan
 
 
-def write_episodes(folder: Path, episodes: int, frames: int, cameras: int = 3) -> Path:
+def write_episodes(folder: Path, episodes: int, frames: int, cameras: int = 3, codec: str = "h264") -> Path:
     """Write `ep_0000/cam_high.mp4`, the other cameras and `actions.npy` for each episode, and return `folder`.
 
     Each camera is encoded once and copied. The episodes differ in their actions, so each has to be encoded.
@@ -28,18 +30,23 @@ def write_episodes(folder: Path, episodes: int, frames: int, cameras: int = 3) -
         np.save(episode / "actions.npy", random.normal(size=(frames, 7)).astype(np.float32))
         for seed, name in enumerate(names):
             if index == 0:
-                write_video(episode / f"{name}.mp4", draw(frames, seed, pans=name == "cam_wrist"))
+                write_video(episode / f"{name}.mp4", draw(frames, seed, pans=name == "cam_wrist"), codec=codec)
             else:
                 shutil.copyfile(folder / f"ep_0000/{name}.mp4", episode / f"{name}.mp4")
     return folder
 
 
 def write_video(
-    path: Path, pictures: Iterable[np.ndarray], size: tuple[int, int] = (HEIGHT, WIDTH), **tags: int
+    path: Path,
+    pictures: Iterable[np.ndarray],
+    size: tuple[int, int] = (HEIGHT, WIDTH),
+    codec: str = "h264",
+    **tags: int,
 ) -> None:
-    """Encode YUV 4:2:0 pictures with x264's defaults: CRF 23, B-frames and CABAC. `tags` are set on the codec."""
+    """Encode YUV 4:2:0 pictures in one of the `CODECS`. `tags` are set on the codec."""
+    encoder, options = CODECS[codec]
     with av.open(path, "w") as container:
-        stream = container.add_stream("libx264", rate=FPS, height=size[0], width=size[1], pix_fmt="yuv420p")
+        stream = container.add_stream(encoder, FPS, options, height=size[0], width=size[1], pix_fmt="yuv420p")
         stream.thread_type = "FRAME"  # as the ffmpeg command has it. PyAV's default would cut each frame into slices
         for name, value in tags.items():
             setattr(stream.codec_context, name, value)

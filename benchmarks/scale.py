@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from measure import TRIVIAL, Targets, isolated, print_table, stopwatch, timed_run
+from measure import TRIVIAL, Targets, isolated, peak_mb, print_table, stopwatch, timed_run
 
 SIZES = (2_000, 50_000, 1_000_000)
 FORCE_SHAPE = (100, 4000, 6)  # of one episode, in float32: 9.6 MB
@@ -66,15 +66,15 @@ def list_and_rewrite(root: Path) -> float:
 
 def one_more_episode(root: Path, episodes: int, rounds: int) -> dict[str, float]:
     isolated(prepare, root, episodes)
-    (_, idle, report), _ = isolated(whole_run, reset(root, add_episode=False))
+    _, idle, report = isolated(whole_run, reset(root, add_episode=False))
     assert not report.published
     results = []
     for _ in range(rounds):
         job = reset(root, add_episode=True)
-        least, _ = isolated(list_and_rewrite, root)
-        (whole, inner, report), peak = isolated(whole_run, job)
+        least = isolated(list_and_rewrite, root)
+        whole, inner, report = isolated(whole_run, job)
         assert (report.encoded, report.reused) == (1, episodes)
-        results.append((whole, inner, peak, least, idle))
+        results.append((whole, inner, peak_mb(whole_run, reset(root, add_episode=True)), least, idle))
     names = ("seconds", "seconds without imports", "peak MB", "listing and rewrite, s", "nothing to do, s")
     return dict(zip(names, map(statistics.median, zip(*results, strict=True)), strict=True))
 
@@ -87,8 +87,8 @@ def large_column_peak(episodes: int) -> float:
             np.save(folder / "frames.npy", random.integers(0, 256, (FORCE_SHAPE[0], 16, 16, 3), np.uint8))
             np.save(folder / "force.npy", random.standard_normal(FORCE_SHAPE, np.float32))
         job = {"source": {"path": f"{scratch}/source"}, "store": scratch, "datasets": {"latents": TRIVIAL}}
-        (_, report), peak = isolated(timed_run, job)
-        assert report.encoded == episodes
+        peak = peak_mb(timed_run, job)
+        assert len(latentmill.open(f"{scratch}/latents")) == episodes
         return peak
 
 

@@ -10,8 +10,9 @@ import statistics
 import sys
 import tempfile
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
@@ -24,18 +25,13 @@ from PIL import Image
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
-from latentmill.config.job import Request
-from latentmill.core.machine import spare_threads
-from latentmill.pipeline.planning.jobs import load_job
-from latentmill.pipeline.planning.planner import make_plan
-from latentmill.pipeline.worker.background import in_background
-from latentmill.pipeline.worker.chunks import Chunk
-from latentmill.pipeline.worker.memory import MemoryBudget
+from latentmill.pipeline.worker.chunks import Chunk, Feed, Reading
+from latentmill.pipeline.worker.decoders import Decoders
 from latentmill.pipeline.worker.reader import Reader
-from measure import TRIVIAL, Targets, in_turn, isolated, print_table, spread
+from measure import Targets, in_turn, peak_mb, plan_for, print_table, spread
 from support import formats
 
-SIZE, EPISODES, FRAMES, ROUNDS = (192, 320), 4, 300, 3
+SIZE, EPISODES, FRAMES, ROUNDS = (192, 320), 8, 300, 3
 
 
 def episodes_of(count: int, frames: int, cameras: int) -> list[dict]:
@@ -111,12 +107,17 @@ CASES = {
 
 
 def feed(root: Path) -> Iterator[int]:
-    plan = make_plan(
-        load_job({"source": {"path": root}, "store": root, "datasets": {"set": TRIVIAL}}), Request(), "run"
-    )
-    for item in in_background(Reader(plan, lambda: False, MemoryBudget()).read, plan.episodes, spare_threads(), 4):
-        assert isinstance(item, Chunk) or not item.error, item.error
-        yield len(item.frames) if isinstance(item, Chunk) else 0
+    """The worker's decode processes, with no model. Starting them counts, and planning too."""
+    plan, feeds = plan_for(root, root), {"set": Feed(takes_yuv=False, preprocessing=None, held_frames=0)}
+    with closing(Decoders(plan, (), lambda reading: feeds, lambda memory: lambda: None)) as decoders:
+        for item in decoders.read(deque(Reading(ref, ["set"]) for ref in plan.episodes), refill=lambda: None):
+            assert isinstance(item, Chunk) or not item.error, item.error
+            yield len(item.frames) if isinstance(item, Chunk) else 0
+
+
+def processor_time() -> float:
+    """With that of the children that have ended."""
+    return sum(os.times()[:4])
 
 
 def frames_in(root: Path) -> int:
@@ -129,7 +130,7 @@ def race(cases: Mapping[str, tuple[Callable, Callable, int]], most_memory: float
     parser.add_argument("words", nargs="*")
     parser.add_argument("--cpu-time", action="store_true", help="rates by processor time, for a busy machine")
     arguments = parser.parse_args()
-    clock = time.process_time if arguments.cpu_time else time.perf_counter
+    clock = processor_time if arguments.cpu_time else time.perf_counter
     os.environ["SVT_LOG"] = "1"
     targets = Targets()
     print_table(("Format", "Bare frames/s", "latentmill's", "Ratio", f"Peak MB at {FRAMES} and {10 * FRAMES:,} frames"))
@@ -139,13 +140,18 @@ def race(cases: Mapping[str, tuple[Callable, Callable, int]], most_memory: float
         with tempfile.TemporaryDirectory() as scratch:
             rates, peaks = defaultdict(list), []
             write(root := Path(scratch, "many"), episodes_of(EPISODES, FRAMES, cameras))
+            plan = plan_for(root, root)
+            with closing(
+                Reader(plan)
+            ) as warming:  # so that the decode processes inherit the imports, as `bare` has them
+                warming.first_frames(plan.episodes[0], "set")
             for reader in in_turn([bare, feed], ROUNDS):
                 start = clock()
                 assert sum(reader(root)) == EPISODES * FRAMES * cameras
                 rates[reader].append(EPISODES * FRAMES * cameras / (clock() - start))
             for frames in (FRAMES, 10 * FRAMES):
                 write(root := Path(scratch, str(frames)), episodes_of(1, frames, cameras))
-                peaks.append(isolated(frames_in, root)[1])
+                peaks.append(peak_mb(frames_in, root))
         ratio = statistics.median(rates[feed]) / statistics.median(rates[bare])
         row = name, spread(rates[bare], 0), spread(rates[feed], 0), f"{ratio:.2f}", f"{peaks[0]:.0f}, {peaks[1]:.0f}"
         print(f"| {' | '.join(row)} |", flush=True)

@@ -163,11 +163,11 @@ def main() -> None:
         small, large = (publish(Path(scratch, str(n)), n) for n in (episodes, 10 * episodes))
         field = {"Item by item": (small, False), "Windows": (small, True), "Windows, ten times the data": (large, True)}
         for name in in_turn(list(field), ROUNDS):
-            for series, value in zip((rates, memory), isolated(rate, *field[name])[0], strict=True):
+            for series, value in zip((rates, memory), isolated(rate, *field[name]), strict=True):
                 series[name].append(value)
-        options = isolated(rates_with_all_options, loaders.publish_small(Path(scratch, "vae"), episodes // 10))[0]
+        options = isolated(rates_with_all_options, loaders.publish_small(Path(scratch, "vae"), episodes // 10))
         loaders.publish_patches(Path(scratch, "patches"), episodes // 30)
-        patches = isolated(rates_with_patches, Path(scratch, "patches"), episodes // 30)[0]
+        patches = isolated(rates_with_patches, Path(scratch, "patches"), episodes // 30)
         cached, live = step_seconds(Path(scratch))
     print_table(
         ("Loader", "Windows/s", "Private MB"), *((n, spread(rates[n], 0), f"{max(memory[n]):.0f}") for n in field)

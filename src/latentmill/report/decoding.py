@@ -16,27 +16,15 @@ class Decoding:
     def __init__(self, manifest: Manifest, weights: str | None, episodes: int, cameras: int) -> None:
         self.notes: list[str] = []
         self._decoder: Decoder | None = None
-<<<<<<< ours
         self._left = CPU_PIXELS
-        if (recipe := manifest.recipe).encoder in ("diffusers", "cosmos"):
-=======
-        self._left = CPU_PIXELS if choose_device(None).type == "cpu" else GPU_PIXELS
-        self._share, self._cameras = self._left // (episodes * cameras), cameras
-        self._calls = 0
         if manifest.recipe.encoder in ("diffusers", "cosmos"):
->>>>>>> theirs
             try:
                 self._decoder = Decoder(manifest, weights, None)
                 self._left = CPU_PIXELS if choose_device(None).type == "cpu" else GPU_PIXELS
             except Error as error:
                 self.notes.append(f"The latents are not decoded. {error}")
-<<<<<<< ours
         self._share, self._cameras = self._left // (episodes * cameras), cameras
         self._calls = 0
-        if self._decoder and any(keys.normalize for keys in (recipe, *(recipe.cameras or {}).values())):
-            self.notes.append("The decoder does not undo `normalize`, which may change the colours and lower the PSNR.")
-=======
->>>>>>> theirs
 
     @property
     def is_possible(self) -> bool:
