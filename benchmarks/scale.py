@@ -80,6 +80,8 @@ def one_more_episode(root: Path, episodes: int, rounds: int) -> dict[str, float]
 
 
 def large_column_peak(episodes: int) -> float:
+    import latentmill
+
     random = np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as scratch:
         for number in range(episodes):

@@ -4,6 +4,7 @@ python benchmarks/stages.py [--codec h264|av1] [--rounds N]
 """
 
 import argparse
+import gc
 import re
 import statistics
 import tempfile
@@ -86,6 +87,7 @@ def model_process(source: Path) -> dict[str, float]:
         return seconds
 
     warm_up(source)
+    gc.freeze()  # as in the process that a run starts
     with tempfile.TemporaryDirectory() as store, closing(Worker(plan_for(source, store, USUAL), "cpu")) as worker:
         worker.encode(worker.plan.episodes[:2])
         before = by_thread()

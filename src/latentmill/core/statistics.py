@@ -113,5 +113,7 @@ def plain_moments(values: np.ndarray) -> np.ndarray:
     if not values.size or values.dtype.kind == "c":  # the schemas refuse these
         return np.zeros((4, 0))
     table = by_channel(values).astype(np.float64)
+    low, high = table.min(0), table.max(0)
     with np.errstate(over="ignore", invalid="ignore"):
-        return np.stack([table.mean(0), table.var(0), table.min(0), table.max(0)])
+        table -= (mean := table.mean(0))
+        return np.stack([mean, np.einsum("nc,nc->c", table, table) / len(table), low, high])

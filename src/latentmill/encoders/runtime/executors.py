@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from time import perf_counter
 from typing import Protocol
 
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from latentmill.core.machine import cores
-from latentmill.encoders.runtime.outputs import Computed, Results, map_results, with_moments
+from latentmill.encoders.runtime.outputs import Computed, Results, has_large_output, map_results, with_moments
 
 Compute = Callable[[Tensor], Computed]
 
@@ -47,7 +48,9 @@ class CpuExecutor:
         self._reducers = _pool("reduce", most_threads, cores_each=1)
 
     def submit(self, compute: Compute, chunks: Sequence[np.ndarray]) -> Future[Results[np.ndarray]]:
-        return self._reducers.submit(self._reduce, self._computers.submit(self._compute, compute, chunks))
+        results = Future[Results[np.ndarray]]()
+        self._computers.submit(self._compute, compute, chunks).add_done_callback(partial(self._hand_on, results))
+        return results
 
     def close(self) -> None:
         for pool in (self._computers, self._reducers):
@@ -62,9 +65,22 @@ class CpuExecutor:
         ):
             return compute(torch.from_numpy(chunks[0] if needs_no_copy else np.concatenate(chunks)))
 
-    def _reduce(self, computed: Future[Computed]) -> Results[np.ndarray]:
-        with torch.inference_mode():
-            return map_results(Tensor.numpy, with_moments(computed.result(), self._grids))
+    def _hand_on(self, results: Future[Results[np.ndarray]], computed: Future[Computed]) -> None:
+        """Only large outputs have statistics to take here, and are worth waking another thread for."""
+        if computed.cancelled():
+            results.cancel()
+        elif computed.exception() or not has_large_output(computed.result()):
+            self._reduce(results, computed)
+        else:
+            with suppress(RuntimeError):  # it has been closed meanwhile
+                self._reducers.submit(self._reduce, results, computed)
+
+    def _reduce(self, results: Future[Results[np.ndarray]], computed: Future[Computed]) -> None:
+        try:
+            with torch.inference_mode():
+                results.set_result(map_results(Tensor.numpy, with_moments(computed.result(), self._grids)))
+        except BaseException as error:
+            results.set_exception(error)
 
 
 class _CoreShare:

@@ -38,10 +38,17 @@ def with_moments(computed: Computed, grids: bool) -> Results[Tensor]:
     """With `grids`, outputs are [steps, height, width, ...], and are stored with those two axes as one."""
 
     def reduced(x: Tensor) -> Output[Tensor]:
-        is_small = not x.is_cuda and x.nbytes < SMALL_BYTES
-        return Output(x, None if is_small else where_it_fits(moments_of, x.flatten(1, 2) if grids else x))
+        return Output(x, where_it_fits(moments_of, x.flatten(1, 2) if grids else x) if _is_large(x) else None)
 
     return [own if isinstance(own, EpisodeError) else {name: reduced(x) for name, x in own.items()} for own in computed]
+
+
+def has_large_output(computed: Computed) -> bool:
+    return any(_is_large(x) for own in computed if isinstance(own, dict) for x in own.values())
+
+
+def _is_large(output: Tensor) -> bool:
+    return output.is_cuda or output.nbytes >= SMALL_BYTES
 
 
 def where_it_fits(function: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:

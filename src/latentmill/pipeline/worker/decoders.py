@@ -1,12 +1,12 @@
 """The model's side of the decode processes: hand out episodes, take their frames, and replace one that dies."""
 
 import math
+import select
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from multiprocessing.connection import wait
 
 import numpy as np
 
@@ -56,11 +56,11 @@ class Decoders:
             if not (busy := [process for process in self._processes if process.readings and self._has_room(process)]):
                 return
             patience = min(process.heard_at for process in busy) + self._timeout - time.monotonic()
-            ready = wait([process.child.connection for process in busy], max(0, patience))
+            ready = _readable([process.child.connection.fileno() for process in busy], max(0, patience))
             now = time.monotonic()
             for process in filter(self._has_room, busy):
                 try:
-                    if process.child.connection in ready:
+                    if process.child.connection.fileno() in ready:
                         item = self._receive(process)
                     elif now - process.heard_at > self._timeout:
                         raise DeathError(f"no progress for {self._timeout:,.0f} s, half of `deploy.claim_timeout`")
@@ -145,6 +145,14 @@ class Decoders:
         )
         waiting.extendleft(reversed([Reading(reading.ref, reading.datasets)] * reading.will_retry + others))
         return reading
+
+
+def _readable(handles: list[int], seconds: float) -> list[int]:
+    """`multiprocessing.connection.wait` does the same, at several times the cost for each chunk."""
+    poll = select.poll()
+    for handle in handles:
+        poll.register(handle, select.POLLIN)
+    return [handle for handle, _ in poll.poll(min(seconds, 3600) * 1000)]
 
 
 def are_worth_starting(readings: Sequence[Reading]) -> bool:

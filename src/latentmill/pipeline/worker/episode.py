@@ -121,11 +121,11 @@ class EncodedEpisode:
 
     def complete(self) -> None:
         """Call it once all frames are through the model. It also ends the cycle between the episode and its streams."""
-        for latents in self.fields:
-            latents.flush()
         self.streams, self._cutters, self._joiner = {}, {}, None
 
     def facts(self) -> Iterator[LatentFacts]:
+        for latents in self.fields:
+            latents.measure()
         for fields in self.outputs.values():
             for clip in range(len(self.spans)):
                 arrays = {name: field.clips[clip].measured for name, field in fields.items()}

@@ -1,9 +1,10 @@
 """One latent field of one episode as it arrives from the device: measured, and then kept or streamed to the store."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -60,32 +61,29 @@ class LatentField:
             for span in spans
         ]
         self.moments: Moments | None = None
-        self.kept_bytes = 0
+        self.waiting_bytes = 0
         steps = sum(clip.expected_steps for clip in self.clips)
         self.file = open(self.name, stored.dtype, (steps, *stored.shape[1:])) if open else None
         self._encoder = encoder
-        self._small: list[np.ndarray] = []  # steps that came without their statistics
-        self._small_clip = self._small_bytes = 0
+        self._waiting: list[tuple[int, Output[np.ndarray]]] = []  # each with the number of its clip
 
     def add(self, number: int, output: "Output[np.ndarray]") -> None:
-        """Take the next steps of the clip with that number."""
-        values, waiting = output.values, self._small
-        goes_on = not waiting or (number, *_kind(values)) == (self._small_clip, *_kind(waiting[0]))
-        if output.moments is not None or not goes_on or self._small_bytes >= REDUCED_BYTES:
-            self.flush()
-        if output.moments is None:
+        """Take the next steps of the clip with that number. Unless they are streamed, they only wait for `measure`."""
+        if not self.file or output.moments is None:
             # The original lies among the model's freed activations, and would keep malloc from reusing their memory.
-            self._small.append(values.copy())
-            self._small_clip, self._small_bytes = number, self._small_bytes + values.nbytes
-        else:
-            self._take(self.clips[number], values if self.file else values.copy(), output.moments)
+            output = replace(output, values=output.values.copy())
+        self._waiting.append((number, output))
+        self.waiting_bytes += output.values.nbytes
+        if self.file and (output.moments is not None or self.waiting_bytes >= REDUCED_BYTES):
+            self.measure()
 
-    def flush(self) -> None:
-        """Reduce and take the small outputs that are waiting."""
-        if self._small:
-            values, self._small, self._small_bytes = np.concatenate(self._small), [], 0
-            as_stored = values.reshape(len(values), -1, *values.shape[3:]) if self.field.grid else values
-            self._take(self.clips[self._small_clip], values, plain_moments(as_stored))
+    def measure(self) -> None:
+        """Take the outputs that are waiting. Those that came without their statistics are reduced a few at a time."""
+        waiting, self._waiting, self.waiting_bytes = self._waiting, [], 0
+        for (number, needs_reducing, *_), run in groupby(waiting, _kind):
+            outputs = [output for _, output in run]
+            for output in _reduced(outputs, bool(self.field.grid)) if needs_reducing else outputs:
+                self._take(self.clips[number], output.values, cast(np.ndarray, output.moments))
 
     def _take(self, clip: _Clip, steps: np.ndarray, reduced: np.ndarray) -> None:
         is_first, (mean, variance, low, high) = not clip.measured.steps, reduced
@@ -104,7 +102,6 @@ class LatentField:
             self.file.append(values)
         else:
             clip.kept.append(values)
-            self.kept_bytes += values.nbytes
 
     def only_output(self, number: int) -> str | None:
         """The hash of a clip's step, if all of its steps are the same."""
@@ -127,5 +124,16 @@ class LatentField:
         return slices
 
 
-def _kind(values: np.ndarray) -> tuple[np.dtype, tuple[int, ...]]:
-    return values.dtype, values.shape[1:]
+def _kind(item: "tuple[int, Output[np.ndarray]]") -> tuple[int, bool, np.dtype, tuple[int, ...]]:
+    number, output = item
+    return number, output.moments is None, output.values.dtype, output.values.shape[1:]
+
+
+def _reduced(outputs: "list[Output[np.ndarray]]", is_grid: bool) -> "Iterator[Output[np.ndarray]]":
+    """Join small outputs to blocks that fit the processor's cache, and give each its statistics."""
+    step = max(1, REDUCED_BYTES // max(1, *(output.values.nbytes for output in outputs)))
+    for first in range(0, len(outputs), step):
+        parts = [output.values for output in outputs[first : first + step]]
+        values = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        as_stored = values.reshape(len(values), -1, *values.shape[3:]) if is_grid else values
+        yield replace(outputs[first], values=values, moments=plain_moments(as_stored))

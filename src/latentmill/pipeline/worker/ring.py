@@ -3,14 +3,13 @@
 import math
 import mmap
 import os
-import select
 import weakref
 from multiprocessing import Pipe
 from typing import NamedTuple, cast
 
 import numpy as np
 
-SLOTS, SLOT_BYTES = 6, 8 * 2**20
+SLOTS, SLOT_BYTES = 4, 16 * 2**20
 MOST_LENT = SLOTS - 2  # the other two keep the decoder going, however long the model holds on to frames
 
 
@@ -41,7 +40,7 @@ class Ring:
         if not (frames := SLOT_BYTES // (math.prod(shape) * np.dtype(dtype).itemsize)):
             return np.empty((1, *shape), dtype)
         if self._filling is None:
-            if not self._free or select.select([self._freed], [], [], 0)[0]:
+            if not self._free or self._freed.poll():
                 self._free += os.read(self._freed.fileno(), SLOTS)
             self._filling = self._free.pop()  # the newest is the likeliest to be in the processor's cache
         return self._view(Filled(self._filling, (frames, *shape), dtype))

@@ -65,7 +65,7 @@ class ShardWriter:
             self._writing.append(self._pool.submit(self._check_and_write, [episode]))
         else:
             self._gathered.append(episode)
-            self._gathered_bytes += sum(field.kept_bytes for field in episode.fields)
+            self._gathered_bytes += sum(field.waiting_bytes for field in episode.fields)
             self._gathered_bytes += COLUMN_WEIGHT * episode.reading.column_bytes
         is_old = time.monotonic() - self._gathering_since >= SHARD_SECONDS
         if is_old or self._gathered_bytes >= SHARD_BYTES or len(self._gathered) >= SHARD_EPISODES:
