@@ -5,16 +5,14 @@ import hashlib
 import json
 import os
 import posixpath
-import sys
 import zipfile
 from collections.abc import Collection, Mapping
-from contextlib import nullcontext
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from latentmill.core.errors import JobError, MachineError, describe, raise_if_machine_fault
+from latentmill.core.errors import JobError, MachineError, describe
 from latentmill.core.hashing import hash_json
 from latentmill.core.machine import cache_folder
 from latentmill.core.text import natural_key, some
@@ -39,6 +37,10 @@ class Weights:
     sha256: str
     trust_pickle: bool = False
 
+    @property
+    def is_from_hub(self) -> bool:
+        return is_hub_id(self.origin) and not os.path.exists(self.origin)
+
     def config(self, name: str) -> dict[str, Any]:
         """A JSON file next to the tensors."""
         path = self.path.parent / name
@@ -58,7 +60,10 @@ def locate(origin: str, wanted: WeightFiles, subfolder: str | None = None, trust
     if not (is_remote(origin) or os.path.exists(origin)):
         if not is_hub_id(origin):
             raise JobError(f"The weights {origin} do not exist. Name a file, a folder, a bucket's URI or a hub id.")
-        place, origin = _from_hub(origin, wanted, subfolder)
+        from latentmill.encoders.weights.hub_files import download  # its library is slow to import
+
+        choices = [posixpath.join(subfolder or "", pattern) for pattern in wanted.tensors or ["*"]]
+        place, origin = download(origin, choices, wanted.beside)
     folder, main, files = _select(posixpath.join(place, subfolder) if subfolder else place, wanted, origin)
     if is_remote(folder):
         folder, files = _download(files)
@@ -129,30 +134,6 @@ def _download(files: Mapping[str, FileInfo]) -> tuple[str, dict[str, FileInfo]]:
                 raise MachineError(f"{info.uri} changed while it was downloaded. Run again.")
             Disk().create(str(folder / name), data)
     return str(folder), _listing(str(folder), deep=True)
-
-
-def _from_hub(model: str, wanted: WeightFiles, subfolder: str | None) -> tuple[str, str]:
-    """The downloaded folder, and the id pinned to the commit that was downloaded."""
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
-    repository, _, revision = model.partition("@")
-    try:
-        # One pattern at a time, since many models offer the same tensors in several forms.
-        for pattern in (posixpath.join(subfolder or "", pattern) for pattern in wanted.tensors or ["*"]):
-            patterns = [pattern, *(posixpath.join(posixpath.dirname(pattern), name) for name in wanted.beside)]
-            with nullcontext() if sys.stderr.isatty() else disable_progress_bars():
-                folder = snapshot_download(repository, revision=revision or None, allow_patterns=patterns)
-            if _matching(_listing(folder, deep=True), pattern):
-                break
-    except Exception as error:
-        if getattr(error, "errno", None):
-            raise_if_machine_fault(error, f"Downloading {model}")
-        raise JobError(
-            f"The weights {model} are not a path here, and the Hugging Face Hub did not provide them: "
-            f"{describe(error)}. Check the name and the network, and log in for a private model."
-        ) from None
-    return folder, f"{repository}@{os.path.basename(folder)}"
 
 
 def members(weights: Weights) -> list[str]:

@@ -2,10 +2,11 @@
 
 from functools import partial
 
-from latentmill.config.job import Job, Request
-from latentmill.core.errors import DamageError, JobError
+from latentmill.config.job import DatasetSpec, Job, Request
+from latentmill.core.errors import DamageError, JobError, MachineError
 from latentmill.core.recipe import Recipe
 from latentmill.core.uris import absolute
+from latentmill.encoders.weights.files import Weights
 from latentmill.encoders.weights.text_files import find_text
 from latentmill.pipeline.planning import unchanged_files
 from latentmill.pipeline.planning.jobs import dataset_uri, find_weights, lab_schema_hash, recipe_of
@@ -43,6 +44,8 @@ def _plan_from(heads: dict[str, Entry], job: Job, request: Request, run: str, at
     for name, spec in job.datasets.items():
         weights = find_weights(spec)
         current = Version.current(Folder(dataset_uri(job, name)), heads[name])
+        if current and weights and not request.force:
+            _check_same_commit(spec, weights, current)
         recipe = recipe_of(spec, job, weights).continuing(current.manifest.recipe if current else None)
         plan = datasets[name] = DatasetPlan(
             dataset_uri(job, name), recipe, weights.origin if weights else None, heads[name]
@@ -82,6 +85,18 @@ def _plan_from(heads: dict[str, Entry], job: Job, request: Request, run: str, at
     needed.sort(key=lambda ref: (file_order[ref.files[0].uri], ref.at))
     stamps = {ref.id: listing.stamps[ref.id] for ref in needed}
     return begin(listing.format, listing.alignment, episodes=needed, stamps=stamps, warnings=listing.warnings)
+
+
+def _check_same_commit(spec: DatasetSpec, weights: Weights, current: Version) -> None:
+    """A commit on the Hub never changes. If its hash has, one of the two downloads lacked a file."""
+    manifest = current.manifest
+    named = (weights.origin, spec.encoder, getattr(spec, "subfolder", None))
+    is_same = named == (manifest.weights, manifest.recipe.encoder, manifest.subfolder)
+    if is_same and weights.is_from_hub and weights.sha256 != manifest.recipe.weights:
+        raise MachineError(
+            f"The Hugging Face cache has other files of {weights.origin} than {current.uri} was encoded with. Complete "
+            "it with `hf download`. If it is complete, run with --force to encode everything again."
+        )
 
 
 def _is_text_stale(plan: DatasetPlan, manifest: Manifest) -> bool:
