@@ -1,5 +1,6 @@
 """The recipe: every setting that shapes the latents, and a few facts that describe them."""
 
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from pydantic import ConfigDict
@@ -32,7 +33,7 @@ class Recipe(FrameSpec):
     correction: int | None = None  # like `revision`, for a correction that concerns one model of a family
     scaling: dict[str, Any] | None = None  # the constants in a VAE's config. Latents are stored unscaled
 
-    files: dict[str, str] | None = None  # hashes of a factory's local imports, and of files named in its options
+    files: dict[str, str] | None = None  # the state of the modules, libraries and paths that a factory depends on
     full_scaling: dict[str, Any] | None = None  # `scaling`, with the constants that the config lacks
     causal: bool | None = None  # for a video model: whether no latent step depends on later frames
 
@@ -69,17 +70,20 @@ class Recipe(FrameSpec):
         recorded = other.files or {}
         return settings + [name for name, digest in (self.files or {}).items() if recorded.get(name, digest) != digest]
 
-    def continuing(self, published: "Recipe | None") -> "Recipe":
-        """The recipe for a dataset's next version, given that of its current one.
+    def continuing(self, published: "Recipe | None", others: Mapping[str, str] = {}) -> "Recipe":
+        """The recipe for a dataset's next version, given its current one and the present state of `others` of `files`.
 
-        `files` enter the hash only when the dataset has to be encoded anyway. A dataset from before they were
-        recorded therefore keeps its hash and its latents, and is encoded again at the first edit after that.
+        `files` enter the hash only when the dataset has to be encoded anyway, and `others` only if they are the reason.
+        A dataset from before they were recorded therefore keeps its hash and its latents, until the next edit.
         """
-        if published is None or self.differences(published):
-            return self.model_copy(update={"files_hash": hash_json(self.files) if self.files else None})
+        own, recorded = self.files or {}, (published.files if published else None) or {}
+        changed = {name: state for name, state in others.items() if recorded.get(name, state) != state}
+        if published is None or changed or self.differences(published):
+            files_hash = hash_json(own | changed) if own or changed else None
+            return self.model_copy(update={"files": {**own, **others} or None, "files_hash": files_hash})
         kept = {
             "files_hash": published.files_hash,
-            "files": (published.files or {}) | (self.files or {}) or None,
+            "files": {**recorded, **own, **others} or None,
             "causal": self.causal if published.causal is None else published.causal,
         }
         return self.model_copy(update=kept)

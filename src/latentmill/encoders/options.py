@@ -8,6 +8,7 @@ from latentmill.core.errors import JobError
 from latentmill.core.hashing import hash_bytes
 from latentmill.core.specs import Section
 from latentmill.encoders.weights import vae_facts
+from latentmill.encoders.weights.dependencies import Dependencies
 from latentmill.encoders.weights.factory import check_name, find_source, hash_other_files
 from latentmill.encoders.weights.files import Weights, members
 
@@ -22,9 +23,13 @@ class Options(Section):
         """The columns that the encoder reads besides the frames."""
         return ()
 
+    def dependencies(self, folder: str) -> Dependencies | None:
+        """For a model that is the user's own code."""
+        return None
+
     def for_recipe(self, weights: Weights | None, folder: str) -> dict[str, Any]:
         """The recipe's keys that depend on the family. `folder` is the job file's folder."""
-        return {"options": self.model_dump(mode="json", exclude={"chunk_frames", "subfolder"})}
+        return {"options": self.model_dump(mode="json", exclude={"chunk_frames", "subfolder", "unwatched"})}
 
 
 class VitOptions(Options):
@@ -92,8 +97,12 @@ class PythonOptions(Options):
     options: dict[str, JsonValue] = Field(default_factory=dict)
     time_stride: PositiveInt | None = None
     input: Literal["float", "uint8"] = "float"
+    unwatched: list[str] | None = None  # files, paths and libraries whose changes encode nothing again
+
+    def dependencies(self, folder: str) -> Dependencies:
+        return Dependencies(self.factory, self.options, folder, tuple(self.unwatched or ()))
 
     def for_recipe(self, weights: Weights | None, folder: str) -> dict[str, Any]:
         code = hash_bytes(find_source(self.factory, folder).read_bytes())
-        files = hash_other_files(self.factory, self.options, folder)
+        files = self.dependencies(folder).watched(hash_other_files(self.factory, self.options, folder))
         return super().for_recipe(weights, folder) | {"code": code, "files": files or None}

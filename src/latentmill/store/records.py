@@ -169,6 +169,7 @@ class Receipt(Record):
     worker: str | None = None  # its name and host
     trials: list[PrecisionTrial] = []
     causal: bool | None = None  # what the probe of a video model found
+    files: dict[str, str] = {}  # what a `python` model was seen to depend on, as in the recipe
     embeddings: dict[str, Slice] = {}  # by task. Such a receipt has the text recipe's hash, and no outcomes
 
 

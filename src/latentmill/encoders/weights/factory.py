@@ -6,7 +6,7 @@ import re
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -18,7 +18,7 @@ from latentmill.encoders.weights.local_files import hash_modules, hash_named_fil
 
 _FINDING = threading.Lock()  # `invalidate_caches` can fail if two threads call it at once
 _STARTED = time.time()
-_executed: dict[str, bytes] = {}  # the source that each module was last run from
+_executed: dict[Path, bytes] = {}  # the source that each file was last run from
 _added: set[str] = set()  # the entries that we put on sys.path
 
 
@@ -52,10 +52,10 @@ def find_source(factory: str, folder: str) -> Path:
 def import_source(reference: str, folder: str) -> ModuleType:
     """The module of `module:name`, as its file is now."""
     name, path = reference.partition(":")[0], find_source(reference, folder)
-    import_path = _import_path(folder)
-    _added.update(set(import_path) - set(sys.path))
-    sys.path[:] = import_path
-    _unload_edited(name, path, local_modules(name, path, import_path))
+    entries = import_path(folder)
+    _added.update(set(entries) - set(sys.path))
+    sys.path[:] = entries
+    unload_edited(local_modules(name, path, entries), {name: path})
     module = sys.modules.get(name)
     if module is None or (name != "__main__" and not _is_current(module, path)):
         module = _execute(name, path)
@@ -72,35 +72,40 @@ def import_factory(factory: str, folder: str) -> Callable[..., Any]:
 def hash_other_files(factory: str, options: dict[str, Any], folder: str) -> dict[str, str]:
     """Hash the local modules that a factory imports, and the files that its options name. Nothing is imported."""
     source = find_source(factory, folder)
-    modules = local_modules(factory.partition(":")[0], source, _import_path(folder))
+    modules = local_modules(factory.partition(":")[0], source, import_path(folder))
     return hash_modules(modules) | hash_named_files(options, [*_search_path(folder), str(source.parent)])
 
 
-def _import_path(folder: str) -> list[str]:
+def import_path(folder: str) -> list[str]:
     """sys.path with this job's folders added, ahead of those of earlier jobs, which may have modules of one name."""
     given = [entry for entry in sys.path if entry not in _added]
     return list(dict.fromkeys([*given, *_search_path(folder), *sys.path]))
 
 
-def _unload_edited(name: str, path: Path, imported: dict[str, Path]) -> None:
+def unload_edited(imported: dict[str, Path], importers: Mapping[str, Path] = {}) -> None:
     """Forget the imported modules that were edited since they ran, and all that import them, so that they run again."""
+    imported = {module: file for module, file in imported.items() if file.is_file()}
     sources = {module: file.read_bytes() for module, file in imported.items()}
-    edited = {module for module, source in sources.items() if _executed.get(module, source) != source}
+    edited = {module for module, source in sources.items() if _executed.get(imported[module], source) != source}
     edited |= {
         module for module in imported.keys() & sys.modules if not _is_current(sys.modules[module], imported[module])
     }
-    for module in with_importers(edited, imported | {name: path}) - {"__main__"}:
+    for module in with_importers(edited, {**imported, **importers}) - {"__main__"}:
         sys.modules.pop(module, None)
         parent, _, child = module.rpartition(".")
         if parent in sys.modules:
             vars(sys.modules[parent]).pop(child, None)  # `from parent import child` would find it there
     for module in imported.keys() - sys.modules:
-        _executed[module] = sources[module]
-        # Python reuses bytecode after an edit that keeps the file's size and the second of its modification time.
-        with suppress(OSError):
-            bytecode = Path(importlib.util.cache_from_source(str(imported[module])))
-            if bytecode.stat().st_mtime_ns <= imported[module].stat().st_ctime_ns:
-                bytecode.unlink()
+        _executed[imported[module]] = sources[module]
+        forget_bytecode(imported[module])
+
+
+def forget_bytecode(source: Path) -> None:
+    """Python reuses bytecode after an edit that keeps the file's size and the second of its modification time."""
+    with suppress(OSError):
+        bytecode = Path(importlib.util.cache_from_source(str(source)))
+        if bytecode.stat().st_mtime_ns <= source.stat().st_ctime_ns:
+            bytecode.unlink()
 
 
 def _search_path(folder: str) -> list[str]:
@@ -111,8 +116,8 @@ def _is_current(module: ModuleType, path: Path) -> bool:
     """Whether a loaded module ran the file's present content. In a notebook, the file may have been edited since."""
     if Path(getattr(module, "__file__", None) or "").resolve() != path.resolve():
         return False
-    if module.__name__ in _executed:
-        return _executed[module.__name__] == path.read_bytes()
+    if path in _executed:
+        return _executed[path] == path.read_bytes()
     return path.stat().st_ctime < _STARTED
 
 
@@ -128,5 +133,5 @@ def _execute(name: str, path: Path) -> ModuleType:
     except BaseException:
         del sys.modules[name]
         raise
-    _executed[name] = source
+    _executed[path] = source
     return module

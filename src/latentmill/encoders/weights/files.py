@@ -77,19 +77,20 @@ def _select(place: str, wanted: WeightFiles, origin: str) -> tuple[str, str, dic
     storage = connect(place)
     if info := storage.stat(place):
         folder, main = posixpath.split(place)
-        listed = _listing(folder, deep=False) if wanted.beside else {main: info}
+        listed = list_files(folder, deep=False) if wanted.beside else {main: info}
     else:
-        listed = _listing(place, deep=not wanted.tensors or any("/" in pattern for pattern in wanted.tensors))
+        listed = list_files(place, deep=not wanted.tensors or any("/" in pattern for pattern in wanted.tensors))
         if listed and not wanted.tensors:
             return place, "", listed
         inner, main = posixpath.split(_choose(listed, wanted, origin))
         folder = posixpath.join(place, inner) if inner else place
-        listed = _listing(folder, deep=False) if inner else listed
+        listed = list_files(folder, deep=False) if inner else listed
     beside = [name for pattern in wanted.beside for name in _matching(listed, pattern)]
     return folder, main, {main: info or listed[main]} | {name: listed[name] for name in beside}
 
 
-def _listing(folder: str, deep: bool) -> dict[str, FileInfo]:
+def list_files(folder: str, deep: bool) -> dict[str, FileInfo]:
+    """By name within the folder, without hidden files and bytecode."""
     storage, prefix = connect(folder), posixpath.join(folder, "")
     if deep or is_remote(folder):
         files = storage.walk(folder)
@@ -118,7 +119,7 @@ def _choose(names: Collection[str], wanted: WeightFiles, origin: str) -> str:
     )
 
 
-@functools.lru_cache(64)
+@functools.lru_cache(4096)
 def sha256_of(info: FileInfo) -> str:
     with Disk().open(info.uri) as file:
         return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
@@ -133,7 +134,7 @@ def _download(files: Mapping[str, FileInfo]) -> tuple[str, dict[str, FileInfo]]:
             if (now := connect(info.uri).stat(info.uri)) is None or now.stamp != info.stamp:
                 raise MachineError(f"{info.uri} changed while it was downloaded. Run again.")
             Disk().create(str(folder / name), data)
-    return str(folder), _listing(str(folder), deep=True)
+    return str(folder), list_files(str(folder), deep=True)
 
 
 def members(weights: Weights) -> list[str]:

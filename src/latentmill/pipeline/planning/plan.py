@@ -26,6 +26,7 @@ class DatasetPlan:
     weights: str | None  # pinned, so that every worker finds the same
     base: Entry  # the log's head when the source was listed
     base_recipe: str | None = None
+    inherited_files: list[str] = field(default_factory=list)  # those of the recipe that a new model may no longer use
     carries_over: bool = False  # whether the current version's episodes may be kept without reading them
     to_read: dict[str, str] = field(default_factory=dict)  # episodes to read, and why
     adopted: dict[str, str] = field(default_factory=dict)  # episodes that are in an unpublished receipt, and its path

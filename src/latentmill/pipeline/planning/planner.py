@@ -6,6 +6,7 @@ from latentmill.config.job import DatasetSpec, Job, Request
 from latentmill.core.errors import DamageError, JobError, MachineError
 from latentmill.core.recipe import Recipe
 from latentmill.core.uris import absolute
+from latentmill.encoders.weights.dependencies import Dependencies
 from latentmill.encoders.weights.files import Weights
 from latentmill.encoders.weights.text_files import find_text
 from latentmill.pipeline.planning import unchanged_files
@@ -19,6 +20,7 @@ from latentmill.pipeline.planning.stamps import (
     left_out_stamp,
     provisional_stamp,
 )
+from latentmill.pipeline.planning.watching import dependencies_of, next_recipe, still_current
 from latentmill.store import log, receipts
 from latentmill.store.folder import Folder
 from latentmill.store.records import Entry, Manifest
@@ -41,16 +43,18 @@ def make_plan(job: Job, request: Request, run: str, attempt: int = 0) -> Plan:
 def _plan_from(heads: dict[str, Entry], job: Job, request: Request, run: str, attempt: int) -> Plan:
     listing, lab_schema = Listing(job.source), lab_schema_hash(job)
     datasets, settled, unsettled = {}, [], []
+    is_forced = request.force and not request.narrowed
     for name, spec in job.datasets.items():
         weights = find_weights(spec)
         current = Version.current(Folder(dataset_uri(job, name)), heads[name])
         if current and weights and not request.force:
             _check_same_commit(spec, weights, current)
-        recipe = recipe_of(spec, job, weights).continuing(current.manifest.recipe if current else None)
+        published, dependencies = current.manifest.recipe if current else None, dependencies_of(spec, job)
+        recipe, inherited = next_recipe(recipe_of(spec, job, weights), published, dependencies, job, is_forced)
         plan = datasets[name] = DatasetPlan(
             dataset_uri(job, name), recipe, weights.origin if weights else None, heads[name]
         )
-        plan.base_recipe = current.manifest.recipe.hash if current else None
+        plan.base_recipe, plan.inherited_files = published.hash if published else None, inherited
         if spec.text:
             text = find_text(spec.text, recipe.dtype)
             plan.text = TextPlan(text.recipe, text.pinned)
@@ -65,11 +69,13 @@ def _plan_from(heads: dict[str, Entry], job: Job, request: Request, run: str, at
             plan.carries_over = True
             settled.append(current.manifest)
         else:
-            unsettled.append((plan, current))
+            unsettled.append((plan, current, dependencies))
     if unsettled:
-        listing = _without_unchanged_files(listing, unsettled, request)
-    for plan, current in unsettled:
-        _compare(plan, current, listing, request, run)
+        listing = _without_unchanged_files(listing, [own[:2] for own in unsettled], request)
+    for plan, current, dependencies in unsettled:
+        _compare(plan, current, listing, request)
+        if plan.to_read:
+            _adopt(plan, current, listing, dependencies, run if request.force else None)
     begin = partial(
         Plan, run, attempt, job, request, listing.hash, datasets=datasets, lab_schema=lab_schema, commit=listing.commit
     )
@@ -121,7 +127,7 @@ def _without_unchanged_files(
     return listing if unchanged_files.has_any(stamps[0], rest.skipped, rest.episodes) else rest
 
 
-def _compare(plan: DatasetPlan, current: Version | None, listing: Listing, request: Request, run: str) -> None:
+def _compare(plan: DatasetPlan, current: Version | None, listing: Listing, request: Request) -> None:
     """Fill in the plan from how the source differs from the current version."""
     changes = _changed_settings(current.manifest, plan.recipe, listing) if current else []
     if changes and request.narrowed:
@@ -159,8 +165,6 @@ def _compare(plan: DatasetPlan, current: Version | None, listing: Listing, reque
             f: own for f, own in listing.file_episodes.items() if plan.deferred.keys().isdisjoint(own)
         }
     plan.needs_refresh |= current is not None and current.manifest.source_warnings != listing.warnings
-    if plan.to_read:
-        _adopt(plan, current, listing, request.force, run)
 
 
 def _changed_settings(manifest: Manifest, recipe: Recipe, listing: Listing) -> list[str]:
@@ -193,13 +197,20 @@ def _find_absent(plan: DatasetPlan, known: dict[str, str], listing: Listing, dam
             plan.stranded.append(episode)
 
 
-def _adopt(plan: DatasetPlan, current: Version | None, listing: Listing, force: bool, run: str) -> None:
+def _adopt(
+    plan: DatasetPlan,
+    current: Version | None,
+    listing: Listing,
+    dependencies: Dependencies | None,
+    only_run: str | None,
+) -> None:
     """Take over episodes that an earlier run finished and did not publish. If the stamp is the same, none is read."""
     folder = Folder(plan.uri)
     used_up = set(current.manifest.receipts if current else ())
     paths = (path for path in folder.list("receipts") if receipts.may_have_recipe(path, plan.recipe.hash))
-    paths = (path for path in paths if path not in used_up and (not force or receipts.is_from(path, run)))
+    paths = (path for path in paths if path not in used_up and (not only_run or receipts.is_from(path, only_run)))
     found = {path: own for path, own in receipts.read_all(folder, paths).items() if own.recipe == plan.recipe.hash}
+    found = still_current(found, plan.recipe, dependencies)
     plan.receipts = list(found)
     outcomes = [(path, outcome) for path, receipt in found.items() for outcome in receipt.outcomes if outcome.rows]
     is_reusable = receipts.reuse_check(folder, plan.base, [outcome.rows for _, outcome in outcomes])

@@ -90,10 +90,8 @@ def _refreshed(validated: Validated, change: Change, folder: Folder) -> dict[str
     """The keys that a later manifest of the same version may change too."""
     plan, job = validated.plan, validated.plan.job
     is_complete = not (plan.request.narrowed or validated.report.deferred)
-    recipe = plan.datasets[validated.name].recipe
-    probes = [receipt.causal for receipt in change.gathered.receipts.values() if receipt.causal is not None]
     return {
-        "recipe": recipe.model_copy(update={"causal": all(probes)}) if probes else recipe,
+        "recipe": change.recipe,
         "stamps": write_stamps(folder, change.stamps),
         "failures": change.new.sorted_failures,
         "receipts": _used_up_receipts(validated.current, change),

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from latentmill.core.errors import BlockedError
+from latentmill.core.recipe import Recipe
 from latentmill.core.report import DatasetReport, RunReport
 from latentmill.core.text import some
 from latentmill.core.uris import absolute
@@ -16,6 +17,7 @@ from latentmill.pipeline.planning.plan import DatasetPlan, Plan
 from latentmill.pipeline.publishing import guards
 from latentmill.pipeline.publishing.contents import Contents, touched_episodes
 from latentmill.pipeline.publishing.gathering import Gathered, gather, standing_report
+from latentmill.pipeline.publishing.observed_recipe import observed_recipe, unwatchable_warnings
 from latentmill.pipeline.publishing.tables import next_stamps, next_table
 from latentmill.pipeline.publishing.text import next_embeddings, text_warnings
 from latentmill.storage.base import CONCURRENT_REQUESTS
@@ -30,6 +32,7 @@ from latentmill.store.version import Version
 
 @dataclass(frozen=True)
 class Change:
+    recipe: Recipe
     old: Contents
     new: Contents
     spliced: Spliced  # the whole episode table
@@ -71,6 +74,8 @@ def validate(plan: Plan, name: str) -> Validated:
     spliced = next_table(current, old, new)
     table = spliced.table
     try:
+        recipe = observed_recipe(plan, name, gathered.receipts.values())
+        report.warnings += unwatchable_warnings(dataset.recipe, recipe)
         guards.check_where(table, gathered.outcomes)
         guards.check_model_works(old, gathered.outcomes)
         guards.check_failures(plan.job.checks, old, new, len(tried))
@@ -92,7 +97,7 @@ def validate(plan: Plan, name: str) -> Validated:
     behind = report.deferred.keys() | kept.keys()
     complete = {file: episodes for file, episodes in dataset.complete_files.items() if behind.isdisjoint(episodes)}
     stamps = next_stamps(current, old, new, complete)
-    change = Change(old, new, spliced, stamps, gathered, embeddings, is_new_version)
+    change = Change(recipe, old, new, spliced, stamps, gathered, embeddings, is_new_version)
     return Validated(plan, name, current, report, change)
 
 

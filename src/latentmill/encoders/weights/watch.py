@@ -1,0 +1,122 @@
+"""Record what a user's model really depends on, in the process that loads and runs it."""
+
+import functools
+import os
+import socket
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from importlib import metadata
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from latentmill.core.errors import JobError
+from latentmill.core.text import some
+from latentmill.encoders.weights.dependencies import ABSENT, UNWATCHABLE, Dependencies, differing, is_code, is_path
+from latentmill.encoders.weights.factory import forget_bytecode, unload_edited
+from latentmill.encoders.weights.imports import Imports, observer, source_of
+from latentmill.encoders.weights.local_files import is_installed
+
+if TYPE_CHECKING:
+    from latentmill.encoders.encoder import Encoder
+
+# Every encoder runs on the first two, and none is encoded again for them. The others only load, configure or log.
+_PLUMBING = {"torch", "numpy", "latentmill", "safetensors", "huggingface_hub", "yaml", "typing_extensions"}
+_PLUMBING |= {"packaging", "requests", "tqdm", "rich", "loguru", "wandb", "tensorboard", "matplotlib"}
+
+
+class Watch:
+    """With no `dependencies`, as for a built-in encoder, it records nothing."""
+
+    def __init__(self, dependencies: Dependencies | None, planned: Mapping[str, str] | None) -> None:
+        self._dependencies, self._planned = dependencies, planned or {}
+        self._imports: Imports | None = None
+        self._files: dict[str, str] = {}
+        self._paths_before: dict[str, str] = {}
+        self._seen: set[object] = set()
+        self._lock = threading.Lock()
+
+    def load(self, load: Callable[[], "Encoder"]) -> "Encoder":
+        """Load the encoder, and go on watching whenever it is called."""
+        if (dependencies := self._dependencies) is None:
+            return load()
+        imports = Imports(dependencies.factory, dependencies.folder)
+        loaded = {name: source_of(module) for name, module in list(sys.modules.items())}
+        unload_edited({name: file for name, file in loaded.items() if file and imports.is_own(name, str(file))})
+        for file in filter(None, map(dependencies.source_of, self._planned)):
+            forget_bytecode(file)
+        paths = filter(is_path, self._planned)
+        self._paths_before = dependencies.states(key for key in paths if self._planned[key] != UNWATCHABLE)
+        observer.set(imports)
+        try:
+            encoder = load()
+        finally:
+            observer.set(None)
+        imports.names.update(kind.__module__ for layer in encoder.model.modules() for kind in type(layer).__mro__)
+        encoder.model.register_forward_pre_hook(lambda *_: _observe(imports))
+        encoder.model.register_forward_hook(lambda *_: _observe(None), always_call=True)
+        self._imports = imports
+        self._note_code(dependencies, imports)
+        self._check_none_is_gone(dependencies)
+        return encoder
+
+    def files(self) -> dict[str, str]:
+        """For a receipt: the state of all that the model has used so far, as it was when first used."""
+        with self._lock:
+            if self._dependencies and self._imports:
+                self._note_code(self._dependencies, self._imports)
+                self._note_paths(self._dependencies)
+            return dict(self._files)
+
+    def _note_code(self, dependencies: Dependencies, imports: Imports) -> None:
+        modules, scripts = imports.modules(), set(imports.scripts)
+        keys, files = [], {name: source_of(module) for name, module in modules.items()}
+        unnamed = {Path(os.path.abspath(file)) for file in scripts if imports.is_own("", file)} - set(files.values())
+        for name, file in {*files.items(), *(("", file) for file in unnamed)} - self._seen:  # type: ignore[operator]
+            self._seen.add((name, file))
+            if file and imports.is_own(name, str(file)):
+                keys.append(dependencies.key_of(name, file))
+            elif name.partition(".")[0] not in _PLUMBING and is_installed(file := vars(modules[name]).get("__file__")):
+                keys += [f"library {own}" for own in _libraries(name, file)] or [dependencies.key_of(None, Path(file))]
+        self._add(dependencies.watched(dependencies.states(set(keys) - self._files.keys())))
+
+    def _note_paths(self, dependencies: Dependencies) -> None:
+        """Once, after the first frames. A path that has changed since loading began is one that the model writes to."""
+        before, self._paths_before = self._paths_before, {}
+        for key, state in dependencies.states(before).items():
+            is_watchable = state == before[key] and (self._planned[key] != ABSENT or state == ABSENT)
+            self._add({key: state if is_watchable else UNWATCHABLE})
+
+    def _add(self, states: dict[str, str]) -> None:
+        if names := differing(self._planned, states):
+            raise JobError(
+                f"The model on {socket.gethostname()} uses other code or files than the run planned with: "
+                f"{some(names)}. Give every machine the same, or list what does not matter under `unwatched`."
+            )
+        self._files |= states
+
+    def _check_none_is_gone(self, dependencies: Dependencies) -> None:
+        """The planner cannot tell what is gone from what only the workers have. A file may also have moved."""
+        unused = [key for key in self._planned if is_code(key) and self._planned[key] not in self._files.values()]
+        if gone := sorted(unused - dependencies.states(unused).keys()):
+            raise JobError(
+                f"The published latents were made with {some(gone)}, which {socket.gethostname()} lacks. Restore it, "
+                "list it under `unwatched`, or run with --force to encode everything again."
+            )
+
+
+def _observe(imports: Imports | None) -> None:
+    observer.set(imports)  # a hook that returned the token would replace the model's input
+
+
+def _libraries(name: str, file: str) -> Iterator[str]:
+    """The distributions that installed this module. Several may share a top-level name."""
+    owners = set(_owners(tuple(sys.path)).get(name.partition(".")[0], ()))
+    for owner in owners:
+        if len(owners) == 1 or any(file.endswith(f"/{own}") for own in metadata.files(owner) or ()):
+            yield owner
+
+
+@functools.lru_cache(1)
+def _owners(search_path: tuple[str, ...]) -> Mapping[str, list[str]]:
+    return metadata.packages_distributions()

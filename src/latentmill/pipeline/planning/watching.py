@@ -1,0 +1,50 @@
+"""Compare what a user's model was seen to depend on with how that is now."""
+
+from collections.abc import Mapping
+
+from latentmill.config.job import DatasetSpec, Job
+from latentmill.core.recipe import Recipe
+from latentmill.encoders.weights.dependencies import UNWATCHABLE, Dependencies, differing, is_code
+from latentmill.encoders.weights.watch import Watch
+from latentmill.pipeline.planning.jobs import options_of
+from latentmill.pipeline.planning.plan import Plan
+from latentmill.store.records import Receipt
+
+
+def dependencies_of(spec: DatasetSpec, job: Job) -> Dependencies | None:
+    return options_of(spec).dependencies(job.folder)
+
+
+def watch_of(plan: Plan, name: str) -> Watch:
+    """For the process that loads a dataset's model."""
+    return Watch(dependencies_of(plan.job.datasets[name], plan.job), plan.datasets[name].recipe.files)
+
+
+def next_recipe(
+    recipe: Recipe, published: Recipe | None, dependencies: Dependencies | None, job: Job, is_forced: bool
+) -> tuple[Recipe, list[str]]:
+    """Also returns the keys of its `files` that only an earlier model is known to have used."""
+    if dependencies is None:
+        return recipe.continuing(published), []
+    own, recorded = recipe.files or {}, dependencies.watched(published.files if published else None)
+    inherited = dependencies.states(key for key in recorded if is_code(key) and key not in own)
+    paths = dependencies.paths([job.source.path, job.store])
+    others = inherited | dependencies.states(key for key in paths if recorded.get(key) != UNWATCHABLE)
+    if is_forced:  # what is gone no longer matters
+        recorded = {key: state for key, state in recorded.items() if key in own or key in inherited or key in paths}
+    others = dict.fromkeys(paths, UNWATCHABLE) | others
+    following = recipe.continuing(published and published.model_copy(update={"files": recorded}), others)
+    is_fresh = is_forced or published is None or following.hash != published.hash
+    return following, list(inherited) if is_fresh else []
+
+
+def still_current(
+    found: Mapping[str, Receipt], recipe: Recipe, dependencies: Dependencies | None
+) -> dict[str, Receipt]:
+    """The receipts of a model that is still the same. The recipe's hash covers only what planning knew."""
+    if dependencies is None:
+        return dict(found)
+    planned = recipe.files or {}
+    used = {path: dependencies.watched(receipt.files) for path, receipt in found.items()}
+    now = planned | dependencies.states({key for files in used.values() for key in files} - planned.keys())
+    return {path: found[path] for path, files in used.items() if not differing(files, now)}
