@@ -17,6 +17,7 @@ from latentmill.core.text import some
 from latentmill.encoders.weights.files import Weights
 from latentmill.pipeline.planning.jobs import find_weights, options_of, recipe_of
 from latentmill.pipeline.planning.plan import Plan
+from latentmill.pipeline.planning.watching import watch_of
 from latentmill.pipeline.worker.clock import Clock
 from latentmill.pipeline.worker.memory import MemoryBudget
 from latentmill.pipeline.worker.reader import Reader
@@ -39,7 +40,7 @@ class DatasetModel:
     ) -> None:
         self.name, self.recipe = name, plan.datasets[name].recipe
         self.columns = options_of(plan.job.datasets[name]).columns  # that the encoder reads beside the frames
-        self.clock = Clock()
+        self.clock, self.watch = Clock(), watch_of(plan, name)
         self.report: WorkerReport | None = None  # once it is calibrated
         self.causal: bool | None = None  # once a video model is probed
         self._plan, self._device, self._batch_size, self._memory = plan, device, batch_size, memory
@@ -63,7 +64,7 @@ class DatasetModel:
         from latentmill.encoders.runtime.runner import Runner
 
         job, clip = self._plan.job, self.recipe.clip
-        encoder = Model(self.recipe, self.weights, job.folder).load()
+        encoder = self.watch.load(Model(self.recipe, self.weights, job.folder).load)
         if encoder.time_stride:
             self._memory.add_video_model(clip.frames if clip else encoder.chunk_frames or math.inf)
         batch_size = self._batch_size or getattr(job.datasets[self.name], "chunk_frames", None)

@@ -144,6 +144,7 @@ class ShardWriter:
             precision=report["precision"] if report else None,
             trials=report["trials"] if report else [],
             causal=self._model.causal,
+            files=self._model.watch.files(),
             worker=self._worker,
             outcomes=[self._outcome(episode, own, changed) for episode, own in group.drafts.items()],
             statistics=_statistics([episode for episode in group.drafts if not episode.error]),
