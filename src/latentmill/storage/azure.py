@@ -14,10 +14,11 @@ from azure.storage.blob import BlobBlock, BlobClient, BlobServiceClient, LinearR
 from latentmill.core.errors import JobError
 from latentmill.core.storage_spec import StorageSpec
 from latentmill.core.uris import FileInfo
-from latentmill.storage.bucket import CONNECTIONS, Bucket, Cause, Page, split
+from latentmill.storage.adapter import adapted
+from latentmill.storage.bucket import Bucket, Cause, Page, split
 
 _ONE_REQUEST_BYTES = 4 * 2**30  # the client would split a larger read or write into many small requests
-_CAUSES = {"ContainerNotFound": Cause.NO_BUCKET, "BlobAlreadyExists": Cause.CONDITION}
+_CAUSES = {"ContainerNotFound": Cause.NO_BUCKET, "BlobAlreadyExists": Cause.CONDITION, "BlobArchived": Cause.ARCHIVED}
 
 
 class Azure(Bucket):
@@ -27,13 +28,10 @@ class Azure(Bucket):
     )
 
     def __init__(self, settings: StorageSpec) -> None:
-        session = requests.Session()
-        for scheme in ("http://", "https://"):
-            session.mount(scheme, requests.adapters.HTTPAdapter(pool_maxsize=CONNECTIONS))
         try:
             self._client = BlobServiceClient(
                 *account_of(settings),
-                session=session,
+                session=adapted(requests.Session()),
                 retry_policy=LinearRetry(backoff=1, retry_total=3, random_jitter_range=1),
                 max_single_get_size=_ONE_REQUEST_BYTES,
                 max_single_put_size=_ONE_REQUEST_BYTES,

@@ -3,9 +3,14 @@
 from collections.abc import Collection, Sequence
 from typing import BinaryIO, Protocol
 
+from latentmill.core.errors import EpisodeError
 from latentmill.core.uris import FileInfo
 
 CONCURRENT_REQUESTS = 8
+
+
+class ArchivedError(EpisodeError):
+    """An object is listed, but cannot be read until it is restored. In a source, that costs only its episodes."""
 
 
 class Upload(Protocol):

@@ -15,7 +15,7 @@ from typing import BinaryIO, ClassVar, NamedTuple, TypeVar
 
 from latentmill.core.errors import EpisodeError, JobError, MachineError, describe
 from latentmill.core.uris import FileInfo
-from latentmill.storage.base import CONCURRENT_REQUESTS, Upload
+from latentmill.storage.base import CONCURRENT_REQUESTS, ArchivedError, Upload
 from latentmill.storage.ranges import open_ranged
 
 T = TypeVar("T")
@@ -31,6 +31,7 @@ class Cause(Enum):
     ABSENT = auto()
     NO_BUCKET = auto()
     FORBIDDEN = auto()
+    ARCHIVED = auto()  # in Glacier, or in Azure's archive tier
     CONDITION = auto()  # the object exists, or has another stamp
     PAST_END = auto()
     TRANSIENT = auto()
@@ -80,6 +81,10 @@ class Bucket(ABC):
     @abstractmethod
     def start_upload(self, uri: str) -> Upload: ...
 
+    def _lists_only_folders(self, uri: str) -> bool:
+        """Whether a listing has no order and no `first`, and needs a prefix that ends in a slash."""
+        return False
+
     def stat(self, uri: str) -> FileInfo | None:
         if not split(uri)[1]:
             return None
@@ -93,7 +98,7 @@ class Bucket(ABC):
     def stat_many(self, uris: Collection[str]) -> dict[str, FileInfo | None]:
         """Neighbours in one folder are looked up with one listing, and the rest with a request each."""
         folders = defaultdict(list)
-        for uri in sorted(uris):
+        for uri in sorted(uri for uri in uris if not self._lists_only_folders(uri)):
             folders[posixpath.dirname(uri)].append(uri)
 
         def list_around(own: list[str]) -> list[FileInfo]:
@@ -180,6 +185,8 @@ class Bucket(ABC):
             return FileNotFoundError(errno.ENOENT, "No such object", uri)
         if cause is Cause.NO_BUCKET or (cause is Cause.ABSENT and verb == "list"):
             return JobError(f"{uri}: the bucket does not exist. Create it, or correct its name.")
+        if cause is Cause.ARCHIVED:
+            return ArchivedError(f"{uri} is archived. Restore it, and then name its episodes with --episodes.")
         reason = re.sub(r"\?\S*=[^\s:]*", "", describe(error))  # a URL's query can hold a token
         kind = ForbiddenError if cause is Cause.FORBIDDEN else MachineError
         return kind(f"Cannot {verb} {uri}: {reason}. Check the server, {self.settings_to_check}, then run again.")
@@ -190,7 +197,7 @@ class Bucket(ABC):
         def first_with(prefix: str) -> Page | None:
             return self.call("list", uri, partial(self._list, prefix, 1), {Cause.FORBIDDEN: None})
 
-        if (page := first_with(uri)) is not None:
+        if not self._lists_only_folders(uri) and (page := first_with(uri)) is not None:
             return all(file.uri != uri for file in page.files)
         return (page := first_with(uri + "/")) is not None and bool(page.files)
 

@@ -4,7 +4,6 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-import requests
 import urllib3
 from google.api_core.exceptions import GoogleAPIError, RetryError
 from google.auth.credentials import AnonymousCredentials
@@ -17,7 +16,8 @@ from google.cloud.storage.retry import DEFAULT_RETRY
 from latentmill.core.errors import JobError, describe
 from latentmill.core.storage_spec import StorageSpec
 from latentmill.core.uris import FileInfo
-from latentmill.storage.bucket import CONNECTIONS, PATIENCE_SECONDS, Bucket, Cause, Page, split
+from latentmill.storage.adapter import adapted
+from latentmill.storage.bucket import PATIENCE_SECONDS, Bucket, Cause, Page, split
 
 CHUNK_BYTES = 8 * 2**20
 
@@ -46,8 +46,7 @@ class Gcs(Bucket):
             ) from None
         self._payer = self._client.project if settings.requester_pays else None
         if not getattr(self._client._http, "is_mtls", False):  # that adapter holds the client's certificate
-            for scheme in ("http://", "https://"):
-                self._client._http.mount(scheme, requests.adapters.HTTPAdapter(pool_maxsize=CONNECTIONS))
+            adapted(self._client._http)
 
     def start_upload(self, uri: str) -> "_ResumableUpload":
         retry = DEFAULT_RETRY.with_timeout(PATIENCE_SECONDS)

@@ -14,6 +14,7 @@ from latentmill.core.storage_spec import StorageSpec
 from latentmill.core.uris import FileInfo
 from latentmill.storage.bucket import CONNECTIONS, Bucket, Cause, Page, split
 
+_CAUSES = {"NoSuchBucket": Cause.NO_BUCKET, "InvalidObjectState": Cause.ARCHIVED}
 _CONNECTION_ERRORS = (
     boto.ConnectionError,
     boto.HTTPClientError,
@@ -65,6 +66,9 @@ class S3(Bucket):
         files = [_info(f"s3://{bucket}/{item['Key']}", item["Size"], item) for item in page.get("Contents", ())]
         return Page(files, page["NextContinuationToken"] if page.get("IsTruncated") else None)
 
+    def _lists_only_folders(self, uri: str) -> bool:
+        return split(uri)[0].endswith(("--x-s3", "--xa-s3"))  # S3 Express: a directory bucket, or its access point
+
     def _get(self, uri: str, start: int, size: int | None, stamp: str | None) -> bytes:
         arguments = {"IfMatch": f'"{stamp}"'} if stamp else {}
         if start or size:
@@ -86,8 +90,8 @@ class S3(Bucket):
         # s3fs translates errors differently for each server, so look at the reply behind them.
         reply = getattr(error.__cause__, "response", None) or getattr(error, "response", None) or {}
         status = reply.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-        if reply.get("Error", {}).get("Code") == "NoSuchBucket":
-            return Cause.NO_BUCKET
+        if cause := _CAUSES.get(reply.get("Error", {}).get("Code", "")):
+            return cause
         is_transient = isinstance(error, _CONNECTION_ERRORS) or status == 409  # two conditional writes at once
         return Cause.TRANSIENT if is_transient else Cause.of_status(status)
 

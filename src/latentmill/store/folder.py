@@ -12,7 +12,7 @@ from latentmill.core.errors import DamageError, Error, JobError, MachineError, d
 from latentmill.core.hashing import hash_bytes
 from latentmill.core.uris import FileInfo, absolute, is_remote
 from latentmill.storage import connect
-from latentmill.storage.base import Upload
+from latentmill.storage.base import ArchivedError, Upload
 from latentmill.storage.disk import Disk
 from latentmill.storage.partial_file import PARTIAL_PREFIX
 from latentmill.store.records import FORMAT, FileRef, Record
@@ -52,6 +52,10 @@ class Folder:
             return connect(self._root).read(self.locate(path), start, size)
         except FileNotFoundError:
             raise self.damage(path, "is missing") from None
+        except ArchivedError:
+            raise MachineError(
+                f"{self.uri}/{path} is archived. Restore it, and keep the store out of archives."
+            ) from None
 
     def read_checked(self, file: FileRef) -> bytes:
         data = self.read(file.path)

@@ -18,6 +18,7 @@ from latentmill.core.machine import cache_folder
 from latentmill.core.text import natural_key, some
 from latentmill.core.uris import FileInfo, is_hub_id, is_remote
 from latentmill.storage import connect
+from latentmill.storage.base import ArchivedError
 from latentmill.storage.disk import Disk
 
 
@@ -130,7 +131,10 @@ def _download(files: Mapping[str, FileInfo]) -> tuple[str, dict[str, FileInfo]]:
     folder = cache_folder("weights") / hash_json(sorted((info.uri, info.stamp) for info in files.values()))
     for name, info in files.items():
         if not (folder / name).exists():
-            data = connect(info.uri).read(info.uri)
+            try:
+                data = connect(info.uri).read(info.uri)
+            except ArchivedError:
+                raise MachineError(f"The weights {info.uri} are archived. Restore them, and run again.") from None
             if (now := connect(info.uri).stat(info.uri)) is None or now.stamp != info.stamp:
                 raise MachineError(f"{info.uri} changed while it was downloaded. Run again.")
             Disk().create(str(folder / name), data)
