@@ -272,7 +272,7 @@ class TestFolders:
         self.episodes["ep_1"] = draw(2 if torn else 5, 81)
         self.expect(int(torn), 10 - torn, 0, 0)
 
-    def test_a_changed_episode_that_fails_loses_its_latents_and_is_tried_again_only_for_cause(self, reads, monkeypatch):
+    def test_a_changed_episode_that_fails_leaves_and_is_tried_again_only_for_cause(self, reads, monkeypatch):
         np.save(self.source / "ep_4/actions.npy", np.zeros((99, 2)))
         sound = self.episodes.pop("ep_4")
         self.expect(0, 9, 0, 1)
@@ -289,7 +289,7 @@ class TestFolders:
         assert is_tried()
         assert not is_tried()
         self.put("ep_4", sound)
-        self.expect(1, 9, 0, 0)
+        self.expect(0, 10, 0, 0)
 
     def test_a_new_episode_that_fails_is_named_without_a_new_version(self):
         write_folder(self.source / "ep_bad", {"frames": np.zeros(3)})

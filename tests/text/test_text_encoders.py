@@ -1,5 +1,7 @@
 """Stored text embeddings equal transformers' own."""
 
+import sys
+
 import numpy as np
 import pytest
 import transformers
@@ -86,3 +88,13 @@ def test_the_schema_refuses_an_embedding_that_overflows(tmp_path, source, out):
     model.save_pretrained(tmp_path / "text")
     with pytest.raises(JobError, match=r"infinity .*failed check: finite.*dtype: float32"):
         run(job(source, out, SUMS | {"dtype": "float16", "text": {"weights": tmp_path / "text"}}))
+
+
+@pytest.mark.parametrize(("module", "package"), [("sentencepiece", "sentencepiece"), ("google.protobuf", "protobuf")])
+def test_a_sentencepiece_tokenizer_names_the_package_that_it_lacks(tmp_path, source, out, monkeypatch, module, package):
+    save_text_model(tmp_path / "text", "t5")
+    (tmp_path / "text/tokenizer.json").rename(tmp_path / "text/spiece.model")
+    monkeypatch.setitem(sys.modules, "sentencepiece", sys)  # so that the second case needs no install
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(JobError, match=f"pip install {package}"):
+        run(job(source, out, SUMS | {"text": {"weights": tmp_path / "text"}}))

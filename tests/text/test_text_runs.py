@@ -20,6 +20,7 @@ from latentmill.pipeline.run import Stages, run_job
 from latentmill.reading.text import text_of
 from support.calls import SUMS, command, job, run, save_job
 from support.data import draw_many, flip_bit
+from support.flaky import FLAKY
 from support.text import plain_embedding, save_text_model, set_task, write_tasks
 
 TASKS = ["push", "pull it", "push"]
@@ -161,3 +162,13 @@ def test_an_idle_run_imports_no_model_library(setting, tmp_path):
     )
     path = save_job(tmp_path / "job.yaml", setting.job())
     assert subprocess.check_output([sys.executable, "-c", code, path], text=True) == "set()\n"
+
+
+def test_a_forced_episode_that_fails_keeps_its_text(tmp_path):
+    setting = Setting(tmp_path)
+    (spec := setting.job())["datasets"]["set"] |= FLAKY | {"options": {"switch": str(tmp_path / "switch"), "on": 2}}
+    before = latentmill.open(run(spec).uri)["ep_2"]["task_embedding"]
+    (tmp_path / "switch.on").touch()
+    report = run(spec, force=True)
+    assert report.deferred.keys() == {"ep_2"}
+    np.testing.assert_array_equal(latentmill.open(report.uri)["ep_2"]["task_embedding"], before)

@@ -35,6 +35,7 @@ def compact(folder: Folder) -> Compacted:
     copied: list[Moves] = []
 
     def attempt(head: Entry) -> Compacted:
+        log.check_features(folder, head)
         version = _whole_version(folder, head)
         original, sizes = _slices(version), receipts.shard_sizes(folder)
         slices, usable = dict(original), sizes.keys() - log.condemned(folder, head)

@@ -30,6 +30,7 @@ def collect(folder: Folder, keep: int, keep_days: float, dry_run: bool = False) 
     cutoff = time.time() - keep_days * 86400 if keep_days else float("inf")
 
     def attempt(head: Entry) -> Collected:
+        log.check_features(folder, head)
         files = {path: info for part in _PARTS for path, info in folder.list(part).items()}
         if not files and not head.number:
             raise NotFoundError(f"There is no dataset at {folder.uri}. Check the URI.")

@@ -12,11 +12,13 @@ from functools import partial
 from itertools import groupby
 from typing import Any, TypeVar
 
-from latentmill.core.errors import DamageError, Error, MachineError
+from latentmill.core import RELEASE
+from latentmill.core.errors import DamageError, Error, JobError, MachineError
+from latentmill.core.text import some
 from latentmill.storage.base import CONCURRENT_REQUESTS
 from latentmill.store import history
 from latentmill.store.folder import Folder, encode_record, unique_name
-from latentmill.store.records import Entry, PastEntry
+from latentmill.store.records import FEATURES, Entry, PastEntry
 
 T = TypeVar("T")
 
@@ -75,8 +77,18 @@ def has_moved(folder: Folder, base: Entry) -> bool:
     return _newest(folder) > base.number
 
 
+def check_features(folder: Folder, entry: Entry) -> None:
+    """Call it before any work that ends in a write or a deletion. Reading needs no such check."""
+    if unknown := sorted(set(entry.features) - FEATURES.keys()):
+        raise JobError(
+            f"{folder.uri} uses {some(unknown)}, which latentmill {RELEASE} does not know and could damage. "
+            "Upgrade latentmill to change this dataset. It can still be read."
+        )
+
+
 def append(folder: Folder, base: Entry, **changes: Any) -> Entry:
     """Write the entry after `base`. Raise LostRaceError if another writer did first, since `base` is then outdated."""
+    check_features(folder, base)
     fresh = {"number": base.number + 1, "commit": unique_name(), "time": datetime.now(UTC), "note": "", "condemned": []}
     entry = base.model_copy(update=fresh | changes)
     # Create-if-absent also succeeds for a number that has moved to the history. The first check keeps a slow writer

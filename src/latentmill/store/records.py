@@ -1,7 +1,7 @@
 """The records of the stored format. Changing one changes what every released reader must understand."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal
@@ -18,6 +18,11 @@ from latentmill.core.statistics import Moments
 from latentmill.core.text_recipe import TextRecipe
 
 FORMAT = 1
+# The features that this release knows, each with the test that a manifest uses it.
+FEATURES: dict[str, Callable[["Manifest"], object]] = {
+    "text": lambda manifest: manifest.text,
+    "watched_files": lambda manifest: manifest.recipe.files,
+}
 TEXT_DTYPES = ("str", "bytes")
 Method = Literal["values", "counts", "t-digest"]  # of finding quantiles
 
@@ -171,6 +176,7 @@ class Receipt(Record):
     causal: bool | None = None  # what the probe of a video model found
     files: dict[str, str] = {}  # what a `python` model was seen to depend on, as in the recipe
     embeddings: dict[str, Slice] = {}  # by task. Such a receipt has the text recipe's hash, and no outcomes
+    cut_tasks: dict[str, int] = {}  # those of them that are longer than `max_length`, and their tokens
 
 
 class FileRef(Record):
@@ -222,6 +228,10 @@ class Manifest(Record):
     source_warnings: list[str] = []  # what the listing found and did not read
     lab_schema: str | None = None  # a hash of the `checks.schema` that every episode has passed
 
+    @property
+    def features(self) -> set[str]:
+        return {name for name, is_used in FEATURES.items() if is_used(self)}
+
     def stored_name(self, name: str) -> str:
         """With one camera, readers know `latents.<camera>` as `latents`."""
         cameras = (field.camera for field in self.fields.values() if field.camera)
@@ -245,6 +255,7 @@ class Entry(Record):
     damaged: list[str] = []  # every slice (by its place) and manifest that was ever found damaged
     needs_healing: bool = False  # whether the current version uses one of them
     announced: int = 0  # the newest version that training was told of
+    features: list[str] = []  # what a writer must know, or it would lose or delete a part of the dataset
 
 
 class PastEntry(Record):

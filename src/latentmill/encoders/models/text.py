@@ -1,6 +1,7 @@
 """T5, UMT5 and CLIP text encoders, through transformers. They compute in float32, since T5 overflows float16."""
 
 import html
+import importlib
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import Any
@@ -20,6 +21,8 @@ class TextEncoder:
         import transformers
 
         self._recipe, self._device = files.recipe, device
+        self.cut_tasks: dict[str, int] = {}  # those met so far that are longer than `max_length`, and their tokens
+        _check_packages(files)
         with quiet(transformers.logging):
             with explained(files.tokenizer):
                 folder = files.tokenizer.path.parent
@@ -42,8 +45,11 @@ class TextEncoder:
     def _tokens(self, task: str) -> list[int]:
         recipe = self._recipe
         text = task and recipe.template.replace("{task}", task)  # the empty text stays empty
+        text = clean(text) if recipe.clean else text
+        if (length := len(self._tokenizer(text, verbose=False)["input_ids"])) > recipe.max_length:
+            self.cut_tasks[task] = length
         ids = self._tokenizer(
-            clean(text) if recipe.clean else text,
+            text,
             max_length=recipe.max_length,
             truncation=True,
             padding=False if recipe.masked else "max_length",
@@ -64,6 +70,16 @@ def clean(text: str) -> str:
     import ftfy
 
     return " ".join(html.unescape(html.unescape(ftfy.fix_text(text))).split())
+
+
+def _check_packages(files: TextFiles) -> None:
+    """Without these, transformers tries another reader of the tokenizer, and asks for that reader's package."""
+    needed = {"sentencepiece": "sentencepiece", "google.protobuf": "protobuf"}
+    for module, package in needed.items() if files.tokenizer.path.name == "spiece.model" else ():
+        try:
+            importlib.import_module(module)
+        except ImportError:
+            raise JobError(f"{files.tokenizer.path} needs {package}. Install it: pip install {package}") from None
 
 
 def _load_model(files: TextFiles) -> Any:

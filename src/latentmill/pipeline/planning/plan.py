@@ -65,6 +65,11 @@ class Plan:
     commit: str | None = None  # of a source on the Hub, so that every worker reads the files that were listed
     texts: dict[str, list[str]] = field(default_factory=dict)  # in a text round: each dataset's tasks to encode
 
+    @property
+    def is_forced(self) -> bool:
+        """Whether it encodes everything again, and so trusts nothing that is stored."""
+        return self.request.force and not self.request.narrowed
+
     def sample(self, dataset: str) -> list[EpisodeRef]:
         """A few of the episodes that a dataset has to read, from all over the source."""
         refs = [ref for ref in self.episodes if ref.id in self.datasets[dataset].to_read]

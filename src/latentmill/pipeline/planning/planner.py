@@ -45,6 +45,7 @@ def _plan_from(heads: dict[str, Entry], job: Job, request: Request, run: str, at
     datasets, settled, unsettled = {}, [], []
     is_forced = request.force and not request.narrowed
     for name, spec in job.datasets.items():
+        log.check_features(Folder(dataset_uri(job, name)), heads[name])
         weights = find_weights(spec)
         current = Version.current(Folder(dataset_uri(job, name)), heads[name])
         if current and weights and not request.force:

@@ -1,6 +1,6 @@
 """Changes between two versions that stop a publish, or that the run warns of. Each episode may be valid on its own."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import pyarrow as pa
 
@@ -43,21 +43,22 @@ def check_model_works(old: Contents, outcomes: Sequence[Outcome]) -> None:
         )
 
 
-def check_failures(checks: Checks, old: Contents, new: Contents, tried: int) -> None:
-    fresh = [failure for failure in new.sorted_failures if failure["episode"] not in old.failures]
+def check_failures(checks: Checks, old: Contents, new: Contents, tried: int, forced: Mapping[str, str]) -> None:
+    """`forced` has the reasons of the episodes that failed and keep their published latents."""
+    fresh = [(own["episode"], own["reason"]) for own in new.sorted_failures if own["episode"] not in old.failures]
+    fresh += forced.items()
     if len(fresh) > (allowed := allowance(checks.max_failed, tried)):
         raise BlockedError(
             f"{len(fresh):,} of {count(tried, 'episode')} failed, and `checks.max_failed` allows {allowed:,}. Repair "
             "or exclude them, or publish the others with --set checks.max_failed=100%. "
-            f"The first is episode {fresh[0]['episode']}: {fresh[0]['reason'].rstrip('.')}"
+            f"The first is episode {fresh[0][0]}: {fresh[0][1].rstrip('.')}"
         )
 
 
 def check_removals(checks: Checks, dataset: DatasetPlan, old: Contents, new: Contents) -> None:
     arrived = {records[0].content for episode, records in new.episodes.items() if episode not in old.episodes}
-    lost = [
-        name for name, records in old.episodes.items() if name not in new.stamps and records[0].content not in arrived
-    ]
+    gone = (name for name in old.episodes if name not in new.stamps or name in new.failures)
+    lost = [name for name in gone if old.episodes[name][0].content not in arrived]
     allowed = allowance(checks.max_removed, old.size)
     removal = f"of its {count(old.size, 'episode')} would be removed"
     if_meant = "run once with --set checks.max_removed=100%"
@@ -67,9 +68,11 @@ def check_removals(checks: Checks, dataset: DatasetPlan, old: Contents, new: Con
             f"they cannot be encoded with the new settings. Publish with --as NAME, or to lose them, {if_meant}"
         )
     if len(lost) > allowed:
+        failed = [f"Episode {name} now fails: {new.failures[name]['reason']}" for name in lost if name in new.failures]
+        cause = failed[0].rstrip(".") if failed else "Check that the whole source is there"
         raise BlockedError(
-            f"{len(lost):,} {removal} ({some(lost, 5)}), and `checks.max_removed` allows {allowed:,}. Check that the "
-            f"whole source is there. If the removal is meant, {if_meant}"
+            f"{len(lost):,} {removal} ({some(lost, 5)}), and `checks.max_removed` allows {allowed:,}. {cause}. "
+            f"If the removal is meant, {if_meant}"
         )
 
 

@@ -18,7 +18,7 @@ from latentmill.pipeline.publishing.validate import Change, Validated
 from latentmill.store import log, receipts
 from latentmill.store.folder import Folder, encode_record, unique_name
 from latentmill.store.queries import present
-from latentmill.store.records import Manifest
+from latentmill.store.records import Manifest, Outcome, Receipt
 from latentmill.store.table import system_allocator, write_parquet, write_stamps
 from latentmill.store.version import Version
 from latentmill.validation.warnings import warnings_of
@@ -37,6 +37,7 @@ def publish(validated: Validated) -> DatasetReport:
     else:
         values = _new_version(validated, change, folder, commit)
     manifest = Manifest(**values | _refreshed(validated, change, folder))
+    _save_dropped(validated, change, folder, commit)
     file = folder.write(f"versions/{commit}.json", encode_record(manifest))
     totals = [
         count(manifest.episodes, "episode"),
@@ -51,6 +52,7 @@ def publish(validated: Validated) -> DatasetReport:
         note=", ".join(totals),
         current=manifest.version,
         versions=base.versions | {manifest.version: file.path},
+        features=sorted(manifest.features.union(base.features)),
         needs_healing=base.needs_healing and not receipts.soundness_check(folder, base)(change.new.records),
     )
     uri = Version(folder, manifest).uri
@@ -94,7 +96,7 @@ def _refreshed(validated: Validated, change: Change, folder: Folder) -> dict[str
         "recipe": change.recipe,
         "stamps": write_stamps(folder, change.stamps),
         "failures": change.new.sorted_failures,
-        "receipts": _used_up_receipts(validated.current, change),
+        "receipts": _used_up_receipts(validated, change),
         "listing": plan.listing if is_complete else None,
         "source": absolute(job.source.path),
         "source_format": plan.format,
@@ -107,13 +109,31 @@ def _refreshed(validated: Validated, change: Change, folder: Folder) -> dict[str
     }
 
 
-def _used_up_receipts(current: Version | None, change: Change) -> list[str]:
-    """The receipts that have nothing left for a later run to adopt."""
+def _save_dropped(validated: Validated, change: Change, folder: Folder, commit: str) -> None:
+    """Write a receipt for the episodes that leave. Until gc, a run that takes one back then finds its latents."""
+    dataset, recipe = validated.plan.datasets[validated.name], change.recipe
+    if dataset.base_recipe != recipe.hash or validated.plan.is_forced:
+        return
+    left = {name: records for name, records in change.old.episodes.items() if name not in change.new.episodes}
+    staying = present(change.spliced.table["content"], {records[0].content for records in left.values()})
+    outcomes = [
+        Outcome(episode=name, stamp=None, rows=own) for name, own in left.items() if own[0].content not in staying
+    ]
+    if outcomes:
+        receipt = Receipt(run=commit, release=RELEASE, recipe=recipe.hash, outcomes=outcomes, files=recipe.files or {})
+        folder.write(receipts.receipt_path(receipts.new_name(commit, 0, recipe.hash)), encode_record(receipt))
+
+
+def _used_up_receipts(validated: Validated, change: Change) -> list[str]:
+    """The receipts that have nothing left for a later run to adopt. After --force, no older latents may come back."""
+    current, plan = validated.current, validated.plan
     outcomes = (outcome for receipt in change.gathered.receipts.values() for outcome in receipt.outcomes)
     published = present(change.spliced.table["content"], {own.rows[0].content for own in outcomes if own.rows})
     used_up = set(current.manifest.receipts if current else ())
     for path, receipt in change.gathered.receipts.items():
         if all(outcome.rows[0].content in published for outcome in receipt.outcomes if outcome.rows):
             used_up.add(path)
+    if plan.is_forced:
+        used_up |= change.gathered.listed - change.gathered.receipts.keys()
     used_up -= {receipts.receipt_of(stored.file) for record in change.new.set_aside for _, stored in record.latents()}
     return sorted(used_up & change.gathered.listed)

@@ -5,13 +5,14 @@ import pyarrow.compute as pc
 
 from latentmill.core.errors import BlockedError, DamageError
 from latentmill.core.report import DatasetReport
-from latentmill.core.text import some
+from latentmill.core.text import count, some
 from latentmill.core.text_recipe import TASK_EMBEDDING
 from latentmill.pipeline.planning.plan import DatasetPlan, Plan, TextPlan
 from latentmill.pipeline.publishing.contents import Contents, touched_episodes
 from latentmill.pipeline.publishing.gathering import gather
 from latentmill.pipeline.publishing.tables import next_table
 from latentmill.pipeline.text.stored import stored_embeddings, tasks_of
+from latentmill.store import receipts
 from latentmill.store.folder import Folder
 from latentmill.store.queries import some_of
 from latentmill.store.records import Outcome, Slice, StoredText
@@ -38,7 +39,8 @@ def _next_tasks(plan: Plan, dataset: DatasetPlan, current: Version | None, outco
     if current and dataset.carries_over and not (dataset.text_is_stale or plan.request.force):
         return tasks_of(record for outcome in outcomes if outcome.stamp for record in outcome.rows)
     old = Contents.of(current, touched_episodes(dataset, current, outcomes))
-    table = next_table(current, old, old.updated(dataset, outcomes)).table
+    succeeded = (outcome for outcome in outcomes if not outcome.failure)  # one that fails may stay as it was published
+    table = next_table(current, old, old.updated(dataset, succeeded)).table
     return _tasks_in(table) if len(table) else []
 
 
@@ -65,6 +67,23 @@ def text_warnings(text: TextPlan | None, table: pa.Table) -> list[str]:
     if not len(lacking):
         return []
     return [f"{len(lacking):,} of {len(table):,} episodes have no task, and get the empty text: {some_of(lacking)}."]
+
+
+def cut_warnings(dataset: DatasetPlan, current: Version | None, embeddings: dict[str, Slice]) -> list[str]:
+    """Name the tasks that are new to this version, and that the text encoder saw only the start of."""
+    if dataset.text is None:
+        return []
+    before = current.embeddings if current else {}
+    new = {task: stored.file for task, stored in embeddings.items() if before.get(task) != stored}
+    found = receipts.read_all(Folder(dataset.uri), set(map(receipts.receipt_of, new.values())))
+    cut = {task: tokens for receipt in found.values() for task, tokens in receipt.cut_tasks.items() if task in new}
+    if not cut:
+        return []
+    names = some((repr(task if len(task) <= 60 else task[:57] + "...") for task in sorted(cut)), 3)
+    return [
+        f"`text.max_length` cuts {count(len(cut), 'task')} to {dataset.text.recipe.max_length:,} tokens: {names}. "
+        f"The longest has {max(cut.values()):,}."
+    ]
 
 
 def write_text(folder: Folder, text: TextPlan | None, embeddings: dict[str, Slice]) -> StoredText | None:

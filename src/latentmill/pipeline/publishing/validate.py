@@ -19,7 +19,7 @@ from latentmill.pipeline.publishing.contents import Contents, touched_episodes
 from latentmill.pipeline.publishing.gathering import Gathered, gather, standing_report
 from latentmill.pipeline.publishing.observed_recipe import observed_recipe, unwatchable_warnings
 from latentmill.pipeline.publishing.tables import next_stamps, next_table
-from latentmill.pipeline.publishing.text import next_embeddings, text_warnings
+from latentmill.pipeline.publishing.text import cut_warnings, next_embeddings, text_warnings
 from latentmill.storage.base import CONCURRENT_REQUESTS
 from latentmill.store import receipts
 from latentmill.store.folder import Folder
@@ -64,9 +64,10 @@ def validate(plan: Plan, name: str) -> Validated:
 
     gathered = gather(plan, dataset, report)
     old, new, kept = _merge(plan, dataset, current, gathered.outcomes)
-    report.warnings += [
-        f"`missing: keep` keeps episode {name} as it was published. {why}" for name, why in kept.items()
-    ]
+    retried = _failed_by_force(plan, dataset, current, old, gathered.outcomes)
+    report.deferred |= dict.fromkeys(retried, "failed under --force")
+    keeper = "`missing: keep`" if plan.job.source.missing == "keep" else "The run"
+    report.warnings += [f"{keeper} keeps episode {name} as it was published. {why}" for name, why in kept.items()]
     tried = _apply_lab_schema(plan, dataset, old, new) | {own.episode for own in gathered.outcomes if not own.left_out}
     report.reused = new.size - len(new.episodes.keys() & gathered.encoded)
     report.removed = len(old.episodes.keys() - new.episodes.keys() - new.failures.keys())
@@ -78,12 +79,12 @@ def validate(plan: Plan, name: str) -> Validated:
         report.warnings += unwatchable_warnings(dataset.recipe, recipe)
         guards.check_where(table, gathered.outcomes)
         guards.check_model_works(old, gathered.outcomes)
-        guards.check_failures(plan.job.checks, old, new, len(tried))
+        guards.check_failures(plan.job.checks, old, new, len(tried), retried)
         guards.check_removals(plan.job.checks, dataset, old, new)
         guards.check_not_empty(new, report)
         embeddings = next_embeddings(plan, name, current, new, table)
         _check_whole(dataset, new, table, embeddings)
-        report.warnings += text_warnings(dataset.text, table)
+        report.warnings += text_warnings(dataset.text, table) + cut_warnings(dataset, current, embeddings)
         guards.check_outputs_vary(current, new)
         if current:
             report.warnings += _compare_sources(plan, current, old, new, table)
@@ -104,17 +105,33 @@ def validate(plan: Plan, name: str) -> Validated:
 def _merge(
     plan: Plan, dataset: DatasetPlan, current: Version | None, outcomes: list[Outcome]
 ) -> tuple[Contents, Contents, dict[str, str]]:
-    """The old and the new contents, and the episodes that `missing: keep` keeps as they were."""
+    """The old and the new contents, and the episodes that stay as they were published, with the reason."""
     # This imports pandera, which takes a second that an idle run saves.
     from latentmill.pipeline.publishing.layouts import reconcile_layouts
 
     for touched in (touched_episodes(dataset, current, outcomes), None):
         old = Contents.of(current, touched)
-        kept = _partly_expired(plan, dataset, current, old, outcomes)
+        kept = _failed_by_force(plan, dataset, current, old, outcomes)
+        kept |= _partly_expired(plan, dataset, current, old, outcomes)
         new = old.updated(dataset, (outcome for outcome in outcomes if outcome.episode not in kept))
         if reconcile_layouts(new):
             break
     return old, new, kept
+
+
+def _failed_by_force(
+    plan: Plan, dataset: DatasetPlan, current: Version | None, old: Contents, outcomes: list[Outcome]
+) -> dict[str, str]:
+    """The sound episodes that failed only because they were forced. Each keeps its stamp, so a change is still seen."""
+    if not (plan.request.force and current and dataset.carries_over):
+        return {}
+    is_sound = receipts.soundness_check(current.folder, dataset.base)
+    return {
+        own.episode: own.failure["reason"]
+        for own in outcomes
+        if own.failure and own.episode in old.episodes and is_sound(old.episodes[own.episode])
+        if own.model_failed or own.stamp == old.stamps[own.episode]
+    }
 
 
 def _partly_expired(

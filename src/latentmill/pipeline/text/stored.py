@@ -22,18 +22,17 @@ def stored_embeddings(plan: Plan, name: str, tasks: list[str], current: Version 
         return {}
     folder, recipe = Folder(dataset.uri), dataset.text.recipe
     condemned, damaged = log.condemned(folder, dataset.base), set(dataset.base.damaged)
-    is_forced = plan.request.force and not plan.request.narrowed
 
     def sound(embeddings: dict[str, Slice]) -> dict[str, Slice]:
         return {task: s for task, s in embeddings.items() if s.file not in condemned and s.place not in damaged}
 
     is_same_recipe = current and current.manifest.text and current.manifest.text.recipe == recipe
-    found = sound(current.embeddings) if current and is_same_recipe and not is_forced else {}
+    found = sound(current.embeddings) if current and is_same_recipe and not plan.is_forced else {}
     if not found.keys() >= set(tasks):
         sizes = receipts.shard_sizes(folder)
         used = _used_up_receipts(found.values(), sizes)  # one for each night with a new task
         paths = (p for p in folder.list("receipts") if receipts.may_have_recipe(p, recipe.hash) and p not in used)
-        paths = (path for path in paths if not is_forced or receipts.is_from(path, plan.run))
+        paths = (path for path in paths if not plan.is_forced or receipts.is_from(path, plan.run))
         for receipt in receipts.read_all(folder, paths).values():
             is_whole = all(sizes.get(s.file, 0) >= s.offset + s.size for s in receipt.embeddings.values())
             if receipt.recipe == recipe.hash and is_whole:
