@@ -12,7 +12,7 @@ class _Adapter(requests.adapters.HTTPAdapter):
     def send(self, request: requests.PreparedRequest, *arguments: Any, **options: Any) -> requests.Response:
         """Send the body in pieces. A timeout covers one piece, and so ends a stalled upload but not a slow one."""
         if isinstance(body := request.body, bytes) and body:
-            request.body = io.BytesIO(body)  # type: ignore[assignment]
+            request.body = io.BytesIO(body)
         try:
             return super().send(request, *arguments, **options)
         finally:

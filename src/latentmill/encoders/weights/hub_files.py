@@ -3,6 +3,7 @@
 Files are asked for by name, as transformers does, since mirrors and proxies often cannot list a repository.
 """
 
+import fnmatch
 import json
 import os
 import posixpath
@@ -113,7 +114,7 @@ class _Snapshot:
         except Exception as error:
             self._note(error)
             if self.listed:
-                self._check_whole(list(hub.utils.filter_repo_objects(self.listed, allow_patterns=patterns)))
+                self._check_whole([name for pattern in patterns for name in fnmatch.filter(self.listed, pattern)])
 
     def _pin(self, folder: Path) -> None:
         self.folder, self.revision = folder, folder.name

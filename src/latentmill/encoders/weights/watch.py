@@ -72,12 +72,15 @@ class Watch:
         modules, scripts = imports.modules(), set(imports.scripts)
         keys, files = [], {name: source_of(module) for name, module in modules.items()}
         unnamed = {Path(os.path.abspath(file)) for file in scripts if imports.is_own("", file)} - set(files.values())
-        for name, file in {*files.items(), *(("", file) for file in unnamed)} - self._seen:  # type: ignore[operator]
+        for name, file in {*files.items(), *(("", file) for file in unnamed)} - self._seen:
             self._seen.add((name, file))
             if file and imports.is_own(name, str(file)):
                 keys.append(dependencies.key_of(name, file))
-            elif name.partition(".")[0] not in _PLUMBING and is_installed(file := vars(modules[name]).get("__file__")):
-                keys += [f"library {own}" for own in _libraries(name, file)] or [dependencies.key_of(None, Path(file))]
+            elif name.partition(".")[0] not in _PLUMBING:
+                place = vars(modules[name]).get("__file__") or ""  # also of a compiled module
+                if is_installed(place):
+                    libraries = [f"library {own}" for own in _libraries(name, place)]
+                    keys += libraries or [dependencies.key_of(None, Path(place))]
         self._add(dependencies.watched(dependencies.states(set(keys) - self._files.keys())))
 
     def _note_paths(self, dependencies: Dependencies) -> None:
