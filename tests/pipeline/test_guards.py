@@ -10,6 +10,7 @@ from latentmill.encoders.runtime import precision
 from latentmill.pipeline.worker import model
 from support.calls import SUMS, assert_holds, assert_statistics, command, counts, job, publish, run
 from support.data import draw, draw_many, write_folder, write_folders
+from support.flaky import FLAKY
 
 RAISING = SUMS | {"factory": "support.models:raising"}
 
@@ -147,18 +148,12 @@ def test_a_model_that_fails_on_all_fails_the_run_however_few_they_are(source, ou
         run(spec)
 
 
-def test_an_episode_that_the_model_failed_on_is_tried_again_with_the_next_work(source, out, episodes, monkeypatch):
-    from support import models
-
-    def fails_once(frames, real=models.channel_sums):
-        if len(frames) != 5:
-            raise RuntimeError("another process took the memory")
-        return real(frames)
-
-    write_folder(source / "ep_2", episodes[0] | {"frames": episodes[0]["frames"][::-1]})
-    with monkeypatch.context() as patch:
-        patch.setattr(models, "channel_sums", fails_once)
-        assert counts(run(spec := job(source, out))) == (2, 0, 0, 1)
+def test_an_episode_that_the_model_failed_on_is_tried_again_with_the_next_work(tmp_path, source, out):
+    spec = job(source, out, FLAKY | {"options": {"switch": str(tmp_path / "switch"), "on": 30}})
+    write_folder(source / "ep_2", draw(30))
+    (tmp_path / "switch.on").touch()
+    assert counts(run(spec)) == (2, 0, 0, 1)
+    (tmp_path / "switch.on").unlink()
     assert counts(run(spec)) == (0, 2, 0, 1)
     write_folder(source / "ep_3", draw(2))
     assert counts(run(spec)) == (2, 2, 0, 0)
