@@ -5,21 +5,20 @@ import hashlib
 import json
 import os
 import posixpath
-import sys
 import zipfile
 from collections.abc import Collection, Mapping
-from contextlib import nullcontext
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from latentmill.core.errors import JobError, MachineError, describe, raise_if_machine_fault
+from latentmill.core.errors import JobError, MachineError, describe
 from latentmill.core.hashing import hash_json
 from latentmill.core.machine import cache_folder
 from latentmill.core.text import natural_key, some
 from latentmill.core.uris import FileInfo, is_hub_id, is_remote
 from latentmill.storage import connect
+from latentmill.storage.base import ArchivedError
 from latentmill.storage.disk import Disk
 
 
@@ -38,6 +37,10 @@ class Weights:
     path: Path  # the tensors, on this machine
     sha256: str
     trust_pickle: bool = False
+
+    @property
+    def is_from_hub(self) -> bool:
+        return is_hub_id(self.origin) and not os.path.exists(self.origin)
 
     def config(self, name: str) -> dict[str, Any]:
         """A JSON file next to the tensors."""
@@ -58,7 +61,10 @@ def locate(origin: str, wanted: WeightFiles, subfolder: str | None = None, trust
     if not (is_remote(origin) or os.path.exists(origin)):
         if not is_hub_id(origin):
             raise JobError(f"The weights {origin} do not exist. Name a file, a folder, a bucket's URI or a hub id.")
-        place, origin = _from_hub(origin, wanted, subfolder)
+        from latentmill.encoders.weights.hub_files import download  # its library is slow to import
+
+        choices = [posixpath.join(subfolder or "", pattern) for pattern in wanted.tensors or ["*"]]
+        place, origin = download(origin, choices, wanted.beside)
     folder, main, files = _select(posixpath.join(place, subfolder) if subfolder else place, wanted, origin)
     if is_remote(folder):
         folder, files = _download(files)
@@ -72,19 +78,20 @@ def _select(place: str, wanted: WeightFiles, origin: str) -> tuple[str, str, dic
     storage = connect(place)
     if info := storage.stat(place):
         folder, main = posixpath.split(place)
-        listed = _listing(folder, deep=False) if wanted.beside else {main: info}
+        listed = list_files(folder, deep=False) if wanted.beside else {main: info}
     else:
-        listed = _listing(place, deep=not wanted.tensors or any("/" in pattern for pattern in wanted.tensors))
+        listed = list_files(place, deep=not wanted.tensors or any("/" in pattern for pattern in wanted.tensors))
         if listed and not wanted.tensors:
             return place, "", listed
         inner, main = posixpath.split(_choose(listed, wanted, origin))
         folder = posixpath.join(place, inner) if inner else place
-        listed = _listing(folder, deep=False) if inner else listed
+        listed = list_files(folder, deep=False) if inner else listed
     beside = [name for pattern in wanted.beside for name in _matching(listed, pattern)]
     return folder, main, {main: info or listed[main]} | {name: listed[name] for name in beside}
 
 
-def _listing(folder: str, deep: bool) -> dict[str, FileInfo]:
+def list_files(folder: str, deep: bool) -> dict[str, FileInfo]:
+    """By name within the folder, without hidden files and bytecode."""
     storage, prefix = connect(folder), posixpath.join(folder, "")
     if deep or is_remote(folder):
         files = storage.walk(folder)
@@ -113,7 +120,7 @@ def _choose(names: Collection[str], wanted: WeightFiles, origin: str) -> str:
     )
 
 
-@functools.lru_cache(64)
+@functools.lru_cache(4096)
 def sha256_of(info: FileInfo) -> str:
     with Disk().open(info.uri) as file:
         return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
@@ -124,35 +131,14 @@ def _download(files: Mapping[str, FileInfo]) -> tuple[str, dict[str, FileInfo]]:
     folder = cache_folder("weights") / hash_json(sorted((info.uri, info.stamp) for info in files.values()))
     for name, info in files.items():
         if not (folder / name).exists():
-            data = connect(info.uri).read(info.uri)
+            try:
+                data = connect(info.uri).read(info.uri)
+            except ArchivedError:
+                raise MachineError(f"The weights {info.uri} are archived. Restore them, and run again.") from None
             if (now := connect(info.uri).stat(info.uri)) is None or now.stamp != info.stamp:
                 raise MachineError(f"{info.uri} changed while it was downloaded. Run again.")
             Disk().create(str(folder / name), data)
-    return str(folder), _listing(str(folder), deep=True)
-
-
-def _from_hub(model: str, wanted: WeightFiles, subfolder: str | None) -> tuple[str, str]:
-    """The downloaded folder, and the id pinned to the commit that was downloaded."""
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
-    repository, _, revision = model.partition("@")
-    try:
-        # One pattern at a time, since many models offer the same tensors in several forms.
-        for pattern in (posixpath.join(subfolder or "", pattern) for pattern in wanted.tensors or ["*"]):
-            patterns = [pattern, *(posixpath.join(posixpath.dirname(pattern), name) for name in wanted.beside)]
-            with nullcontext() if sys.stderr.isatty() else disable_progress_bars():
-                folder = snapshot_download(repository, revision=revision or None, allow_patterns=patterns)
-            if _matching(_listing(folder, deep=True), pattern):
-                break
-    except Exception as error:
-        if getattr(error, "errno", None):
-            raise_if_machine_fault(error, f"Downloading {model}")
-        raise JobError(
-            f"The weights {model} are not a path here, and the Hugging Face Hub did not provide them: "
-            f"{describe(error)}. Check the name and the network, and log in for a private model."
-        ) from None
-    return folder, f"{repository}@{os.path.basename(folder)}"
+    return str(folder), list_files(str(folder), deep=True)
 
 
 def members(weights: Weights) -> list[str]:

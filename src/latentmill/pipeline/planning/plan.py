@@ -26,6 +26,7 @@ class DatasetPlan:
     weights: str | None  # pinned, so that every worker finds the same
     base: Entry  # the log's head when the source was listed
     base_recipe: str | None = None
+    inherited_files: list[str] = field(default_factory=list)  # those of the recipe that a new model may no longer use
     carries_over: bool = False  # whether the current version's episodes may be kept without reading them
     to_read: dict[str, str] = field(default_factory=dict)  # episodes to read, and why
     adopted: dict[str, str] = field(default_factory=dict)  # episodes that are in an unpublished receipt, and its path
@@ -63,6 +64,11 @@ class Plan:
     lab_schema: str | None = None  # the hash of `checks.schema`
     commit: str | None = None  # of a source on the Hub, so that every worker reads the files that were listed
     texts: dict[str, list[str]] = field(default_factory=dict)  # in a text round: each dataset's tasks to encode
+
+    @property
+    def is_forced(self) -> bool:
+        """Whether it encodes everything again, and so trusts nothing that is stored."""
+        return self.request.force and not self.request.narrowed
 
     def sample(self, dataset: str) -> list[EpisodeRef]:
         """A few of the episodes that a dataset has to read, from all over the source."""
