@@ -236,3 +236,13 @@ def test_a_dataset_from_before_the_record_keeps_its_hash_and_gains_the_record(tm
     assert (old["files"], report.encoded, latentmill.open(report.uri).recipe["hash"]) == (None, 1, old["hash"])
     write(tmp_path / "seen.py", "VALUE = 2")
     assert outcome(path) == (3, {2})
+
+
+def test_the_live_encoder_warns_of_another_library_and_refuses_other_code(tmp_path, site):
+    install(site, "seen_zoo", "1.0")
+    write(tmp_path / "seen.py", "VALUE = 1")
+    cache = latentmill.open(run(lab_job(tmp_path, "import seen_zoo", **IMPORTS["by computed name"][1])).uri)
+    install(site, "seen_zoo", "2.0")
+    write(tmp_path / "seen.py", "VALUE = 2")
+    with pytest.warns(match="seen_zoo 1.0, not 2.0"), pytest.raises(latentmill.Error, match=r"seen\.py has changed"):
+        cache.encoder(trust=True)

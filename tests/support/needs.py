@@ -14,10 +14,10 @@ def lacking(what):
 
 
 def hub_model(name):
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download
 
     try:
-        snapshot_download(name, allow_patterns=["*.json", "model.safetensors"])
+        hf_hub_download(name, "model.safetensors")
     except OSError:
         lacking(f"{name} from the Hugging Face Hub")
     return name

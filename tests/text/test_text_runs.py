@@ -164,6 +164,12 @@ def test_an_idle_run_imports_no_model_library(setting, tmp_path):
     assert subprocess.check_output([sys.executable, "-c", code, path], text=True) == "set()\n"
 
 
+@pytest.mark.parametrize("masked", [True, False])
+def test_a_task_that_is_cut_is_named_and_one_that_just_fits_is_not(tmp_path, masked):
+    [warning] = run(Setting(tmp_path).job(max_length=6, masked=masked)).warnings
+    assert warning == "`text.max_length` cuts 1 task to 6 tokens: 'pull it'. The longest has 9."
+
+
 def test_a_forced_episode_that_fails_keeps_its_text(tmp_path):
     setting = Setting(tmp_path)
     (spec := setting.job())["datasets"]["set"] |= FLAKY | {"options": {"switch": str(tmp_path / "switch"), "on": 2}}

@@ -18,6 +18,7 @@ from latentmill.encoders.families import FAMILIES
 from latentmill.encoders.runtime.devices import choose_device
 from latentmill.encoders.runtime.precision import native_precisions
 from latentmill.encoders.runtime.runner import Runner
+from latentmill.encoders.weights.dependencies import UNWATCHABLE, Dependencies, differing
 from latentmill.encoders.weights.factory import find_source, hash_other_files
 from latentmill.encoders.weights.files import Weights, locate
 from latentmill.store.records import Manifest
@@ -110,7 +111,13 @@ def _check_factory(manifest: Manifest, trust: bool) -> None:
     if hash_bytes((source := find_source(factory, manifest.job_folder)).read_bytes()) != manifest.recipe.code:
         raise ChangedError(f"{source} has changed since this version was encoded. Restore it, or run the job again.")
     files = hash_other_files(factory, manifest.recipe.options["options"], manifest.job_folder)
-    if edited := manifest.recipe.model_copy(update={"files": files}).differences(manifest.recipe):
+    recorded = manifest.recipe.files or {}
+    keys = (key for key, state in recorded.items() if state != UNWATCHABLE)
+    files = Dependencies(factory, manifest.recipe.options["options"], manifest.job_folder).states(keys) | files
+    changed = differing(recorded, files)
+    for key in (key for key in changed if key.startswith("library ")):  # a robot rarely has the cluster's versions
+        warnings.warn(f"This version was encoded with the {key} {recorded[key]}, not {files[key]}.", stacklevel=4)
+    if edited := [key for key in changed if not key.startswith("library ")]:
         raise ChangedError(f"{edited[0]} has changed since this version was encoded. Restore it, or run the job again.")
 
 

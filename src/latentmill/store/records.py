@@ -22,6 +22,7 @@ FORMAT = 1
 FEATURES: dict[str, Callable[["Manifest"], object]] = {
     "text": lambda manifest: manifest.text,
     "watched_files": lambda manifest: manifest.recipe.files,
+    "lots": lambda manifest: manifest.lots,
 }
 TEXT_DTYPES = ("str", "bytes")
 Method = Literal["values", "counts", "t-digest"]  # of finding quantiles

@@ -66,7 +66,8 @@ class TextWorker:
         encoder = TextEncoder(files, self.device())
         seconds, started = {"loading": time.perf_counter() - started}, time.perf_counter()
         for embeddings in _in_shard_files(self._observed(encoder.encode(tasks)), text.recipe):
-            self._check_and_write(name, text.recipe, embeddings, seconds | {"text": time.perf_counter() - started})
+            seconds["text"] = time.perf_counter() - started
+            self._check_and_write(name, text.recipe, embeddings, encoder.cut_tasks, seconds)
             seconds, started = {}, time.perf_counter()
 
     def _observed(self, encoded: Iterator[tuple[str, np.ndarray]]) -> Iterator[tuple[str, np.ndarray]]:
@@ -76,7 +77,12 @@ class TextWorker:
             self._observe(None)
 
     def _check_and_write(
-        self, name: str, recipe: TextRecipe, embeddings: dict[str, np.ndarray], seconds: dict[str, float]
+        self,
+        name: str,
+        recipe: TextRecipe,
+        embeddings: dict[str, np.ndarray],
+        cut: dict[str, int],
+        seconds: dict[str, float],
     ) -> None:
         facts = [EmbeddingFacts.of(task, values, recipe) for task, values in embeddings.items()]
         for task, problem in check_embeddings(facts).items():
@@ -95,6 +101,7 @@ class TextWorker:
             worker=self.name,
             outcomes=[],
             embeddings={task: slices[TASK_EMBEDDING] for task, slices in zip(embeddings, written, strict=True)},
+            cut_tasks={task: cut[task] for task in embeddings if task in cut},
             seconds=seconds,
         )
         folder.write(receipts.receipt_path(stem), encode_record(receipt))
