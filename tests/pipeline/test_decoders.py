@@ -17,7 +17,7 @@ import latentmill
 from latentmill.core import machine
 from latentmill.core.errors import MachineError
 from latentmill.encoders.runtime import executors
-from latentmill.pipeline.worker import decoder, decoders, memory, ring
+from latentmill.pipeline.worker import decoders, memory, ring
 from latentmill.sources import registry
 from latentmill.transforms.preprocessing import CameraTransform
 from support import faulty, formats
@@ -37,11 +37,6 @@ def lab(tmp_path, out, monkeypatch):
     return job(source, out, checks=LENIENT, format="harmful"), episodes
 
 
-def small_slots(patch, size):
-    for module in (ring, decoder):
-        patch.setattr(module, "SLOT_BYTES", size)
-
-
 @pytest.mark.slow
 @settings(max_examples=15)
 @given(
@@ -55,18 +50,23 @@ def test_frames_arrive_whole_however_small_the_ring_and_however_many_the_model_h
     lengths, slot_bytes, processes, batch_size, dataset
 ):
     with tempfile.TemporaryDirectory() as scratch, pytest.MonkeyPatch.context() as patch, with_decoders(processes):
-        small_slots(patch, slot_bytes)
+        patch.setattr(ring, "SLOT_BYTES", slot_bytes)
+        patch.setattr("latentmill.sources.readers.chunked.CHUNK_BYTES", 2 * FRAME_BYTES)
         source = write_hdf5(Path(scratch, "a.h5"), episodes := draw_many(*lengths))
         assert_holds(latentmill.open(run(job(source, scratch, dataset), batch_size=batch_size).uri), episodes)
 
 
 def test_a_slot_is_not_filled_again_while_a_view_of_it_lives():
+    def sent(number):
+        (frames := slots.allocate((9,))[:2])[:] = number
+        return slots.take(slots.put(frames))
+
     slots = ring.Ring()
-    held = [slots.take(slots.put(np.full((2, 9), number, np.uint8)))[1:] for number in range(3 * ring.SLOTS)]
+    held = [sent(number)[1:] for number in range(3 * ring.SLOTS)]
     assert [own[0, 0] for own in held] == list(range(3 * ring.SLOTS))
     assert sum(np.shares_memory(own, slots.memory) for own in held) == ring.MOST_LENT
     held.clear()
-    assert np.shares_memory(slots.take(slots.put(np.zeros((2, 9), np.uint8))), slots.memory)
+    assert np.shares_memory(sent(0), slots.memory)
 
 
 def test_only_a_job_that_pays_for_them_gets_decode_processes(lab, tmp_path, monkeypatch):
@@ -151,7 +151,7 @@ def test_a_video_model_has_only_as_many_episodes_open_as_fit_in_memory(tmp_path,
         return item
 
     most = []
-    small_slots(monkeypatch, FRAME_BYTES)
+    monkeypatch.setattr(ring, "SLOT_BYTES", FRAME_BYTES)
     monkeypatch.setattr(memory, "memory_bytes", lambda: 4 * 2 * 30 * FRAME_BYTES)
     monkeypatch.setattr(decoders.Decoders, "_receive", receive)
     with with_decoders(4):

@@ -4,7 +4,9 @@ import os
 import queue
 import sys
 import threading
+import time
 from collections.abc import Collection
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
@@ -12,11 +14,13 @@ import numpy as np
 
 from latentmill.core.episode import Yuv
 from latentmill.pipeline.planning.plan import Plan
-from latentmill.pipeline.worker.chunks import Feeds, Reading
+from latentmill.pipeline.worker.chunks import Chunk, Feeds, Reading
 from latentmill.pipeline.worker.reader import Reader
-from latentmill.pipeline.worker.ring import SLOT_BYTES, Filled, Ring
+from latentmill.pipeline.worker.ring import Filled, Ring
 from latentmill.sources.prefetch import Prefetcher
 from latentmill.sources.readers.video_file import DECODER_THREADS
+
+LONGEST_SILENCE = 0.1  # seconds that a slow source's frames wait for their slot to fill
 
 
 class Order(NamedTuple):
@@ -46,6 +50,41 @@ class Closed(NamedTuple):
     facts: dict[str, Any]  # the fields of its Reading that `Opened` did not settle
 
 
+class _Outbox:
+    """Fills a slot with consecutive frames of one camera, since each message takes the model's process some time."""
+
+    def __init__(self, ring: Ring, connection: Connection) -> None:
+        self._ring, self._connection = ring, connection
+        self._unsent: Chunk | None = None  # its frames lie in the slot
+        self._sent_at = time.monotonic()
+
+    def allocate(self, shape: tuple[int, ...]) -> np.ndarray:
+        self.send()
+        return self._ring.allocate(shape)
+
+    def add(self, chunk: Chunk) -> None:
+        frames, start = chunk.frames, chunk.start
+        if (own := self._unsent) and (own.datasets, own.camera) != (chunk.datasets, chunk.camera):
+            self.send()
+        while len(frames):
+            first, slot = (
+                self._unsent or replace(chunk, start=start),
+                self._ring.allocate(frames.shape[1:], frames.dtype.str),
+            )
+            filled = start - first.start
+            count = min(len(frames), len(slot) - filled)
+            slot[filled : filled + count] = frames[:count]  # NumPy copies nothing if they were decoded into this place
+            self._unsent, frames, start = replace(first, frames=slot[: filled + count]), frames[count:], start + count
+            if filled + count == len(slot) or time.monotonic() - self._sent_at > LONGEST_SILENCE:
+                self.send()
+
+    def send(self) -> None:
+        if own := self._unsent:
+            frames = self._ring.put(own.frames)
+            self._connection.send(Decoded(own.datasets, own.camera, own.start, frames, own.yuv, own.held_bytes))
+            self._unsent, self._sent_at = None, time.monotonic()
+
+
 class Decoder:
     def __init__(self, connection: Connection, plan: Plan, may_reuse: Collection[str], ring: Ring) -> None:
         self._connection, self._may_reuse, self._ring = connection, may_reuse, ring
@@ -67,13 +106,10 @@ class Decoder:
 
     def _read(self, reading: Reading) -> None:
         self._is_opened = False
-        for chunk in self._reader.read(reading, self._ask, self._ring.allocate):
-            size = max(1, SLOT_BYTES // chunk.frames[0].nbytes)
-            for first in range(0, len(chunk.frames), size):
-                frames = self._ring.put(chunk.frames[first : first + size])
-                self._connection.send(
-                    Decoded(chunk.datasets, chunk.camera, chunk.start + first, frames, chunk.yuv, chunk.held_bytes)
-                )
+        outbox = _Outbox(self._ring, self._connection)
+        for chunk in self._reader.read(reading, self._ask, outbox.allocate):
+            outbox.add(chunk)
+        outbox.send()
         self._connection.send(Closed(reading.findings() if self._is_opened else vars(reading)))
         reading.columns = {}  # its order lives on
 

@@ -10,7 +10,7 @@ from typing import NamedTuple, cast
 import numpy as np
 
 SLOTS, SLOT_BYTES = 4, 16 * 2**20
-MOST_LENT = SLOTS - 2  # the other two keep the decoder going, however long the model holds on to frames
+MOST_LENT = SLOTS - 1  # the last keeps the decoder going, however long the model holds on to frames
 
 
 class Filled(NamedTuple):
@@ -46,11 +46,9 @@ class Ring:
         return self._view(Filled(self._filling, (frames, *shape), dtype))
 
     def put(self, frames: np.ndarray) -> Filled | np.ndarray:
-        """In the decoder: what to send for these frames. Those that are too large for a slot are sent themselves."""
+        """In the decoder: what to send for the first frames of `allocate`. One that fits no slot is sent itself."""
         if frames.nbytes > SLOT_BYTES:
             return frames
-        # NumPy copies nothing if the frames were decoded into this very place.
-        self.allocate(frames.shape[1:], frames.dtype.str)[: len(frames)] = frames
         slot, self._filling = cast(int, self._filling), None
         return Filled(slot, frames.shape, frames.dtype.str)
 

@@ -35,7 +35,7 @@ class FlatHdf5(Source):
 
     def __init__(self, spec: SourceSpec) -> None:
         super().__init__(spec)
-        self._open: tuple[Hdf5File, Selection, dict[str, Any]] | None = None
+        self._open: tuple[Hdf5File, Selection, dict[str, Any], list[str]] | None = None
 
     @staticmethod
     def recognises(tree: Tree) -> bool:
@@ -51,15 +51,14 @@ class FlatHdf5(Source):
         return failing_overlaps(tree.parts(tree.named(*suffixes.HDF5), self._refs), Choice(self.spec))
 
     def read(self, ref: EpisodeRef) -> Episode:
-        file, selection, metadata = self._file(ref.files[0])
+        file, selection, metadata, instructions = self._file(ref.files[0])
         offset, length = ref.at
         rows = range(offset, offset + length)
         cameras = {name: file.frames(key, rows) for name, key in selection.cameras.items()}
         if not length:
             return Episode(cameras, metadata=metadata)
-        number, own = int(last_part(ref.id)), dict(metadata)
-        for key in instruction_keys(file.root):
-            own |= {key: file.array(key, range(number, number + 1))[0]} if _is_for_each_episode(file.root, key) else {}
+        number = int(last_part(ref.id))
+        own = metadata | {key: file.array(key, range(number, number + 1))[0] for key in instructions}
         episode = selection.episode(cameras, lambda key: file.array(key, rows), metadata=own)
         # Other programs write this layout too. stable-worldmodel leaves its own columns, or a first reward of NaN.
         rewards = episode.columns.get("rewards")
@@ -70,10 +69,11 @@ class FlatHdf5(Source):
     def close(self) -> None:
         self._open = None
 
-    def _file(self, info: FileInfo) -> tuple[Hdf5File, Selection, dict[str, Any]]:
+    def _file(self, info: FileInfo) -> tuple[Hdf5File, Selection, dict[str, Any], list[str]]:
         if self._open is None or self._open[0].info != info:
             file = Hdf5File(info)
-            self._open = file, self._select(file.contents(), info.uri), file.metadata()
+            instructions = [key for key in instruction_keys(file.root) if _is_for_each_episode(file.root, key)]
+            self._open = file, self._select(file.contents(), info.uri), file.metadata(), instructions
         return self._open
 
     def _select(self, contents: Contents, uri: str) -> Selection:

@@ -4,6 +4,7 @@ import math
 import weakref
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, BinaryIO, NamedTuple
@@ -20,6 +21,7 @@ from latentmill.sources.readers.chunked import ChunkedRows, never_written
 from latentmill.storage import open_file
 
 _PICTURES_AT_ONCE = 64
+_BLOSC = 32001  # its number among HDF5's filters
 
 
 class Contents(NamedTuple):
@@ -88,7 +90,7 @@ class Hdf5File:
                 chunks = (_load(dataset, reader.name, span.start, span.stop) for span in spans)
             return ((self.info, bytes(row)) for chunk in chunks for row in chunk)
 
-        if self.holds_pictures(key):
+        if len(reader.shape) <= 2 and self.holds_pictures(key):
             self._check_written(key, rows)
             return images.Pictures(len(rows), pictures)
         frames = reader.frames(rows)
@@ -124,7 +126,8 @@ class Hdf5File:
         if key not in self._readers:
             dataset, name = self.root[key], f"{self.info.uri}: `{key}`"
             _load_filters(dataset, name)
-            load, chunk_rows = partial(_load, dataset, name), (dataset.chunks or (1,))[0]
+            load = partial(_unblosc if _is_plain_blosc(dataset) else _load, dataset, name)
+            chunk_rows = (dataset.chunks or (1,))[0]
             rows = ChunkedRows(name, dataset.shape, dataset.dtype, chunk_rows, load, self.info.size)
             self._readers[key] = _Reader(rows, _written_chunks(dataset))
         return self._readers[key]
@@ -165,6 +168,32 @@ def _load_filters(dataset: h5py.Dataset, name: str) -> None:
 def _close(root: h5py.File, stream: BinaryIO) -> None:
     root.close()
     stream.close()
+
+
+def _is_plain_blosc(dataset: h5py.Dataset) -> bool:
+    settings = dataset.id.get_create_plist()
+    has_only_blosc = settings.get_nfilters() == 1 and settings.get_filter(0)[0] == _BLOSC
+    return has_only_blosc and dataset.dtype == np.uint8 and dataset.chunks[1:] == dataset.shape[1:]
+
+
+def _unblosc(dataset: h5py.Dataset, name: str, start: int, stop: int) -> np.ndarray:
+    """Read whole chunks of frames in less than half the time of HDF5's filter. That reads and reports anything odd."""
+    from numcodecs import blosc
+
+    blosc.use_threads = False  # each core has a decode process of its own
+    firsts = range(start, stop, dataset.chunks[0])
+    chunks = np.empty((len(firsts), *dataset.chunks), np.uint8)
+    with suppress(OSError, RuntimeError):
+        for first, chunk in zip(firsts, chunks, strict=True):
+            is_unfiltered, data = dataset.id.read_direct_chunk((first, *[0] * (dataset.ndim - 1)))
+            # Blosc does not check the two sizes in its header against the buffers.
+            sizes = [int.from_bytes(data[at : at + 4], "little") for at in (4, 12)]
+            if is_unfiltered or sizes != [chunk.nbytes, len(data)]:
+                break
+            blosc.decompress(data, chunk)
+        else:
+            return chunks.reshape(-1, *dataset.shape[1:])[: stop - start]
+    return _load(dataset, name, start, stop)
 
 
 def _load(dataset: h5py.Dataset, name: str, start: int, stop: int) -> np.ndarray:

@@ -40,7 +40,7 @@ class VideoFile:
                 if any(packet.size for packet in self.container.demux()):
                     raise unsupported(info.uri, "it holds no video in a codec that FFmpeg can decode")
                 raise damaged(info, "it holds no frames")
-            self.stream = self.streams[stream]
+            self.stream: Any = self.streams[stream]
             self.stream.thread_type, self.stream.thread_count = "AUTO", DECODER_THREADS.get()
             weakref.finalize(self, stack.pop_all().close)
 
