@@ -18,9 +18,11 @@ from latentmill.encoders.runtime.cuda import pin
 from latentmill.encoders.runtime.devices import choose_device, devices_named
 from latentmill.transforms.framing import Framed, Framing
 from latentmill.transforms.resize import Resize
-from support.calls import NUMBERS, SUMS, job, publish, run
+from support import formats
+from support.calls import IDENTITY, NUMBERS, SUMS, job, publish, run
 from support.data import draw, draw_many, sums_of, write_folders
 from support.pretend_cuda import CARD, GPU, Card, used_bytes
+from support.processes import unsupervised, with_decoders
 from support.runners import latents_of, runner_of, sums
 
 FRAMES = draw(32, size=(32, 32))["frames"]
@@ -60,6 +62,17 @@ def test_slots_are_uploaded_directly_and_let_go_while_the_model_still_runs():
     assert (are_free, batch.sizes, CARD.direct_uploads, CARD.pinned_allocations) == ([True, True], [32], 2, 0)
     unpin()
     assert not CARD.registered
+
+
+def test_planes_go_from_the_decoders_pinned_slots_to_the_gpu(tmp_path, out):
+    source = formats.lerobot_v2(tmp_path / "source", formats.counting(9, 20, 4, sizes=[(64, 96)] * 2), "h264")
+    dataset = IDENTITY | {"precision": "float32"}
+    host = latentmill.open(run(job(source, out / "host", dataset), device="cpu").uri)
+    with with_decoders(), unsupervised():
+        found = latentmill.open(run(job(source, out, dataset), device="cuda:0").uri)
+    assert (CARD.direct_uploads >= 6, CARD.pinned_allocations, CARD.registered) == (True, 0, {})
+    for own, expected in zip(found, host, strict=True):
+        assert np.abs(own["latents.cam1"].astype(int) - expected["latents.cam1"]).max() <= 2  # FFmpeg's rounding varies
 
 
 def test_memory_that_cannot_be_pinned_leaves_no_error_behind():

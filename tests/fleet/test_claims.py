@@ -12,6 +12,7 @@ import pytest
 import latentmill
 from latentmill.config.job import Request
 from latentmill.core.errors import MachineError
+from latentmill.encoders.models.text import TextEncoder
 from latentmill.fleet import child, expiry, processes
 from latentmill.fleet.dispatch import dispatch
 from latentmill.fleet.pools import Status
@@ -23,6 +24,7 @@ from latentmill.store.folder import Folder
 from support.calls import SUMS, assert_holds, counts, job, run
 from support.data import draw_many, write_hdf5
 from support.pools import Ending, Threads, healthy, run_on
+from support.text import save_text_model, write_tasks
 
 TIMEOUT = 900  # the default
 
@@ -216,3 +218,24 @@ def test_a_child_holds_the_next_shard_too_and_its_work_on_one_renews_both(lab, p
     monkeypatch.setattr("latentmill.fleet.shards.MOST_EPISODES", 1)
     report = run_on(pools := Killable(parent, only=slow), lab.job, parent)
     assert (counts(report), held[0], pools.reasons) == ((4, 0, 0, 0), 2, {})
+
+
+@pytest.mark.slow
+def test_text_renews_its_claim_and_a_child_that_hangs_on_it_is_replaced(tmp_path, out, parent, monkeypatch):
+    def encode(encoder, tasks, real=TextEncoder.encode):
+        for item in real(encoder, tasks):
+            if not pools.reasons:
+                pools.hang(SimpleNamespace(name="only #1"))
+            reports = len(reported)
+            yield item
+            parent.wait_until(lambda: len(reported) > reports)  # noqa: B023
+            parent.let_pass(1.5 * TIMEOUT)
+
+    reported, report = [], WorkQueue.report
+    monkeypatch.setattr(WorkQueue, "report", lambda *arguments: (report(*arguments), reported.append(1)))
+    monkeypatch.setattr(TextEncoder, "encode", encode)
+    save_text_model(tmp_path / "text", "t5")
+    source = write_tasks(tmp_path / "source", draw_many(2, 3, 4), ["push", "pull it", "pull"])
+    pools = Killable(parent, only=healthy)
+    assert run_on(pools, job(source, out, SUMS | {"text": {"weights": tmp_path / "text"}}), parent).texts == 3
+    assert list(pools.reasons.values()) == ["it made no progress on text for 900 s (`deploy.claim_timeout`)"]

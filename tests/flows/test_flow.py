@@ -34,8 +34,11 @@ from latentmill.pipeline.worker import episode
 from support.calls import LENIENT, SUMS, assert_holds, counts, job, run, save_job
 from support.data import draw_many, write_hdf5
 from support.needs import ROOT, hub_model
+from support.processes import with_decoders
 from support.text import save_text_model, write_tasks
 from support.vaes import save_vae
+
+pytestmark = pytest.mark.supervised
 
 
 @pytest.fixture(scope="module")
@@ -152,7 +155,8 @@ def test_robot_video_becomes_dinov2_patches_on_s3(server, real, seaweedfs, monke
     monkeypatch.setattr(episode, "STREAMED_BYTES", 2**20)  # as at full length
     dataset = {"encoder": "vit", "weights": name, "output": "patches", "precision": "float32"}
     spec = job(str(real / sample), seaweedfs.new_prefix(monkeypatch), dataset, frame_stride=stride, **source)
-    stored = latentmill.open(encode(spec).datasets["set"].uri)[0]
+    with with_decoders():
+        stored = latentmill.open(encode(spec).datasets["set"].uri)[0]
     model = transformers.AutoModel.from_pretrained(name)
     processor = transformers.AutoImageProcessor.from_pretrained(name, backend="pil")
     for field, pattern in videos.items():

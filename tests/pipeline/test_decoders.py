@@ -20,10 +20,10 @@ from latentmill.encoders.runtime import executors
 from latentmill.pipeline.worker import decoders, memory, ring
 from latentmill.sources import registry
 from latentmill.transforms.preprocessing import CameraTransform
-from support import faulty, formats
+from support import containers, faulty, formats, labs
 from support.calls import IDENTITY, LENIENT, SUMS, assert_holds, counts, job, joined, publish, run
 from support.data import draw, draw_many, write_folders, write_hdf5
-from support.processes import with_decoders
+from support.processes import unsupervised, with_decoders
 
 FRAME_BYTES = draw(1)["frames"].nbytes
 VIDEO_SUMS = SUMS | {"factory": "support.models:video_sums", "options": {"stride": 1}, "time_stride": 1}
@@ -157,6 +157,19 @@ def test_a_video_model_has_only_as_many_episodes_open_as_fit_in_memory(tmp_path,
     with with_decoders(4):
         assert_holds(publish(write_hdf5(tmp_path / "a.h5", many := draw_many(*[30] * 12)), out, VIDEO_SUMS), many)
     assert max(most) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("write", [labs.swm_lance, formats.replay_buffer, containers.mcap, formats.lerobot_v3])
+def test_a_library_with_threads_of_its_own_works_in_the_fork_of_a_fork(tmp_path, out, write):
+    root = write(tmp_path / "source", formats.counting(5, 6, 7))
+    with unsupervised():  # the library starts its threads here
+        expected = publish(root, out / "here", IDENTITY)
+    with with_decoders():
+        found = latentmill.open(run(job(root, out, IDENTITY) | {"deploy": {"claim_timeout": "30s"}}).uri)
+    assert (len(found), found.failures) == (3, [])
+    for own, other in zip(found, expected, strict=True):
+        np.testing.assert_equal(dict(own), dict(other))
 
 
 @pytest.mark.supervised
