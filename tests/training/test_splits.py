@@ -206,3 +206,14 @@ def test_lerobot_s_held_out_episodes_do_not_set_the_scale(tmp_path, out):
     with pytest.warns(UserWarning, match="holds out 1 episode"):
         train = Windows(cache, 1, split="train", val_fraction=0, normalize="actions")
     assert (train.episode_ids, train.stats["actions"]["mean"]) == (["0", "1"], [3, -3])
+
+
+def test_a_demo_that_is_also_in_another_mask_stays_held_out(tmp_path, out):
+    episodes = formats.counting(4, 4, 4, sizes=[(64, 96)])
+    [path] = formats.robomimic(tmp_path / "source", episodes).glob("*.hdf5")
+    masks = {"train": [0, 1], "test": [1], "20_percent_valid": [2], "worse_operator": [0, 1, 2]}
+    with h5py.File(path, "a") as file:
+        file.pop("mask", None)
+        for name, numbers in masks.items():
+            file[f"mask/{name}"] = np.array([f"demo_{number}" for number in numbers], "S")
+    assert publish(path, out).episodes["split"].tolist() == ["train", "test", "20_percent_valid"]

@@ -1,6 +1,5 @@
 """Choose episodes by `split`. Exact copies of an episode are never on two sides."""
 
-import re
 import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,14 +8,11 @@ import numpy as np
 import pyarrow as pa
 
 from latentmill.core.errors import JobError
+from latentmill.core.held_out import VALIDATION_NAMES, HeldOut
 from latentmill.core.text import count, some
 from latentmill.store.lots import highest_of_copies, lots_of
 from latentmill.training.arguments import check_choice, check_probability
 from latentmill.training.index import EpisodeIndex
-
-_VALIDATION_NAMES = ("val", "valid", "validation")
-_TEST_NAMES = ("test", "testing", "eval", "evaluation", "heldout", "holdout")
-_OPEN, _VALIDATION, _TEST = range(3)  # how strictly the source holds an episode out
 
 
 class Split(NamedTuple):
@@ -51,7 +47,7 @@ def _by_lot(index: EpisodeIndex, tables: Sequence[pa.Table], split: str, fractio
     held = highest_of_copies(contents, _held_out(tables))[index.positions]
     is_validation = np.array([lot < fraction * 2**64 for lot in lots.tolist()], bool)
     # The source's validation episodes do not all join `val`, since an existing model may have trained on them.
-    is_left_out = (held == _TEST) | ((held == _VALIDATION) & ~is_validation & (not is_asked_for))
+    is_left_out = (held == HeldOut.TEST) | ((held == HeldOut.VALIDATION) & ~is_validation & (not is_asked_for))
     if is_left_out.any() and not is_asked_for:
         warnings.warn(
             f"The source has its own split, and holds out {count(int(is_left_out.sum()), 'episode')} that this one "
@@ -64,13 +60,13 @@ def _by_lot(index: EpisodeIndex, tables: Sequence[pa.Table], split: str, fractio
 
 def _by_source(index: EpisodeIndex, tables: Sequence[pa.Table], split: str) -> Split:
     names = index.column("split")
-    own = np.array(["val" if name in _VALIDATION_NAMES else name for name in names], object)
-    if not (is_chosen := own == ("val" if split in _VALIDATION_NAMES else split)).any():
+    own = np.array(["val" if name in VALIDATION_NAMES else name for name in names], object)
+    if not (is_chosen := own == ("val" if split in VALIDATION_NAMES else split)).any():
         found = some(sorted(set(filter(None, names))))
         raise JobError(f'The source has no split "{split}". It has: {found}. Choose one, or use `split_by="hash"`.')
     held = _held_out(tables)
     # A copy of a training episode validates nothing, and a copy of a validation episode tests nothing.
-    is_seen = (_TEST - held < highest_of_copies(_joined(tables, "content"), _TEST - held))[index.positions]
+    is_seen = (HeldOut.TEST - held < highest_of_copies(_joined(tables, "content"), HeldOut.TEST - held))[index.positions]
     if copies := index.column("id")[is_chosen & is_seen].tolist():
         message = f'The split "{split}" leaves out {some(copies)}, whose frames are also in another split.'
         warnings.warn(message, stacklevel=4)
@@ -78,13 +74,8 @@ def _by_source(index: EpisodeIndex, tables: Sequence[pa.Table], split: str) -> S
 
 
 def _held_out(tables: Sequence[pa.Table]) -> np.ndarray:
-    """For each episode, from the words of its source's split, such as `valid_seen`."""
     names = _joined(tables, "split").to_pylist()
-    words = {name: set(re.findall("[a-z]+", (name or "").lower())) for name in set(names)}
-    levels = {
-        name: _TEST if own & {*_TEST_NAMES} else _VALIDATION if own & {*_VALIDATION_NAMES} else _OPEN
-        for name, own in words.items()
-    }
+    levels = {name: HeldOut.of(name) for name in set(names)}
     return np.array([levels[name] for name in names])
 
 

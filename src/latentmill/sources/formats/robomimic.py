@@ -12,6 +12,7 @@ from latentmill.config.job import SourceSpec
 from latentmill.core.episode import Episode, EpisodeRef
 from latentmill.core.errors import EpisodeError
 from latentmill.core.text import natural_key
+from latentmill.core.held_out import HeldOut
 from latentmill.core.uris import FileInfo
 from latentmill.sources import suffixes
 from latentmill.sources.columns import Defaults, Selection, is_image, last_part
@@ -102,7 +103,7 @@ def _in_json(attribute: Any, key: str) -> str | None:
 
 
 def _splits(file: Hdf5File) -> dict[str, str]:
-    """The split of each demo. If it is in several masks, such as `20_percent_train`, `train` and `valid` win."""
+    """The split of each demo. Of several masks, the one that holds it out most wins, and then `train` or `valid`."""
     masks = file.contents("mask").arrays if "mask" in file.root else {}
-    order = sorted(masks, key=lambda name: name in ("train", "valid"))
+    order = sorted(masks, key=lambda name: (HeldOut.of(name), name in ("train", "valid")))
     return {demo: name for name in order for demo in file.array(f"mask/{name}").astype(str).tolist()}
