@@ -110,7 +110,8 @@ def feed(root: Path) -> Iterator[int]:
     """The worker's decode processes, with no model. Starting them counts, and planning too."""
     plan, feeds = plan_for(root, root), {"set": Feed(takes_yuv=False, preprocessing=None, held_frames=0)}
     with closing(Decoders(plan, (), lambda reading: feeds, lambda memory: lambda: None)) as decoders:
-        for item in decoders.read(deque(Reading(ref, ["set"]) for ref in plan.episodes), refill=lambda: None):
+        waiting = deque(Reading(ref, ["set"]) for ref in plan.episodes)
+        for item in filter(None, decoders.read(waiting, refill=lambda: None)):
             assert isinstance(item, Chunk) or not item.error, item.error
             yield len(item.frames) if isinstance(item, Chunk) else 0
 

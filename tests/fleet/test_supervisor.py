@@ -12,8 +12,11 @@ import pytest
 import torch
 
 import latentmill
+from latentmill.config.job import Request
 from latentmill.core.errors import JobError, MachineError
 from latentmill.fleet import shards, supervisor
+from latentmill.pipeline.planning.jobs import load_job
+from latentmill.pipeline.planning.planner import make_plan
 from latentmill.sources import registry
 from support import faulty
 from support.calls import LENIENT, SUMS, assert_holds, counts, job, run
@@ -94,6 +97,13 @@ def test_a_caller_that_has_started_cuda_gets_a_new_interpreter(tmp_path, out, mo
     monkeypatch.setattr(sys.modules["__main__"], "__file__", faulty.__file__)
     with pytest.raises(JobError, match="Move it to a file of its own"):
         run(job(source, out, SUMS | {"factory": "__main__:load"}), as_name="other")
+
+
+def test_so_does_one_that_has_imported_tensorflow(tmp_path, out, monkeypatch):
+    plan = make_plan(load_job(job(write_hdf5(tmp_path / "a.h5", draw_many(3)), out)), Request(), "run")
+    assert supervisor._environment_for(plan) is None
+    monkeypatch.setitem(sys.modules, "tensorflow", object())
+    assert supervisor._environment_for(plan) == os.environ
 
 
 @pytest.fixture

@@ -188,6 +188,14 @@ def test_deploying_updates_the_automation_of_an_earlier_release(server, tmp_path
     assert "prefect.flow-run.CompletedWithFailures" in automation.trigger.expect
 
 
+def test_an_episode_that_kills_the_model_does_not_end_the_flow(server, tmp_path, out):
+    episodes = draw_many(3, 4, 5)
+    episodes[1]["frames"][0, 0, 0, 0] = 255
+    spec = job(str(write_hdf5(tmp_path / "a.h5", episodes)), str(out), SUMS | {"factory": "support.models:deadly"})
+    report = encode(spec).datasets["set"]
+    assert (report.encoded, [failure["episode"] for failure in report.failed]) == (2, ["1"])
+
+
 def test_a_blocked_publish_is_a_failed_run(server, tmp_path, out):
     episodes = draw_many(3, 4)
     episodes[0]["actions"][0] = float("nan")

@@ -94,6 +94,21 @@ def test_an_episode_that_ends_its_decoder_twice_is_set_aside_alone(lab, tmp_path
     assert_holds(latentmill.open(report.uri), episodes[:1] + episodes[2:])
 
 
+@pytest.mark.slow
+@pytest.mark.supervised
+def test_an_episode_that_takes_long_to_hash_is_not_taken_for_a_hang(lab, tmp_path):
+    run(spec := lab[0])
+    for path in (tmp_path / "slow", tmp_path / "source/ep_5/frames.npy"):
+        path.touch()
+    with with_decoders():
+        report = run(spec | {"deploy": {"claim_timeout": "2s"}})
+    assert (counts(report), faulty.reads_in(tmp_path)[6:][0][0], len(faulty.reads_in(tmp_path))) == (
+        (0, 6, 0, 0),
+        "ep_5",
+        7,
+    )
+
+
 def test_decoders_that_die_on_everything_stop_the_run(lab, tmp_path, monkeypatch):
     monkeypatch.setattr(decoders, "MOST_DEATHS_FIRST", 3)
     for index in range(6):

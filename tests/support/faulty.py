@@ -22,7 +22,7 @@ HARMS = {
 class Harmful(Episodes):
     """Episode folders. A file `<id>.<harm>` beside the source makes that episode do the harm after two frames.
 
-    `<id>.<harm>.once` does so one time. Each reading is logged in `reads`, with its process.
+    `<id>.<harm>.once` does so one time, and `slow` slows all. Each reading is logged in `reads`, with its process.
     """
 
     def read(self, ref):
@@ -37,7 +37,9 @@ class Harmful(Episodes):
                 if marker.suffix == ".once":
                     marker.unlink()
                 HARMS[marker.name.split(".")[1]]()
-            yield frames[2:]
+            for row in range(2, len(frames)):
+                time.sleep(0.25 if (folder / "slow").exists() else 0)
+                yield frames[row : row + 1]
 
         return replace(episode, cameras={"frames": Frames(episode.cameras["frames"].count, chunks)})
 

@@ -210,7 +210,7 @@ def test_lerobot_s_held_out_episodes_do_not_set_the_scale(tmp_path, out):
 
 def test_a_demo_that_is_also_in_another_mask_stays_held_out(tmp_path, out):
     episodes = formats.counting(4, 4, 4, sizes=[(64, 96)])
-    [path] = formats.robomimic(tmp_path / "source", episodes).glob("*.hdf5")
+    path = formats.robomimic(tmp_path / "source", episodes)
     masks = {"train": [0, 1], "test": [1], "20_percent_valid": [2], "worse_operator": [0, 1, 2]}
     with h5py.File(path, "a") as file:
         file.pop("mask", None)

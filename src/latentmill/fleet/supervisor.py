@@ -3,6 +3,7 @@
 import ctypes
 import os
 import signal
+import sys
 from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import closing, suppress
@@ -24,6 +25,7 @@ REPORT_SECONDS = 0.1
 MOST_DEATHS_FIRST = 18  # before any shard is finished. That many set eight episodes aside
 MOST_DEATHS_IN_TEXT = 3
 _CUDA_NOT_INITIALIZED = 3
+_UNSAFE_TO_FORK = {"jax", "tensorflow"}
 
 
 def supervise(
@@ -145,16 +147,16 @@ def _encode(connection: Connection, work: _Work) -> None:
 
 
 def _environment_for(plan: Plan) -> Mapping[str, str] | None:
-    """None for a fork. But the fork of a process that has started CUDA cannot use a GPU."""
-    if not _has_started_cuda():
-        return None
-    for name, dataset in plan.datasets.items():
-        if str(dataset.recipe.options.get("factory")).startswith("__main__:"):
-            raise JobError(
-                f"The factory of `{name}` is in the running script, which has already used CUDA, so the model's "
-                "process cannot load it. Move it to a file of its own."
-            )
-    return os.environ
+    """None for a fork. But CUDA does not survive one, and neither do the threads of some libraries."""
+    factories = (str(dataset.recipe.options.get("factory")) for dataset in plan.datasets.values())
+    if not (in_script := [factory for factory in factories if factory.startswith("__main__:")]):
+        return os.environ if _has_started_cuda() or not _UNSAFE_TO_FORK.isdisjoint(sys.modules) else None
+    if _has_started_cuda():
+        raise JobError(
+            f"The factory {in_script[0]} is in the running script, which has already used CUDA, so the model's process "
+            "cannot load it. Move it to a file of its own."
+        )
+    return None
 
 
 def _has_started_cuda() -> bool:

@@ -66,7 +66,9 @@ def _by_source(index: EpisodeIndex, tables: Sequence[pa.Table], split: str) -> S
         raise JobError(f'The source has no split "{split}". It has: {found}. Choose one, or use `split_by="hash"`.')
     held = _held_out(tables)
     # A copy of a training episode validates nothing, and a copy of a validation episode tests nothing.
-    is_seen = (HeldOut.TEST - held < highest_of_copies(_joined(tables, "content"), HeldOut.TEST - held))[index.positions]
+    is_seen = (HeldOut.TEST - held < highest_of_copies(_joined(tables, "content"), HeldOut.TEST - held))[
+        index.positions
+    ]
     if copies := index.column("id")[is_chosen & is_seen].tolist():
         message = f'The split "{split}" leaves out {some(copies)}, whose frames are also in another split.'
         warnings.warn(message, stacklevel=4)

@@ -20,7 +20,7 @@ from latentmill.pipeline.worker.ring import Filled, Ring
 from latentmill.sources.prefetch import Prefetcher
 from latentmill.sources.readers.video_file import DECODER_THREADS
 
-LONGEST_SILENCE = 0.1  # seconds that a slow source's frames wait for their slot to fill
+LONGEST_SILENCE = 0.1  # seconds, after which a slot is sent even if it is not full
 
 
 class Order(NamedTuple):
@@ -78,6 +78,11 @@ class _Outbox:
             if filled + count == len(slot) or time.monotonic() - self._sent_at > LONGEST_SILENCE:
                 self.send()
 
+    def show_life(self) -> None:
+        if time.monotonic() - self._sent_at > LONGEST_SILENCE:
+            self._connection.send(None)
+            self._sent_at = time.monotonic()
+
     def send(self) -> None:
         if own := self._unsent:
             frames = self._ring.put(own.frames)
@@ -108,7 +113,10 @@ class Decoder:
         self._is_opened = False
         outbox = _Outbox(self._ring, self._connection)
         for chunk in self._reader.read(reading, self._ask, outbox.allocate):
-            outbox.add(chunk)
+            if chunk:
+                outbox.add(chunk)
+            else:
+                outbox.show_life()
         outbox.send()
         self._connection.send(Closed(reading.findings() if self._is_opened else vars(reading)))
         reading.columns = {}  # its order lives on

@@ -49,8 +49,11 @@ class Decoders:
         self._has_finished_any = False
         self._largest_held = 0
 
-    def read(self, waiting: deque[Reading], refill: Callable[[], None]) -> Iterator[Chunk | Reading]:
-        """Yield each episode's chunks and then its Reading. `refill` may add to `waiting` when that is empty."""
+    def read(self, waiting: deque[Reading], refill: Callable[[], None]) -> Iterator[Chunk | Reading | None]:
+        """Yield each episode's chunks and then its Reading, and None for any other sign of life.
+
+        `refill` may add to `waiting` when that is empty.
+        """
         while True:
             self._hand_out(waiting, refill)
             if not (busy := [process for process in self._processes if process.readings and self._has_room(process)]):
@@ -68,8 +71,7 @@ class Decoders:
                         continue
                 except DeathError as death:
                     item = self._bury(process, death, waiting)
-                if item:
-                    yield item
+                yield item
 
     def close(self) -> None:
         with self._unpinning:

@@ -1,7 +1,7 @@
 """The read stage: open an episode, check its columns, and decode the frames that are to be encoded."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -49,8 +49,11 @@ class Reader:
         self._where = plan.job.source.where or {}
         self._pixels = pixels or Pixels(plan.job.source, plan.format)
 
-    def read(self, reading: Reading, ask: Ask, into: Allocate | None = None) -> Iterator[Chunk]:
-        """Fill in the `reading`, and yield the frames of the datasets that `ask` names. An episode's fault ends it."""
+    def read(self, reading: Reading, ask: Ask, into: Allocate | None = None) -> Iterator[Chunk | None]:
+        """Fill in the `reading`, and yield the frames of the datasets that `ask` names. An episode's fault ends it.
+
+        None is a sign of life while the frames are only hashed.
+        """
         try:
             with classifying_errors(reading.ref):
                 episode = self._open(reading, self._where)
@@ -58,7 +61,8 @@ class Reader:
                 return
             parts: Iterable[_Part] | None = None
             if not reading.contents and self._hashed_first & reading.selections.keys():
-                parts = _hold(self._decode(reading, episode, reading.selections))  # only the frames tell the content
+                # Only the frames tell the content.
+                parts = yield from _hold(self._decode(reading, episode, reading.selections))
             if not (feeds := ask(reading)):
                 return
             takes_yuv = all(feed.takes_yuv for feed in feeds.values())
@@ -239,13 +243,14 @@ def _has_digests(episode: Episode) -> bool:
     return all(camera.digest for camera in episode.cameras.values())
 
 
-def _hold(parts: Iterator[_Part]) -> list[_Part] | None:
+def _hold(parts: Iterator[_Part]) -> Generator[None, None, list[_Part] | None]:
     """Read to the end, and return the parts if they are few enough to keep."""
     held, size = [], 0
     for part in parts:
         size += part.chunk.frames.nbytes
         if size <= HELD_BYTES:
             held.append(part)
+        yield
     return held if size <= HELD_BYTES else None
 
 

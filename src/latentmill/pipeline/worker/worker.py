@@ -118,7 +118,7 @@ class Worker:
         frames = select_frames(chunks, lambda dataset, reading: self._writers[dataset].start(reading))
         return collect_latents(run_batches(make_batches(frames)))
 
-    def _read(self) -> Iterator[Chunk | Reading]:
+    def _read(self) -> Iterator[Chunk | Reading | None]:
         while self._waiting and not self._decoders:
             self._prefetcher.advance()
             yield from self._reader.read(reading := self._waiting.popleft(), self._feeds_for)
@@ -128,13 +128,15 @@ class Worker:
         if self._decoders:
             yield from self._decoders.read(self._waiting, self._look_ahead)
 
-    def _observed(self, items: Iterator[Chunk | Reading]) -> Iterator[Chunk | Reading]:
+    def _observed(self, items: Iterator[Chunk | Reading | None]) -> Iterator[Chunk | Reading]:
         asked = time.perf_counter()
         for item in items:
+            self._observe(item)
+            if item is None:
+                continue
             waited = time.perf_counter() - max(asked, self._loaded_at)
             for dataset in item.datasets:
                 self._models[dataset].clock.add("frames", waited)
-            self._observe(item)
             yield item
             asked = time.perf_counter()
 

@@ -11,8 +11,8 @@ import h5py
 from latentmill.config.job import SourceSpec
 from latentmill.core.episode import Episode, EpisodeRef
 from latentmill.core.errors import EpisodeError
-from latentmill.core.text import natural_key
 from latentmill.core.held_out import HeldOut
+from latentmill.core.text import natural_key
 from latentmill.core.uris import FileInfo
 from latentmill.sources import suffixes
 from latentmill.sources.columns import Defaults, Selection, is_image, last_part
