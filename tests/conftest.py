@@ -65,14 +65,9 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(autouse=True)
-def _spies_see_the_worker(request):
-    """A spy sees nothing of a child process. So a test that patches gets no supervisor, unless it is `supervised`.
-
-    Neither does a property test, whose many small runs would mostly fork.
-    """
-    node = request.node
-    may_spy = "monkeypatch" in request.fixturenames or node.get_closest_marker("hypothesis")
-    with unsupervised() if may_spy and not node.get_closest_marker("supervised") else nullcontext():
+def _encode_in_this_process(request):
+    """Unless the test is `supervised`. A spy sees nothing of a child, and thousands of forks would take minutes."""
+    with nullcontext() if request.node.get_closest_marker("supervised") else unsupervised():
         yield
 
 

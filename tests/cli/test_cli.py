@@ -13,6 +13,8 @@ from latentmill.report.summary import dataset_summary
 from support.calls import SUMS, assert_holds, command, job, save_job
 from support.data import draw, draw_many, write_folder, write_hdf5
 
+pytestmark = pytest.mark.supervised
+
 
 @pytest.fixture
 def inputs(tmp_path, monkeypatch):

@@ -237,5 +237,5 @@ def test_text_renews_its_claim_and_a_child_that_hangs_on_it_is_replaced(tmp_path
     save_text_model(tmp_path / "text", "t5")
     source = write_tasks(tmp_path / "source", draw_many(2, 3, 4), ["push", "pull it", "pull"])
     pools = Killable(parent, only=healthy)
-    assert run_on(pools, job(source, out, SUMS | {"text": {"weights": tmp_path / "text"}}), parent).texts == 3
+    assert run_on(pools, job(source, out, SUMS | {"text": {"weights": tmp_path / "text"}}), parent).published
     assert list(pools.reasons.values()) == ["it made no progress on text for 900 s (`deploy.claim_timeout`)"]

@@ -35,6 +35,7 @@ from support.pools import Ending, Threads, healthy, run_on
 def ends(state, worker, shard, on=None):
     if on is None or on & {ref.id for ref in shard}:
         raise Ending(state, "on purpose")
+    worker._upcoming = lambda: None  # or it would encode the next shard too, and not end on it
     worker.encode(shard)
 
 

@@ -175,6 +175,7 @@ def test_a_video_model_has_only_as_many_episodes_open_as_fit_in_memory(tmp_path,
 
 
 @pytest.mark.slow
+@pytest.mark.supervised
 @pytest.mark.parametrize("write", [labs.swm_lance, formats.replay_buffer, containers.mcap, formats.lerobot_v3])
 def test_a_library_with_threads_of_its_own_works_in_the_fork_of_a_fork(tmp_path, out, write):
     root = write(tmp_path / "source", formats.counting(5, 6, 7))

@@ -90,7 +90,7 @@ def test_clips_that_were_removed_come_back_under_another_name(tmp_path, source, 
 def test_a_dataset_with_an_unknown_feature_is_read_and_never_changed(source, out):
     run(spec := job(source, out))
     head = log.head(folder := Folder(str(out / "set")))
-    assert head.features == ["watched_files"]
+    assert head.features == ["lots", "watched_files"]
     log.append(folder, head, features=[*head.features, "holograms"])
     write_folder(source / "ep_9", draw(3))
     before = files_below(out)

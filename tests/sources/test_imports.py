@@ -12,6 +12,8 @@ from support.data import draw_many, write_folders, write_hdf5
 SCRIPT = """
 import json, sys
 import latentmill
+from support.processes import unsupervised
+unsupervised().start()
 for job in json.loads(sys.argv[1]):
     assert latentmill.run(job).datasets["set"].encoded == 2
     print(json.dumps(sorted({"av", "google_crc32c", "hdf5plugin", "numcodecs", "zarr"} & sys.modules.keys())))

@@ -11,6 +11,8 @@ import latentmill
 from support.calls import LENIENT, SUMS, assert_statistics, command, job, joined, publish, run
 from support.data import sums_of
 
+pytestmark = pytest.mark.supervised
+
 
 def test_a_partial_lerobot_set_publishes_what_is_there(real, out):
     source = real / "lerobot_v21_g1_partial"

@@ -12,6 +12,7 @@ import socket
 import sys
 import threading
 import traceback
+import warnings
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
@@ -89,7 +90,9 @@ class Subprocess:
         parent, _kept = os.getpid(), _thread_locals()
         flush_output()  # or both processes would print what is buffered
         try:
-            pid = os.fork()
+            # Lance and Python warn of every fork. No read is under way in ours, and Lance restarts its threads.
+            with warnings.catch_warnings(action="ignore"):
+                pid = os.fork()
         except OSError as error:
             started.set_exception(MachineError(f"Cannot start a process: {describe(error)}. Free some memory."))
             return

@@ -128,7 +128,7 @@ def _save_dropped(validated: Validated, change: Change, folder: Folder, commit: 
 
 
 def _used_up_receipts(validated: Validated, change: Change) -> list[str]:
-    """The receipts that have nothing left for a later run to adopt. After --force, no older latents may come back."""
+    """The receipts that have nothing left for a later run to adopt. After `force`, no older latents may come back."""
     current, plan = validated.current, validated.plan
     outcomes = (outcome for receipt in change.gathered.receipts.values() for outcome in receipt.outcomes)
     published = present(change.spliced.table["content"], {own.rows[0].content for own in outcomes if own.rows})

@@ -65,7 +65,7 @@ def validate(plan: Plan, name: str) -> Validated:
     gathered = gather(plan, dataset, report)
     old, new, kept = _merge(plan, dataset, current, gathered.outcomes)
     retried = _failed_by_force(plan, dataset, current, old, gathered.outcomes)
-    report.deferred |= dict.fromkeys(retried, "failed under --force")
+    report.deferred |= dict.fromkeys(retried, "failed when it was forced")
     keeper = "`missing: keep`" if plan.job.source.missing == "keep" else "The run"
     report.warnings += [f"{keeper} keeps episode {name} as it was published. {why}" for name, why in kept.items()]
     tried = _apply_lab_schema(plan, dataset, old, new) | {own.episode for own in gathered.outcomes if not own.left_out}
