@@ -63,7 +63,8 @@ class McapBags(Source):
                 left = set(wanted)
                 for topic in topics_in(ref.files[0]):
                     if (name := topic.name.lstrip("/")) in left:
-                        votes[topic.name][tuple(joints_of(topic.first))] += 1
+                        joints = tuple(joints_of(topic.first))  # first, since the topic may not decode
+                        votes[topic.name][joints] += 1
                         if not (left := left - {name}):
                             break
                 readable += 1
