@@ -25,7 +25,7 @@ FRAME_MB = np.prod(PATCHES) * 2 / 1e6
 EXACT = {"precision": "float32"}  # `auto` would probe first, which costs a worker the same for a job of any length
 PATCH_ENCODER = {"encoder": "python", "factory": "hot_path:Patches", "input": "uint8"} | EXACT
 EPISODES, FRAMES = 24, 500
-VIDEO_EPISODES, VIDEO_FRAMES, CAMERAS = 12, 300, 3
+VIDEO_EPISODES, VIDEO_FRAMES, CAMERAS = {"h264": 12, "av1": 4}, 300, 3
 
 
 class Patches(torch.nn.Module):
@@ -88,8 +88,9 @@ def feed_video(source: Path, store: Path, stride: int = 1, resize: list[int] | N
     warm_up(source)
     job = {"source": {"path": source, "frame_stride": stride}, "store": store}
     seconds, report = timed_run(job | {"datasets": {"set": TRIVIAL | EXACT | {"resize": resize}}}, device="cpu")
-    assert report.frames == VIDEO_EPISODES * CAMERAS * len(range(0, VIDEO_FRAMES, stride))
-    return VIDEO_EPISODES * CAMERAS * VIDEO_FRAMES / seconds
+    videos = len(list(source.rglob("*.mp4")))
+    assert report.frames == videos * len(range(0, VIDEO_FRAMES, stride))
+    return videos * VIDEO_FRAMES / seconds
 
 
 def feed_planes(source: Path, store: Path) -> float:
@@ -150,7 +151,7 @@ def video(codec: str, scratch: Path, rounds: int, targets: Targets) -> None:
         "With `frame_stride: 3`": (feed_video, 3),
         "Resized to 224 on the CPU": (feed_video, 1, [224, 224]),
     }
-    source = robot_video.write_episodes(scratch / codec, VIDEO_EPISODES, VIDEO_FRAMES, CAMERAS, codec)
+    source = robot_video.write_episodes(scratch / codec, VIDEO_EPISODES[codec], VIDEO_FRAMES, CAMERAS, codec)
     ratios = race(field, source, scratch, rounds, "Source frames/s")
     for name, ratio, target in zip(list(field)[1:], ratios[1:], (0.85, 0.7, 0.85, 0.5), strict=True):
         if codec == "h264":

@@ -120,8 +120,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--only", nargs="+", choices=["video", "lewm"], default=["video", "lewm"])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--lewm-episodes", type=int, default=4)
-    parser.add_argument("--video-episodes", type=int, default=10)
-    parser.add_argument("--video-frames", type=int, default=200, help="in each episode")
+    parser.add_argument("--video-episodes", type=int, default=12)
+    parser.add_argument("--video-frames", type=int, default=300, help="in each episode")
     parser.add_argument("--plot", type=Path)
     arguments = parser.parse_args()
     if "lewm" in arguments.only and not arguments.weights:

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 OpenFile = Callable[[str, np.dtype, tuple[int, ...]], StreamedFile]  # takes a tensor's name, dtype and shape
 
 REDUCED_BYTES = 2**19  # of small outputs, gathered before they are reduced
+COPIED_BYTES = 2**18
 
 
 @dataclass
@@ -69,8 +70,8 @@ class LatentField:
 
     def add(self, number: int, output: "Output[np.ndarray]") -> None:
         """Take the next steps of the clip with that number. Unless they are streamed, they only wait for `measure`."""
-        if not self.file or output.moments is None:
-            # The original lies among the model's freed activations, and would keep malloc from reusing their memory.
+        if output.values.nbytes < COPIED_BYTES:
+            # A small one lies among the model's freed activations, and would keep malloc from reusing their memory.
             output = replace(output, values=output.values.copy())
         self._waiting.append((number, output))
         self.waiting_bytes += output.values.nbytes
