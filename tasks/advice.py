@@ -11,6 +11,7 @@ _FLAGS = {
     "--as NAME": "the parameter `as_name`",
     "--as cannot": "`as_name` cannot",
     "with --force": "with the parameter `force`",
+    "with --episodes": "with the parameter `episodes`",
     "`latentmill show` or --json lists": "The artifact `failed-episodes` lists",
 }
 
