@@ -61,7 +61,7 @@ def shard_costs(job: dict, shards: int = 200) -> tuple[float, float]:
 
     from latentmill.config.job import Request
     from latentmill.fleet.child import take_shards
-    from latentmill.fleet.work_queue import WorkQueue
+    from latentmill.fleet.work_queue import Crew, WorkQueue
     from latentmill.pipeline.planning.jobs import load_job
     from latentmill.pipeline.planning.planner import make_plan
     from latentmill.pipeline.publishing.publish import publish
@@ -72,7 +72,9 @@ def shard_costs(job: dict, shards: int = 200) -> tuple[float, float]:
     for name, size in (("warm", shards), ("one", shards), ("many", 1)):
         loaded = load_job(job, {"datasets.set.options.seconds_per_frame": 0}, name)
         plan = make_plan(loaded, Request(limit_episodes=shards), name)
-        queue = WorkQueue.post(plan, [plan.episodes[start : start + size] for start in range(0, shards, size)], 0)
+        queue = WorkQueue.post(
+            plan, [plan.episodes[start : start + size] for start in range(0, shards, size)], 0, Crew()
+        )
         with stopwatch() as child:
             flow(lambda own=queue.assignment("child"): take_shards(own, lambda: True, run_encode_shard))()  # noqa: B008
         with stopwatch() as parent:

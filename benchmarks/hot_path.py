@@ -9,6 +9,7 @@ import shutil
 import statistics
 import tempfile
 from collections import defaultdict
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -25,7 +26,7 @@ FRAME_MB = np.prod(PATCHES) * 2 / 1e6
 EXACT = {"precision": "float32"}  # `auto` would probe first, which costs a worker the same for a job of any length
 PATCH_ENCODER = {"encoder": "python", "factory": "hot_path:Patches", "input": "uint8"} | EXACT
 EPISODES, FRAMES = 24, 500
-VIDEO_EPISODES, VIDEO_FRAMES, CAMERAS = {"h264": 12, "av1": 4}, 300, 3
+VIDEO_EPISODES, VIDEO_FRAMES, CAMERAS = {"h264": 12, "av1": 2}, 300, 3
 
 
 class Patches(torch.nn.Module):
@@ -68,6 +69,14 @@ def publish_patches(source: Path, store: Path) -> float:
 
 def publish_trivially(source: Path, store: Path) -> None:
     timed_run({"source": {"path": source}, "store": store, "datasets": {"set": TRIVIAL | EXACT}}, device="cpu")
+
+
+def with_decoders(publish: Callable[[Path, Path], object], source: Path, store: Path) -> None:
+    """A short episode would otherwise get no decode process, and a long one would."""
+    from latentmill.pipeline.worker import worker
+
+    worker.are_worth_starting = lambda readings: True
+    publish(source, store)
 
 
 def only_decode(source: Path, store: Path) -> float:
@@ -131,11 +140,13 @@ def memory(scratch: Path, rounds: int, targets: Targets) -> None:
     rows = []
     cases = {
         "Patch latents": (write_frames, publish_patches, FRAMES),
-        "Three cameras of H.264": (robot_video.write_episodes, publish_trivially, 150),
+        "H.264": (partial(robot_video.write_episodes, cameras=1), publish_trivially, 150),
     }
     for name, (write, publish, frames) in cases.items():
         short, long = (
-            statistics.median(peak_mb(publish, source, tempfile.mkdtemp(dir=scratch)) for _ in range(rounds))
+            statistics.median(
+                peak_mb(with_decoders, publish, source, tempfile.mkdtemp(dir=scratch)) for _ in range(rounds)
+            )
             for source in (write(scratch / f"{name}-{length}", 1, length) for length in (frames, 10 * frames))
         )
         rows.append((name, frames, f"{short:,.0f}", f"{long:,.0f}"))

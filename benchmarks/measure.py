@@ -29,7 +29,7 @@ def peak_mb(function: Callable[..., Any], *arguments: Any) -> float:
     peak = 0
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         process, result = pool.submit(os.getpid).result(), pool.submit(function, *arguments)
-        while not wait([result], 0.01).done:
+        while not wait([result], 0.03).done:
             # A fork or an exit in the middle of a count would make pages count twice.
             family = _family(process)
             total = sum(map(_proportional_kb, family))

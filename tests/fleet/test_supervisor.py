@@ -94,7 +94,7 @@ def test_a_caller_that_has_started_cuda_gets_a_new_interpreter(tmp_path, out, mo
     monkeypatch.setattr(torch, "from_numpy", None)  # a fork would inherit this
     source = write_hdf5(tmp_path / "a.h5", episodes := draw_many(3, 4))
     assert_holds(latentmill.open(run(job(source, out)).uri), episodes)
-    monkeypatch.setattr(sys.modules["__main__"], "__file__", faulty.__file__)
+    monkeypatch.setattr(sys.modules["__main__"], "__file__", faulty.__file__, raising=False)
     with pytest.raises(JobError, match="Move it to a file of its own"):
         run(job(source, out, SUMS | {"factory": "__main__:load"}), as_name="other")
 

@@ -37,6 +37,11 @@ class Imports:
             return False
         return top == self._package if is_installed(file) else not file.startswith(_STANDARD_LIBRARY)
 
+    def loaded_own(self) -> dict[str, Path]:
+        """The source file of each of the user's modules in this process, among its thousands of others."""
+        files = ((name, module, _file_of(module)) for name, module in list(sys.modules.items()))
+        return {name: path for name, module, file in files if self.is_own(name, file) and (path := source_of(module))}
+
     def modules(self) -> dict[str, ModuleType]:
         """The imported modules, with all that the user's own among them had imported before we looked."""
         found, queue = {}, list(self.names)
@@ -65,8 +70,12 @@ class Imports:
 
 
 def source_of(module: object) -> Path | None:
-    file = getattr(module, "__dict__", {}).get("__file__") or ""  # a lazy module would import on `getattr`
-    return Path(os.path.abspath(file)) if str(file).endswith(".py") and os.path.isabs(file) else None
+    file = _file_of(module)
+    return Path(os.path.abspath(file)) if file.endswith(".py") and os.path.isabs(file) else None
+
+
+def _file_of(module: object) -> str:
+    return str(getattr(module, "__dict__", {}).get("__file__") or "")  # a lazy module would import on `getattr`
 
 
 @functools.cache

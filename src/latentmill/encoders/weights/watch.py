@@ -41,8 +41,7 @@ class Watch:
         if (dependencies := self._dependencies) is None:
             return load()
         imports = Imports(dependencies.factory, dependencies.folder)
-        loaded = {name: source_of(module) for name, module in list(sys.modules.items())}
-        unload_edited({name: file for name, file in loaded.items() if file and imports.is_own(name, str(file))})
+        unload_edited(imports.loaded_own())
         for file in filter(None, map(dependencies.source_of, self._planned)):
             forget_bytecode(file)
         paths = filter(is_path, self._planned)
