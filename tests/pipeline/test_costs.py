@@ -81,7 +81,7 @@ def test_a_change_costs_the_same_on_a_small_and_a_large_dataset(tmp_path, monkey
         usual["frames"][:] = 127  # its latents are no channel's extreme
         files.put("part_1", [*files.episodes["part_1"][:3], usual])
         files.put("part_2", [broken(draw(3)), *files.episodes["part_2"]])
-        run(files.job)
+        run(files.job, batch_size=1)  # so that no failed episode overtakes another, and shard files are alike
         if change == "new file":
             files.put("part_1b", [draw(5)])
         else:
