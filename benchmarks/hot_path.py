@@ -26,7 +26,7 @@ FRAME_MB = np.prod(PATCHES) * 2 / 1e6
 EXACT = {"precision": "float32"}  # `auto` would probe first, which costs a worker the same for a job of any length
 PATCH_ENCODER = {"encoder": "python", "factory": "hot_path:Patches", "input": "uint8"} | EXACT
 EPISODES, FRAMES = 24, 500
-VIDEO_EPISODES, VIDEO_FRAMES, CAMERAS = {"h264": 12, "av1": 2}, 300, 3
+VIDEO_EPISODES, VIDEO_FRAMES, CAMERAS = {"h264": 12, "av1": 4}, 300, 3
 
 
 class Patches(torch.nn.Module):
