@@ -60,7 +60,7 @@ def start_up(*arguments: str) -> float:
 
 
 def main() -> None:
-    from latentmill.storage import storage_of
+    from latentmill.filesystems import storage_of
 
     rates, source = defaultdict(list), Path(sys.argv[1])
     with tempfile.TemporaryDirectory() as scratch:

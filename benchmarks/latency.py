@@ -119,7 +119,7 @@ def made(path: Path) -> Path:
 
 
 def frames_per_second(local: Path, endpoint: str) -> float:
-    import latentmill.storage.s3  # noqa: F401  (imports are not timed)
+    import latentmill.filesystems.s3  # noqa: F401  (imports are not timed)
 
     warm_up(local)
     with tempfile.TemporaryDirectory() as store:
@@ -129,7 +129,7 @@ def frames_per_second(local: Path, endpoint: str) -> float:
 
 
 def main(episodes: int = 12, rounds: int = 2) -> None:
-    from latentmill.storage import connect
+    from latentmill.filesystems import connect
 
     targets, table = Targets(), []
     with tempfile.TemporaryDirectory() as scratch:

@@ -28,7 +28,7 @@ def prepare(root: Path, episodes: int) -> None:
         large_dataset.build(root, episodes)
         (root / "built").write_text("\n".join(map(str, root.rglob("*"))))
     if episodes == SIZES[0]:
-        from latentmill.validation.verify import verify
+        from latentmill.checking.verify import verify
 
         verdict = verify(f"{root}/latents@v2")
         assert (verdict.damaged, verdict.problem) == ({}, None), verdict

@@ -22,10 +22,10 @@ import torch
 import robot_video
 from latentmill.core.episode import FrameChunk
 from latentmill.core.specs import FrameSpec
+from latentmill.filesystems.disk import Disk
 from latentmill.pipeline.worker.ring import Ring
 from latentmill.pipeline.worker.worker import Worker
-from latentmill.sources.readers.video import all_frames
-from latentmill.storage.disk import Disk
+from latentmill.sources.filetypes.video import all_frames
 from latentmill.transforms.preprocessing import Preprocessing
 from latentmill.transforms.resize import Resize
 from latentmill.validation.frozen_frames import FrozenFrames

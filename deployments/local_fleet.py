@@ -14,7 +14,7 @@ from pathlib import Path
 
 import services
 from latentmill.cli.drawing import draw_episodes
-from latentmill.storage import storage_of
+from latentmill.filesystems import storage_of
 
 JOB = """\
 source:

@@ -13,8 +13,8 @@ from prefect.events import emit_event
 from prefect.states import Completed
 
 from latentmill.config.job import Job
+from latentmill.core.messages import count, printable, some
 from latentmill.core.report import DatasetReport, Failure, RunReport
-from latentmill.core.text import count, printable, some
 from latentmill.flows import markdown
 from latentmill.flows.commands import Commands
 from latentmill.flows.failures import Failures, show_table

@@ -24,8 +24,8 @@ from latentmill.flows.children import Children, has_child_deployments
 from latentmill.flows.commands import Commands, with_failed
 from latentmill.flows.display import Display, run_name
 from latentmill.flows.guard import check_parameters
-from latentmill.flows.overlap import Overlap
 from latentmill.flows.progress import ProgressArtifact
+from latentmill.flows.schedule_guard import Overlap
 from latentmill.pipeline.planning.jobs import load_job
 from latentmill.pipeline.planning.plan import Plan
 from latentmill.pipeline.run import Stages, run_job

@@ -14,8 +14,8 @@ from prefect.client.schemas import State
 from prefect.states import Failed
 
 from latentmill.core.errors import Error
+from latentmill.core.messages import count, printable
 from latentmill.core.report import Failure
-from latentmill.core.text import count, printable
 from latentmill.flows import markdown
 from latentmill.pipeline.planning.plan import Plan
 from latentmill.store import receipts

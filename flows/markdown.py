@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from uuid import UUID
 
-from latentmill.core.text import printable
+from latentmill.core.messages import printable
 
 # An underscore between two letters means nothing in Markdown, and so keeps ordinary names readable in the raw text.
 _MARKUP = re.compile(r"[\\`*\[\]<>&|~#$]|(?<![^\W_])_|_(?![^\W_])")

@@ -17,8 +17,8 @@ from prefect.client.schemas.objects import Artifact
 from prefect.client.schemas.sorting import ArtifactSort
 
 from latentmill.core.hashing import hash_json
+from latentmill.core.messages import count
 from latentmill.core.report import DatasetReport, Failure
-from latentmill.core.text import count
 from latentmill.core.uris import absolute
 from latentmill.flows import markdown
 from latentmill.flows.failures import read_since, show_table

@@ -10,7 +10,7 @@ from httpx import HTTPError
 from prefect import get_run_logger
 from prefect.artifacts import create_progress_artifact, update_progress_artifact
 
-from latentmill.core.text import count
+from latentmill.core.messages import count
 from latentmill.fleet.progress import Progress
 from latentmill.flows.failures import Failures
 from latentmill.pipeline.planning.plan import Plan

@@ -1,4 +1,4 @@
-"""Internal. What a run does, as Prefect tasks: plan, encode-shard, validate, publish and announce.
+"""What a run does, as Prefect tasks: plan, encode-shard, validate, publish and announce.
 
 The store is the only record of what is done, so no task caches or persists its result. Arrays never pass through them.
 """

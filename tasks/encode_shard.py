@@ -2,8 +2,8 @@
 
 from prefect import task
 
-from latentmill.core.text import printable
-from latentmill.fleet.shards import Shard, label
+from latentmill.core.messages import printable
+from latentmill.fleet.sharding import Shard, label
 from latentmill.fleet.working import ShardEncoder
 from latentmill.tasks import UNCACHED, quoted
 

@@ -1,9 +1,12 @@
+import io
 import os
 import re
 import tempfile
 from contextlib import nullcontext
 from pathlib import Path
 
+import h5py
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -35,6 +38,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("support")
 
+from latentmill.cli.drawing import draw_episodes  # noqa: E402
 from support.clouds import Azurite, Gcs, RunningGcs  # noqa: E402
 from support.needs import ROOT  # noqa: E402
 from support.processes import unsupervised  # noqa: E402
@@ -126,3 +130,10 @@ def out(tmp_path):
 @pytest.fixture(params=["folder", "seaweedfs", "gcs", "azure"])
 def store(request, out, monkeypatch):
     return str(out) if request.param == "folder" else request.getfixturevalue(request.param).new_prefix(monkeypatch)
+
+
+@pytest.fixture
+def discs():
+    with h5py.File(io.BytesIO(draw_episodes([30] * 20, side=48))) as file:
+        frames, actions = (np.split(np.nan_to_num(file[key]), 20) for key in ("pixels", "action"))
+    return [{"frames": own, "actions": moves} for own, moves in zip(frames, actions, strict=True)]

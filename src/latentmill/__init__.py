@@ -11,7 +11,7 @@ from latentmill.core.errors import Error
 
 if TYPE_CHECKING:
     from latentmill.api import run
-    from latentmill.reading.opening import open
+    from latentmill.cache.opening import open
     from latentmill.training.drop_ins import N_ACTIONS, LatentSequenceDataset, episode_arrays, make_seq_loader
     from latentmill.training.mixture import Mixture
     from latentmill.training.windows import Windows
@@ -34,7 +34,7 @@ def __getattr__(name: str) -> Any:
     # Loaded on first use, so that `import latentmill` and `--help` stay quick.
     if name not in __all__:
         raise AttributeError(f"module 'latentmill' has no attribute {name!r}")
-    modules = {"open": "reading.opening", "run": "api", "Windows": "training.windows", "Mixture": "training.mixture"}
+    modules = {"open": "cache.opening", "run": "api", "Windows": "training.windows", "Mixture": "training.mixture"}
     try:
         return getattr(import_module(f"latentmill.{modules.get(name, 'training.drop_ins')}"), name)
     except ModuleNotFoundError as error:

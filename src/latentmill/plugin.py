@@ -2,8 +2,8 @@
 
 from latentmill.core.episode import Episode, EpisodeRef, Frames
 from latentmill.core.errors import EpisodeError
+from latentmill.filesystems import open_file
 from latentmill.sources.source import Source
 from latentmill.sources.tree import Tree
-from latentmill.storage import open_file
 
 __all__ = ["Episode", "EpisodeError", "EpisodeRef", "Frames", "Source", "Tree", "open_file"]

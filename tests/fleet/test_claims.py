@@ -12,7 +12,7 @@ import pytest
 import latentmill
 from latentmill.config.job import Request
 from latentmill.core.errors import MachineError
-from latentmill.encoders.models.text import TextEncoder
+from latentmill.encoders.models.text_model import TextEncoder
 from latentmill.fleet import child, expiry, processes
 from latentmill.fleet.dispatch import dispatch
 from latentmill.fleet.pools import Status
@@ -215,7 +215,7 @@ def test_a_child_holds_the_next_shard_too_and_its_work_on_one_renews_both(lab, p
         held.append(len([path for path in Folder(str(lab.uri)).list("plans") if path.endswith("claim")]))
 
     held = []
-    monkeypatch.setattr("latentmill.fleet.shards.MOST_EPISODES", 1)
+    monkeypatch.setattr("latentmill.fleet.sharding.MOST_EPISODES", 1)
     report = run_on(pools := Killable(parent, only=slow), lab.job, parent)
     assert (counts(report), held[0], pools.reasons) == ((4, 0, 0, 0), 2, {})
 

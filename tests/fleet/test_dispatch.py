@@ -19,7 +19,7 @@ import latentmill
 from latentmill.config.job import Request
 from latentmill.core.episode import EpisodeRef
 from latentmill.core.errors import JobError, MachineError
-from latentmill.fleet import child, dispatch, processes, shards, work_queue
+from latentmill.fleet import child, dispatch, processes, sharding, work_queue
 from latentmill.fleet.child import take_shards
 from latentmill.fleet.work_queue import Crew
 from latentmill.pipeline.planning.jobs import load_job
@@ -52,7 +52,7 @@ def spec(tmp_path, out, episodes):
 @given(st.lists(st.integers(1, 30_000), min_size=1, max_size=300), st.integers(1, 20))
 def test_shards_hold_every_episode_once_in_order_and_end_small(lengths, slots):
     refs = [EpisodeRef(str(index), (), frames=frames) for index, frames in enumerate(lengths)]
-    cut = shards.cut(Plan(*[None] * 8, episodes=refs, stamps={}), slots)
+    cut = sharding.cut(Plan(*[None] * 8, episodes=refs, stamps={}), slots)
     assert [ref for shard in cut for ref in shard] == refs
     left = sum(lengths)
     for shard in cut:

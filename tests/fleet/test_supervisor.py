@@ -14,7 +14,7 @@ import torch
 import latentmill
 from latentmill.config.job import Request
 from latentmill.core.errors import JobError, MachineError
-from latentmill.fleet import shards, supervisor
+from latentmill.fleet import sharding, supervisor
 from latentmill.pipeline.planning.jobs import load_job
 from latentmill.pipeline.planning.planner import make_plan
 from latentmill.sources import registry
@@ -48,7 +48,7 @@ def harmful(harm, **options):
 @pytest.mark.slow
 @pytest.mark.parametrize(("harm", "cause"), [("abort", "Killed"), ("exit", "exit status 0"), ("hang", "no progress")])
 def test_an_episode_that_ends_the_model_s_process_is_set_aside_alone(tmp_path, out, monkeypatch, harm, cause):
-    monkeypatch.setattr(shards, "MOST_EPISODES", 3)
+    monkeypatch.setattr(sharding, "MOST_EPISODES", 3)
     episodes = draw_many(*[3] * 10)
     episodes[4]["frames"][1, 0, 0, 0] = 255
     spec = job(write_hdf5(tmp_path / "a.h5", episodes), out, harmful(harm))
@@ -79,7 +79,7 @@ def test_the_next_shard_is_read_before_this_one_is_written(tmp_path, out, monkey
         read_by_then.append(len(faulty.reads_in(tmp_path)))
 
     read_by_then, real = [], supervisor.supervise
-    monkeypatch.setattr(shards, "MOST_EPISODES", 2)
+    monkeypatch.setattr(sharding, "MOST_EPISODES", 2)
     monkeypatch.setattr(registry, "formats", lambda: registry.FORMATS | {"harmful": "support.faulty:Harmful"})
     monkeypatch.setattr(supervisor, "supervise", lambda plan, observe, **flags: real(plan, observe, encode, **flags))
     source = write_folders(tmp_path / "source", episodes := draw_many(*[3] * 6))

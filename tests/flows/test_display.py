@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
+from latentmill.core.messages import printable
 from latentmill.core.report import DatasetReport, Failure
-from latentmill.core.text import printable
 from latentmill.flows import markdown
 from latentmill.flows.commands import Commands
 from latentmill.flows.overview import overview_key

@@ -24,13 +24,13 @@ from prefect.utilities.callables import parameter_schema
 import latentmill
 from latentmill.cli.drawing import draw_episodes
 from latentmill.core.errors import JobError, MachineError
-from latentmill.fleet import shards
+from latentmill.fleet import sharding
 from latentmill.fleet.work_queue import Assignment
 from latentmill.flows import deploying, encode, failures, overview
 from latentmill.flows.guard import check_parameters
 from latentmill.pipeline.planning.jobs import load_job
 from latentmill.pipeline.publishing import validate as validating
-from latentmill.pipeline.worker import episode
+from latentmill.pipeline.worker import encoded_episode
 from support.calls import LENIENT, SUMS, assert_holds, counts, job, run, save_job
 from support.data import draw_many, write_hdf5
 from support.needs import ROOT, hub_model
@@ -59,7 +59,7 @@ def completed_tasks(client, state, expected):
 
 
 def test_the_flow_publishes_what_run_does_with_a_task_for_each_shard(server, tmp_path, out, monkeypatch):
-    monkeypatch.setattr(shards, "MOST_FRAMES", 6)
+    monkeypatch.setattr(sharding, "MOST_FRAMES", 6)
     source = write_hdf5(tmp_path / "a.h5", episodes := draw_many(3, 4, 5, 2, 1))
     path = str(save_job(tmp_path / "job.yaml", job(source, out)))
     state = encode(path, return_state=True)
@@ -152,7 +152,7 @@ def test_new_tasks_are_encoded_in_a_shard_of_their_own(server, tmp_path, out):
 )
 def test_robot_video_becomes_dinov2_patches_on_s3(server, real, seaweedfs, monkeypatch, sample, source, videos):
     name, stride = hub_model("facebook/dinov2-small"), 4 if len(videos) > 1 else 25
-    monkeypatch.setattr(episode, "STREAMED_BYTES", 2**20)  # as at full length
+    monkeypatch.setattr(encoded_episode, "STREAMED_BYTES", 2**20)  # as at full length
     dataset = {"encoder": "vit", "weights": name, "output": "patches", "precision": "float32"}
     spec = job(str(real / sample), seaweedfs.new_prefix(monkeypatch), dataset, frame_stride=stride, **source)
     with with_decoders():

@@ -9,11 +9,11 @@ import pytest
 
 import latentmill
 from latentmill.core.episode import EpisodeRef
-from latentmill.core.text import natural_key
+from latentmill.core.messages import natural_key
+from latentmill.filesystems.disk import Disk
 from latentmill.pipeline.publishing import column_statistics
 from latentmill.pipeline.worker import writer
-from latentmill.sources.readers.hdf5 import Hdf5File
-from latentmill.storage.disk import Disk
+from latentmill.sources.filetypes.hdf5 import Hdf5File
 from latentmill.store import queries, splicing, table
 from latentmill.store.records import EpisodeRecord
 from support.calls import LENIENT, assert_holds, command, counts, job, run

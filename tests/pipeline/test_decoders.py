@@ -51,7 +51,7 @@ def test_frames_arrive_whole_however_small_the_ring_and_however_many_the_model_h
 ):
     with tempfile.TemporaryDirectory() as scratch, pytest.MonkeyPatch.context() as patch, with_decoders(processes):
         patch.setattr(ring, "SLOT_BYTES", slot_bytes)
-        patch.setattr("latentmill.sources.readers.chunked.CHUNK_BYTES", 2 * FRAME_BYTES)
+        patch.setattr("latentmill.sources.filetypes.chunked.CHUNK_BYTES", 2 * FRAME_BYTES)
         source = write_hdf5(Path(scratch, "a.h5"), episodes := draw_many(*lengths))
         assert_holds(latentmill.open(run(job(source, scratch, dataset), batch_size=batch_size).uri), episodes)
 

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import latentmill
+from latentmill.filesystems.disk import Disk
 from latentmill.pipeline import summaries
 from latentmill.pipeline.publishing import column_statistics
 from latentmill.pipeline.worker import stages, writer
-from latentmill.storage.disk import Disk
 from latentmill.store.version import Version
 from support.calls import SUMS, assert_holds, assert_statistics, command, job, joined, run
 from support.data import draw, write_folder

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 import latentmill
 from latentmill.encoders.runtime import outputs
-from latentmill.pipeline.publishing import slices
-from latentmill.pipeline.worker import episode, latents, memory
-from latentmill.storage.partial_file import PartialFile
+from latentmill.filesystems.partial_file import PartialFile
+from latentmill.pipeline.publishing import bulk_reads
+from latentmill.pipeline.worker import encoded_episode, latents, memory
 from latentmill.store import streaming
 from latentmill.store.folder import Folder
 from support.calls import IDENTITY, SUMS, assert_holds, assert_statistics, command, counts, job, joined, publish, run
@@ -23,7 +23,7 @@ from support.data import draw, draw_many, write_folder, write_folders
 
 @pytest.fixture
 def all_streamed(monkeypatch):
-    monkeypatch.setattr(episode, "STREAMED_BYTES", 0)
+    monkeypatch.setattr(encoded_episode, "STREAMED_BYTES", 0)
     monkeypatch.setattr(streaming, "PART_BYTES", 100)
     monkeypatch.setattr(latents, "REDUCED_BYTES", 100)
 
@@ -42,7 +42,7 @@ def test_streamed_latents_are_those_of_a_shared_file(lengths, batch, part_bytes,
         dataset = SUMS | {"factory": "support.models:posterior", "clip": clip}
         shared = publish(source, f"{scratch}/shared", dataset)
         with (
-            mock.patch.object(episode, "STREAMED_BYTES", 0),
+            mock.patch.object(encoded_episode, "STREAMED_BYTES", 0),
             mock.patch.object(streaming, "PART_BYTES", part_bytes),
             mock.patch.object(outputs, "SMALL_BYTES", 30),  # so that both ways of reducing are used
         ):
@@ -69,7 +69,7 @@ def test_a_large_episode_is_uploaded_in_parts_beside_small_ones(tmp_path, store)
 
 @pytest.mark.slow
 def test_a_failed_episode_leaves_no_upload_open(tmp_path, moto, monkeypatch):
-    monkeypatch.setattr(episode, "STREAMED_BYTES", 0)
+    monkeypatch.setattr(encoded_episode, "STREAMED_BYTES", 0)
     episodes = draw_many(9, 9)
     episodes[1]["frames"][8, 0, 0, 0] = 255
     store, dataset = moto.new_prefix(monkeypatch), SUMS | {"factory": "support.models:raising"}
@@ -79,9 +79,9 @@ def test_a_failed_episode_leaves_no_upload_open(tmp_path, moto, monkeypatch):
 
 
 def test_latents_reach_the_store_before_the_episode_is_encoded_to_its_end(tmp_path, out, all_streamed, monkeypatch):
-    events, write, add = [], PartialFile.write, episode.EncodedEpisode.add
+    events, write, add = [], PartialFile.write, encoded_episode.EncodedEpisode.add
     monkeypatch.setattr(PartialFile, "write", lambda self, *a: events.append(self._target) or write(self, *a))
-    monkeypatch.setattr(episode.EncodedEpisode, "add", lambda *a: events.append("latents arrive") or add(*a))
+    monkeypatch.setattr(encoded_episode.EncodedEpisode, "add", lambda *a: events.append("latents arrive") or add(*a))
     run(job(write_folders(tmp_path / "source", draw_many(200)), out), batch_size=10)
     first_write = next(index for index, event in enumerate(events) if "latents-0" in event)
     assert "latents arrive" in events[first_write:]
@@ -89,8 +89,8 @@ def test_latents_reach_the_store_before_the_episode_is_encoded_to_its_end(tmp_pa
 
 def test_removing_a_large_episode_reads_no_latents(tmp_path, out, all_streamed, monkeypatch):
     run(spec := job(write_folders(tmp_path / "source", episodes := draw_many(*range(3, 9))), out))
-    read, real = [], slices.read_slices
-    monkeypatch.setattr(slices, "read_slices", lambda folder, s: read.append(s[0].file) or real(folder, s))
+    read, real = [], bulk_reads.read_slices
+    monkeypatch.setattr(bulk_reads, "read_slices", lambda folder, s: read.append(s[0].file) or real(folder, s))
     report = run(spec, overrides={"source.exclude": "ep_0"})
     assert_holds(latentmill.open(report.uri), episodes[1:])
     assert read

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import latentmill
+from latentmill.checking.source_frames import SourceFrames
 from latentmill.report import decoding
-from latentmill.report.source import SourceFrames
 from support import checkpoints
 from support.calls import SUMS, command, job, run, save_job
 from support.data import draw_many, write_folder, write_folders

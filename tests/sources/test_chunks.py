@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import zarr
 
-from latentmill.sources.readers import chunked
+from latentmill.sources.filetypes import chunked
 from support.calls import IDENTITY, LENIENT, joined, publish
 
 FRAMES = np.random.default_rng(0).integers(0, 16, (90, 96, 128, 3), np.uint8)

@@ -8,13 +8,13 @@ import pytest
 from latentmill.config.job import SourceSpec
 from latentmill.core.episode import EpisodeRef
 from latentmill.core.errors import JobError
+from latentmill.filesystems.disk import Disk
 from latentmill.pipeline.planning.listing import Listing
 from latentmill.sources import registry
 from latentmill.sources.evidence import Evidence, outnumbers_loose_files
 from latentmill.sources.extras import require
 from latentmill.sources.read_errors import classifying_errors
 from latentmill.sources.source import Source
-from latentmill.storage.disk import Disk
 from support.needs import ROOT
 
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from latentmill.sources.readers import arrays
-from latentmill.sources.readers.tensors import read_tensor
-from latentmill.storage import storage_of
+from latentmill.filesystems import storage_of
+from latentmill.sources.filetypes import arrays
+from latentmill.sources.filetypes.tensors import read_tensor
 from support.containers import dino_wm
 from support.formats import counting
 

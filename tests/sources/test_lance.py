@@ -13,9 +13,9 @@ import latentmill
 from latentmill.config.job import SourceSpec
 from latentmill.core.errors import EpisodeError, MachineError
 from latentmill.pipeline.planning.listing import Listing
+from latentmill.sources.filetypes.lance_access import explained
+from latentmill.sources.filetypes.lance_tables import Tables
 from latentmill.sources.formats.swm_lance import SwmLance
-from latentmill.sources.readers.lance_access import explained
-from latentmill.sources.readers.lance_tables import Tables
 from support import clouds, formats, labs
 from support.calls import LENIENT, NUMBERS, counts, job, publish, run
 from support.formats import counting

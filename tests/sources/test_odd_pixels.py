@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import latentmill
-from latentmill.sources.readers import video_frames
-from latentmill.sources.readers.picture_names import series
+from latentmill.sources.filetypes import video_frames
+from latentmill.sources.filetypes.picture_names import series
 from support import containers, formats
 from support.calls import IDENTITY, NUMBERS, counts, job, publish, run
 from support.formats import counting, numbered, picture, write_video

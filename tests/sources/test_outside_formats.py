@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import latentmill
-from latentmill.sources.readers.video_frames import VideoFrames
+from latentmill.sources.filetypes.video_frames import VideoFrames
 from support import formats
 from support.calls import LENIENT, NUMBERS, command, counts, job, publish, run
 from support.data import flip_bit

@@ -258,7 +258,7 @@ def test_a_new_reader_revision_corrects_the_columns_and_encodes_nothing(root, ou
     spec = job(formats.videos(root, counting(3, 3)), out, NUMBERS)
     with monkeypatch.context() as patch:
         patch.setattr(listing, "READER_REVISION", 0)
-        patch.setattr("latentmill.sources.readers.tables.to_numpy", lambda *_: np.ones((3, 2), np.float32))
+        patch.setattr("latentmill.sources.filetypes.tables.to_numpy", lambda *_: np.ones((3, 2), np.float32))
         assert latentmill.open(run(spec).uri)[0]["actions"][:, 0].tolist() == [1, 1, 1]
     assert counts(report := run(spec)) == (0, 2, 0, 0)
     assert latentmill.open(report.uri)[0]["actions"][:, 0].tolist() == [0, 1, 2]

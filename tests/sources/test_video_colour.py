@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import latentmill
-from latentmill.sources.readers import video, video_file
-from latentmill.sources.readers.timing import Timing
-from latentmill.storage.disk import Disk
+from latentmill.filesystems.disk import Disk
+from latentmill.sources.filetypes import video, video_file
+from latentmill.sources.filetypes.timing import Timing
 from support.calls import IDENTITY, publish
 from support.needs import lacking
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from latentmill.config.job import SourceSpec
+from latentmill.filesystems.bucket import Bucket
 from latentmill.pipeline.planning.listing import Listing
-from latentmill.storage.bucket import Bucket
 from support import formats
 from support.calls import NUMBERS, publish
 from support.containers import video_bytes, write_tar

@@ -12,9 +12,9 @@ from contextlib import suppress
 import pytest
 
 import latentmill
+from latentmill.filesystems import bucket
 from latentmill.pipeline.publishing import publish
 from latentmill.pipeline.worker import writer
-from latentmill.storage import bucket
 from latentmill.store import log
 from latentmill.store.folder import Folder
 from support.calls import IDENTITY, SUMS, assert_holds, command, counts, job, joined, run, save_job

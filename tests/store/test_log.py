@@ -9,7 +9,7 @@ import pytest
 
 import latentmill
 from latentmill.core.errors import MachineError
-from latentmill.storage.disk import Disk
+from latentmill.filesystems.disk import Disk
 from latentmill.store import history, log
 from latentmill.store.folder import Folder, encode_record, unique_name
 from latentmill.store.gc import collect

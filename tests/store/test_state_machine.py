@@ -24,9 +24,9 @@ from hypothesis.stateful import (
 
 import latentmill
 from latentmill.core.errors import BlockedError, NotFoundError
+from latentmill.filesystems.disk import Disk
 from latentmill.pipeline.worker import writer
 from latentmill.pipeline.worker.reuse import Reusable
-from latentmill.storage.disk import Disk
 from latentmill.store import history, log
 from latentmill.store.compaction import compact
 from latentmill.store.folder import Folder

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import latentmill
 from latentmill.core.errors import MachineError
-from latentmill.storage.disk import Disk
+from latentmill.filesystems.disk import Disk
 from latentmill.store.version import Version
 from support.calls import assert_holds, command, counts, files_below, job, run
 from support.data import draw, draw_many, flip_bit, write_folder, write_folders

@@ -13,8 +13,8 @@ CONTEXT.set_forkserver_preload(
         "latentmill.api",
         "latentmill.pipeline.worker.worker",
         "latentmill.encoders.runtime.runner",
-        "latentmill.storage.azure",
-        "latentmill.storage.gcs",
+        "latentmill.filesystems.azure",
+        "latentmill.filesystems.gcs",
         "s3fs",
     ]
 )

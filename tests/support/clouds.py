@@ -89,7 +89,7 @@ class RunningGcs(Emulator):
 
 
 def upload(path, uri):
-    from latentmill.storage import connect
+    from latentmill.filesystems import connect
 
     for file in filter(Path.is_file, path.rglob("*")):
         assert connect(uri).create(f"{uri}/{file.relative_to(path)}", file.read_bytes())

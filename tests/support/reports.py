@@ -8,7 +8,7 @@ import re
 import numpy as np
 from PIL import Image
 
-from latentmill.report.sample import SampledEpisode
+from latentmill.checking.sample import SampledEpisode
 from latentmill.store.records import EpisodeRecord, Field, Slice
 from support.calls import command, job, run
 from support.data import write_folders

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import transformers
 
+from latentmill.cache.task_embeddings import text_of
 from latentmill.core.errors import JobError
-from latentmill.reading.text import text_of
 from support.calls import SUMS, job, publish, run
 from support.data import draw_many
 from support.needs import hub_model

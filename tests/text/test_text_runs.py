@@ -8,16 +8,16 @@ import numpy as np
 import pytest
 
 import latentmill
+from latentmill.cache.task_embeddings import text_of
 from latentmill.config.job import Request
 from latentmill.core.errors import DamageError
 from latentmill.fleet.child import take_shards
 from latentmill.fleet.dispatch import dispatch
 from latentmill.fleet.pools import Status
-from latentmill.fleet.shards import label
+from latentmill.fleet.sharding import label
 from latentmill.fleet.work_queue import WorkQueue
 from latentmill.pipeline.planning.jobs import load_job
 from latentmill.pipeline.run import Stages, run_job
-from latentmill.reading.text import text_of
 from support.calls import SUMS, command, job, run, save_job
 from support.data import draw_many, flip_bit
 from support.flaky import FLAKY

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 import latentmill
 from latentmill import Windows
-from latentmill.reading.text import text_of
+from latentmill.cache.task_embeddings import text_of
 from latentmill.training import series
 from support import formats
 from support.calls import IDENTITY, SUMS, assert_statistics, joined, publish

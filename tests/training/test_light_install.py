@@ -10,7 +10,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 import latentmill
-from latentmill.storage import storage_of
+from latentmill.filesystems import storage_of
 from support.needs import ROOT
 
 READER = tomllib.loads((ROOT / "reader/pyproject.toml").read_text())

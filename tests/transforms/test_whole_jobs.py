@@ -8,8 +8,8 @@ import pytest
 import latentmill
 from latentmill.core.recipe import Recipe
 from latentmill.pipeline.planning.jobs import load_job, recipe_of
-from latentmill.pipeline.worker import episode as encoded_episode
-from latentmill.sources.readers import selection
+from latentmill.pipeline.worker import encoded_episode
+from latentmill.sources.filetypes import frame_chunks
 from latentmill.transforms.framing import CameraJoiner
 from support import formats
 from support.calls import IDENTITY, SUMS, command, job, publish
@@ -65,7 +65,7 @@ def test_parity_and_the_report_know_every_key(tmp_path, out):
 @pytest.mark.parametrize("as_yuv", [False, True])
 def test_tiled_videos_are_read_in_step(tmp_path, out, monkeypatch, as_yuv):
     monkeypatch.setattr("latentmill.pipeline.worker.model.YUV_DEVICES", ("cpu",) * as_yuv)
-    monkeypatch.setattr(selection, "CHUNK_BYTES", 2 * 64 * 96 * 3)
+    monkeypatch.setattr(frame_chunks, "CHUNK_BYTES", 2 * 64 * 96 * 3)
     held, add = [], CameraJoiner.add
 
     def counting_add(joiner, *arguments):

@@ -11,7 +11,7 @@ from pandera.errors import SchemaError
 import latentmill
 from latentmill.encoders.runtime import outputs
 from latentmill.pipeline.publishing.contents import Contents
-from latentmill.pipeline.worker import episode
+from latentmill.pipeline.worker import encoded_episode
 from latentmill.validation import checks
 from latentmill.validation.measuring import MeasuredArray, latent_facts
 from support.calls import SUMS, command, job, publish, run, save_job
@@ -52,7 +52,7 @@ def faulty_job(tmp_path, out, fault):
 )
 def test_bad_outputs(tmp_path, out, monkeypatch, fault, check, reason, streamed):
     if streamed:
-        monkeypatch.setattr(episode, "STREAMED_BYTES", 0)
+        monkeypatch.setattr(encoded_episode, "STREAMED_BYTES", 0)
         monkeypatch.setattr(outputs, "SMALL_BYTES", 0)
     assert_only_the_second_fails(latentmill.open(run(faulty_job(tmp_path, out, fault)).uri), reason, check)
     assert not list(out.rglob(".partial*"))
@@ -62,8 +62,10 @@ def test_bad_outputs(tmp_path, out, monkeypatch, fault, check, reason, streamed)
     ("fault", "check"), [("nan", "finite"), ("steps", "t_lat_formula"), ("unpaired", "mu_logvar_alignment")]
 )
 def test_pandera_raises_the_error_and_nothing_else_refuses_the_episode(tmp_path, out, monkeypatch, fault, check):
-    failed, fail = [], episode.EncodedEpisode.fail
-    monkeypatch.setattr(episode.EncodedEpisode, "fail", lambda self, error: failed.append(error) or fail(self, error))
+    failed, fail = [], encoded_episode.EncodedEpisode.fail
+    monkeypatch.setattr(
+        encoded_episode.EncodedEpisode, "fail", lambda self, error: failed.append(error) or fail(self, error)
+    )
     run(spec := faulty_job(tmp_path, out, fault))
     [error] = failed
     assert (type(error.__cause__), error.__cause__.check.name) == (SchemaError, check)

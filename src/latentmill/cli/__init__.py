@@ -1,1 +1,1 @@
-"""Internal. The `latentmill` command. Each command imports what it needs when it runs, so `--help` is quick."""
+"""The `latentmill` command. Each command imports what it needs when it runs, so `--help` is quick."""

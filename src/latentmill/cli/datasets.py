@@ -10,7 +10,7 @@ import click
 
 from latentmill.cli.output import job_option, json_option, say, table
 from latentmill.core.errors import JobError
-from latentmill.core.text import count, some
+from latentmill.core.messages import count, some
 from latentmill.exports import LAYOUTS
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ def report(uri: str, out: str, job: str | None, as_json: bool) -> None:
 
 
 def describe_version(version: "Version") -> Iterator[str]:
-    from latentmill.reading.description import facts, field_table, unread_parts
+    from latentmill.cache.description import facts, field_table, unread_parts
 
     manifest = version.manifest
     yield f"{version.uri}: {count(manifest.episodes, 'episode')}, {count(manifest.frames, 'frame')}"

@@ -28,10 +28,10 @@ def demo(folder: Path) -> None:
     # Turn Prefect's telemetry off. This has to happen before Prefect is imported.
     os.environ.setdefault("DO_NOT_TRACK", "1")
     os.environ.setdefault("PREFECT_SERVER_ANALYTICS_ENABLED", "false")
+    from latentmill.cache.opening import open as open_dataset
     from latentmill.cli.drawing import draw_episodes
+    from latentmill.filesystems.disk import Disk
     from latentmill.flows.local import encode_here
-    from latentmill.reading.opening import open as open_dataset
-    from latentmill.storage.disk import Disk
     from latentmill.store.version import Version
 
     # Files that exist are left alone, so a second demo shows a run with nothing to do.

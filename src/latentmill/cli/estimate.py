@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from latentmill.cli.output import json_option, say, set_option
-from latentmill.core.text import count
+from latentmill.core.messages import count
 
 if TYPE_CHECKING:
     from latentmill.pipeline.estimating.estimate import Estimate

@@ -6,7 +6,7 @@ from dataclasses import asdict
 import click
 
 from latentmill.cli.output import json_option, say, table
-from latentmill.core.text import count, some
+from latentmill.core.messages import count, some
 
 
 @click.command("log")
@@ -41,7 +41,7 @@ def show_log(uri: str, as_json: bool) -> None:
 @json_option
 def diff(before: str, after: str, as_json: bool) -> None:
     """Show what changed from the first version to the second."""
-    from latentmill.reading.diff import differences
+    from latentmill.cache.diff import differences
     from latentmill.store.version import Version
 
     old, new = Version.named(before), Version.named(after)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from latentmill.cli.output import json_option, say, set_option, table
-from latentmill.core.text import count, some
+from latentmill.core.messages import count, some
 
 if TYPE_CHECKING:
     from latentmill.pipeline.inspection import Inspection

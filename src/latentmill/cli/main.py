@@ -20,7 +20,7 @@ from latentmill.cli.verify import verify
 from latentmill.core import RELEASE
 from latentmill.core.errors import Error
 from latentmill.core.machine import exit_now
-from latentmill.core.text import printable
+from latentmill.core.messages import printable
 
 
 class Terminated(KeyboardInterrupt):

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from latentmill.core.errors import JobError
-from latentmill.core.text import printable
+from latentmill.core.messages import printable
 
 
 def _remember(context: click.Context, _: click.Parameter, value: bool) -> bool:

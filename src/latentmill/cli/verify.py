@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 import click
 
 from latentmill.cli.output import job_option, json_option, say
-from latentmill.core.text import count
+from latentmill.core.messages import count
 
 if TYPE_CHECKING:
-    from latentmill.report.parity import Parity
-    from latentmill.validation.verify import Verdict
+    from latentmill.checking.parity import Parity
+    from latentmill.checking.verify import Verdict
 
 
 @click.command()
@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 @json_option
 def verify(uri: str, episodes: int | None, job: str | None, as_json: bool) -> None:
     """Check every checksum and schema. The next run of the job repairs any damage found."""
+    from latentmill.checking import verify as verification
     from latentmill.store.version import Version
-    from latentmill.validation import verify as verification
 
     verdict, parity = verification.verify(uri), None
     is_whole = not (verdict.damaged or verdict.problem)
@@ -33,7 +33,7 @@ def verify(uri: str, episodes: int | None, job: str | None, as_json: bool) -> No
         err=True,
     )
     if episodes and is_whole:
-        from latentmill.report.parity import check_parity
+        from latentmill.checking.parity import check_parity
 
         parity = check_parity(Version.named(verdict.uri), episodes, job)
         say(_parity(parity), err=True)

@@ -1,1 +1,1 @@
-"""Internal. The job's pydantic model, and the code that reads it from a YAML file or a dict."""
+"""The job's pydantic model, and the code that reads it from a YAML file or a dict."""

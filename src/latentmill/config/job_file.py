@@ -9,8 +9,8 @@ from pydantic import BaseModel, ValidationError
 
 from latentmill.config.job import DatasetSpec, Job, JobFile, Key, is_factory_option
 from latentmill.core.errors import JobError
+from latentmill.core.messages import suggest
 from latentmill.core.specs import Section
-from latentmill.core.text import suggest
 from latentmill.core.uris import is_hub_id, resolve
 
 MAX_BYTES = 2**20

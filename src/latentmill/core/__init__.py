@@ -1,3 +1,3 @@
-"""Internal. The nouns that every layer shares. Imports no other layer and no torch."""
+"""The nouns that every layer shares. Imports no other layer and no torch."""
 
 RELEASE = "0.1.0"

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 
 from latentmill.core.errors import EpisodeError
-from latentmill.core.text import well_formed
+from latentmill.core.messages import well_formed
 from latentmill.core.uris import FileInfo
 
 Role = Literal["latent", "steps", "actions", "rewards", "column"]

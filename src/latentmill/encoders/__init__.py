@@ -1,1 +1,1 @@
-"""Internal. Running models. A new family is one module in `models` and one row of `families.FAMILIES`."""
+"""Running models. A new family is one module in `models` and one row of `families.FAMILIES`."""

@@ -1,4 +1,4 @@
-"""Internal. Write a version in the file layout of another project. Each layout is a module, listed in LAYOUTS."""
+"""Write a version in the file layout of another project. Each layout is a module, listed in LAYOUTS."""
 
 import os
 from pathlib import Path
@@ -17,7 +17,7 @@ LAYOUTS = {
 
 def export(uri: str, folder: str | os.PathLike[str], layout: str, suffix: str = "", force: bool = False) -> list[Path]:
     """Export a version and return the files written. They get their names only once all are complete."""
-    from latentmill.exports.dataset import Dataset
+    from latentmill.exports.exported import Dataset
     from latentmill.exports.target import staged
 
     dataset = Dataset(uri, layout)

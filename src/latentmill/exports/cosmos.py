@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from latentmill.exports.dataset import Dataset
+from latentmill.exports.exported import Dataset
 from latentmill.exports.target import Target
 from latentmill.store.records import EpisodeRecord
 

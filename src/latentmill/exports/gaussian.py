@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 
-from latentmill.exports.dataset import Dataset
+from latentmill.exports.exported import Dataset
 from latentmill.exports.target import Target
 
 

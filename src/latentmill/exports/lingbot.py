@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from latentmill.cache.task_embeddings import TaskEmbeddings, text_of
 from latentmill.core.scaling import Scaling
 from latentmill.core.storage_spec import StorageSpec
-from latentmill.exports.dataset import Dataset
+from latentmill.exports.exported import Dataset
 from latentmill.exports.target import Target
-from latentmill.reading.text import TaskEmbeddings, text_of
-from latentmill.storage import connect
+from latentmill.filesystems import connect
 from latentmill.store.records import EpisodeRecord
 
 TIME_STRIDE = 4  # both are built into its loader

@@ -5,7 +5,7 @@ from itertools import groupby
 
 import numpy as np
 
-from latentmill.exports.dataset import Dataset
+from latentmill.exports.exported import Dataset
 from latentmill.exports.target import Target
 
 _NAMES = {"e2e": "E2E", "vae": "N3D", "sequence": "sequenceN3D"}

@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 
 from latentmill.core.errors import JobError, MachineError, describe
 from latentmill.core.hashing import raw_bytes
-from latentmill.storage.partial_file import PARTIAL_PREFIX
+from latentmill.filesystems.partial_file import PARTIAL_PREFIX
 
 
 class Target:

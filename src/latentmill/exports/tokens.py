@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from latentmill.exports.dataset import Dataset
+from latentmill.exports.exported import Dataset
 from latentmill.exports.target import Target
 
 

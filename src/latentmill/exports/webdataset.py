@@ -9,10 +9,10 @@ from urllib.parse import quote
 
 import numpy as np
 
+from latentmill.cache.task_embeddings import text_of
 from latentmill.core.text_recipe import TASK_EMBEDDING
-from latentmill.exports.dataset import Dataset
+from latentmill.exports.exported import Dataset
 from latentmill.exports.target import Target
-from latentmill.reading.text import text_of
 
 TAR_BYTES = 2**30
 

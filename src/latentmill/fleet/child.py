@@ -6,7 +6,7 @@ from contextlib import closing
 
 from latentmill.core.errors import JobError
 from latentmill.fleet.progress import REPORT_SECONDS, Progress
-from latentmill.fleet.shards import Shard
+from latentmill.fleet.sharding import Shard
 from latentmill.fleet.work_queue import Assignment, WorkQueue
 from latentmill.fleet.working import EncodeShard, ShardLoop, encode_plainly
 

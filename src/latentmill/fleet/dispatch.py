@@ -6,12 +6,12 @@ from collections.abc import Callable
 from contextlib import closing
 
 from latentmill.core.errors import Error, JobError, MachineError
-from latentmill.core.text import some
+from latentmill.core.messages import some
 from latentmill.fleet.expiry import ClaimTimer
 from latentmill.fleet.pools import ENDINGS, Status, WorkerPools
 from latentmill.fleet.progress import Progress, RunProgress
 from latentmill.fleet.retries import RetryTracker
-from latentmill.fleet.shards import cut
+from latentmill.fleet.sharding import cut
 from latentmill.fleet.work_queue import Crew, WorkQueue
 from latentmill.pipeline.planning.plan import Plan
 

@@ -3,7 +3,7 @@
 from time import monotonic
 
 from latentmill.fleet.pools import Status, WorkerPools
-from latentmill.fleet.shards import label
+from latentmill.fleet.sharding import label
 from latentmill.fleet.work_queue import WorkQueue
 
 STARTING_SECONDS = 45.0  # for Python's imports, on top of the timeout

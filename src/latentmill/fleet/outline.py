@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from latentmill.fleet.shards import Shard
+from latentmill.fleet.sharding import Shard
 from latentmill.pipeline.planning.plan import DatasetPlan, Plan
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from latentmill.core.errors import LeftOutError
 from latentmill.core.report import Failure
-from latentmill.fleet.shards import Shard
+from latentmill.fleet.sharding import Shard
 from latentmill.pipeline.worker.chunks import Chunk, Reading
 
 REPORT_SECONDS = 3.0

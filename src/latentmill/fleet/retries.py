@@ -7,7 +7,7 @@ from latentmill.core import RELEASE
 from latentmill.core.episode import EpisodeRef
 from latentmill.core.report import Failure
 from latentmill.fleet.pools import Status
-from latentmill.fleet.shards import Shard
+from latentmill.fleet.sharding import Shard
 from latentmill.pipeline.planning.plan import DatasetPlan, Plan
 from latentmill.store import receipts
 from latentmill.store.folder import Folder, encode_record

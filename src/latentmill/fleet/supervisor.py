@@ -17,7 +17,7 @@ from latentmill.fleet.expiry import STARTING_SECONDS
 from latentmill.fleet.pools import ENDINGS, SAVING_SECONDS, Status
 from latentmill.fleet.progress import Progress, RunProgress
 from latentmill.fleet.retries import RetryTracker
-from latentmill.fleet.shards import Shard, cut, label
+from latentmill.fleet.sharding import Shard, cut, label
 from latentmill.fleet.working import EncodeShard, ShardLoop, encode_plainly
 from latentmill.pipeline.planning.plan import Plan
 

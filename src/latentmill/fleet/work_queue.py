@@ -13,7 +13,7 @@ from latentmill.core.errors import DamageError, Error, JobError
 from latentmill.core.hashing import hash_bytes
 from latentmill.fleet.outline import Part, outline_of
 from latentmill.fleet.progress import Progress
-from latentmill.fleet.shards import Shard
+from latentmill.fleet.sharding import Shard
 from latentmill.pipeline.planning.plan import Plan
 from latentmill.store.folder import Folder
 from latentmill.store.records import FileRef

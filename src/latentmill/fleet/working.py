@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from latentmill.core.episode import EpisodeRef
 from latentmill.fleet.progress import Progress, Tally
-from latentmill.fleet.shards import Shard
+from latentmill.fleet.sharding import Shard
 from latentmill.pipeline.planning.plan import Plan
 from latentmill.pipeline.worker.chunks import Chunk, Reading
 from latentmill.pipeline.worker.worker import Observer, Upcoming, Worker
 
 if TYPE_CHECKING:
-    from latentmill.pipeline.text.worker import TextWorker
+    from latentmill.pipeline.text.embedding import TextWorker
 
 
 class ShardEncoder(Protocol):
@@ -37,7 +37,7 @@ def worker_for(
 ) -> "Worker | TextWorker":
     if not plan.texts:
         return Worker(plan, device, batch_size, name, observe, upcoming)
-    from latentmill.pipeline.text.worker import TextWorker
+    from latentmill.pipeline.text.embedding import TextWorker
 
     return TextWorker(plan, device, name, observe)
 

@@ -1,1 +1,1 @@
-"""Internal. Plan, encode, publish: the plain functions behind both `latentmill run` and the Prefect flow."""
+"""Plan, encode, publish: the plain functions behind both `latentmill run` and the Prefect flow."""

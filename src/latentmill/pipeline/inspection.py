@@ -13,7 +13,7 @@ import yaml
 from latentmill.config.job import SourceSpec
 from latentmill.core.episode import Episode, EpisodeRef, role_of
 from latentmill.core.errors import EpisodeError
-from latentmill.core.text import count, some
+from latentmill.core.messages import count, some
 from latentmill.pipeline.planning.listing import Listing
 from latentmill.pipeline.worker.pixel_range import Pixels
 from latentmill.sources.evidence import Evidence

@@ -11,7 +11,7 @@ from latentmill.pipeline.planning.plan import Plan
 from latentmill.pipeline.planning.planner import make_plan
 from latentmill.pipeline.publishing.gathering import standing_report
 from latentmill.pipeline.publishing.publish import publish
-from latentmill.pipeline.publishing.text import missing_texts
+from latentmill.pipeline.publishing.text_entry import missing_texts
 from latentmill.pipeline.publishing.validate import Validated, validate
 from latentmill.store import log
 from latentmill.store.folder import Folder, unique_name

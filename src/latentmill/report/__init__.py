@@ -1,1 +1,1 @@
-"""Internal. Inspect a published version: the HTML report, the alignment check, and parity with the source."""
+"""Inspect a published version: the HTML report, the alignment check, and parity with the source."""

@@ -1,7 +1,7 @@
 """Say what changed since the version before."""
 
+from latentmill.cache.diff import differences
 from latentmill.core.errors import Error
-from latentmill.reading.diff import differences
 from latentmill.store import log
 from latentmill.store.records import Manifest
 from latentmill.store.version import Version

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from latentmill.checking.sample import SampledEpisode, evenly_spaced
+from latentmill.core.messages import count, some
 from latentmill.core.statistics import Moments, by_channel, is_constant
-from latentmill.core.text import count, some
-from latentmill.report.sample import SampledEpisode, evenly_spaced
 from latentmill.store.records import Manifest
 
 MAX_BARS = 128

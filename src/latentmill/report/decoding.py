@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from latentmill.cache.decoder import Decoder
+from latentmill.checking.sample import SampledEpisode
 from latentmill.core.errors import Error
 from latentmill.encoders.runtime.devices import choose_device
-from latentmill.reading.decoder import Decoder
-from latentmill.report.sample import SampledEpisode
 from latentmill.store.records import Manifest
 
 # For a whole report. A large video VAE takes seconds for each frame on a CPU.

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from latentmill.checking.sample import SampledEpisode, evenly_spaced, features, latent_names
 from latentmill.report.pictures import Pictures, data_uri
-from latentmill.report.sample import SampledEpisode, evenly_spaced, features, latent_names
 from latentmill.store.records import Manifest
 
 SEARCHED_EPISODES, QUERIES, NEIGHBOURS = 12, 4, 5

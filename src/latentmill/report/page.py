@@ -11,16 +11,16 @@ from importlib.resources import files
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
-from latentmill.core.text import count, some
-from latentmill.reading.description import facts, field_table
+from latentmill.cache.description import facts, field_table
+from latentmill.checking.alignment.check import AlignmentCheck, check_alignment
+from latentmill.checking.origin import NAME, job_of
+from latentmill.checking.sample import sample_of
+from latentmill.core.messages import count, some
 from latentmill.report import charts
-from latentmill.report.alignment.check import AlignmentCheck, check_alignment
 from latentmill.report.changes import changes_of
 from latentmill.report.neighbours import neighbours
-from latentmill.report.origin import NAME, job_of
 from latentmill.report.pictures import Pictures
 from latentmill.report.player import players
-from latentmill.report.sample import sample_of
 from latentmill.store.records import Manifest
 from latentmill.store.version import Version
 from latentmill.validation.warnings import warnings_of

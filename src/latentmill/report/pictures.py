@@ -10,18 +10,18 @@ import numpy as np
 import torch
 from PIL import Image
 
+from latentmill.cache.live import checked_weights
+from latentmill.checking.alignment.signals import motion
+from latentmill.checking.origin import NAME, check_recipe
+from latentmill.checking.sample import MAX_STEPS
+from latentmill.checking.source_frames import SourceFrames
 from latentmill.config.job import Job
 from latentmill.core.episode import FrameChunk
 from latentmill.core.errors import ChangedError, Error
+from latentmill.core.messages import count, some
 from latentmill.core.specs import FrameSpec
-from latentmill.core.text import count, some
 from latentmill.encoders.encoder import Model
 from latentmill.pipeline.worker.selection import select
-from latentmill.reading.live import checked_weights
-from latentmill.report.alignment.signals import motion
-from latentmill.report.origin import NAME, check_recipe
-from latentmill.report.sample import MAX_STEPS
-from latentmill.report.source import SourceFrames
 from latentmill.store.records import EpisodeRecord
 from latentmill.store.version import Version
 from latentmill.transforms.framing import framed

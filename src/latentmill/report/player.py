@@ -6,9 +6,9 @@ from itertools import chain, islice, repeat
 
 import numpy as np
 
+from latentmill.checking.sample import SampledEpisode, evenly_spaced, latent_names
 from latentmill.report.decoding import Decoding, psnr
 from latentmill.report.pictures import Pictures, data_uri
-from latentmill.report.sample import SampledEpisode, evenly_spaced, latent_names
 from latentmill.store.records import Manifest
 
 EPISODES = 3

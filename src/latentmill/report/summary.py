@@ -4,9 +4,9 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
+from latentmill.core.messages import count, natural_key, some
 from latentmill.core.precision import LEAST_SPEEDUP
 from latentmill.core.report import NO_EPISODES, DatasetReport, RunReport, WorkerReport
-from latentmill.core.text import count, natural_key, some
 
 MOST_FAILURES_SHOWN = 10
 # Each stage's label, and the advice if it took longest. The last two run beside the others.

@@ -19,8 +19,8 @@ from latentmill.sources.columns import (
     unsupported_type,
     usual_actions,
 )
-from latentmill.sources.readers import arrays
-from latentmill.sources.readers.arrays import Array
+from latentmill.sources.filetypes import arrays
+from latentmill.sources.filetypes.arrays import Array
 from latentmill.sources.tree import stem
 
 FRAME_NAMES = ("frames", "frame", "images", "image", "pixels", "obs", "observation", "observations")

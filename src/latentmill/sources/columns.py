@@ -11,7 +11,7 @@ import numpy as np
 from latentmill.config.job import SourceSpec
 from latentmill.core.episode import Camera, Episode
 from latentmill.core.errors import EpisodeError, Error
-from latentmill.core.text import some
+from latentmill.core.messages import some
 from latentmill.sources.cameras import settled_cameras
 from latentmill.sources.damage import ColumnError
 from latentmill.sources.instructions import instruction_keys, task_in

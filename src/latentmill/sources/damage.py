@@ -6,8 +6,8 @@ from contextlib import contextmanager, suppress
 
 from latentmill.core.errors import EpisodeError, Error, describe, raise_if_machine_fault
 from latentmill.core.uris import FileInfo
+from latentmill.filesystems.disk import BROKEN_LINK
 from latentmill.sources.embedded import open_file
-from latentmill.storage.disk import BROKEN_LINK
 
 # The first bytes of well-formed files that people save under the suffix of another format.
 _OTHER_FORMATS = {

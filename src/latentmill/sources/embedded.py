@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import BinaryIO
 
-from latentmill import storage
+from latentmill import filesystems
 from latentmill.core.uris import FileInfo
 from latentmill.sources.limits import check_size
 
@@ -21,7 +21,7 @@ class Embedded(FileInfo):
 
 
 def open_file(info: FileInfo) -> BinaryIO:
-    return info.open() if isinstance(info, Embedded) else storage.open_file(info)
+    return info.open() if isinstance(info, Embedded) else filesystems.open_file(info)
 
 
 def read_file(info: FileInfo) -> bytes:

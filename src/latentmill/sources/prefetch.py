@@ -7,9 +7,9 @@ from itertools import accumulate
 
 from latentmill.core.episode import EpisodeRef
 from latentmill.core.uris import FileInfo, is_remote
+from latentmill.filesystems import storage_of
+from latentmill.filesystems.blocks import block_cache
 from latentmill.sources import suffixes
-from latentmill.storage import storage_of
-from latentmill.storage.blocks import block_cache
 
 EPISODES_AHEAD = 16
 SMALL_FILE_BYTES = 16 * 2**20

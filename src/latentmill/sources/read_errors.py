@@ -7,8 +7,8 @@ from itertools import groupby
 from latentmill.core.episode import EpisodeRef
 from latentmill.core.errors import EpisodeError, JobError, SourceError, describe, raise_if_machine_fault
 from latentmill.core.uris import FileInfo
-from latentmill.storage import storage_of
-from latentmill.storage.disk import BROKEN_LINK
+from latentmill.filesystems import storage_of
+from latentmill.filesystems.disk import BROKEN_LINK
 
 
 @contextmanager

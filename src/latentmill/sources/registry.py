@@ -6,7 +6,7 @@ from pkgutil import resolve_name
 
 from latentmill.config.job import SourceSpec
 from latentmill.core.errors import JobError, SourceError, describe
-from latentmill.core.text import some, suggest
+from latentmill.core.messages import some, suggest
 from latentmill.sources.evidence import Evidence
 from latentmill.sources.source import Source
 from latentmill.sources.tree import Tree

@@ -7,9 +7,9 @@ from typing import ClassVar
 from latentmill.config.job import SourceSpec
 from latentmill.core.episode import Episode, EpisodeRef
 from latentmill.core.specs import Direction
+from latentmill.filesystems import use_settings
 from latentmill.sources.evidence import Evidence
 from latentmill.sources.tree import Tree
-from latentmill.storage import use_settings
 
 
 class Source(ABC):

@@ -8,9 +8,9 @@ from latentmill.config.job import SourceSpec
 from latentmill.core.episode import EpisodeRef
 from latentmill.core.errors import EpisodeError, JobError, SourceError
 from latentmill.core.uris import FileInfo, resolve
+from latentmill.filesystems import storage_of, use_settings
+from latentmill.filesystems.disk import Disk
 from latentmill.sources import suffixes
-from latentmill.storage import storage_of, use_settings
-from latentmill.storage.disk import Disk
 
 _ZARR_METADATA = "/.zarray"  # the only hidden file that is listed
 

@@ -7,11 +7,11 @@ from collections.abc import Collection, Iterable, Iterator
 
 from latentmill.config.job import SourceSpec
 from latentmill.core.episode import EpisodeRef
-from latentmill.core.text import count, natural_key, some
+from latentmill.core.messages import count, natural_key, some
+from latentmill.filesystems.disk import BROKEN_LINK
 from latentmill.sources import suffixes
-from latentmill.sources.choice import Choice
+from latentmill.sources.inclusion import Choice
 from latentmill.sources.tree import Tree, stem
-from latentmill.storage.disk import BROKEN_LINK
 
 # Documentation, code and an operating system's own files hold no episode data.
 _NOT_DATA = re.compile(

@@ -1,1 +1,1 @@
-"""Internal. A dataset's folder: shards, receipts, versions and the log. `docs/format.md` describes the files."""
+"""A dataset's folder: shards, receipts, versions and the log. `docs/format.md` describes the files."""

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from latentmill.core import RELEASE
 from latentmill.core.errors import DamageError
-from latentmill.core.text import count
+from latentmill.core.messages import count
 from latentmill.core.text_recipe import TASK_EMBEDDING
 from latentmill.store import log, receipts
 from latentmill.store.folder import Folder, encode_record, unique_name

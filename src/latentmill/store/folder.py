@@ -11,10 +11,10 @@ from pydantic import ValidationError
 from latentmill.core.errors import DamageError, Error, JobError, MachineError, describe
 from latentmill.core.hashing import hash_bytes
 from latentmill.core.uris import FileInfo, absolute, is_remote
-from latentmill.storage import connect
-from latentmill.storage.base import ArchivedError, Upload
-from latentmill.storage.disk import Disk
-from latentmill.storage.partial_file import PARTIAL_PREFIX
+from latentmill.filesystems import connect
+from latentmill.filesystems.base import ArchivedError, Upload
+from latentmill.filesystems.disk import Disk
+from latentmill.filesystems.partial_file import PARTIAL_PREFIX
 from latentmill.store.records import FORMAT, FileRef, Record
 
 R = TypeVar("R", bound=Record)

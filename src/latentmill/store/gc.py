@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from latentmill.core.errors import DamageError, NotFoundError
-from latentmill.core.text import count
+from latentmill.core.messages import count
 from latentmill.store import log, receipts
 from latentmill.store.folder import Folder
 from latentmill.store.records import Entry

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 
-from latentmill.storage.base import CONCURRENT_REQUESTS
+from latentmill.filesystems.base import CONCURRENT_REQUESTS
 from latentmill.store.folder import Folder, encode_record
 from latentmill.store.records import Entry, HistorySegment, PastEntry
 

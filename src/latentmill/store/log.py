@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 
 from latentmill.core import RELEASE
 from latentmill.core.errors import DamageError, Error, JobError, MachineError
-from latentmill.core.text import some
-from latentmill.storage.base import CONCURRENT_REQUESTS
+from latentmill.core.messages import some
+from latentmill.filesystems.base import CONCURRENT_REQUESTS
 from latentmill.store import history
 from latentmill.store.folder import Folder, encode_record, unique_name
 from latentmill.store.records import FEATURES, Entry, PastEntry

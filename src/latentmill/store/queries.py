@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from latentmill.core.text import some
+from latentmill.core.messages import some
 from latentmill.store.records import EpisodeRecord, Field
 from latentmill.store.table import BATCH_RECORDS, slices_of, to_records
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from itertools import chain
 
 from latentmill.core.errors import DamageError
-from latentmill.storage.base import CONCURRENT_REQUESTS
+from latentmill.filesystems.base import CONCURRENT_REQUESTS
 from latentmill.store import log
 from latentmill.store.folder import Folder, unique_name
 from latentmill.store.records import Entry, EpisodeRecord, Receipt, Slice

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from latentmill.storage.base import CONCURRENT_REQUESTS
+from latentmill.filesystems.base import CONCURRENT_REQUESTS
 from latentmill.store.folder import Folder, unique_name
 from latentmill.store.receipts import shard_path
 from latentmill.store.records import TEXT_DTYPES, Field, Slice

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from latentmill.core.text import natural_key
+from latentmill.core.messages import natural_key
 from latentmill.store.queries import is_among
 from latentmill.store.records import EpisodeRecord, Field
 from latentmill.store.table import BATCH_RECORDS, to_table

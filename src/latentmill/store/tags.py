@@ -3,7 +3,7 @@
 import re
 
 from latentmill.core.errors import JobError, NotFoundError
-from latentmill.core.text import some
+from latentmill.core.messages import some
 from latentmill.store import log
 from latentmill.store.folder import Folder
 from latentmill.store.records import Entry

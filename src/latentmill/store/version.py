@@ -10,13 +10,13 @@ from functools import cached_property
 import pyarrow as pa
 
 from latentmill.core.errors import DamageError, NotFoundError
-from latentmill.core.text import some
+from latentmill.core.messages import some
 from latentmill.core.uris import resolve
 from latentmill.store import log
+from latentmill.store.embeddings import read_text_table
 from latentmill.store.folder import Folder
 from latentmill.store.records import Entry, EpisodeRecord, Manifest, Slice
 from latentmill.store.table import by_source_episode, read_stamps, read_table, to_records
-from latentmill.store.text import read_text_table
 
 
 @dataclass

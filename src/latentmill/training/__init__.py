@@ -1,1 +1,1 @@
-"""Internal. Windows of latents and actions for a PyTorch training loop."""
+"""Windows of latents and actions for a PyTorch training loop."""

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from latentmill.core.errors import JobError
-from latentmill.core.text import count, some
+from latentmill.core.messages import count, some
 
 
 def positions_of(episodes: Any, ids_by_cache: Sequence[Sequence[str]]) -> np.ndarray:

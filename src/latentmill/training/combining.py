@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow.compute as pc
 
 from latentmill.core.errors import JobError
+from latentmill.core.messages import some
 from latentmill.core.specs import CameraSpec
-from latentmill.core.text import some
 from latentmill.store.version import Version
 
 # The recipe keys that the caches of one `Windows` need not share. `check_same_step` judges those for time.

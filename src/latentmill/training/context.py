@@ -4,8 +4,8 @@ import warnings
 
 import numpy as np
 
+from latentmill.cache.cache import is_video
 from latentmill.core.errors import JobError
-from latentmill.reading.cache import is_video
 from latentmill.training.index import EpisodeIndex
 from latentmill.training.reader import WindowReader
 

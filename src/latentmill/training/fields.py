@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from latentmill.core.errors import JobError
-from latentmill.core.text import some
+from latentmill.core.messages import some
 from latentmill.training.arguments import by_field, check_choice, check_positive, whole_numbers
 from latentmill.training.index import EpisodeIndex, Kind, UnusableFieldError
 

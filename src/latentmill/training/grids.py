@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from latentmill.core.errors import JobError
-from latentmill.core.text import some
+from latentmill.core.messages import some
 from latentmill.store.records import Field
 from latentmill.training.arguments import check_choice
 from latentmill.training.batches import Batch

@@ -8,11 +8,11 @@ from typing import Any, Literal
 import numpy as np
 import pyarrow as pa
 
+from latentmill.cache.cache import Cache, origin_of
+from latentmill.cache.disk_cache import DiskCache
 from latentmill.core.errors import JobError
-from latentmill.core.text import some
+from latentmill.core.messages import some
 from latentmill.core.uris import is_remote
-from latentmill.reading.cache import Cache, origin_of
-from latentmill.reading.disk_cache import DiskCache
 from latentmill.store.records import TEXT_DTYPES, Field
 from latentmill.store.table import channel_names, first_step_frames, slices_of
 from latentmill.training.choice import positions_of

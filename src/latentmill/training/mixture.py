@@ -9,7 +9,7 @@ from itertools import combinations
 import numpy as np
 
 from latentmill.core.errors import JobError
-from latentmill.core.text import count, some
+from latentmill.core.messages import count, some
 from latentmill.training.arguments import check_positive
 from latentmill.training.batches import Batch, checked_indices
 from latentmill.training.combining import MAY_DIFFER_IN_MIXTURE, channel_order, check_same_encoder

@@ -8,8 +8,8 @@ import numpy as np
 
 from latentmill.core.errors import JobError
 from latentmill.core.hashing import hash_json
+from latentmill.core.messages import some
 from latentmill.core.scaling import Scaling
-from latentmill.core.text import some
 from latentmill.store.records import Field
 from latentmill.training import operations
 from latentmill.training.angles import found_turns, named_turns

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from latentmill.cache.cache import Cache
 from latentmill.core.alignment import Alignment
 from latentmill.core.errors import Error
+from latentmill.core.messages import some
 from latentmill.core.storage_spec import StorageSpec
-from latentmill.core.text import some
 from latentmill.core.uris import is_remote
-from latentmill.reading.cache import Cache
-from latentmill.storage import connect
+from latentmill.filesystems import connect
 from latentmill.store.version import Version, split_uri
 
 EVENT_PADDLE = 4

@@ -5,10 +5,10 @@ from functools import partial
 
 import numpy as np
 
+from latentmill.cache.cache import Cache
 from latentmill.core.errors import JobError
-from latentmill.core.text import some
-from latentmill.reading.cache import Cache
-from latentmill.storage.base import CONCURRENT_REQUESTS
+from latentmill.core.messages import some
+from latentmill.filesystems.base import CONCURRENT_REQUESTS
 from latentmill.training.index import EpisodeIndex, Kind
 from latentmill.training.series import Series
 

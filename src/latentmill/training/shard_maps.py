@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
+from latentmill.cache.disk_cache import DiskCache
 from latentmill.core.errors import MachineError, describe
-from latentmill.reading.disk_cache import DiskCache
-from latentmill.storage.base import CONCURRENT_REQUESTS
+from latentmill.filesystems.base import CONCURRENT_REQUESTS
 from latentmill.store.folder import Folder
 from latentmill.store.version import unless_removed
 from latentmill.training.frameworks import NumPy

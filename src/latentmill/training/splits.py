@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from latentmill.core.errors import JobError
 from latentmill.core.held_out import VALIDATION_NAMES, HeldOut
-from latentmill.core.text import count, some
+from latentmill.core.messages import count, some
 from latentmill.store.lots import highest_of_copies, lots_of
 from latentmill.training.arguments import check_choice, check_probability
 from latentmill.training.index import EpisodeIndex

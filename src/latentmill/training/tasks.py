@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from latentmill.cache.task_embeddings import TaskEmbeddings, text_of
 from latentmill.core.errors import JobError
-from latentmill.reading.text import TaskEmbeddings, text_of
 from latentmill.training.arguments import check_probability
 from latentmill.training.batches import Batch
 from latentmill.training.fields import TEXT_KEYS

@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 import numpy as np
 
+from latentmill.cache.cache import Cache
 from latentmill.core.errors import JobError
-from latentmill.core.text import count, some
-from latentmill.reading.cache import Cache
+from latentmill.core.messages import count, some
 from latentmill.training.arguments import check_flags, field_names
 from latentmill.training.batches import Batch
 from latentmill.training.context import check_context

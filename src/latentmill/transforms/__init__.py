@@ -1,1 +1,1 @@
-"""Internal. What happens to frames between the source and the model."""
+"""What happens to frames between the source and the model."""

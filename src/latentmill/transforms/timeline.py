@@ -8,8 +8,8 @@ import numpy as np
 
 from latentmill.core.alignment import clip_spans
 from latentmill.core.errors import EpisodeError, MisfitError
+from latentmill.core.messages import some
 from latentmill.core.specs import ClipSpec, SegmentSpec
-from latentmill.core.text import some
 
 _SAME_MOMENT = 1e-4  # seconds. Timestamps are often float32, which blurs a tie
 

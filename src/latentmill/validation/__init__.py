@@ -1,1 +1,1 @@
-"""Internal. The pandera schemas that decide what is published, and the warnings."""
+"""The pandera schemas that decide what is published, and the warnings."""

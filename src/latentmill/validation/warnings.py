@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from latentmill.core.messages import count, some
 from latentmill.core.statistics import is_constant
-from latentmill.core.text import count, some
 from latentmill.store.queries import has_field, some_of, starts_episode
 from latentmill.store.records import Manifest
 

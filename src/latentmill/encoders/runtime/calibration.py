@@ -11,9 +11,9 @@ from latentmill.core.errors import EpisodeError
 from latentmill.core.precision import DEFAULT_TOLERANCE, Precision, PrecisionTrial
 from latentmill.encoders.runtime import onnx, precision
 from latentmill.encoders.runtime.batching import Batch, CameraStream, FrameBatcher, VideoBatcher
+from latentmill.encoders.runtime.blame import OutOfMemoryError
 from latentmill.encoders.runtime.devices import wait_for
 from latentmill.encoders.runtime.executors import CpuExecutor
-from latentmill.encoders.runtime.failures import OutOfMemoryError
 from latentmill.encoders.runtime.runner import Runner
 from latentmill.transforms.framing import Framed
 

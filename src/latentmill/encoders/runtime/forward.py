@@ -14,8 +14,8 @@ from latentmill.core.precision import Precision
 from latentmill.core.recipe import Recipe
 from latentmill.encoders.encoder import Context, Encoder
 from latentmill.encoders.runtime.batching import Batch, CameraStream
+from latentmill.encoders.runtime.blame import Failure, Failures
 from latentmill.encoders.runtime.devices import wait_for
-from latentmill.encoders.runtime.failures import Failure, Failures
 from latentmill.encoders.runtime.outputs import Computed, where_it_fits
 from latentmill.encoders.runtime.precision import HALF, computing_in
 from latentmill.transforms.framing import Framing

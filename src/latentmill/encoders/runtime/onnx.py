@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from latentmill.core import RELEASE
 from latentmill.core.hashing import hash_json
 from latentmill.core.machine import cache_folder
-from latentmill.storage.disk import Disk
+from latentmill.filesystems.disk import Disk
 
 Forward = Callable[[Tensor], dict[str, Tensor]]
 

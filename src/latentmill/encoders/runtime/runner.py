@@ -25,10 +25,10 @@ from latentmill.encoders.runtime.batching import (
     FrameBatcher,
     VideoBatcher,
 )
+from latentmill.encoders.runtime.blame import FREE_THE_DEVICE
 from latentmill.encoders.runtime.cuda import CudaExecutor
 from latentmill.encoders.runtime.devices import move_attributes
 from latentmill.encoders.runtime.executors import CpuExecutor, Executor
-from latentmill.encoders.runtime.failures import FREE_THE_DEVICE
 from latentmill.encoders.runtime.forward import Forward
 from latentmill.encoders.runtime.outputs import Computed, Results
 from latentmill.transforms.framing import Framing

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from latentmill.core.errors import JobError, describe, raise_if_machine_fault
-from latentmill.core.text import some
+from latentmill.core.messages import some
 from latentmill.encoders.weights import torchscript
 from latentmill.encoders.weights.files import Weights, members
 

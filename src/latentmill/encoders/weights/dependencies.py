@@ -22,7 +22,7 @@ from latentmill.core.uris import absolute, is_remote
 from latentmill.encoders.weights.factory import find_source, import_path
 from latentmill.encoders.weights.files import list_files, sha256_of
 from latentmill.encoders.weights.local_files import find_module, module_key, texts_in
-from latentmill.storage import connect
+from latentmill.filesystems import connect
 
 ABSENT = "absent"
 UNWATCHABLE = "not watched"  # a path that the model writes to, or that only the workers have

@@ -15,11 +15,11 @@ from typing import Any
 from latentmill.core.errors import JobError, MachineError, describe
 from latentmill.core.hashing import hash_json
 from latentmill.core.machine import cache_folder
-from latentmill.core.text import natural_key, some
+from latentmill.core.messages import natural_key, some
 from latentmill.core.uris import FileInfo, is_hub_id, is_remote
-from latentmill.storage import connect
-from latentmill.storage.base import ArchivedError
-from latentmill.storage.disk import Disk
+from latentmill.filesystems import connect
+from latentmill.filesystems.base import ArchivedError
+from latentmill.filesystems.disk import Disk
 
 
 @dataclass(frozen=True)

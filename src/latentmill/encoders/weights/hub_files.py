@@ -19,7 +19,7 @@ from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from latentmill.core.errors import JobError, MachineError, describe, raise_if_machine_fault
-from latentmill.core.text import some
+from latentmill.core.messages import some
 
 # Nearly every model of its kind has these, and would load with other settings without them.
 _USUAL = ("preprocessor_config.json", "tokenizer_config.json")

@@ -18,7 +18,7 @@ from typing import Any
 
 from latentmill.core.hashing import hash_bytes, hash_json
 from latentmill.encoders.weights.files import sha256_of
-from latentmill.storage.disk import Disk
+from latentmill.filesystems.disk import Disk
 
 
 def is_installed(file: object) -> bool:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from latentmill.core.errors import JobError
-from latentmill.core.text import some
+from latentmill.core.messages import some
 from latentmill.encoders.weights.dependencies import ABSENT, UNWATCHABLE, Dependencies, differing, is_code, is_path
 from latentmill.encoders.weights.factory import forget_bytecode, unload_edited
 from latentmill.encoders.weights.imports import Imports, observer, source_of

@@ -108,7 +108,7 @@ def _estimate_text(plan: Plan, outcomes: list[Outcome], source: Survey, device: 
     ((name, dataset),) = plan.datasets.items()
     if dataset.text is None:
         return 0, 0
-    from latentmill.pipeline.text.worker import TextWorker
+    from latentmill.pipeline.text.embedding import TextWorker
 
     tasks, started = tasks_of(record for outcome in outcomes for record in outcome.rows), time.perf_counter()
     TextWorker(replace(plan, texts={name: tasks}), device).encode()

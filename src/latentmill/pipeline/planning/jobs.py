@@ -15,7 +15,7 @@ from latentmill.encoders.families import FAMILIES
 from latentmill.encoders.options import Options
 from latentmill.encoders.weights.factory import find_source, hash_other_files
 from latentmill.encoders.weights.files import Weights, locate
-from latentmill.storage import connect
+from latentmill.filesystems import connect
 
 
 def read_draft(job: JobLike) -> Draft:

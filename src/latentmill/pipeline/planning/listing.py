@@ -17,15 +17,15 @@ from latentmill.core.alignment import Alignment
 from latentmill.core.episode import EpisodeRef
 from latentmill.core.errors import JobError, SourceError
 from latentmill.core.hashing import hash_bytes, hash_json
-from latentmill.core.text import count, natural_key, some
-from latentmill.sources.choice import Choice as Choice
+from latentmill.core.messages import count, natural_key, some
+from latentmill.filesystems import pin
+from latentmill.filesystems.disk import BROKEN_LINK
 from latentmill.sources.damage import broken_link
+from latentmill.sources.inclusion import Choice as Choice
 from latentmill.sources.registry import FORMATS, detect, source_class
 from latentmill.sources.source import Source
 from latentmill.sources.tree import Tree, stem
 from latentmill.sources.unread_files import unread_file_warnings
-from latentmill.storage import pin
-from latentmill.storage.disk import BROKEN_LINK
 
 # Raise this when a fix to a reader means that published datasets may hold wrong values. It is part of every stamp, so
 # the next run reads each episode once more. Frames that come out the same keep their latents.

@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 
 from latentmill.core.alignment import Alignment
 from latentmill.core.errors import DamageError
-from latentmill.pipeline.publishing.slices import read_in_order
+from latentmill.pipeline.publishing.bulk_reads import read_in_order
 from latentmill.pipeline.summaries import Rows, Summariser, column_rows, is_summarised, method_for, summarise
 from latentmill.store import receipts
 from latentmill.store.folder import Folder, encode_record, unique_name

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from latentmill.core.errors import EpisodeError
+from latentmill.core.messages import natural_key
 from latentmill.core.report import Failure
-from latentmill.core.text import natural_key
 from latentmill.pipeline.planning.plan import DatasetPlan
 from latentmill.pipeline.planning.stamps import failure_stamp, left_out_stamp, provisional_stamp
 from latentmill.store.queries import has_field, is_among, records_at, starts_episode

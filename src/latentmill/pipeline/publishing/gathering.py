@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from latentmill.core.errors import DamageError
+from latentmill.core.messages import some
 from latentmill.core.report import DatasetReport, WorkerReport
-from latentmill.core.text import some
 from latentmill.pipeline.planning.plan import DatasetPlan, Plan
 from latentmill.pipeline.planning.stamps import count_published
 from latentmill.store import receipts

@@ -6,8 +6,8 @@ import pyarrow as pa
 
 from latentmill.config.job import Checks, allowance
 from latentmill.core.errors import BlockedError
+from latentmill.core.messages import count, some
 from latentmill.core.report import DatasetReport
-from latentmill.core.text import count, some
 from latentmill.pipeline.planning.plan import DatasetPlan
 from latentmill.pipeline.publishing.contents import Contents
 from latentmill.store.queries import distinct_metadata, present

@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 
 from latentmill.core.errors import DamageError
 from latentmill.core.statistics import Moments
+from latentmill.pipeline.publishing.bulk_reads import read_in_order
 from latentmill.pipeline.publishing.contents import Contents
-from latentmill.pipeline.publishing.slices import read_in_order
 from latentmill.store import receipts
 from latentmill.store.folder import Folder
 from latentmill.store.queries import records_at

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 from typing import NamedTuple
 
-from latentmill.core.text import some
+from latentmill.core.messages import some
 from latentmill.pipeline.publishing.contents import Contents
 from latentmill.store.records import EpisodeRecord, Field
 from latentmill.validation.checks import check_layouts

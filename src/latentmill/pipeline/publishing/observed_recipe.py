@@ -3,8 +3,8 @@
 from collections.abc import Collection
 
 from latentmill.core.errors import BlockedError
+from latentmill.core.messages import some
 from latentmill.core.recipe import Recipe
-from latentmill.core.text import some
 from latentmill.encoders.weights.dependencies import UNWATCHABLE, differing
 from latentmill.pipeline.planning.plan import Plan
 from latentmill.pipeline.planning.watching import dependencies_of

@@ -7,14 +7,14 @@ from typing import Any
 import pyarrow.compute as pc
 
 from latentmill.core import RELEASE
+from latentmill.core.messages import count
 from latentmill.core.report import DatasetReport
-from latentmill.core.text import count
 from latentmill.core.uris import absolute
 from latentmill.pipeline.planning.listing import recorded_settings, selection_of
 from latentmill.pipeline.publishing.column_statistics import column_statistics
 from latentmill.pipeline.publishing.latent_statistics import latent_statistics
 from latentmill.pipeline.publishing.lots import assign_lots
-from latentmill.pipeline.publishing.text import write_text
+from latentmill.pipeline.publishing.text_entry import write_text
 from latentmill.pipeline.publishing.validate import Change, Validated
 from latentmill.store import log, receipts
 from latentmill.store.folder import Folder, encode_record, unique_name

@@ -8,19 +8,19 @@ import numpy as np
 import pyarrow as pa
 
 from latentmill.core.errors import BlockedError
+from latentmill.core.messages import some
 from latentmill.core.recipe import Recipe
 from latentmill.core.report import DatasetReport, RunReport
-from latentmill.core.text import some
 from latentmill.core.uris import absolute
+from latentmill.filesystems.base import CONCURRENT_REQUESTS
 from latentmill.pipeline.planning.listing import recorded_settings
 from latentmill.pipeline.planning.plan import DatasetPlan, Plan
 from latentmill.pipeline.publishing import guards
 from latentmill.pipeline.publishing.contents import Contents, touched_episodes
 from latentmill.pipeline.publishing.gathering import Gathered, gather, standing_report
+from latentmill.pipeline.publishing.next_tables import next_stamps, next_table
 from latentmill.pipeline.publishing.observed_recipe import observed_recipe, unwatchable_warnings
-from latentmill.pipeline.publishing.tables import next_stamps, next_table
-from latentmill.pipeline.publishing.text import cut_warnings, next_embeddings, text_warnings
-from latentmill.storage.base import CONCURRENT_REQUESTS
+from latentmill.pipeline.publishing.text_entry import cut_warnings, next_embeddings, text_warnings
 from latentmill.store import receipts
 from latentmill.store.folder import Folder
 from latentmill.store.queries import file_ends, is_among, records_at

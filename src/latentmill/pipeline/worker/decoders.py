@@ -15,7 +15,7 @@ from latentmill.core.machine import cores
 from latentmill.core.subprocesses import DeathError, Subprocess
 from latentmill.pipeline.planning.plan import Plan
 from latentmill.pipeline.worker.chunks import Ask, Chunk, Reading
-from latentmill.pipeline.worker.decoder import Closed, Decoded, Decoder, Opened, Order
+from latentmill.pipeline.worker.decode_process import Closed, Decoded, Decoder, Opened, Order
 from latentmill.pipeline.worker.memory import budget_bytes
 from latentmill.pipeline.worker.ring import Ring
 

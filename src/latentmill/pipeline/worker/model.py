@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 from latentmill.core.episode import EpisodeRef
 from latentmill.core.errors import EpisodeError, JobError, MachineError, ModelError
 from latentmill.core.machine import spare_threads
+from latentmill.core.messages import some
 from latentmill.core.report import WorkerReport
-from latentmill.core.text import some
 from latentmill.encoders.weights.files import Weights
 from latentmill.pipeline.planning.jobs import find_weights, options_of, recipe_of
 from latentmill.pipeline.planning.plan import Plan

@@ -8,9 +8,9 @@ import numpy as np
 
 from latentmill.config.job import SourceSpec
 from latentmill.core.errors import EpisodeError
+from latentmill.core.messages import natural_key
 from latentmill.core.specs import PixelSpec
-from latentmill.core.text import natural_key
-from latentmill.sources.choice import Choice
+from latentmill.sources.inclusion import Choice
 from latentmill.sources.read_errors import classifying_errors
 from latentmill.sources.registry import source_class
 from latentmill.sources.source import Source

@@ -10,7 +10,7 @@ from latentmill.core.episode import role_of
 from latentmill.core.errors import EpisodeError
 from latentmill.core.hashing import hash_json
 from latentmill.pipeline.summaries import column_rows, summarise
-from latentmill.pipeline.worker.episode import EncodedEpisode
+from latentmill.pipeline.worker.encoded_episode import EncodedEpisode
 from latentmill.store.records import ColumnSummary, EpisodeRecord
 from latentmill.store.shards import Piece
 from latentmill.transforms.framing import TILED

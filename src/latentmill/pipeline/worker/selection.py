@@ -7,9 +7,9 @@ import numpy as np
 
 from latentmill.core.episode import Episode
 from latentmill.core.errors import EpisodeError, MisfitError
+from latentmill.core.messages import some
 from latentmill.core.recipe import Recipe
-from latentmill.core.text import some
-from latentmill.sources.readers.video_frames import VideoFrames
+from latentmill.sources.filetypes.video_frames import VideoFrames
 from latentmill.transforms.timeline import Clip, clips_of, clock_of, frames_at_ticks, frames_in, segments_of
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from latentmill.core.errors import EpisodeError
 from latentmill.encoders.runtime.batching import MOST_BATCH_BYTES, Batch
 from latentmill.pipeline.worker.chunks import Chunk, Reading
-from latentmill.pipeline.worker.episode import ClipStream, EncodedEpisode
+from latentmill.pipeline.worker.encoded_episode import ClipStream, EncodedEpisode
 from latentmill.pipeline.worker.model import DatasetModel
 
 if TYPE_CHECKING:

@@ -15,10 +15,12 @@ import numpy as np
 
 from latentmill.core.episode import EpisodeRef
 from latentmill.core.errors import Error
+from latentmill.filesystems import pin
+from latentmill.filesystems.blocks import block_cache
 from latentmill.pipeline.planning.plan import Plan
 from latentmill.pipeline.worker.chunks import Chunk, Feeds, Reading
 from latentmill.pipeline.worker.decoders import Decoders, are_worth_starting
-from latentmill.pipeline.worker.episode import EncodedEpisode
+from latentmill.pipeline.worker.encoded_episode import EncodedEpisode
 from latentmill.pipeline.worker.model import DatasetModel
 from latentmill.pipeline.worker.preflight import check_fit
 from latentmill.pipeline.worker.reader import Reader
@@ -26,8 +28,6 @@ from latentmill.pipeline.worker.reuse import Reusable
 from latentmill.pipeline.worker.stages import collect_latents, make_batches, run_batches, select_frames
 from latentmill.pipeline.worker.writer import ShardWriter
 from latentmill.sources.prefetch import Prefetcher
-from latentmill.storage import pin
-from latentmill.storage.blocks import block_cache
 
 if TYPE_CHECKING:
     import torch

@@ -6,8 +6,8 @@ from latentmill.core.episode import Episode, EpisodeRef
 from latentmill.core.errors import EpisodeError
 from latentmill.sources import suffixes
 from latentmill.sources.columns import Defaults, Selection, is_image, last_part
+from latentmill.sources.filetypes.hdf5 import Hdf5File
 from latentmill.sources.formats.hdf5_layout import layout_of
-from latentmill.sources.readers.hdf5 import Hdf5File
 from latentmill.sources.source import Source
 from latentmill.sources.tree import Tree, stem
 

@@ -15,16 +15,16 @@ from latentmill.config.job import SourceSpec
 from latentmill.core.episode import Allocate, Camera, Episode, EpisodeRef, FrameChunk
 from latentmill.core.errors import EpisodeError, JobError
 from latentmill.core.hashing import hash_json
-from latentmill.core.text import some
+from latentmill.core.messages import some
 from latentmill.core.uris import FileInfo, absolute
+from latentmill.filesystems import read_file
 from latentmill.sources.columns import REWARDS, Defaults, Selection, is_image
 from latentmill.sources.damage import explained
-from latentmill.sources.readers import arrays, video
-from latentmill.sources.readers.arrays import Array
-from latentmill.sources.readers.tensors import read_tensor
+from latentmill.sources.filetypes import arrays, video
+from latentmill.sources.filetypes.arrays import Array
+from latentmill.sources.filetypes.tensors import read_tensor
 from latentmill.sources.source import Source
 from latentmill.sources.tree import Tree, stem
-from latentmill.storage import read_file
 
 _FRAMES = re.compile(r"(?P<root>(?:.*/)?)(?:obses/episode_([0-9]{3,})\.(?:mp4|pth)|([0-9]{6})/obses\.pth)")
 _ACTIONS = ("actions", "rel_actions", "abs_actions")  # the first that exists is the default

@@ -13,8 +13,8 @@ from latentmill.core.episode import Camera, Episode, EpisodeRef, Frames
 from latentmill.core.errors import EpisodeError
 from latentmill.core.uris import FileInfo
 from latentmill.sources.assemble import assemble
+from latentmill.sources.filetypes.arrays import Array, load, read_arrays
 from latentmill.sources.instructions import task_in
-from latentmill.sources.readers.arrays import Array, load, read_arrays
 from latentmill.sources.source import Source
 from latentmill.sources.tree import Tree, stem
 

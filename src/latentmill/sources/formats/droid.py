@@ -16,11 +16,11 @@ from latentmill.core.errors import EpisodeError
 from latentmill.core.uris import FileInfo, absolute
 from latentmill.sources.columns import Defaults, Selection, is_image, last_part, usual_actions
 from latentmill.sources.damage import explained
-from latentmill.sources.readers import video
-from latentmill.sources.readers.hdf5 import Hdf5File
-from latentmill.sources.readers.tables import read_json
-from latentmill.sources.readers.timing import Timing
-from latentmill.sources.readers.video_frames import VideoFrames
+from latentmill.sources.filetypes import video
+from latentmill.sources.filetypes.hdf5 import Hdf5File
+from latentmill.sources.filetypes.tables import read_json
+from latentmill.sources.filetypes.timing import Timing
+from latentmill.sources.filetypes.video_frames import VideoFrames
 from latentmill.sources.source import Source
 from latentmill.sources.tree import Tree, stem
 

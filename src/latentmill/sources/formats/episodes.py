@@ -9,12 +9,12 @@ from functools import partial
 
 from latentmill.core.episode import Episode, EpisodeRef
 from latentmill.core.errors import EpisodeError
-from latentmill.core.text import some
+from latentmill.core.messages import some
 from latentmill.core.uris import FileInfo, absolute
 from latentmill.sources.assemble import FRAME_NAMES, assemble, read_folder, wanted_files
 from latentmill.sources.evidence import Evidence
+from latentmill.sources.filetypes import arrays, images, picture_names
 from latentmill.sources.formats import minerl
-from latentmill.sources.readers import arrays, images, picture_names
 from latentmill.sources.source import Source
 from latentmill.sources.tree import Tree, stem
 

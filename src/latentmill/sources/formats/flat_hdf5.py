@@ -9,19 +9,19 @@ import numpy as np
 from latentmill.config.job import SourceSpec
 from latentmill.core.episode import Episode, EpisodeRef
 from latentmill.core.errors import SourceError
-from latentmill.core.text import some
+from latentmill.core.messages import some
 from latentmill.core.uris import FileInfo
 from latentmill.sources import suffixes
-from latentmill.sources.choice import Choice
 from latentmill.sources.columns import Defaults, Selection, is_image, last_part
 from latentmill.sources.damage import explained
 from latentmill.sources.evidence import Evidence
+from latentmill.sources.filetypes.hdf5 import Contents, Hdf5File
 from latentmill.sources.formats.hdf5_layout import layout_of
 from latentmill.sources.formats.swm import with_rewards_leaving
+from latentmill.sources.inclusion import Choice
 from latentmill.sources.instructions import instruction_keys
 from latentmill.sources.limits import MAX_EPISODES
 from latentmill.sources.overlaps import failing_overlaps
-from latentmill.sources.readers.hdf5 import Contents, Hdf5File
 from latentmill.sources.source import Source
 from latentmill.sources.tree import Tree, numbered
 

@@ -12,7 +12,7 @@ from latentmill.core.errors import EpisodeError
 from latentmill.core.uris import FileInfo
 from latentmill.sources import suffixes
 from latentmill.sources.damage import explained
-from latentmill.sources.readers.hdf5 import Hdf5File
+from latentmill.sources.filetypes.hdf5 import Hdf5File
 from latentmill.sources.tree import Tree
 
 Layout = Literal["flat", "robomimic", "libero", "aloha", "unknown"]

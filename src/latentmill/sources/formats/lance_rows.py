@@ -11,7 +11,7 @@ from latentmill.core.episode import EpisodeRef
 from latentmill.core.errors import EpisodeError
 from latentmill.core.hashing import hash_bytes
 from latentmill.core.uris import FileInfo
-from latentmill.sources.readers.lance_tables import Files, Span, Table, manifests
+from latentmill.sources.filetypes.lance_tables import Files, Span, Table, manifests
 
 VIDEO_BYTES = "video_bytes"
 

@@ -16,18 +16,18 @@ import pyarrow.parquet as pq
 from latentmill.config.job import SourceSpec
 from latentmill.core.episode import Camera, Episode, EpisodeRef
 from latentmill.core.errors import EpisodeError, SourceError
+from latentmill.core.messages import some
 from latentmill.core.metadata import storable
-from latentmill.core.text import some
 from latentmill.core.uris import FileInfo
+from latentmill.filesystems import open_file, storage_of
+from latentmill.filesystems.base import CONCURRENT_REQUESTS
 from latentmill.sources.columns import Defaults, Selection, unsupported_type, usual_actions
 from latentmill.sources.damage import explained
+from latentmill.sources.filetypes import images, tables, video
+from latentmill.sources.filetypes.timing import Timing
 from latentmill.sources.formats.lerobot_meta import ListedEpisode, Meta, lance_roots, metas, read_tasks, roots
-from latentmill.sources.readers import images, tables, video
-from latentmill.sources.readers.timing import Timing
 from latentmill.sources.source import Source
 from latentmill.sources.tree import Tree
-from latentmill.storage import open_file, storage_of
-from latentmill.storage.base import CONCURRENT_REQUESTS
 
 _DEPTH = "It is a depth map, and the encoders take colour. Name it in `source.cameras` to encode it as a grey picture."
 _SPARE = "The video has more frames than the episode has rows. Only those at the rows' timestamps are read."

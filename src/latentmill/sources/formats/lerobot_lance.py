@@ -13,11 +13,11 @@ import numpy as np
 from latentmill.config.job import SourceSpec
 from latentmill.core.episode import Episode, EpisodeRef
 from latentmill.core.errors import EpisodeError, SourceError
-from latentmill.core.text import some
+from latentmill.core.messages import some
+from latentmill.sources.filetypes.lance_tables import Files, Span, Tables, tables_in
 from latentmill.sources.formats.lance_rows import VIDEO_BYTES, RowIndex, beside, frame_tables
 from latentmill.sources.formats.lerobot import LeRobot
 from latentmill.sources.formats.lerobot_meta import ListedEpisode, Meta, lance_roots, metas
-from latentmill.sources.readers.lance_tables import Files, Span, Tables, tables_in
 from latentmill.sources.tree import Tree
 
 

@@ -10,12 +10,12 @@ from typing import Any
 
 from latentmill.core.errors import EpisodeError, SourceError, describe
 from latentmill.core.hashing import hash_json
-from latentmill.core.text import natural_key
+from latentmill.core.messages import natural_key
 from latentmill.core.uris import FileInfo
 from latentmill.sources.damage import explained
+from latentmill.sources.filetypes.joints import reordering
+from latentmill.sources.filetypes.tables import read_json, read_parquet
 from latentmill.sources.formats.lerobot_spans import VideoSpan, check_spans
-from latentmill.sources.readers.joints import reordering
-from latentmill.sources.readers.tables import read_json, read_parquet
 from latentmill.sources.tree import Tree
 
 INFO = "meta/info.json"

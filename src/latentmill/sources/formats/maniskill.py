@@ -13,14 +13,14 @@ import h5py
 from latentmill.config.job import SourceSpec
 from latentmill.core.episode import Episode, EpisodeRef
 from latentmill.core.errors import EpisodeError
-from latentmill.core.text import natural_key, some
+from latentmill.core.messages import natural_key, some
 from latentmill.core.uris import FileInfo, resolve
 from latentmill.sources import suffixes
 from latentmill.sources.columns import Defaults, Selection, is_image, last_part, usual_actions
 from latentmill.sources.damage import explained
+from latentmill.sources.filetypes.hdf5 import Hdf5File
+from latentmill.sources.filetypes.tables import read_json
 from latentmill.sources.formats.hdf5_layout import has_top_level
-from latentmill.sources.readers.hdf5 import Hdf5File
-from latentmill.sources.readers.tables import read_json
 from latentmill.sources.source import Source
 from latentmill.sources.tree import Tree, stem
 

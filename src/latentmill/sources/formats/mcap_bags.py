@@ -16,22 +16,22 @@ import yaml
 
 from latentmill.core.episode import Episode, EpisodeRef
 from latentmill.core.errors import EpisodeError
-from latentmill.core.text import natural_key, some
+from latentmill.core.messages import natural_key, some
 from latentmill.core.uris import FileInfo, absolute
-from latentmill.sources.choice import Choice
+from latentmill.filesystems import storage_of
+from latentmill.filesystems.base import CONCURRENT_REQUESTS
 from latentmill.sources.columns import Defaults, Selection
 from latentmill.sources.damage import explained
 from latentmill.sources.evidence import Evidence, outnumbers_loose_files
 from latentmill.sources.extras import require
+from latentmill.sources.filetypes.mcap_topics import Recording, Topic, topics_in
+from latentmill.sources.filetypes.ros_messages import TopicCamera, column_of, is_camera, is_raw_bayer, joints_of
+from latentmill.sources.filetypes.tables import read_text
+from latentmill.sources.filetypes.topic_rows import SECOND, latest, row_times, spread_repeated_stamps
+from latentmill.sources.inclusion import Choice
 from latentmill.sources.instructions import instruction_keys
-from latentmill.sources.readers.mcap_topics import Recording, Topic, topics_in
-from latentmill.sources.readers.ros_messages import TopicCamera, column_of, is_camera, is_raw_bayer, joints_of
-from latentmill.sources.readers.tables import read_text
-from latentmill.sources.readers.topic_rows import SECOND, latest, row_times, spread_repeated_stamps
 from latentmill.sources.source import Source
 from latentmill.sources.tree import Tree, stem
-from latentmill.storage import storage_of
-from latentmill.storage.base import CONCURRENT_REQUESTS
 
 _BAG_INFO, _BAG_KEY = "metadata.yaml", "rosbag2_bagfile_information"
 _VOTING_BAGS = 5

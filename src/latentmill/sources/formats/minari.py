@@ -18,9 +18,9 @@ from latentmill.core.errors import EpisodeError
 from latentmill.core.uris import FileInfo
 from latentmill.sources.columns import Defaults, Selection, below, is_image, usual_actions
 from latentmill.sources.damage import explained
-from latentmill.sources.readers.arrow_files import ArrowFile
-from latentmill.sources.readers.hdf5 import Hdf5File
-from latentmill.sources.readers.tables import read_json
+from latentmill.sources.filetypes.arrow_files import ArrowFile
+from latentmill.sources.filetypes.hdf5 import Hdf5File
+from latentmill.sources.filetypes.tables import read_json
 from latentmill.sources.source import Source
 from latentmill.sources.tree import Tree
 

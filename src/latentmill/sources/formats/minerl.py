@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from latentmill.sources.readers.arrays import Array
+from latentmill.sources.filetypes.arrays import Array
 
 
 def steps(content: Mapping[str, Array]) -> int | None:

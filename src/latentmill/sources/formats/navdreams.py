@@ -10,7 +10,7 @@ from latentmill.core.episode import Episode, EpisodeRef
 from latentmill.core.errors import EpisodeError
 from latentmill.core.uris import FileInfo
 from latentmill.sources.assemble import assemble
-from latentmill.sources.readers.arrays import Array, load, read_arrays
+from latentmill.sources.filetypes.arrays import Array, load, read_arrays
 from latentmill.sources.source import Source
 from latentmill.sources.tree import Tree, numbered
 

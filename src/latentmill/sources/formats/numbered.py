@@ -9,7 +9,7 @@ from latentmill.core.episode import Episode, EpisodeRef
 from latentmill.core.errors import SourceError
 from latentmill.core.uris import FileInfo
 from latentmill.sources.assemble import assemble, read_folder, wanted_files
-from latentmill.sources.choice import Choice
+from latentmill.sources.inclusion import Choice
 from latentmill.sources.source import Source
 from latentmill.sources.tree import Tree, stem
 

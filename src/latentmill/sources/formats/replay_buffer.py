@@ -15,22 +15,22 @@ import numpy as np
 from latentmill.config.job import SourceSpec
 from latentmill.core.episode import Camera, Episode, EpisodeRef, role_of
 from latentmill.core.errors import EpisodeError, SourceError
+from latentmill.core.messages import count, some
 from latentmill.core.metadata import storable
-from latentmill.core.text import count, some
 from latentmill.core.uris import FileInfo
+from latentmill.filesystems import storage_of
 from latentmill.sources import suffixes
 from latentmill.sources.columns import REWARDS, Defaults, Selection, is_image, usual_actions
 from latentmill.sources.damage import ColumnError
+from latentmill.sources.filetypes import video
+from latentmill.sources.filetypes.timing import Timing
 from latentmill.sources.instructions import instruction_keys
 from latentmill.sources.limits import MAX_EPISODES, check_size
-from latentmill.sources.readers import video
-from latentmill.sources.readers.timing import Timing
 from latentmill.sources.source import Source
 from latentmill.sources.tree import Tree, stem
-from latentmill.storage import storage_of
 
 if TYPE_CHECKING:
-    from latentmill.sources.readers.zarr_arrays import Files, ZarrArray
+    from latentmill.sources.filetypes.zarr_arrays import Files, ZarrArray
 
 _METADATA = (".zarray", "zarr.json")
 _ENDS = re.compile(r"((?:.*/)?)meta/episode_ends/")
@@ -76,7 +76,7 @@ class ReplayBuffer(Source):
         return selection.episode(cameras, column, metadata=notes["metadata"])
 
     def array(self, metadata: FileInfo, may_be_sparse: bool = False) -> "ZarrArray":
-        from latentmill.sources.readers.zarr_arrays import ZarrArray
+        from latentmill.sources.filetypes.zarr_arrays import ZarrArray
 
         if (key := (metadata, may_be_sparse)) not in self._arrays:
             self._arrays = dict(list(self._arrays.items())[-64:]) | {key: ZarrArray(*key, self._files(metadata))}

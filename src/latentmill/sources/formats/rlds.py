@@ -14,17 +14,17 @@ import numpy as np
 from latentmill.core.episode import Camera, Episode, EpisodeRef
 from latentmill.core.errors import EpisodeError, SourceError
 from latentmill.core.uris import FileInfo
+from latentmill.filesystems import open_file, storage_of
+from latentmill.filesystems.base import CONCURRENT_REQUESTS
 from latentmill.sources.columns import Defaults, Selection, is_image, last_part, usual_actions
 from latentmill.sources.damage import damaged, explained, unsupported
+from latentmill.sources.filetypes import arrays, images, tfrecord
+from latentmill.sources.filetypes.tables import read_json
+from latentmill.sources.filetypes.tfrecord import Feature, Span
 from latentmill.sources.instructions import task_in
 from latentmill.sources.limits import check_size
-from latentmill.sources.readers import arrays, images, tfrecord
-from latentmill.sources.readers.tables import read_json
-from latentmill.sources.readers.tfrecord import Feature, Span
 from latentmill.sources.source import Source
 from latentmill.sources.tree import Tree
-from latentmill.storage import open_file, storage_of
-from latentmill.storage.base import CONCURRENT_REQUESTS
 
 _INFO = "dataset_info.json"
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"

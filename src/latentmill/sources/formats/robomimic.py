@@ -12,14 +12,14 @@ from latentmill.config.job import SourceSpec
 from latentmill.core.episode import Episode, EpisodeRef
 from latentmill.core.errors import EpisodeError
 from latentmill.core.held_out import HeldOut
-from latentmill.core.text import natural_key
+from latentmill.core.messages import natural_key
 from latentmill.core.uris import FileInfo
 from latentmill.sources import suffixes
 from latentmill.sources.columns import Defaults, Selection, is_image, last_part
 from latentmill.sources.damage import explained
+from latentmill.sources.filetypes.hdf5 import Hdf5File
 from latentmill.sources.formats.hdf5_layout import layout_of
 from latentmill.sources.instructions import task_in
-from latentmill.sources.readers.hdf5 import Hdf5File
 from latentmill.sources.source import Source
 from latentmill.sources.tree import Tree
 

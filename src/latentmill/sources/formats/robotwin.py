@@ -14,10 +14,10 @@ from latentmill.core.specs import Direction
 from latentmill.sources import suffixes
 from latentmill.sources.columns import Defaults, Selection, is_image, usual_actions
 from latentmill.sources.damage import explained
+from latentmill.sources.filetypes.hdf5 import Hdf5File
+from latentmill.sources.filetypes.images import Pictures
+from latentmill.sources.filetypes.tables import read_json
 from latentmill.sources.formats.hdf5_layout import has_top_level
-from latentmill.sources.readers.hdf5 import Hdf5File
-from latentmill.sources.readers.images import Pictures
-from latentmill.sources.readers.tables import read_json
 from latentmill.sources.source import Source
 from latentmill.sources.tree import Tree, stem
 

@@ -18,9 +18,9 @@ from latentmill.core.uris import FileInfo
 from latentmill.sources import suffixes
 from latentmill.sources.columns import ACTIONS, REWARDS, below, is_image, unsupported_type
 from latentmill.sources.damage import ColumnError, explained
+from latentmill.sources.filetypes import arrays, csv_files, hdf5, tables
+from latentmill.sources.filetypes.arrays import Array
 from latentmill.sources.formats import minerl
-from latentmill.sources.readers import arrays, csv_files, hdf5, tables
-from latentmill.sources.readers.arrays import Array
 from latentmill.sources.tree import Tree, stem
 
 ACTION_WORD = re.compile(r"(?<![a-z])actions?(?![a-z])", re.IGNORECASE)

@@ -10,8 +10,8 @@ from latentmill.core.episode import Episode, EpisodeRef
 from latentmill.core.errors import EpisodeError, SourceError
 from latentmill.core.uris import FileInfo
 from latentmill.sources.assemble import assemble, read_folder, wanted_files
+from latentmill.sources.filetypes.arrays import Array, read_arrays
 from latentmill.sources.limits import MAX_EPISODES
-from latentmill.sources.readers.arrays import Array, read_arrays
 from latentmill.sources.source import Source
 from latentmill.sources.tree import Tree
 

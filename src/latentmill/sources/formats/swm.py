@@ -5,7 +5,7 @@ from dataclasses import replace
 from latentmill.core.episode import Camera, Episode
 from latentmill.core.errors import EpisodeError
 from latentmill.core.uris import FileInfo
-from latentmill.sources.readers import video
+from latentmill.sources.filetypes import video
 
 
 def with_rewards_leaving(episode: Episode) -> Episode:

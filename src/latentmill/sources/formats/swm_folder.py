@@ -11,15 +11,15 @@ from functools import partial
 from latentmill.config.job import SourceSpec
 from latentmill.core.episode import Camera, Episode, EpisodeRef
 from latentmill.core.errors import EpisodeError, SourceError
-from latentmill.core.text import some
+from latentmill.core.messages import some
 from latentmill.core.uris import FileInfo
 from latentmill.sources.assemble import assemble, wanted_files
-from latentmill.sources.choice import Choice
 from latentmill.sources.columns import is_image, last_part
+from latentmill.sources.filetypes import arrays, images
+from latentmill.sources.filetypes.arrays import Array
 from latentmill.sources.formats.swm import video_of_rows, with_rewards_leaving
+from latentmill.sources.inclusion import Choice
 from latentmill.sources.overlaps import failing_overlaps
-from latentmill.sources.readers import arrays, images
-from latentmill.sources.readers.arrays import Array
 from latentmill.sources.source import Source
 from latentmill.sources.tree import Tree, stem
 

@@ -14,17 +14,17 @@ from latentmill.config.job import SourceSpec
 from latentmill.core.episode import Camera, Episode, EpisodeRef
 from latentmill.core.errors import EpisodeError, SourceError
 from latentmill.core.metadata import storable
+from latentmill.filesystems import read_file
 from latentmill.sources.columns import REWARDS, Defaults, Selection, unsupported_type, usual_actions
 from latentmill.sources.damage import explained
 from latentmill.sources.evidence import Evidence
+from latentmill.sources.filetypes import tables
+from latentmill.sources.filetypes.lance_tables import Files, Span, Tables, manifests, tables_in
 from latentmill.sources.formats.lance_rows import VIDEO_BYTES, RowIndex, beside, frame_tables
 from latentmill.sources.formats.lerobot_meta import lance_roots
 from latentmill.sources.formats.swm import video_of_rows, with_rewards_leaving
-from latentmill.sources.readers import tables
-from latentmill.sources.readers.lance_tables import Files, Span, Tables, manifests, tables_in
 from latentmill.sources.source import Source
 from latentmill.sources.tree import Tree
-from latentmill.storage import read_file
 
 _EPISODE, _STEP = "episode_idx", "step_idx"
 

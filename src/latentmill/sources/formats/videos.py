@@ -11,18 +11,18 @@ from functools import partial
 from latentmill.config.job import SourceSpec
 from latentmill.core.episode import Camera, Episode, EpisodeRef, role_of
 from latentmill.core.errors import EpisodeError, SourceError
-from latentmill.core.text import natural_key, some
+from latentmill.core.messages import natural_key, some
 from latentmill.core.uris import FileInfo, absolute
 from latentmill.sources import suffixes
 from latentmill.sources.assemble import assemble
-from latentmill.sources.choice import Choice
 from latentmill.sources.columns import ACTIONS, REWARDS, below, is_image
 from latentmill.sources.evidence import Evidence
+from latentmill.sources.filetypes import images, video
+from latentmill.sources.filetypes.arrays import Array, load
 from latentmill.sources.formats import minerl
 from latentmill.sources.formats.side_files import ACTION_WORD, SideData, SideFiles, file_with_actions, read_side_files
+from latentmill.sources.inclusion import Choice
 from latentmill.sources.instructions import instruction_keys
-from latentmill.sources.readers import images, video
-from latentmill.sources.readers.arrays import Array, load
 from latentmill.sources.source import Source
 from latentmill.sources.tree import Tree, stem
 

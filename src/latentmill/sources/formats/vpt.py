@@ -13,12 +13,12 @@ from latentmill.config.job import SourceSpec
 from latentmill.core.episode import Episode, EpisodeRef
 from latentmill.core.errors import EpisodeError, describe
 from latentmill.core.uris import FileInfo
+from latentmill.filesystems import open_file, storage_of
 from latentmill.sources.assemble import assemble
 from latentmill.sources.damage import damaged, explained
-from latentmill.sources.readers import video
+from latentmill.sources.filetypes import video
 from latentmill.sources.source import Source
 from latentmill.sources.tree import Tree, stem
-from latentmill.storage import open_file, storage_of
 
 _DEGREES_PER_PIXEL = 0.15
 _MOUSE_BUTTONS = {0: "attack", 1: "use", 2: "pickItem"}

@@ -11,15 +11,15 @@ from itertools import islice
 from latentmill.core.episode import Episode, EpisodeRef
 from latentmill.core.errors import EpisodeError
 from latentmill.core.uris import FileInfo
+from latentmill.filesystems.base import CONCURRENT_REQUESTS
 from latentmill.sources import suffixes
 from latentmill.sources.assemble import FRAME_NAMES
 from latentmill.sources.evidence import Evidence, outnumbers_loose_files
+from latentmill.sources.filetypes import images
+from latentmill.sources.filetypes.tar_archive import Member, embedded, members
 from latentmill.sources.formats.webdataset_fields import episode_of
-from latentmill.sources.readers import images
-from latentmill.sources.readers.tar_archive import Member, embedded, members
 from latentmill.sources.source import Source
 from latentmill.sources.tree import Tree
-from latentmill.storage.base import CONCURRENT_REQUESTS
 
 
 class WebDataset(Source):

@@ -13,9 +13,9 @@ from latentmill.sources.assemble import FRAME_NAMES
 from latentmill.sources.columns import ACTIONS, REWARDS
 from latentmill.sources.damage import explained
 from latentmill.sources.embedded import Embedded, read_file
+from latentmill.sources.filetypes import arrays, images, picture_names, video
 from latentmill.sources.formats.side_files import SideData, lists_in
 from latentmill.sources.formats.videos import with_side_data
-from latentmill.sources.readers import arrays, images, picture_names, video
 
 _PICKLES = (".pkl", ".pyd", ".pth")
 _NEEDS_TRUST = "It is a pickle, which can run any code. Set `source.trust_pickle: true` if you trust the source."

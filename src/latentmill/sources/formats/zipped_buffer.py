@@ -10,8 +10,8 @@ from latentmill.core.episode import Episode, EpisodeRef
 from latentmill.core.errors import EpisodeError
 from latentmill.core.uris import FileInfo
 from latentmill.sources.evidence import Evidence, outnumbers_loose_files
+from latentmill.sources.filetypes.zip_archive import ZipArchive
 from latentmill.sources.formats.replay_buffer import ReplayBuffer
-from latentmill.sources.readers.zip_archive import ZipArchive
 from latentmill.sources.source import Source
 from latentmill.sources.tree import Tree, stem
 

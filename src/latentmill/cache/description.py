@@ -1,0 +1,59 @@
+"""Describe a version's recipe and fields, for `latentmill show` and the report."""
+
+from collections import Counter
+
+import numpy as np
+
+from latentmill.cache.cache import Cache
+from latentmill.core.messages import count, some
+from latentmill.store.records import Manifest, Statistics, StoredText
+from latentmill.store.version import Version
+
+
+def facts(manifest: Manifest) -> list[tuple[str, str]]:
+    recipe = manifest.recipe
+    hidden = {"options", "weights", "revision", "files", "files_hash", "full_scaling"}
+    settings = recipe.model_dump(exclude_defaults=True, exclude=hidden)
+    settings |= {key: value for key, value in recipe.options.items() if value is not None}
+    return [
+        ("published", f"{manifest.created:%Y-%m-%d %H:%M} UTC by latentmill {manifest.release}"),
+        ("source", f"{manifest.source} (actions {manifest.alignment.direction})"),
+        ("weights", f"{manifest.weights} ({recipe.weights[:12]})" if recipe.weights else "none"),
+        ("recipe", f"{recipe.hash[:12]}: " + ", ".join(f"{key}={value}" for key, value in settings.items())),
+        ("computed in", some(manifest.precisions)),
+        *([("text", _text_fact(manifest.text))] if manifest.text else []),
+    ]
+
+
+def _text_fact(text: StoredText) -> str:
+    settings = text.recipe.model_dump(exclude={"revision", "weights", "tokenizer"}) | {"width": text.field.shape[0]}
+    return f"{text.weights} ({text.recipe.weights[:12]}): " + ", ".join(f"{k}={v}" for k, v in settings.items())
+
+
+def field_table(version: Version) -> list[tuple[str, ...]]:
+    """Return a header, and then a line for each field with its type and statistics."""
+    lines: list[tuple[str, ...]] = [("field", "dtype", "row shape", "min", "max", "mean", "std", "NaN")]
+    for name, (stored, field) in zip(Cache(version).fields, version.manifest.fields.items(), strict=True):
+        lines.append((name, field.dtype, str(field.shape), *_overall(version.manifest.statistics.get(stored))))
+    return lines
+
+
+def unread_parts(version: Version) -> list[str]:
+    """Return a sentence for each file, camera or column of the source that the version lacks."""
+    has_notes = "unread" in version.table.column_names
+    notes = Counter(version.table["unread"].combine_chunks().flatten().to_pylist() if has_notes else ())
+    return [*version.manifest.source_warnings, *(f"{note} ({count(n, 'episode')})." for note, n in notes.items())]
+
+
+def _overall(statistics: Statistics | None) -> tuple[str, str, str, str, str]:
+    """Min, max, mean, standard deviation and NaN count over all of a field's channels."""
+    if statistics is None:
+        return "", "", "", "", ""
+    weights = statistics.count - np.array(statistics.nan)
+    if not weights.any():
+        return "", "", "", "", f"{sum(statistics.nan):,}"
+    parts = (statistics.min, statistics.max, statistics.mean, statistics.std)
+    low, high, means, stds = (np.array(part, float)[weights > 0] for part in parts)
+    mean = np.average(means, weights=weights[weights > 0])
+    std = np.sqrt(np.average(stds**2 + (means - mean) ** 2, weights=weights[weights > 0]))
+    return f"{low.min():.4g}", f"{high.max():.4g}", f"{mean:.4g}", f"{std:.4g}", f"{sum(statistics.nan):,}"

@@ -1,0 +1,93 @@
+"""The text embeddings of the next version: which are missing once the frames are encoded, and their manifest entry."""
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from latentmill.core.errors import BlockedError, DamageError
+from latentmill.core.messages import count, some
+from latentmill.core.report import DatasetReport
+from latentmill.core.text_recipe import TASK_EMBEDDING
+from latentmill.pipeline.planning.plan import DatasetPlan, Plan, TextPlan
+from latentmill.pipeline.publishing.contents import Contents, touched_episodes
+from latentmill.pipeline.publishing.gathering import gather
+from latentmill.pipeline.publishing.next_tables import next_table
+from latentmill.pipeline.text.stored import stored_embeddings, tasks_of
+from latentmill.store import receipts
+from latentmill.store.embeddings import write_text_table
+from latentmill.store.folder import Folder
+from latentmill.store.queries import some_of
+from latentmill.store.records import Outcome, Slice, StoredText
+from latentmill.store.version import Version
+
+
+def missing_texts(plan: Plan) -> dict[str, list[str]]:
+    """The tasks that have no embedding yet, by dataset. Only the frames' receipts tell which tasks there are."""
+    missing = {}
+    for name, dataset in plan.datasets.items():
+        if dataset.text is None or (dataset.is_idle and dataset.base_recipe and not plan.attempt):
+            continue
+        current = Version.current(Folder(dataset.uri), dataset.base)
+        outcomes = gather(plan, dataset, DatasetReport(dataset.uri, None)).outcomes
+        tasks = _next_tasks(plan, dataset, current, outcomes)
+        stored = stored_embeddings(plan, name, tasks, current)
+        missing[name] = [task for task in tasks if task not in stored]
+    return {name: tasks for name, tasks in missing.items() if tasks}
+
+
+def _next_tasks(plan: Plan, dataset: DatasetPlan, current: Version | None, outcomes: list[Outcome]) -> list[str]:
+    """The tasks of the next version that may lack an embedding."""
+    if current and dataset.carries_over and not (dataset.text_is_stale or plan.request.force):
+        return tasks_of(record for outcome in outcomes if outcome.stamp for record in outcome.rows)
+    old = Contents.of(current, touched_episodes(dataset, current, outcomes))
+    succeeded = (outcome for outcome in outcomes if not outcome.failure)  # one that fails may stay as it was published
+    table = next_table(current, old, old.updated(dataset, succeeded)).table
+    return _tasks_in(table) if len(table) else []
+
+
+def _tasks_in(table: pa.Table) -> list[str]:
+    return sorted({"", *table["task"].unique().drop_null().to_pylist()})
+
+
+def next_embeddings(plan: Plan, name: str, current: Version | None, new: Contents, table: pa.Table) -> dict[str, Slice]:
+    """An embedding for every task of the next version. Empty if the dataset has no `text`."""
+    dataset = plan.datasets[name]
+    if dataset.text is None:
+        return {}
+    if TASK_EMBEDDING in new.fields:
+        raise BlockedError(f"the source has a column `{TASK_EMBEDDING}`, which `text` would hide. Set `source.columns`")
+    tasks = _tasks_in(table)
+    stored = stored_embeddings(plan, name, tasks, current)
+    if lost := [repr(task) for task in tasks if task not in stored]:
+        raise DamageError(f"{dataset.uri} has no usable receipt for the tasks {some(lost)}. Run again.")
+    return stored
+
+
+def text_warnings(text: TextPlan | None, table: pa.Table) -> list[str]:
+    lacking = table["id"].filter(pc.equal(table["task"].fill_null(""), "")) if text else []
+    if not len(lacking):
+        return []
+    return [f"{len(lacking):,} of {len(table):,} episodes have no task, and get the empty text: {some_of(lacking)}."]
+
+
+def cut_warnings(dataset: DatasetPlan, current: Version | None, embeddings: dict[str, Slice]) -> list[str]:
+    """Name the tasks that are new to this version, and that the text encoder saw only the start of."""
+    if dataset.text is None:
+        return []
+    before = current.embeddings if current else {}
+    new = {task: stored.file for task, stored in embeddings.items() if before.get(task) != stored}
+    found = receipts.read_all(Folder(dataset.uri), set(map(receipts.receipt_of, new.values())))
+    cut = {task: tokens for receipt in found.values() for task, tokens in receipt.cut_tasks.items() if task in new}
+    if not cut:
+        return []
+    names = some((repr(task if len(task) <= 60 else task[:57] + "...") for task in sorted(cut)), 3)
+    return [
+        f"`text.max_length` cuts {count(len(cut), 'task')} to {dataset.text.recipe.max_length:,} tokens: {names}. "
+        f"The longest has {max(cut.values()):,}."
+    ]
+
+
+def write_text(folder: Folder, text: TextPlan | None, embeddings: dict[str, Slice]) -> StoredText | None:
+    if text is None:
+        return None
+    table = write_text_table(folder, embeddings)
+    return StoredText(recipe=text.recipe, weights=text.spec.weights, field=embeddings[""].field, table=table)

@@ -1,1 +1,0 @@
-"""Internal. Reading published datasets: what `latentmill.open` returns, and the exports."""
