@@ -1,20 +1,23 @@
-"""The format with the strongest evidence is chosen, and a new format never takes a source from an established one."""
+"""A new dataset gets the format with the strongest evidence, and a published one keeps the format it recorded."""
 
+import json
 import re
 import sys
 
 import pytest
 
+import latentmill
 from latentmill.config.job import SourceSpec
 from latentmill.core.episode import EpisodeRef
 from latentmill.core.errors import JobError
 from latentmill.filesystems.disk import Disk
-from latentmill.pipeline.planning.listing import Listing
 from latentmill.sources import registry
-from latentmill.sources.evidence import Evidence, outnumbers_loose_files
-from latentmill.sources.extras import require
-from latentmill.sources.read_errors import classifying_errors
-from latentmill.sources.source import Source
+from latentmill.sources.read_errors import classifying_errors, require
+from latentmill.sources.source import Evidence, Source, outnumbers_loose_files
+from latentmill.sources.tree import Tree
+from support import labs
+from support.calls import NUMBERS, command, counts, job, save_job
+from support.formats import counting
 from support.needs import ROOT
 
 
@@ -35,16 +38,31 @@ class Boxes(Source):
         return outnumbers_loose_files(tree, ".box")
 
 
+@pytest.fixture
+def detected(tmp_path, monkeypatch):
+    monkeypatch.setitem(registry.FORMATS, "marked", f"{__name__}:Marked")
+    monkeypatch.setitem(registry.FORMATS, "boxes", f"{__name__}:Boxes")
+    monkeypatch.setattr(registry, "formats", lambda: registry.FORMATS)
+
+    def detect(files, recorded=(), **keys):
+        for name in files.split():
+            (tmp_path / name).parent.mkdir(exist_ok=True)
+            (tmp_path / name).write_bytes(b"-")
+        spec = SourceSpec(path=str(tmp_path), **keys)
+        return registry.detect(spec, Tree.scan(spec), recorded)
+
+    return detect
+
+
 @pytest.mark.parametrize(
     ("files", "keys", "expected"),
     [
         ("marker a.mp4 b.mp4", {}, "marked"),
         ("marker a.box", {}, "marked"),
         ("marker unknown.h5", {}, "marked"),
-        ("marker frames_0.npy", {}, "numbered"),
-        ("marker a.mp4", {"actions": "none"}, "videos"),
+        ("marker a.mp4", {"actions": "none"}, "marked"),
         ("marker a.mp4", {"side_file": "{id}.json"}, "videos"),
-        ("marker", {"actions": "none"}, "marked"),
+        ("marker 1/a.mp4 2/a.mp4", {"side_file": "{id}.json"}, "camera_folders"),
         ("a.box b.box preview.mp4", {}, "boxes"),
         ("all.box a.mp4 b.mp4", {}, "videos"),
         ("all.box a.npz b.npz", {}, "episodes"),
@@ -52,13 +70,57 @@ class Boxes(Source):
         ("unknown.h5 a.mp4", {}, "videos"),
     ],
 )
-def test_the_strongest_evidence_wins(tmp_path, monkeypatch, files, keys, expected):
-    monkeypatch.setitem(registry.FORMATS, "marked", f"{__name__}:Marked")
-    monkeypatch.setitem(registry.FORMATS, "boxes", f"{__name__}:Boxes")
-    monkeypatch.setattr(registry, "formats", lambda: registry.FORMATS)
-    for name in files.split():
-        (tmp_path / name).write_bytes(b"-")
-    assert Listing(SourceSpec(path=str(tmp_path), **keys)).format == expected
+def test_the_strongest_evidence_wins(detected, files, keys, expected):
+    assert detected(files, **keys) == expected
+
+
+def test_equally_strong_evidence_asks_for_the_format(detected):
+    with pytest.raises(JobError, match=r"numbered or marked\. Set `source\.format`"):
+        detected("marker frames_0.npy")
+
+
+@pytest.mark.parametrize(
+    ("files", "recorded", "expected"),
+    [
+        ("marker a.mp4", "videos", "videos"),
+        ("marker frames_0.npy", "numbered", "numbered"),
+        ("marker", "videos", "marked"),  # the source was converted
+        ("marker", "a_removed_plugin", "marked"),
+    ],
+)
+def test_a_recorded_format_is_kept_while_it_recognises_the_files(detected, files, recorded, expected):
+    assert detected(files, [recorded]) == expected
+
+
+def test_a_dataset_published_as_videos_goes_on_as_videos(tmp_path, out):
+    episodes = counting(3, 2, 4)
+    source = labs.swm_folder(tmp_path / "source", episodes[:2], filmed=True)
+    spec = job(source, out, NUMBERS, actions="none")
+
+    def run_datasets(*names, **source_keys):
+        changed = {"source": spec["source"] | source_keys, "datasets": dict.fromkeys(names, NUMBERS)}
+        return latentmill.run(spec | changed).datasets
+
+    def described(report):
+        shown = json.loads(command("show", report.uri, "--json").stdout)
+        return shown["source_format"], latentmill.open(report.uri).episode_ids
+
+    def video_ids(episodes):
+        return [f"cam{camera}/ep_{number}" for camera in (0, 1) for number in range(episodes)]
+
+    assert described(run_datasets("old", format="videos")["old"]) == ("videos", video_ids(2))
+    assert counts(old := run_datasets("old")["old"])[::2] == (0, 0)
+    assert described(old) == ("videos", video_ids(2))
+    assert command("verify", old.uri, "--job", save_job(tmp_path / "job.json", spec)).exit_code == 0
+    assert described(run_datasets("new")["new"]) == ("swm_folder", ["0", "1"])
+
+    # A run reads its source once, so a dataset that is added to the job gets the format of the published one.
+    labs.swm_folder(source, episodes, filmed=True)
+    both = run_datasets("added", "old")
+    assert described(both["old"]) == described(both["added"]) == ("videos", video_ids(3))
+    assert (both["old"].encoded, both["added"].encoded) == (2, 6)
+    with pytest.raises(JobError, match=r"published as swm_folder and videos.*its own job"):
+        run_datasets("old", "new")
 
 
 def test_the_manual_has_a_row_for_every_format():
@@ -74,13 +136,3 @@ def test_a_missing_library_ends_the_run_and_names_its_extra(monkeypatch):
     ref = EpisodeRef("0", (Disk().stat(__file__),))
     with pytest.raises(JobError, match=r"Reading boxes needs .*`absent`.*\[box\]"), classifying_errors(ref):
         require("absent.reader", "box", "boxes")
-
-
-@pytest.mark.parametrize(("actions", "expected"), [(None, "vpt"), ("action.camera", "vpt"), ("mouse.dx", "videos")])
-def test_a_job_that_names_vpt_s_raw_values_still_reads_loose_videos(tmp_path, actions, expected):
-    (tmp_path / "a.mp4").write_bytes(b"never opened")
-    (tmp_path / "a.jsonl").write_text(
-        '{"mouse": {"dx": 1, "dy": 2, "newButtons": []}, "keyboard": {"keys": []}, "hotbar": 0}'
-    )
-    keys = {"actions": actions} if actions else {}
-    assert Listing(SourceSpec(path=str(tmp_path), **keys)).format == expected

@@ -228,20 +228,6 @@ def test_minari_equals_its_own_reader_and_grows(tmp_path, out, read, name):
             np.testing.assert_array_equal(found[key], own[key], strict=True)
 
 
-@pytest.mark.parametrize(
-    ("name", "keys"),
-    [
-        ("swm_folder videos", {"actions": "none"}),
-        ("robotwin", {"actions": "joint_action/vector", "alignment": "arriving"}),
-    ],
-)
-def test_a_job_that_reads_the_videos_as_loose_ones_still_does(tmp_path, name, keys):
-    settings = [f"--set=source.{key}={value}" for key, value in keys.items()]
-    found = json.loads(command("inspect", write(name, tmp_path / "source", counting(3, 2)), "--json", *settings).stdout)
-    assert found["format"] == "videos"
-    assert f"source.format: {name.split()[0]}" in found["doubts"][-1]
-
-
 TASKS = ["push the block", "open the drawer", "close the drawer"]
 SAMPLES = {  # the blue of each camera, and whether the sample has text
     "swm_lance": ({"pixels": 20}, True),

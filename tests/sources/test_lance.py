@@ -15,7 +15,7 @@ from latentmill.core.errors import EpisodeError, MachineError
 from latentmill.pipeline.planning.listing import Listing
 from latentmill.sources.filetypes.lance_access import explained
 from latentmill.sources.filetypes.lance_tables import Tables
-from latentmill.sources.formats.swm_lance import SwmLance
+from latentmill.sources.formats.swm.in_lance import SwmLance
 from support import clouds, formats, labs
 from support.calls import LENIENT, NUMBERS, counts, job, publish, run
 from support.formats import counting
@@ -170,14 +170,18 @@ def test_lerobot_columns_get_their_names_and_shapes_back(tmp_path, read):
 
 
 @pytest.mark.parametrize(("write", "expected"), [(formats.flat_hdf5, "flat_hdf5"), (formats.lerobot_v3, "lerobot")])
-def test_a_conversion_beside_a_source_does_not_replace_it(tmp_path, write, expected):
+def test_a_conversion_beside_a_source_does_not_replace_its_recorded_format(tmp_path, read, write, expected):
     labs.swm_lance(write(tmp_path, episodes := counting(3, 2)), episodes)
+    listing = Listing(SourceSpec(path=str(tmp_path)))
+    listing.recorded_formats.add(expected)
+    assert listing.format == expected
+    assert f"could be read as {expected} or swm_lance" in read(tmp_path).refusal
+
+
+@pytest.mark.parametrize(("write", "expected"), [(formats.videos, "videos"), (formats.episode_files, "episodes")])
+def test_an_index_of_loose_files_does_not_replace_them(tmp_path, write, expected):
+    labs.append(write(tmp_path, counting(3, 2)) / "index.lance", pa.table({"embedding": [1.0]}))
     assert Listing(SourceSpec(path=str(tmp_path))).format == expected
-
-
-def test_an_index_of_loose_videos_does_not_replace_them(tmp_path):
-    labs.append(formats.videos(tmp_path, counting(3, 2)) / "index.lance", pa.table({"embedding": [1.0]}))
-    assert Listing(SourceSpec(path=str(tmp_path))).format == "videos"
 
 
 def test_without_the_library_the_extra_is_named(tmp_path, read, monkeypatch):

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from latentmill.sources.formats.lerobot_spans import VideoSpan, check_spans
+from latentmill.sources.formats.lerobot.video_spans import VideoSpan, check_spans
 from support import formats
 from support.calls import NUMBERS, publish
 from support.formats import FPS, counting, numbered, write_video

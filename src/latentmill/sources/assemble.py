@@ -9,16 +9,7 @@ from latentmill.core.episode import Camera, Episode
 from latentmill.core.errors import EpisodeError
 from latentmill.core.uris import FileInfo
 from latentmill.sources import suffixes
-from latentmill.sources.columns import (
-    ACTIONS,
-    REWARDS,
-    Defaults,
-    Selection,
-    below,
-    is_image,
-    unsupported_type,
-    usual_actions,
-)
+from latentmill.sources.columns import ACTIONS, REWARDS, Defaults, below, is_image, unsupported_type, usual_actions
 from latentmill.sources.filetypes import arrays
 from latentmill.sources.filetypes.arrays import Array
 from latentmill.sources.tree import stem
@@ -81,21 +72,20 @@ def assemble(
         pictures=[key for key, array in content.items() if is_image(array.shape)],
         skipped={key: why for key, array in content.items() if (why := _flaw(array))} | dict(skipped or {}),
     )
-    selection = Selection.of(spec, defaults, [*content, *pictures], where, EpisodeError)
+    chosen = defaults.choose(spec, [*content, *pictures], where)
 
     def checked(key: str) -> Array:
         if arrays.is_ragged(array := content[key]):
             raise EpisodeError(f"{where}: {array}. Save the episode again.")
         return array
 
-    cameras = {
-        name: pictures[key]() if key in pictures else arrays.frames_of(checked(key), where)
-        for name, key in selection.cameras.items()
-    }
+    def frames(key: str) -> Camera:
+        return pictures[key]() if key in pictures else arrays.frames_of(checked(key), where)
+
     single = [key for key, array in content.items() if not array.shape and array.dtype.kind in "biufUS"]
     facts = {**(metadata or {}), **{key: arrays.load(content[key]) for key in single}}
     task = str(facts.pop("task")) if "task" in single and content["task"].dtype.kind == "U" else None
-    return selection.episode(cameras, lambda key: arrays.load(checked(key)), task, metadata=facts)
+    return chosen.episode(frames, lambda key: arrays.load(checked(key)), task, metadata=facts)
 
 
 def _cameras(content: Mapping[str, Array]) -> list[str]:

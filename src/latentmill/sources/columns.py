@@ -31,40 +31,29 @@ class Defaults:
     """What a format reads from one file or episode, unless the job says otherwise."""
 
     cameras: Mapping[str, str]  # the array of each camera
-    actions: Mapping[str, str]  # the array of each stored name, `actions` or `actions.<key>`
-    rewards: str | None
-    columns: Sequence[str]
+    actions: Mapping[str, str] = field(default_factory=dict)  # the array of each stored name, such as `actions.grip`
+    rewards: str | None = None
+    columns: Sequence[str] = ()
     pictures: Collection[str] = ()  # all arrays of pictures. Those that are not read are reported
     skipped: Mapping[str, str] = field(default_factory=dict)  # other arrays that are not read, and why
 
-
-@dataclass(frozen=True)
-class Selection:
-    spec: SourceSpec
-    cameras: Mapping[str, str]  # the array of each camera
-    columns: Mapping[str, Sequence[str]]  # the arrays that are joined for each stored name
-    optional: Sequence[str]  # carried columns that the job did not ask for. A bad one does not fail the episode
-    unread: Mapping[str, str]
-    instructions: Sequence[str]  # the arrays that may hold the task, whether or not they are carried
-
-    @classmethod
-    def of(
-        cls, spec: SourceSpec, defaults: Defaults, arrays: Collection[str], where: str, error: type[Error]
-    ) -> "Selection":
+    def choose(
+        self, spec: SourceSpec, arrays: Collection[str], where: str, error: type[Error] = EpisodeError
+    ) -> "ChosenArrays":
         """Apply the job's keys to the defaults. Raise `error` if an array that is needed cannot be had."""
-        cameras = {name: _full_name(key, arrays) for name, key in (spec.cameras or defaults.cameras).items()}
-        cameras = {name: key if key in arrays else defaults.cameras.get(key, key) for name, key in cameras.items()}
-        columns: dict[str, Sequence[str]] = {name: [key] for name, key in defaults.actions.items()}
+        cameras = {name: _full_name(key, arrays) for name, key in (spec.cameras or self.cameras).items()}
+        cameras = {name: key if key in arrays else self.cameras.get(key, key) for name, key in cameras.items()}
+        columns: dict[str, Sequence[str]] = {name: [key] for name, key in self.actions.items()}
         if spec.actions is not None:
             columns = {"actions": [_spelled(key, arrays) for key in spec.actions]} if spec.actions else {}
-        if defaults.rewards:
-            columns["rewards"] = [defaults.rewards]
+        if self.rewards:
+            columns["rewards"] = [self.rewards]
 
         controls = [key for keys in columns.values() for key in keys]
-        usual = (key for key in defaults.actions.values() if key.startswith("action") or spec.actions is None)
+        usual = (key for key in self.actions.values() if key.startswith("action") or spec.actions is None)
         taken = {*cameras.values(), *usual, *controls}
-        carried = [key for key in defaults.columns if key not in taken] if spec.columns is None else spec.columns
-        skipped_actions = below(defaults.skipped, ACTIONS) if spec.actions is None else []
+        carried = [key for key in self.columns if key not in taken] if spec.columns is None else spec.columns
+        skipped_actions = below(self.skipped, ACTIONS) if spec.actions is None else []
         wanted = {
             "`source.cameras`": list(cameras.values()),
             "`source.actions` (`none` for plain video)": [*skipped_actions, *controls],
@@ -72,8 +61,8 @@ class Selection:
         }
         for setting, keys in wanted.items():
             for key in (key for key in keys if key not in arrays):
-                if key in defaults.skipped:
-                    raise error(f"{where}: `{key}` cannot be read. {defaults.skipped[key]} Or set {setting}.")
+                if key in self.skipped:
+                    raise error(f"{where}: `{key}` cannot be read. {self.skipped[key]} Or set {setting}.")
                 raise error(f"{where} has no `{key}`. It has: {some(sorted(arrays), 20)}. Set {setting}.")
         if not cameras:
             raise error(f"{where} has no frames. It has: {some(sorted(arrays), 20)}. Set `source.cameras`.")
@@ -84,25 +73,43 @@ class Selection:
             for key in carried
             if list(columns.get(key, ())) != [key]
         }
-        unread = dict.fromkeys(() if spec.cameras else defaults.pictures, OTHER_PICTURES)
-        unread |= defaults.skipped if spec.columns is None else {}
+        unread = dict.fromkeys(() if spec.cameras else self.pictures, OTHER_PICTURES)
+        unread |= self.skipped if spec.columns is None else {}
         unread = {key: why for key, why in unread.items() if key not in taken and key not in carried}
         optional = list(names) if spec.columns is None else []
-        return cls(spec, cameras, columns | names, optional, unread, instruction_keys(defaults.columns))
+        return ChosenArrays(spec, cameras, columns | names, optional, unread, instruction_keys(self.columns))
+
+
+@dataclass(frozen=True)
+class ChosenArrays:
+    """What the job reads. These fields are part of a Zarr episode's stamp, so a new one has those read again."""
+
+    spec: SourceSpec
+    cameras: Mapping[str, str]  # the array of each camera
+    columns: Mapping[str, Sequence[str]]  # the arrays that are joined for each stored name
+    optional: Sequence[str]  # carried columns that the job did not ask for. A bad one does not fail the episode
+    unread: Mapping[str, str]
+    instructions: Sequence[str]  # the arrays that may hold the task, whether or not they are carried
+
+    @property
+    def keys(self) -> list[str]:
+        """Every array that is read."""
+        return [*self.cameras.values(), *(key for keys in self.columns.values() for key in keys)]
 
     def episode(
         self,
-        cameras: Mapping[str, Camera],
+        frames: Callable[[str], Camera],
         read: Callable[[str], np.ndarray],
         task: str | None = None,
         split: str | None = None,
         metadata: Mapping[str, Any] | None = None,
         names: Callable[[str], Sequence[str]] = lambda key: (),
     ) -> Episode:
-        """Load the columns with `read`, which takes an array's key, as `names` does to name its channels.
+        """Open the cameras with `frames`, load the columns with `read`, and name their channels with `names`.
 
-        Without a `task`, look for one by its name.
+        All three take an array's key. Without a `task`, look for one by its name.
         """
+        cameras = {name: frames(key) for name, key in self.cameras.items()}
         columns, unread, read, metadata = {}, dict(self.unread), cache(read), metadata or {}
         for name, keys in self.columns.items():
             try:
@@ -141,6 +148,10 @@ def usual_actions(keys: Iterable[str]) -> dict[str, str]:
     """`action` is stored as `actions`, and `action.grip`, `action/grip` or `ACTION.GRIP` as `actions.grip`."""
     spellings = {key: key if key.startswith("action") else key.lower() for key in below(keys, ACTIONS)}
     return {"actions" + re.sub("^[^./]*", "", name).replace("/", "."): key for key, name in spellings.items()}
+
+
+def first_of(names: Iterable[str], keys: Collection[str]) -> str | None:
+    return next((name for name in names if name in keys), None)
 
 
 def last_part(key: str) -> str:

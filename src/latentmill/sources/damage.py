@@ -69,6 +69,11 @@ def unsupported(where: str, cause: str) -> EpisodeError:
     return EpisodeError(f"{where} is not supported: {cause}. Convert it to a format that docs/sources.md lists.")
 
 
+def incomplete(cause: str) -> EpisodeError:
+    """The error for files of one episode that disagree about its length."""
+    return EpisodeError(f"{cause}. Copy it again, or list the episode under `source.exclude`.")
+
+
 def broken_link(info: FileInfo) -> str:
     return f"{info.uri} is a link to a file that does not exist. Mount or restore its target."
 

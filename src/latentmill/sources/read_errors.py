@@ -2,7 +2,10 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
+from importlib.util import find_spec
 from itertools import groupby
+from typing import Any
 
 from latentmill.core.episode import EpisodeRef
 from latentmill.core.errors import EpisodeError, JobError, SourceError, describe, raise_if_machine_fault
@@ -28,6 +31,15 @@ def classifying_errors(ref: EpisodeRef) -> Iterator[None]:
         ) from error
 
 
+@contextmanager
+def failing_the_source() -> Iterator[None]:
+    """Turn an EpisodeError into a SourceError, for a file that all episodes depend on."""
+    try:
+        yield
+    except EpisodeError as error:
+        raise SourceError(str(error)) from None
+
+
 def changed_episodes(refs: Iterable[EpisodeRef]) -> set[str]:
     """The ids of the episodes with a file that changed or vanished since it was listed."""
     refs = list(refs)
@@ -39,3 +51,13 @@ def changed_episodes(refs: Iterable[EpisodeRef]) -> set[str]:
     # A link that is still broken has not changed.
     changed = {file for file in files if file.stamp != (found.stamp if (found := now[file.uri]) else BROKEN_LINK)}
     return {ref.id for ref in refs if not changed.isdisjoint(ref.files)}
+
+
+def require(module: str, extra: str, reading: str) -> Any:
+    """Import an optional library, or name its extra. Never call this in `recognises`, which runs for every source."""
+    if find_spec(package := module.partition(".")[0]) is None:
+        raise JobError(
+            f"Reading {reading} needs the module `{package}`, which is not installed. "
+            f"Install latentmill with its `{extra}` extra: pip install '.[{extra}]'"
+        )
+    return import_module(module)

@@ -1,5 +1,6 @@
 """The table of source formats, and format detection."""
 
+from collections.abc import Collection
 from functools import cache
 from importlib.metadata import entry_points
 from pkgutil import resolve_name
@@ -7,44 +8,39 @@ from pkgutil import resolve_name
 from latentmill.config.job import SourceSpec
 from latentmill.core.errors import JobError, SourceError, describe
 from latentmill.core.messages import some, suggest
-from latentmill.sources.evidence import Evidence
-from latentmill.sources.source import Source
+from latentmill.sources.source import Evidence, Source
 from latentmill.sources.tree import Tree
 
-# A source that one of these reads must not change its format, and so its ids, when another format is added.
-_ESTABLISHED = {
-    "flat_hdf5": "latentmill.sources.formats.flat_hdf5:FlatHdf5",
-    "navdreams": "latentmill.sources.formats.navdreams:NavDreams",
-    "stacked": "latentmill.sources.formats.stacked:Stacked",
-    "numbered": "latentmill.sources.formats.numbered:Numbered",
-    "lerobot": "latentmill.sources.formats.lerobot:LeRobot",
-    "robomimic": "latentmill.sources.formats.robomimic:Robomimic",
-    "libero": "latentmill.sources.formats.robomimic:Libero",
-    "aloha": "latentmill.sources.formats.aloha:Aloha",
-    "zarr": "latentmill.sources.formats.replay_buffer:ReplayBuffer",
-    "dreamer": "latentmill.sources.formats.dreamer:DreamerEpisodes",
-    "dreamer_chunks": "latentmill.sources.formats.dreamer:DreamerChunks",
-    "drq": "latentmill.sources.formats.dreamer:DrqEpisodes",
-    "rlds": "latentmill.sources.formats.rlds:Rlds",
-    "camera_folders": "latentmill.sources.formats.videos:CameraFolders",
-    "videos": "latentmill.sources.formats.videos:Videos",
-    "episodes": "latentmill.sources.formats.episodes:Episodes",
-}
 FORMATS = {
-    **_ESTABLISHED,
-    "dino_wm": "latentmill.sources.formats.dino_wm:DinoWm",
-    "vpt": "latentmill.sources.formats.vpt:Vpt",
-    "zarr_zip": "latentmill.sources.formats.zipped_buffer:ZippedBuffer",
-    "webdataset": "latentmill.sources.formats.webdataset:WebDataset",
-    "mcap": "latentmill.sources.formats.mcap_bags:McapBags",
-    "swm_folder": "latentmill.sources.formats.swm_folder:SwmFolder",
-    "swm_lance": "latentmill.sources.formats.swm_lance:SwmLance",
-    "lerobot_lance": "latentmill.sources.formats.lerobot_lance:LeRobotLance",
-    "maniskill": "latentmill.sources.formats.maniskill:ManiSkill",
-    "droid": "latentmill.sources.formats.droid:Droid",
-    "robotwin": "latentmill.sources.formats.robotwin:RoboTwin",
-    "xpolicylab": "latentmill.sources.formats.robotwin:XPolicyLab",
+    "lerobot": "latentmill.sources.formats.lerobot.in_parquet:LeRobot",
+    "lerobot_lance": "latentmill.sources.formats.lerobot.in_lance:LeRobotLance",
+    "rlds": "latentmill.sources.formats.rlds:Rlds",
+    "robomimic": "latentmill.sources.formats.hdf5_layouts.robomimic:Robomimic",
+    "libero": "latentmill.sources.formats.hdf5_layouts.robomimic:Libero",
+    "aloha": "latentmill.sources.formats.hdf5_layouts.aloha:Aloha",
+    "droid": "latentmill.sources.formats.hdf5_layouts.droid:Droid",
+    "maniskill": "latentmill.sources.formats.hdf5_layouts.maniskill:ManiSkill",
+    "robotwin": "latentmill.sources.formats.hdf5_layouts.robotwin:RoboTwin",
+    "xpolicylab": "latentmill.sources.formats.hdf5_layouts.robotwin:XPolicyLab",
     "minari": "latentmill.sources.formats.minari:Minari",
+    "zarr": "latentmill.sources.formats.replay_buffers.zarr_buffer:ReplayBuffer",
+    "zarr_zip": "latentmill.sources.formats.replay_buffers.zipped_buffer:ZippedBuffer",
+    "dreamer": "latentmill.sources.formats.replay_buffers.dreamer:DreamerEpisodes",
+    "dreamer_chunks": "latentmill.sources.formats.replay_buffers.dreamer:DreamerChunks",
+    "drq": "latentmill.sources.formats.replay_buffers.dreamer:DrqEpisodes",
+    "flat_hdf5": "latentmill.sources.formats.swm.in_hdf5:FlatHdf5",
+    "swm_lance": "latentmill.sources.formats.swm.in_lance:SwmLance",
+    "swm_folder": "latentmill.sources.formats.swm.in_folders:SwmFolder",
+    "webdataset": "latentmill.sources.formats.webdataset_tars:WebDataset",
+    "mcap": "latentmill.sources.formats.mcap_bags:McapBags",
+    "vpt": "latentmill.sources.formats.video_folders.vpt:Vpt",
+    "camera_folders": "latentmill.sources.formats.video_folders.videos:CameraFolders",
+    "videos": "latentmill.sources.formats.video_folders.videos:Videos",
+    "dino_wm": "latentmill.sources.formats.array_files.dino_wm:DinoWm",
+    "stacked": "latentmill.sources.formats.array_files.sequences:Stacked",
+    "numbered": "latentmill.sources.formats.array_files.sequences:Numbered",
+    "navdreams": "latentmill.sources.formats.array_files.sequences:NavDreams",
+    "episodes": "latentmill.sources.formats.array_files.per_episode:Episodes",
 }
 ENTRY_POINTS = "latentmill.sources"
 
@@ -69,15 +65,33 @@ def candidates(tree: Tree) -> dict[str, Evidence]:
     return {name: evidence for name in formats() if (evidence := source_class(name).evidence_in(tree))}
 
 
-def detect(spec: SourceSpec, tree: Tree) -> str:
-    """The name of the source's format."""
+def detect(spec: SourceSpec, tree: Tree, recorded: Collection[str] = ()) -> str:
+    """The name of the source's format. `recorded` has the formats of the job's published datasets.
+
+    Episode ids depend on the format, so a recorded one is kept for as long as it recognises the files.
+    """
     if spec.format != "auto":
         return spec.format
-    found = _strongest(spec, candidates(tree))
-    if len(found) > 1:
-        raise JobError(f"{spec.path} could be read as {' or '.join(found)}. Set `source.format` to one of them.")
-    if found:
-        return found[0]
+    kept = sorted(name for name in set(recorded) & formats().keys() if source_class(name).recognises(tree))
+    if len(kept) > 1:
+        raise JobError(
+            f"The job's datasets were published as {' and '.join(kept)}, and a run reads {spec.path} in one format. "
+            "Give each its own job, or set `source.format`."
+        )
+    return kept[0] if kept else _strongest(spec, tree)
+
+
+def _strongest(spec: SourceSpec, tree: Tree) -> str:
+    """A plugin wins over a built-in format. Otherwise the strongest evidence wins."""
+    found = candidates(tree)
+    if spec.side_file and "videos" in found:  # only these formats read it, and the others would ignore it in silence
+        found = {name: found[name] for name in found if name in ("videos", "camera_folders") or name not in FORMATS}
+    plugins = [name for name in found if name not in FORMATS]
+    best = plugins or [name for name in found if found[name] == max(found.values())]
+    if len(best) > 1:
+        raise JobError(f"{spec.path} could be read as {' or '.join(best)}. Set `source.format` to one of them.")
+    if best:
+        return best[0]
     if packed := tree.ending(".zst", ".gz", ".tar", ".tgz", ".zip"):
         raise SourceError(f"{next(iter(packed.values())).uri} is packed, which is not supported. Unpack it first.")
     expected = "; ".join(source_class(name).looks_for for name in formats())
@@ -85,14 +99,3 @@ def detect(spec: SourceSpec, tree: Tree) -> str:
         f"{spec.path} holds no episodes in a known format. Found: {some(tree.files, 5)}. Looked for: {expected}. "
         "Check `source.path`."
     )
-
-
-def _strongest(spec: SourceSpec, found: dict[str, Evidence]) -> list[str]:
-    """A plugin wins over a built-in format. Otherwise the strongest evidence wins, and then an established format."""
-    if plugins := [name for name in found if name not in FORMATS]:
-        return plugins
-    names = list(found)
-    if "videos" in found:
-        names = [name for name in names if name in _ESTABLISHED or not source_class(name).yields_to_videos(spec)]
-    strongest = [name for name in names if found[name] == max(map(found.__getitem__, names))]
-    return [name for name in strongest if name in _ESTABLISHED] or strongest

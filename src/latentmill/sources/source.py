@@ -1,15 +1,41 @@
-"""The base class of all source formats."""
+"""The base class of all source formats, and the evidence by which detection ranks them."""
 
+import posixpath
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from typing import ClassVar
+from collections.abc import Callable, Iterable
+from enum import IntEnum, auto
+from typing import Any, ClassVar, TypeVar
 
 from latentmill.config.job import SourceSpec
 from latentmill.core.episode import Episode, EpisodeRef
 from latentmill.core.specs import Direction
+from latentmill.core.uris import absolute
 from latentmill.filesystems import use_settings
-from latentmill.sources.evidence import Evidence
+from latentmill.sources import suffixes
+from latentmill.sources.inclusion import Choice
 from latentmill.sources.tree import Tree
+
+K = TypeVar("K")
+T = TypeVar("T")
+
+
+class Evidence(IntEnum):
+    """How strongly a source's files point to a format, from weakest to strongest."""
+
+    NONE = 0
+    UNKNOWN_TABLE = auto()  # a Lance table with no steps, such as an index of the files beside it
+    LOOSE_FILES = auto()  # arrays or pictures
+    LOOSE_VIDEOS = auto()
+    CAMERA_FOLDERS = auto()
+    UNKNOWN_HDF5 = auto()
+    CONTAINER = auto()  # files that could hold anything, such as tars, and that outnumber the loose files
+    LAYOUT = auto()  # file names or keys that only this format has
+
+
+def outnumbers_loose_files(tree: Tree, *containers: str) -> bool:
+    """Whether files with these suffixes are the source, and not an archive that lies beside its unpacked content."""
+    loose = tree.ending(*suffixes.VIDEOS, *suffixes.ARRAYS, *suffixes.PICTURES)
+    return len(tree.ending(*containers)) >= max(len(loose), 1)
 
 
 class Source(ABC):
@@ -27,6 +53,8 @@ class Source(ABC):
         use_settings(spec.path, spec.storage)
         self.warnings: list[str] = []  # added by `episodes`, and shown in the run
         self.known_files: set[str] = set()  # paths that no episode lists but that need no warning, such as metadata
+        self._includes = Choice(spec)
+        self._last_opened: tuple[Any, Any] | None = None
 
     @staticmethod
     @abstractmethod
@@ -35,11 +63,6 @@ class Source(ABC):
     @classmethod
     def evidence_in(cls, tree: Tree) -> Evidence:
         return cls.evidence if cls.recognises(tree) else Evidence.NONE
-
-    @staticmethod
-    def yields_to_videos(spec: SourceSpec) -> bool:
-        """Whether the job's keys ask for this layout's videos to be read as loose videos."""
-        return bool(spec.side_file) or spec.actions == ()
 
     @abstractmethod
     def episodes(self, tree: Tree) -> Iterable[EpisodeRef]: ...
@@ -52,5 +75,19 @@ class Source(ABC):
         opened other episodes.
         """
 
-    def close(self) -> None:  # noqa: B027
-        pass
+    def close(self) -> None:
+        self._last_opened = None
+
+    def _kept_open(self, files: K, open: Callable[[K], T]) -> T:
+        """Return `open(files)`, and keep it for the next episode, which often lies in the same files."""
+        if (last := self._last_opened) is None or last[0] != files:
+            self._last_opened = last = files, open(files)
+        return last[1]
+
+    def _uri_of(self, path: str) -> str:
+        return posixpath.join(self.spec.path, path).rstrip("/")
+
+    @property
+    def _source_name(self) -> str:
+        """The last part of the source's path. It names an episode that lies at the top of the source."""
+        return posixpath.basename(absolute(self.spec.path))

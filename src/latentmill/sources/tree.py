@@ -1,18 +1,26 @@
-"""The files of a source, found by listing it once."""
+"""The files of a source, found by listing it once, and helpers that turn them into episodes."""
 
 import posixpath
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import TypeVar
 
 from latentmill.config.job import SourceSpec
 from latentmill.core.episode import EpisodeRef
-from latentmill.core.errors import EpisodeError, JobError, SourceError
+from latentmill.core.errors import EpisodeError, Error, JobError, SourceError
 from latentmill.core.uris import FileInfo, resolve
 from latentmill.filesystems import storage_of, use_settings
+from latentmill.filesystems.base import CONCURRENT_REQUESTS
 from latentmill.filesystems.disk import Disk
 from latentmill.sources import suffixes
 
 _ZARR_METADATA = "/.zarray"  # the only hidden file that is listed
+
+K = TypeVar("K")
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -46,6 +54,9 @@ class Tree:
     def ending(self, *suffixes: str) -> dict[str, FileInfo]:
         return {name: file for name, file in self.files.items() if name.lower().endswith(suffixes)}
 
+    def starting(self, *prefixes: str) -> dict[str, FileInfo]:
+        return {name: file for name, file in self.files.items() if name.startswith(prefixes)}
+
     def named(self, *suffixes: str) -> dict[str, FileInfo]:
         """Like `ending`, except that a source which is a single file may have any suffix."""
         return self.files if self.is_one_file else self.ending(*suffixes)
@@ -56,20 +67,10 @@ class Tree:
         refs_of: Callable[[FileInfo], Iterable[EpisodeRef]],
         id_of: Callable[[str], str] | None = None,
     ) -> Iterator[EpisodeRef]:
-        """List the episodes of files that each hold several.
-
-        If the source is a folder, each id starts with its file's name, and a bad file becomes one failed episode.
-        """
+        """List the episodes of files that each hold several. Each file is a `part` of the source."""
         for name, info in files.items():
-            own_id = (id_of or stem)(name)
-            try:
-                found = list(refs_of(info))
-            except (EpisodeError, SourceError) as error:
-                if self.is_one_file:
-                    raise SourceError(str(error)) from None
-                yield EpisodeRef(own_id, (info,), problem=str(error))
-                continue
-            yield from found if self.is_one_file else (replace(ref, id=f"{own_id}/{ref.id}") for ref in found)
+            own_id = "" if self.is_one_file else (id_of or stem)(name)
+            yield from part(own_id, (info,), partial(refs_of, info), (EpisodeError, SourceError))
 
     def _split_side_file(self, spec: SourceSpec) -> tuple[str, str]:
         """Split `source.side_file` into the folder before its first placeholder, and the rest."""
@@ -97,9 +98,36 @@ class Tree:
         return [*(listed[uri] for uri in uris & listed.keys()), *_existing(outside)]
 
 
-def numbered(info: FileInfo, spans: Iterable[tuple[int, int]]) -> list[EpisodeRef]:
-    """Number the episodes of one file. `spans` gives the first row and the length of each."""
-    return [EpisodeRef(str(index), (info,), span, span[1]) for index, span in enumerate(spans)]
+def part(
+    name: str,
+    files: tuple[FileInfo, ...],
+    list_refs: Callable[[], Iterable[EpisodeRef]],
+    errors: tuple[type[Error], ...] = (EpisodeError,),
+) -> list[EpisodeRef]:
+    """List the episodes of one file, folder or table of a source, and put its `name` before each id.
+
+    If that fails, the part becomes one failed episode. A part with no name is the whole source, so the run ends.
+    """
+    try:
+        return [replace(ref, id=f"{name}/{ref.id}") if name else ref for ref in list_refs()]
+    except errors as error:
+        if not name:
+            raise SourceError(str(error)) from None
+        return [EpisodeRef(name, files, problem=str(error))]
+
+
+def by_folder(files: Mapping[str, FileInfo]) -> dict[str, dict[str, FileInfo]]:
+    """Group files by their folder, and sort them by name."""
+    folders: dict[str, dict[str, FileInfo]] = defaultdict(dict)
+    for name, file in sorted(files.items()):
+        folders[posixpath.dirname(name)][posixpath.basename(name)] = file
+    return folders
+
+
+def concurrently(read: Callable[[K], T], files: Iterable[K]) -> list[T]:
+    """Read a little of many files. In a bucket, most of that time is spent waiting."""
+    with ThreadPoolExecutor(CONCURRENT_REQUESTS) as pool:
+        return list(pool.map(read, files))
 
 
 def stem(name: str) -> str:

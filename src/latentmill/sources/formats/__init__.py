@@ -1,1 +1,1 @@
-"""One module for each dataset layout."""
+"""The source formats: a module for each, and a folder for each family."""

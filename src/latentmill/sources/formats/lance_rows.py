@@ -1,19 +1,39 @@
-"""List a Lance table's rows by their keys, for both layouts that use Lance."""
+"""What both families that use Lance share: finding a table's rows by their keys, and the videos beside it."""
 
-import posixpath
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
+from latentmill.config.job import SourceSpec
 from latentmill.core.episode import EpisodeRef
 from latentmill.core.errors import EpisodeError
 from latentmill.core.hashing import hash_bytes
 from latentmill.core.uris import FileInfo
-from latentmill.sources.filetypes.lance_tables import Files, Span, Table, manifests
+from latentmill.sources.filetypes.lance_tables import Files, Span, Table, Tables, manifests
+from latentmill.sources.source import Source
+from latentmill.sources.tree import Tree
 
-VIDEO_BYTES = "video_bytes"
+
+class LanceSource(Source):
+    def __init__(self, spec: SourceSpec) -> None:
+        super().__init__(spec)
+        self._tables = Tables(spec)
+
+    def close(self) -> None:
+        self._tables.close()
+
+    def _index(self, found: dict[str, Files], uri: str, *keys: str) -> "RowIndex | None":
+        return RowIndex(self._tables[uri], found[uri], keys) if uri in found else None
+
+    def _video(self, table: Table, span: Sequence[Any], camera: str) -> FileInfo:
+        return self._tables[beside(table.uri, "videos")].blob(Span(*span), "video_bytes", f"video `{camera}`")
+
+    def _add_known_files(self, tree: Tree, tables: dict[str, Files]) -> None:
+        in_tables = {file for files in tables.values() for file in files.values()}
+        self.known_files.update(name for name, file in tree.files.items() if file in in_tables)
 
 
 class RowIndex:
@@ -24,7 +44,7 @@ class RowIndex:
         self.schema_hash = hash_bytes(str(table.schema).encode())  # dropping a column changes no data file
         self.fragments = table.scan(files, keys)
         self.damage = next((fragment.problem for fragment in self.fragments if fragment.problem), None)
-        # What is wrong with the next fragment, by the number and the length of the one before it.
+        # The problem of the fragment that follows each one. The key is the earlier fragment's number and length.
         self.damage_after = {(a.span.fragment, a.span.stop): b.problem for a, b in pairwise(self.fragments)}
         self.spans: dict[tuple[object, ...], list[Span]] = defaultdict(list)
         for fragment in (fragment for fragment in self.fragments if len(fragment.rows)):
@@ -50,11 +70,11 @@ class RowIndex:
             raise EpisodeError(f"{self.uri} has {what} more than once. Delete all but one.")
         return self.spans[key][0]
 
-    def failures(self, prefix: str) -> list[EpisodeRef]:
+    def failures(self) -> list[EpisodeRef]:
         """A failed episode for each fragment that cannot be read, named after its file."""
         return [
             EpisodeRef(
-                posixpath.join(prefix, fragment.span.paths[0].removesuffix(".lance")),
+                fragment.span.paths[0].removesuffix(".lance"),
                 self.files_of([fragment.span]) or manifests(self._files),
                 problem=fragment.problem,
             )

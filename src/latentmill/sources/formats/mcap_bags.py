@@ -5,7 +5,6 @@ import posixpath
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from itertools import compress
@@ -14,24 +13,21 @@ from typing import Any
 import numpy as np
 import yaml
 
-from latentmill.core.episode import Episode, EpisodeRef
+from latentmill.core.episode import Camera, Episode, EpisodeRef
 from latentmill.core.errors import EpisodeError
 from latentmill.core.messages import natural_key, some
-from latentmill.core.uris import FileInfo, absolute
+from latentmill.core.uris import FileInfo
 from latentmill.filesystems import storage_of
-from latentmill.filesystems.base import CONCURRENT_REQUESTS
-from latentmill.sources.columns import Defaults, Selection
+from latentmill.sources.columns import ChosenArrays, Defaults
 from latentmill.sources.damage import explained
-from latentmill.sources.evidence import Evidence, outnumbers_loose_files
-from latentmill.sources.extras import require
+from latentmill.sources.embedded import read_file
 from latentmill.sources.filetypes.mcap_topics import Recording, Topic, topics_in
 from latentmill.sources.filetypes.ros_messages import TopicCamera, column_of, is_camera, is_raw_bayer, joints_of
-from latentmill.sources.filetypes.tables import read_text
 from latentmill.sources.filetypes.topic_rows import SECOND, latest, row_times, spread_repeated_stamps
-from latentmill.sources.inclusion import Choice
 from latentmill.sources.instructions import instruction_keys
-from latentmill.sources.source import Source
-from latentmill.sources.tree import Tree, stem
+from latentmill.sources.read_errors import require
+from latentmill.sources.source import Evidence, Source, outnumbers_loose_files
+from latentmill.sources.tree import Tree, concurrently, stem
 
 _BAG_INFO, _BAG_KEY = "metadata.yaml", "rosbag2_bagfile_information"
 _VOTING_BAGS = 5
@@ -49,8 +45,8 @@ class McapBags(Source):
 
     def episodes(self, tree: Tree) -> Iterator[EpisodeRef]:
         require("mcap_ros2", "mcap", self.spec.path)
-        refs, is_included = sorted(self._bags(tree), key=lambda ref: natural_key(ref.id)), Choice(self.spec)
-        notes = json.dumps(self._joint_orders([ref for ref in refs if is_included(ref.id)]))
+        refs = sorted(self._bags(tree), key=lambda ref: natural_key(ref.id))
+        notes = json.dumps(self._joint_orders([ref for ref in refs if self._includes(ref.id)]))
         return (replace(ref, notes=notes) for ref in refs)
 
     def _joint_orders(self, refs: Sequence[EpisodeRef]) -> dict[str, tuple[str, ...]]:
@@ -74,8 +70,7 @@ class McapBags(Source):
 
     def _bags(self, tree: Tree) -> Iterator[EpisodeRef]:
         infos = {name: file for name, file in tree.files.items() if posixpath.basename(name) == _BAG_INFO}
-        with ThreadPoolExecutor(CONCURRENT_REQUESTS) as pool:
-            bag_folders = set(map(posixpath.dirname, compress(infos, pool.map(_is_from_rosbag2, infos.values()))))
+        bag_folders = set(map(posixpath.dirname, compress(infos, concurrently(_is_from_rosbag2, infos.values()))))
         bags: dict[str, list[FileInfo]] = defaultdict(list)
         for name in sorted(tree.named(".mcap"), key=natural_key):
             folder = posixpath.dirname(name)
@@ -84,21 +79,22 @@ class McapBags(Source):
             else:
                 yield EpisodeRef(stem(name), (tree.files[name],))
         for folder, parts in bags.items():
-            name = folder or posixpath.basename(absolute(self.spec.path))
-            yield EpisodeRef(name, (*parts, tree.files[posixpath.join(folder, _BAG_INFO)]))
+            yield EpisodeRef(folder or self._source_name, (*parts, tree.files[posixpath.join(folder, _BAG_INFO)]))
 
     def read(self, ref: EpisodeRef) -> Episode:
         parts = [file for file in ref.files if not file.uri.endswith(_BAG_INFO)]
         custom = _custom_data(ref.files[-1], parts) if len(parts) < len(ref.files) else {}
         recording = Recording(parts, self._is_wanted)
-        selection, topics = self._select(recording.topics, parts[0].uri)
-        for name in {topics[key].name for key in selection.cameras.values()}:
+        chosen, topics = self._choose(recording.topics, parts[0].uri)
+        for name in {topics[key].name for key in chosen.cameras.values()}:
             spread_repeated_stamps(recording.topics[name])
-        first, fps, max_gap = topics[next(iter(selection.cameras.values()))], self.spec.fps, self.spec.max_gap
+        first, fps, max_gap = topics[next(iter(chosen.cameras.values()))], self.spec.fps, self.spec.max_gap
         rows, early = row_times(first, list(topics.values()), fps, max_gap)
         taken = {key: latest(topic, rows, max_gap) for key, topic in topics.items()}
-        cameras = {name: TopicCamera(topics[key], taken[key]) for name, key in selection.cameras.items()}
         usual, orders = json.loads(ref.notes), dict[str, list[str]]()
+
+        def frames(key: str) -> Camera:
+            return TopicCamera(topics[key], taken[key])
 
         def column(key: str) -> np.ndarray:
             topic = topics[key]
@@ -106,7 +102,7 @@ class McapBags(Source):
             return column_of(topic, key.partition(".")[2], taken[key], orders[topic.name])
 
         facts = custom | _metadata(recording)
-        episode = selection.episode(cameras, column, metadata=facts, names=lambda key: orders[topics[key].name])
+        episode = chosen.episode(frames, column, metadata=facts, names=lambda key: orders[topics[key].name])
         reason = "They come before the first message of another topic that the job reads."
         return replace(
             episode,
@@ -122,7 +118,7 @@ class McapBags(Source):
     def _is_wanted(self, topic: Topic) -> bool:
         return any(_names(key, topic) for key in self._keys) or (not self.spec.cameras and is_camera(topic))
 
-    def _select(self, found: Mapping[str, Topic], where: str) -> tuple[Selection, dict[str, Topic]]:
+    def _choose(self, found: Mapping[str, Topic], where: str) -> tuple[ChosenArrays, dict[str, Topic]]:
         """What the job reads, and the topic of each key in it."""
         cameras = [] if self.spec.cameras else sorted(name for name, topic in found.items() if is_camera(topic))
         # A Bayer topic beside others is usually the same camera before its conversion.
@@ -145,17 +141,14 @@ class McapBags(Source):
         advice = "Name it in `source.actions` or `source.columns` if it holds numbers that you need."
         defaults = Defaults(
             cameras={_short_name(name) if are_short else name: name for name in cameras},
-            actions={},
-            rewards=None,
-            columns=[],
             pictures=pictures,
             skipped={own.name: f"It is a topic of {_kind(own)}. {advice}" for own in others if not is_camera(own)},
         )
-        selection = Selection.of(self.spec, defaults, topics, where, EpisodeError)
+        chosen = defaults.choose(self.spec, topics, where)
         if self.spec.actions is None:
             reason = "A recording does not say which topics they are. Set `source.actions`, to `none` for plain video."
-            selection = replace(selection, unread={"actions": reason, **selection.unread})
-        return selection, topics
+            chosen = replace(chosen, unread={"actions": reason, **chosen.unread})
+        return chosen, topics
 
 
 def _short_name(topic: str) -> str:
@@ -178,7 +171,7 @@ def _is_task(topic: Topic) -> bool:
 
 
 def _metadata(recording: Recording) -> dict[str, Any]:
-    """The metadata records, but for rosbag2's own, and the first text on each topic that is named like a task."""
+    """The metadata records except rosbag2's own, and the first text on each topic that is named like a task."""
     records = {name: values for name, values in recording.metadata.items() if name != "rosbag2"}
     metadata = {f"{name}.{key}": value for name, values in records.items() for key, value in values.items()}
     return metadata | {name: topic.first.data for name, topic in recording.topics.items() if _is_task(topic)}
@@ -192,7 +185,7 @@ def _is_from_rosbag2(info: FileInfo) -> bool:
 def _custom_data(info: FileInfo, parts: Sequence[FileInfo]) -> dict[str, Any]:
     """What was given to `ros2 bag record --custom-data`. Fail unless the folder holds exactly the bag's parts."""
     with explained(info):
-        bag = yaml.safe_load(read_text(info))[_BAG_KEY]
+        bag = yaml.safe_load(read_file(info))[_BAG_KEY]
         listed = set(map(posixpath.basename, bag["relative_file_paths"]))
         custom = {str(key): value for key, value in (bag.get("custom_data") or {}).items()}
     present = {posixpath.basename(file.uri) for file in parts}

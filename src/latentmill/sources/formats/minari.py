@@ -5,22 +5,21 @@ import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from latentmill.config.job import SourceSpec
 from latentmill.core.episode import Camera, Episode, EpisodeRef
 from latentmill.core.errors import EpisodeError
 from latentmill.core.uris import FileInfo
-from latentmill.sources.columns import Defaults, Selection, below, is_image, usual_actions
+from latentmill.sources.columns import Defaults, below, usual_actions
 from latentmill.sources.damage import explained
 from latentmill.sources.filetypes.arrow_files import ArrowFile
 from latentmill.sources.filetypes.hdf5 import Hdf5File
 from latentmill.sources.filetypes.tables import read_json
+from latentmill.sources.formats.hdf5_layouts.groups import Hdf5Group, open_hdf5
 from latentmill.sources.source import Source
 from latentmill.sources.tree import Tree
 
@@ -31,10 +30,6 @@ _TRANSITIONS = ("actions", "rewards", "terminations", "truncations")  # Arrow pa
 
 class Minari(Source):
     looks_for = "Minari's main_data.hdf5 or N/part-0.arrow"
-
-    def __init__(self, spec: SourceSpec) -> None:
-        super().__init__(spec)
-        self._open: Hdf5File | None = None
 
     @staticmethod
     def recognises(tree: Tree) -> bool:
@@ -55,19 +50,13 @@ class Minari(Source):
     def read(self, ref: EpisodeRef) -> Episode:
         return self._from_hdf5(ref) if ref.files[0].uri.endswith(".hdf5") else self._from_arrow(ref)
 
-    def close(self) -> None:
-        self._open = None
-
     def _from_hdf5(self, ref: EpisodeRef) -> Episode:
-        if self._open is None or self._open.info != ref.files[0]:
-            self._open = Hdf5File(ref.files[0])
-        file, group = self._open, f"episode_{ref.at[0]}"
-        file.drop_readers()
-        arrays, skipped = file.contents(group, depth=6)
-        paths = {key.replace("/_index_", "/"): f"{group}/{key}" for key, array in arrays.items() if array.shape}
-        is_picture = {key: is_image(file.root[own].shape) or file.holds_pictures(own) for key, own in paths.items()}
-        frames, column = (lambda key: file.frames(paths[key])), (lambda key: file.array(paths[key]))
-        return self._episode(ref, is_picture, skipped, frames, column, file.metadata(group))
+        group = Hdf5Group(self._kept_open(ref.files[0], Hdf5File), f"episode_{ref.at[0]}", depth=6)
+        group.add_compressed_pictures()
+        paths = {key.replace("/_index_", "/"): key for key, array in group.arrays.items() if array.shape}
+        is_picture = {key: path in group.pictures for key, path in paths.items()}
+        frames, column = (lambda key: group.frames(paths[key])), (lambda key: group.column(paths[key]))
+        return self._episode(ref, is_picture, group.skipped, frames, column, group.metadata())
 
     def _from_arrow(self, ref: EpisodeRef) -> Episode:
         file = ArrowFile(ref.files[0], shapes=json.loads(ref.notes))
@@ -98,9 +87,7 @@ class Minari(Source):
             pictures=pictures,
             skipped=skipped,
         )
-        selection = Selection.of(self.spec, defaults, is_picture, ref.files[0].uri, EpisodeError)
-        cameras = {name: frames(key) for name, key in selection.cameras.items()}
-        return selection.episode(cameras, column, metadata=metadata)
+        return defaults.choose(self.spec, is_picture, ref.files[0].uri).episode(frames, column, metadata=metadata)
 
 
 def _datasets(tree: Tree) -> dict[str, list[str]]:
@@ -113,7 +100,7 @@ def _datasets(tree: Tree) -> dict[str, list[str]]:
 
 
 def _in_hdf5(info: FileInfo) -> list[EpisodeRef]:
-    with explained(info), closing(Hdf5File(info)) as file:
+    with open_hdf5(info) as file:
         numbers = [match[1] for name in file.root if (match := re.fullmatch("episode_([0-9]+)", name))]
     if not numbers:
         raise EpisodeError(f"{info.uri} has no group `episode_N`, so it is no Minari file. Copy it again.")
@@ -141,7 +128,7 @@ def _in_arrow(tree: Tree, folder: str) -> Iterator[EpisodeRef]:
 
 
 def _shapes(key: str, space: dict[str, Any]) -> Iterator[tuple[str, list[int]]]:
-    """Arrow stores each row of a Box flat."""
+    """The shape of each Box in a space. Arrow stores its rows flattened."""
     parts = space.get("subspaces", {})
     for name, part in parts.items() if isinstance(parts, dict) else enumerate(parts):
         yield from _shapes(f"{key}/{name}", part)

@@ -4,7 +4,6 @@ import math
 import posixpath
 import zlib
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any, BinaryIO
@@ -15,16 +14,16 @@ from latentmill.core.episode import Camera, Episode, EpisodeRef
 from latentmill.core.errors import EpisodeError, SourceError
 from latentmill.core.uris import FileInfo
 from latentmill.filesystems import open_file, storage_of
-from latentmill.filesystems.base import CONCURRENT_REQUESTS
-from latentmill.sources.columns import Defaults, Selection, is_image, last_part, usual_actions
+from latentmill.sources.columns import Defaults, is_image, last_part, usual_actions
 from latentmill.sources.damage import damaged, explained, unsupported
 from latentmill.sources.filetypes import arrays, images, tfrecord
 from latentmill.sources.filetypes.tables import read_json
 from latentmill.sources.filetypes.tfrecord import Feature, Span
 from latentmill.sources.instructions import task_in
 from latentmill.sources.limits import check_size
+from latentmill.sources.read_errors import failing_the_source
 from latentmill.sources.source import Source
-from latentmill.sources.tree import Tree
+from latentmill.sources.tree import Tree, concurrently
 
 _INFO = "dataset_info.json"
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
@@ -58,12 +57,11 @@ class Rlds(Source):
         for folder in folders:
             info, described = (tree.files.get(posixpath.join(folder, name)) for name in (_INFO, "features.json"))
             if not (info and described):
-                where = posixpath.join(self.spec.path, folder).rstrip("/")
+                where = self._uri_of(folder)
                 raise SourceError(f"{where}: RLDS shards need {_INFO} and features.json. Put them beside the shards.")
             self.known_files.update(name for name in tree.ending(".json", ".txt") if posixpath.dirname(name) == folder)
-            with ThreadPoolExecutor(CONCURRENT_REQUESTS) as pool:
-                for refs in pool.map(partial(_records, tree, described), self._shards(tree, folder, info)):
-                    yield from refs
+            for refs in concurrently(partial(_records, tree, described), self._shards(tree, folder, info)):
+                yield from refs
 
     def read(self, ref: EpisodeRef) -> Episode:
         shard, leaves = ref.files[0], _step_leaves(ref.files[1])
@@ -80,7 +78,7 @@ class Rlds(Source):
                 pictures=[key for key in steps if leaves[key].is_picture],
                 skipped=skipped,
             )
-            selection = Selection.of(self.spec, defaults, steps, shard.uri, EpisodeError)
+            chosen = defaults.choose(self.spec, steps, shard.uri)
 
             def values(key: str) -> np.ndarray:
                 return _values(file, steps[key], leaves[key], shard, key)
@@ -91,28 +89,24 @@ class Rlds(Source):
                 return images.Pictures(len(steps[key].values), partial(_pictures, shard, steps[key].values))
 
             task = task_in((key for key in steps if key.endswith("language_instruction")), values, {})
-            cameras = {name: frames(key) for name, key in selection.cameras.items()}
-            return selection.episode(cameras, values, task, ref.notes, _metadata(file, found, *ref.files))
+            return chosen.episode(frames, values, task, ref.notes, _metadata(file, found, *ref.files))
 
     def _shards(self, tree: Tree, folder: str, info: FileInfo) -> Iterator[tuple[str, str, int]]:
         """Each shard's path, its split, and the number of episodes that dataset_info.json gives for it."""
-        try:
-            with explained(info):
-                described = read_json(info)
-                for split in described["splits"]:
-                    lengths, words = split["shardLengths"], {"DATASET": described["name"], "SPLIT": split["name"]}
-                    if (most := max(map(int, lengths), default=0)) > _MAX_RECORDS:
-                        raise EpisodeError(f"{info.uri} claims {most:,} episodes in one shard. Check `shardLengths`.")
-                    name = partial(split.get("filepathTemplate", _TEMPLATE).format, FILEFORMAT="tfrecord", **words)
-                    numbers = (f"{n:05d}" for n in range(len(lengths)))
-                    names = (name(SHARD_X_OF_Y=f"{n}-of-{len(lengths):05d}", SHARD_INDEX=n) for n in numbers)
-                    paths = [posixpath.join(folder, own) for own in names]
-                    if any(path in tree.files for path in paths):
-                        yield from ((path, split["name"], int(n)) for path, n in zip(paths, lengths, strict=True))
-                    else:  # people often download only the split that they train on
-                        self.warnings.append(f"{info.uri} lists the split `{split['name']}`, which has no shard here.")
-        except EpisodeError as error:
-            raise SourceError(str(error)) from None
+        with failing_the_source(), explained(info):
+            described = read_json(info)
+            for split in described["splits"]:
+                lengths, words = split["shardLengths"], {"DATASET": described["name"], "SPLIT": split["name"]}
+                if (most := max(map(int, lengths), default=0)) > _MAX_RECORDS:
+                    raise EpisodeError(f"{info.uri} claims {most:,} episodes in one shard. Check `shardLengths`.")
+                name = partial(split.get("filepathTemplate", _TEMPLATE).format, FILEFORMAT="tfrecord", **words)
+                numbers = (f"{n:05d}" for n in range(len(lengths)))
+                names = (name(SHARD_X_OF_Y=f"{n}-of-{len(lengths):05d}", SHARD_INDEX=n) for n in numbers)
+                paths = [posixpath.join(folder, own) for own in names]
+                if any(path in tree.files for path in paths):
+                    yield from ((path, split["name"], int(n)) for path, n in zip(paths, lengths, strict=True))
+                else:  # people often download only the split that they train on
+                    self.warnings.append(f"{info.uri} lists the split `{split['name']}`, which has no shard here.")
 
 
 def _records(tree: Tree, described: FileInfo, shard: tuple[str, str, int]) -> list[EpisodeRef]:

@@ -1,0 +1,1 @@
+"""Folders of NumPy arrays, PyTorch tensors and pictures."""

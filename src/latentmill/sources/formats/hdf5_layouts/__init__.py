@@ -1,0 +1,1 @@
+"""Robot datasets with an HDF5 file or group for each episode."""

@@ -1,0 +1,1 @@
+"""LeRobot datasets, with their rows in Parquet or in Lance."""

@@ -1,0 +1,1 @@
+"""Replay buffers: Zarr, zipped Zarr, Dreamer and DrQ."""

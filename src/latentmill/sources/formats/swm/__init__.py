@@ -1,0 +1,1 @@
+"""The layouts of stable-worldmodel: flat HDF5, folders and Lance."""

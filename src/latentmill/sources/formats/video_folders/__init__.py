@@ -1,0 +1,1 @@
+"""Folders of videos, with actions in the files beside them."""
