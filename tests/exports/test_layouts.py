@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import latentmill
-from latentmill.sources.formats.navdreams import NavDreams
+from latentmill.sources.formats.array_files.sequences import NavDreams
 from support import checkpoints
 from support.calls import SUMS, assert_close, command, job, publish, run
 from support.data import draw_many, sums_of, write_folders, write_hdf5

@@ -13,7 +13,7 @@ from latentmill.filesystems.disk import Disk
 from latentmill.pipeline.planning import listing, stamps
 from latentmill.pipeline.worker import writer
 from latentmill.report.summary import dataset_summary
-from latentmill.sources.formats.episodes import Episodes
+from latentmill.sources.formats.array_files.per_episode import Episodes
 from support.calls import LENIENT, SUMS, assert_holds, command, counts, files_below, job, run, save_job
 from support.data import draw, draw_many, write_folder, write_folders, write_hdf5
 

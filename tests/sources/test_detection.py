@@ -4,6 +4,7 @@ import json
 import re
 import sys
 
+import h5py
 import pytest
 
 import latentmill
@@ -90,6 +91,13 @@ def test_equally_strong_evidence_asks_for_the_format(detected):
 )
 def test_a_recorded_format_is_kept_while_it_recognises_the_files(detected, files, recorded, expected):
     assert detected(files, [recorded]) == expected
+
+
+def test_a_stray_hdf5_file_of_another_layout_does_not_change_a_recorded_format(tmp_path, detected):
+    for name, key in (("a.h5", "traj_0"), ("b.h5", "ep_len")):
+        with h5py.File(tmp_path / name, "w") as file:
+            file[key] = [1]
+    assert (detected(""), detected("", ["flat_hdf5"])) == ("maniskill", "flat_hdf5")
 
 
 def test_a_dataset_published_as_videos_goes_on_as_videos(tmp_path, out):

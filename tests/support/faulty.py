@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from latentmill.plugin import Frames
-from latentmill.sources.formats.episodes import Episodes
+from latentmill.sources.formats.array_files.per_episode import Episodes
 from support.models import sums
 
 HARMS = {

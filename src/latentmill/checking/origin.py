@@ -18,6 +18,8 @@ def job_of(version: Version, path: str | None) -> Job:
         job = load_job(path)
         if name not in job.datasets and len(job.datasets) > 1:
             raise JobError(f"{path} has no dataset `{name}`. It has: {some(job.datasets)}.")
+        if job.source.format == "auto":  # detection might choose another format, with other episode ids
+            job = job.model_copy(update={"source": job.source.model_copy(update={"format": manifest.source_format})})
         return job.model_copy(update={"datasets": {NAME: job.datasets.get(name) or next(iter(job.datasets.values()))}})
     settings = manifest.recipe.model_dump(include={"encoder", "dtype", "precision", "tolerance"})
     settings |= manifest.recipe.frame_keys

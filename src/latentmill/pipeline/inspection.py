@@ -16,9 +16,9 @@ from latentmill.core.errors import EpisodeError
 from latentmill.core.messages import count, some
 from latentmill.pipeline.planning.listing import Listing
 from latentmill.pipeline.worker.pixel_range import Pixels
-from latentmill.sources.evidence import Evidence
 from latentmill.sources.read_errors import classifying_errors
 from latentmill.sources.registry import candidates, source_class
+from latentmill.sources.source import Evidence
 from latentmill.validation.checks import checked_columns
 
 SAMPLED_EPISODES = 8

@@ -22,10 +22,10 @@ from latentmill.filesystems import pin
 from latentmill.filesystems.disk import BROKEN_LINK
 from latentmill.sources.damage import broken_link
 from latentmill.sources.inclusion import Choice as Choice
+from latentmill.sources.inclusion import unread_file_warnings
 from latentmill.sources.registry import FORMATS, detect, source_class
 from latentmill.sources.source import Source
 from latentmill.sources.tree import Tree, stem
-from latentmill.sources.unread_files import unread_file_warnings
 
 # Raise this when a fix to a reader means that published datasets may hold wrong values. It is part of every stamp, so
 # the next run reads each episode once more. Frames that come out the same keep their latents.
@@ -40,6 +40,7 @@ class Listing:
         self.commit = pin(spec.path)  # of a source on the Hub
         self.tree = Tree.scan(spec)
         self._listed_at = time.time()
+        self.recorded_formats: set[str] = set()  # of the published datasets. Add them before `format` is used
         self.warnings: list[str] = []  # filled in when `episodes` is first used
         self.skipped: frozenset[str] = frozenset()  # the stamps of the files whose episodes are left out
         self.file_episodes: dict[str, list[str]] = {}  # by stamp, for the files that a later run may skip
@@ -55,7 +56,7 @@ class Listing:
 
     @cached_property
     def format(self) -> str:
-        return detect(self.spec, self.tree)
+        return detect(self.spec, self.tree, self.recorded_formats)
 
     @cached_property
     def alignment(self) -> Alignment:

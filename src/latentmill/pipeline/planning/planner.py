@@ -60,6 +60,7 @@ def _plan_from(heads: dict[str, Entry], job: Job, request: Request, run: str, at
             text = find_text(spec.text, recipe.dtype)
             plan.text = TextPlan(text.recipe, text.pinned)
         if current:
+            listing.recorded_formats.add(current.manifest.source_format)
             plan.has_new_schema = current.manifest.lab_schema != lab_schema
             has_moved = current.manifest.source != absolute(job.source.path)
             plan.needs_refresh = plan.has_new_schema or has_moved or recipe.facts != current.manifest.recipe.facts

@@ -13,8 +13,8 @@ from latentmill.core.episode import Allocate, FrameChunk
 from latentmill.core.errors import EpisodeError
 from latentmill.core.uris import FileInfo
 from latentmill.sources import suffixes
+from latentmill.sources.cameras import check_range_is_used, rgb_of_deep
 from latentmill.sources.damage import explained, other_format, unsupported
-from latentmill.sources.deep_pixels import check_range_is_used, rgb_of_deep
 from latentmill.sources.embedded import open_file, read_file
 from latentmill.sources.filetypes.frame_chunks import in_chunks, only_wanted
 from latentmill.sources.limits import check_frame_shape

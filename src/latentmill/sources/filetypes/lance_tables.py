@@ -18,10 +18,10 @@ from latentmill.core.hashing import hash_json
 from latentmill.core.uris import FileInfo
 from latentmill.filesystems.base import CONCURRENT_REQUESTS
 from latentmill.sources.embedded import Embedded
-from latentmill.sources.extras import require
 from latentmill.sources.filetypes import images
 from latentmill.sources.filetypes.lance_access import explained, options_for
 from latentmill.sources.limits import CHUNK_BYTES
+from latentmill.sources.read_errors import require
 from latentmill.sources.tree import Tree
 
 Files = dict[str, FileInfo]  # of one table, by their path in it

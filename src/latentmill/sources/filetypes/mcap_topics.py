@@ -19,8 +19,8 @@ from latentmill.core.errors import EpisodeError
 from latentmill.core.uris import FileInfo
 from latentmill.filesystems import open_file
 from latentmill.sources.damage import damaged, explained, unsupported
-from latentmill.sources.extras import require
 from latentmill.sources.limits import check_size
+from latentmill.sources.read_errors import require
 
 _MAGIC = b"\x89MCAP0\r\n"
 

@@ -13,8 +13,8 @@ import numpy as np
 from latentmill.core.episode import Allocate, FrameChunk, Yuv
 from latentmill.core.errors import EpisodeError
 from latentmill.core.uris import FileInfo
+from latentmill.sources.cameras import rgb_of_deep
 from latentmill.sources.damage import damaged
-from latentmill.sources.deep_pixels import rgb_of_deep
 from latentmill.sources.filetypes.frame_chunks import new_chunk, only_wanted
 from latentmill.sources.filetypes.video_file import VideoFile, explaining_ffmpeg
 

@@ -6,7 +6,7 @@ from typing import Any
 import numcodecs
 import numpy as np
 
-from latentmill.sources.extras import require
+from latentmill.sources.read_errors import require
 
 _DECODERS = {"imagecodecs_jpegxl": "jpegxl_decode", "imagecodecs_jpeg2k": "jpeg2k_decode"}
 
