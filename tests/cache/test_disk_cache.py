@@ -13,7 +13,7 @@ from latentmill.cache.disk_cache import DiskCache
 from latentmill.core.errors import DamageError
 from latentmill.store.folder import Folder
 from latentmill.training.batches import WindowIndex
-from latentmill.training.shard_order import ShardOrder
+from latentmill.training.sampling.orders import ShardOrder
 
 
 def shard_files(tmp_path, count, size):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from latentmill.exports import webdataset
+from latentmill.exports import tar_layout
 from support import formats
 from support.calls import SUMS, command, job, publish, run
 from support.data import sums_of
@@ -50,7 +50,7 @@ def samples_in(path):
 
 
 def test_webdataset(tmp_path, out, monkeypatch):
-    monkeypatch.setattr(webdataset, "TAR_BYTES", 400)
+    monkeypatch.setattr(tar_layout, "TAR_BYTES", 400)
     episodes, text = write_source(tmp_path / "source", [3, 9, 4]), save_text_model(tmp_path / "text", "t5")
     cache = publish(tmp_path / "source", out, SUMS | {"text": {"weights": tmp_path / "text"}})
     assert command("export", cache.uri, folder := tmp_path / "tars", "--layout", "webdataset").exit_code == 0

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 import latentmill
 from latentmill import Windows
 from latentmill.cache.task_embeddings import text_of
-from latentmill.training import series
+from latentmill.training.windows import series
 from support import formats
 from support.calls import IDENTITY, SUMS, assert_statistics, joined, publish
 from support.data import draw_many, write_folders

@@ -17,9 +17,9 @@ from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler, Subs
 import latentmill
 from latentmill import Windows
 from latentmill.pipeline.worker import writer
-from latentmill.training import series, shard_maps
 from latentmill.training.noise import Noise
 from latentmill.training.pytorch import Torch
+from latentmill.training.windows import series, shard_maps
 from support.calls import IDENTITY, SUMS, joined, publish
 from support.data import draw_many, write_folder, write_folders, write_hdf5
 

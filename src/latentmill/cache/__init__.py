@@ -1,1 +1,1 @@
-"""Reading published datasets: what `latentmill.open` returns, and the exports."""
+"""Reading published datasets: what `latentmill.open` returns."""

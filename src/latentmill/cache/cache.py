@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, SupportsIndex, TypeVar
 
 import numpy as np
 
-from latentmill.cache.disk_cache import DiskCache
-from latentmill.cache.slices import read_stored
+from latentmill.cache.disk_cache import DiskCache, read_stored
 from latentmill.cache.task_embeddings import TaskEmbeddings
 from latentmill.core.messages import some
 from latentmill.core.report import Failure
 from latentmill.core.text_recipe import TASK_EMBEDDING
+from latentmill.core.uris import is_remote
 from latentmill.store.records import EpisodeRecord, Field, Slice, Statistics
 from latentmill.store.table import metadata_of, to_records
 from latentmill.store.version import Version
@@ -160,7 +160,7 @@ class Cache:
         return episode in self._positions
 
     def __getitem__(self, episode: SupportsIndex | str) -> Mapping[str, np.ndarray]:
-        record, text = self._row(episode), self._text
+        record, text = self._record(episode), self._text
 
         def load(name: str) -> np.ndarray:
             return text.embedding(record.task) if text and name == TASK_EMBEDDING else self._read(record.slices[name])
@@ -177,7 +177,7 @@ class Cache:
     def _read(self, stored: Slice) -> np.ndarray:
         return read_stored(self._version.folder, self.version, self._disk_cache, stored)
 
-    def _row(self, episode: SupportsIndex | str) -> EpisodeRecord:
+    def _record(self, episode: SupportsIndex | str) -> EpisodeRecord:
         if isinstance(episode, str):
             if episode not in self._positions:
                 reasons = [failure["reason"] for failure in self._manifest.failures if failure["episode"] == episode]
@@ -193,6 +193,18 @@ class Cache:
         of_only_camera = (name for name in names if name in fields and fields[name].camera and len(cameras) == 1)
         bare = {name: name.removesuffix(f".{cameras[0]}") for name in of_only_camera}
         return ByField({name if bare.get(name) in fields else bare.get(name, name): name for name in names}, load)
+
+
+def open(
+    uri: str | os.PathLike[str], cache_dir: str | os.PathLike[str] | None = None, cache_size: int | str | None = None
+) -> Cache:
+    """Open `<store>/<name>`, optionally with `@v7` or `@tag`. The result stays on that version.
+
+    Shard files are copied into `cache_dir` as they are needed, up to `cache_size`: bytes, or text such as "200GB".
+    """
+    version = Version.named(uri)
+    is_wanted = cache_dir is not None or (cache_size is not None and is_remote(version.folder.uri))
+    return Cache(version, DiskCache(cache_dir, cache_size) if is_wanted else None)
 
 
 def origin_of(cache: Cache) -> tuple[Version, DiskCache | None]:

@@ -11,13 +11,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import numpy as np
 from filelock import FileLock, Timeout
 
-from latentmill.core.errors import JobError, MachineError
+from latentmill.core.errors import DamageError, JobError, MachineError
 from latentmill.core.hashing import hash_bytes
 from latentmill.core.machine import cache_folder
 from latentmill.filesystems import connect
+from latentmill.filesystems.disk import Disk
 from latentmill.store.folder import Folder
+from latentmill.store.records import Slice
+from latentmill.store.shards import decode, read_slice
+from latentmill.store.version import unless_removed
 
 SHARE_OF_FREE_SPACE = 0.8  # the default limit
 CHUNK_BYTES = 16 * 2**20  # how much of a file is in memory while it is copied
@@ -158,3 +163,13 @@ def _as_bytes(size: int | str) -> int:
     if not (match and float(match[1])):
         raise JobError(f'`cache_size` cannot be {size!r}. Give bytes, or text such as "200GB".')
     return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
+
+
+def read_stored(folder: Folder, version: int, disk_cache: DiskCache | None, stored: Slice) -> np.ndarray:
+    """Read one slice of a version, through the disk cache if there is one."""
+    with unless_removed(folder, version):
+        if disk_cache:
+            with suppress(DamageError), disk_cache.holding(folder, stored.file) as path:
+                return decode(folder, stored, Disk().read(path, stored.offset, stored.size))
+            disk_cache.discard(folder, stored.file)
+        return read_slice(folder, stored)

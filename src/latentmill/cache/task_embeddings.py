@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from latentmill.cache.disk_cache import DiskCache
-from latentmill.cache.slices import read_stored
+from latentmill.cache.disk_cache import DiskCache, read_stored
 from latentmill.store.embeddings import read_text_table
 from latentmill.store.folder import Folder
 from latentmill.store.records import Slice, StoredText

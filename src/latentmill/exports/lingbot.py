@@ -10,8 +10,7 @@ import torch
 from latentmill.cache.task_embeddings import TaskEmbeddings, text_of
 from latentmill.core.scaling import Scaling
 from latentmill.core.storage_spec import StorageSpec
-from latentmill.exports.exported import Dataset
-from latentmill.exports.target import Target
+from latentmill.exports.exporting import ExportedVersion, Target
 from latentmill.filesystems import connect
 from latentmill.store.records import EpisodeRecord
 
@@ -19,7 +18,7 @@ TIME_STRIDE = 4  # both are built into its loader
 TEXT_ROWS = 512
 
 
-def write(dataset: Dataset, target: Target) -> None:
+def write(dataset: ExportedVersion, target: Target) -> None:
     text, first = text_of(dataset.cache), dataset.records[0]
     if text is None or text.max_length > TEXT_ROWS:
         raise dataset.refusal(f"needs text embeddings. Give the dataset `text`, with `max_length: {TEXT_ROWS}`")
@@ -61,7 +60,7 @@ def write(dataset: Dataset, target: Target) -> None:
     save("empty_emb.pt", _padded(text, None))
 
 
-def _source_info(dataset: Dataset) -> dict[str, Any]:
+def _source_info(dataset: ExportedVersion) -> dict[str, Any]:
     """The file names need the source's chunk size and its full camera keys."""
     if dataset.manifest.source_format != "lerobot" or not all(record.episode.isdecimal() for record in dataset.records):
         raise dataset.refusal("needs one LeRobot dataset as the source. Name the folder that holds `meta`")
@@ -73,7 +72,7 @@ def _source_info(dataset: Dataset) -> dict[str, Any]:
         raise dataset.refusal(f"needs `fps`, `chunks_size` and `features` from {uri}. Restore that file") from None
 
 
-def _feature(dataset: Dataset, camera: str, info: dict[str, Any]) -> str:
+def _feature(dataset: ExportedVersion, camera: str, info: dict[str, Any]) -> str:
     key = dataset.manifest.selection.get("cameras", {}).get(camera, camera)
     pictures = [name for name, feature in info["features"].items() if feature["dtype"] in ("video", "image")]
     matches = [key] if key in pictures else [name for name in pictures if name.endswith((f".{key}", f"/{key}"))]
@@ -82,7 +81,7 @@ def _feature(dataset: Dataset, camera: str, info: dict[str, Any]) -> str:
     return matches[0]
 
 
-def _frame_ids(dataset: Dataset, record: EpisodeRecord) -> list[int]:
+def _frame_ids(dataset: ExportedVersion, record: EpisodeRecord) -> list[int]:
     """The source rows of the first 1 + 4k frames. A last latent step that was padded is left out."""
     steps = dataset.read(record, "steps")[: (record.length - 1) // TIME_STRIDE + 1]
     if len(steps) < 2:
@@ -99,7 +98,7 @@ def _frame_ids(dataset: Dataset, record: EpisodeRecord) -> list[int]:
     return list(range(record.first_frame, record.first_frame + int(steps[-1]) + 1, stride))
 
 
-def _span(dataset: Dataset, record: EpisodeRecord, stride: int) -> tuple[int, int]:
+def _span(dataset: ExportedVersion, record: EpisodeRecord, stride: int) -> tuple[int, int]:
     """The `start_frame` and `end_frame` by which the loader looks for this record's files."""
     first, last = record.first_frame, record.first_frame + int(dataset.read(record, "steps")[-1])
     listed = record.metadata.get("action_config")

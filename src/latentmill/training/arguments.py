@@ -1,11 +1,13 @@
 """Checks of single arguments."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
 
 from latentmill.core.errors import JobError
+from latentmill.training.frameworks import NumPy
 
 T = TypeVar("T")
 
@@ -49,3 +51,17 @@ def whole_numbers(name: str, values: Any) -> np.ndarray:
     if numbers.ndim != 1 or not len(numbers) or numbers.dtype.kind not in "iu":
         raise JobError(f"`{name}` cannot be {values!r}. Give a list of whole numbers.")
     return numbers.astype(np.int64)
+
+
+def framework_named(name: str) -> NumPy:
+    check_choice("framework", name, ("torch", "numpy"))
+    return NumPy() if name == "numpy" else _torch()
+
+
+@cache
+def _torch() -> NumPy:
+    try:
+        from latentmill.training.pytorch import Torch
+    except ModuleNotFoundError as error:
+        raise JobError(f'{error}. Install PyTorch, or pass `framework="numpy"`.') from None
+    return Torch()

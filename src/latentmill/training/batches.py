@@ -1,4 +1,4 @@
-"""Datasets that read a whole batch at once."""
+"""The numbering of windows, and the base of the datasets that read a whole batch at once."""
 
 import operator
 from abc import ABC, abstractmethod

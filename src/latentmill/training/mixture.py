@@ -2,20 +2,23 @@
 
 import math
 import warnings
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from itertools import combinations
 
 import numpy as np
 
 from latentmill.core.errors import JobError
+from latentmill.core.hashing import hash_json
 from latentmill.core.messages import count, some
 from latentmill.training.arguments import check_positive
 from latentmill.training.batches import Batch, checked_indices
-from latentmill.training.combining import MAY_DIFFER_IN_MIXTURE, channel_order, check_same_encoder
-from latentmill.training.dataset import TrainingDataset
 from latentmill.training.noise import Draws
-from latentmill.training.windows import Windows
+from latentmill.training.sampling.epochs import TrainingDataset
+from latentmill.training.sampling.orders import PlainOrder
+from latentmill.training.steps.batch_steps import UserTransform, normalizers
+from latentmill.training.steps.expansion import channels_of
+from latentmill.training.window_dataset import Windows
+from latentmill.training.windows.combining import MAY_DIFFER_IN_MIXTURE, channel_order, check_same_encoder
 
 _MAX_LENGTH = 2**31  # so that the product of two indices fits in 64 bits
 
@@ -46,7 +49,7 @@ class Mixture(TrainingDataset):
             raise JobError(f"A Mixture takes at most {_MAX_LENGTH:,} windows. Lower `length`, or raise `hop`.")
         self._firsts = _shares(sizes if weights is None else weights, len(sizes), length)
         random = np.random.default_rng(self._noise.entropy)
-        self._interleave, *self._shuffles = (_Permutation.of(size, random) for size in (length, *sizes))
+        self._interleave, *self._shuffles = (_Permutation(size, random) for size in (length, *sizes))
         examples = [own._load(np.zeros(1, np.int64), self._noise.draws(0)) for own in datasets]
         self._shapes, self._padded = self._common_shapes(examples)
 
@@ -73,8 +76,8 @@ class Mixture(TrainingDataset):
                 batch[name][(convert(own), *map(slice, values.shape[1:]))] = values
         return batch | {"dataset": convert(numbers)}
 
-    def _order(self) -> "_Shuffle":
-        return _Shuffle(len(self))
+    def _order(self) -> PlainOrder:
+        return PlainOrder(len(self))
 
     def _common_shapes(self, examples: list[Batch]) -> tuple[dict[str, tuple[tuple[int, ...], object]], list[str]]:
         """Each key's shape in one item, with an example of its type. Also the columns that have to be padded."""
@@ -102,16 +105,16 @@ class Mixture(TrainingDataset):
 
     def _is_column(self, name: str) -> bool:
         """Whether it has channels in every dataset."""
-        return all(own._processing.width(name) for own in self.datasets)
+        return all(channels_of(own._reader, own._steps, name) for own in self.datasets)
 
 
 def _check_same_meaning(first: Windows, other: Windows) -> None:
     """Equal shapes are not enough: a number must mean the same whichever dataset it comes from."""
-    versions = [own._episodes.parts[0].version for own in (first, other)]
+    versions = [own._reader.index.version for own in (first, other)]
     if any(field.series.field.role == "latent" for field in first._reader.fields.values()):
         check_same_encoder(versions[0], versions[1], MAY_DIFFER_IN_MIXTURE)
     uris = " and ".join(own.uri for own in versions)
-    if first._processing.latent_scales() != other._processing.latent_scales():
+    if _latent_scales(first) != _latent_scales(other):
         raise JobError(
             f"The Mixture's windows of {uris} scale their latents differently. Give all the same `scale`, or the same "
             "`normalize` and `stats` for the latents."
@@ -119,13 +122,19 @@ def _check_same_meaning(first: Windows, other: Windows) -> None:
     if first._tasks and other._tasks and first._tasks.recipe_hash != other._tasks.recipe_hash:
         raise JobError(f"{uris} differ in their `text` settings. Use one text encoder, or leave it out of `fields`.")
     for name in first._reader.fields.keys() & other._reader.fields.keys():
-        names = [own._episodes.channels(name) or [] for own in (first, other)]
+        names = [own._reader.index.channels(name) or [] for own in (first, other)]
         if channel_order(*names) is None:
             continue
         problem = f"{uris} have the channels of `{name}` in another order: {some(names[0])}, and {some(names[1])}."
-        if not (first._transform or other._transform):
+        if not any(isinstance(step, UserTransform) for step in first._steps + other._steps):
             raise JobError(f"{problem} Give both caches to one `Windows`, which sorts them, or use a `transform`.")
         warnings.warn(f"{problem} Make sure that your `transform` sorts them.", stacklevel=3)
+
+
+def _latent_scales(windows: Windows) -> set[str]:
+    """The distinct constants of the latents that are scaled or normalised, whatever their cameras are called."""
+    steps = normalizers(windows._steps).values()
+    return {hash_json(step.stats) for step in steps if windows._reader.field(step.field).role == "latent"}
 
 
 def _shares(weights: Sequence[float], datasets: int, length: int) -> np.ndarray:
@@ -140,29 +149,14 @@ def _shares(weights: Sequence[float], datasets: int, length: int) -> np.ndarray:
     return firsts
 
 
-@dataclass(frozen=True)
 class _Permutation:
     """Spreads neighbouring numbers evenly over range(size), and needs no table."""
 
-    size: int
-    stride: int
-    shift: int
-
-    @classmethod
-    def of(cls, size: int, random: np.random.Generator) -> "_Permutation":
-        stride = round(size * (math.sqrt(5) - 1) / 2)  # the golden ratio spreads them best
-        while math.gcd(stride, size) != 1:
-            stride += 1
-        return cls(size, stride, int(random.integers(size)))
+    def __init__(self, size: int, random: np.random.Generator) -> None:
+        self._size, self._shift = size, int(random.integers(size))
+        self._stride = round(size * (math.sqrt(5) - 1) / 2)  # the golden ratio spreads them best
+        while math.gcd(self._stride, size) != 1:
+            self._stride += 1
 
     def __call__(self, numbers: np.ndarray) -> np.ndarray:
-        return (numbers % self.size * self.stride + self.shift) % self.size
-
-
-@dataclass
-class _Shuffle:
-    length: int
-    block_bytes: int | None = None
-
-    def blocks(self, seed: list[int], rank: int, share: range) -> Iterator[np.ndarray]:
-        yield np.random.default_rng(seed).permutation(self.length)[share.start : share.stop]
+        return (numbers % self._size * self._stride + self._shift) % self._size

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from latentmill.core.errors import JobError
-from latentmill.training.arguments import check_choice, check_positive
+from latentmill.training.arguments import check_positive
 from latentmill.training.batches import Batch, BatchedDataset
 from latentmill.training.frameworks import NumPy
 from latentmill.training.noise import Draws, Noise
-from latentmill.training.sampler import Order, ResumableSampler
+from latentmill.training.sampling.orders import SampleOrder
+from latentmill.training.sampling.sampler import ResumableSampler
 
 
 class TrainingDataset(BatchedDataset):
@@ -55,15 +56,4 @@ class TrainingDataset(BatchedDataset):
     def _load(self, indices: np.ndarray, draws: Draws) -> Batch: ...
 
     @abstractmethod
-    def _order(self) -> Order: ...
-
-
-def framework_named(name: str) -> NumPy:
-    check_choice("framework", name, ("torch", "numpy"))
-    if name == "numpy":
-        return NumPy()
-    try:
-        from latentmill.training.pytorch import Torch
-    except ModuleNotFoundError as error:
-        raise JobError(f'{error}. Install PyTorch, or pass `framework="numpy"`.') from None
-    return Torch()
+    def _order(self) -> SampleOrder: ...

@@ -84,17 +84,14 @@ class ShardMaps:
         if excess <= 0 and not self.limit:
             return
         for age, number in enumerate([number for number in self._maps if number not in in_use]):
-            if age < excess or (self.limit and not self._is_on_disk(number)):
+            folder, _, disk_cache, path = self.files[number]
+            if age < excess or (self.limit and disk_cache and not disk_cache.path(folder, path).exists()):
                 del self._maps[number]
                 self._readers.pop(number, None)
 
     def _touch(self, number: int) -> bool:
         folder, _, disk_cache, path = self.files[number]
         return disk_cache is None or disk_cache.touch(disk_cache.path(folder, path))
-
-    def _is_on_disk(self, number: int) -> bool:
-        folder, _, disk_cache, path = self.files[number]
-        return disk_cache is None or disk_cache.path(folder, path).exists()
 
     def _map(self, number: int) -> memoryview:
         folder, version, disk_cache, path = self.files[number]

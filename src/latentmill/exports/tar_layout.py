@@ -11,13 +11,12 @@ import numpy as np
 
 from latentmill.cache.task_embeddings import text_of
 from latentmill.core.text_recipe import TASK_EMBEDDING
-from latentmill.exports.exported import Dataset
-from latentmill.exports.target import Target
+from latentmill.exports.exporting import ExportedVersion, Target
 
 TAR_BYTES = 2**30
 
 
-def write(dataset: Dataset, target: Target) -> None:
+def write(dataset: ExportedVersion, target: Target) -> None:
     cache, text = dataset.cache, text_of(dataset.cache)
     # WebDataset reads member names in lower case, and a slash in one would start another sample.
     members = {name: f"{quote(name, safe='')}.npy".lower() for name in [*cache.fields, *[TASK_EMBEDDING] * bool(text)]}
@@ -43,7 +42,7 @@ def write(dataset: Dataset, target: Target) -> None:
     target.write_text("dataset.json", json.dumps(index | manifest))
 
 
-def _split_into_tars(dataset: Dataset) -> Iterator[range]:
+def _split_into_tars(dataset: ExportedVersion) -> Iterator[range]:
     start = size = 0
     for position, record in enumerate(dataset.records, 1):
         size += sum(stored.size for stored in record.slices.values())
@@ -52,7 +51,7 @@ def _split_into_tars(dataset: Dataset) -> Iterator[range]:
             start, size = position, 0
 
 
-def _description(dataset: Dataset, position: int) -> Mapping[str, Any]:
+def _description(dataset: ExportedVersion, position: int) -> Mapping[str, Any]:
     record = dataset.records[position]
     keys = ("id", "episode", "first_frame", "length", "task", "split", "metadata")
     first_rows = {name: stored.first_row for name, stored in record.slices.items() if stored.first_row}

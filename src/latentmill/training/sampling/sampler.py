@@ -1,22 +1,24 @@
-"""A sampler that can be stopped and resumed in the middle of an epoch."""
+"""A sampler that can be stopped and resumed in the middle of an epoch, also under accelerate and Lightning."""
 
+import sys
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any, Protocol
-
-import numpy as np
+from types import FrameType
+from typing import Any, NamedTuple
 
 from latentmill.core.errors import JobError
 from latentmill.training.frameworks import rank_and_world
 from latentmill.training.noise import Noise, SampledIndex
-from latentmill.training.wrappers import calling_dealer
+from latentmill.training.sampling.orders import SampleOrder
+
+_WRAPPER_MODULES = ("accelerate.data_loader", "fabric.utilities.distributed")
 
 
-class Order(Protocol):
-    block_bytes: int | None  # depends on the machine's disk, so a resumed run takes it from the state
+class _Dealer(NamedTuple):
+    """A trainer's wrapper of a sampler. It expects the indices of all ranks, and gives each `run` of them in turn."""
 
-    def blocks(self, seed: list[int], rank: int, share: range) -> Iterator[np.ndarray]:
-        """Yield the indices at the positions `share` of an order that all ranks agree on."""
+    ranks: int
+    run: int
 
 
 class ResumableSampler:
@@ -26,7 +28,7 @@ class ResumableSampler:
     sampler's indices by rank themselves, it yields those of all ranks.
     """
 
-    def __init__(self, order: Order, windows: int, noise: Noise) -> None:
+    def __init__(self, order: SampleOrder, windows: int, noise: Noise) -> None:
         self._order, self._windows, self._noise = order, windows, noise
         self._rank, self._world = rank_and_world()
         self._seed, self._entropy = noise.seed or 0, noise.entropy
@@ -35,7 +37,7 @@ class ResumableSampler:
         self._is_resuming = self._is_started = False
 
     def __len__(self) -> int:
-        dealer = calling_dealer(self._world)
+        dealer = _calling_dealer(self._world)
         return -(-self._windows // dealer.ranks) * dealer.ranks if dealer else self._share
 
     @property
@@ -73,7 +75,7 @@ class ResumableSampler:
         self._times_set, self._is_resuming, self._is_started = self._noise.epoch[1], True, False
 
     def __iter__(self) -> Iterator[int]:
-        if dealer := calling_dealer(self._world):
+        if dealer := _calling_dealer(self._world):
             self._world = dealer.ranks  # fewer than the processes, where several of them share each batch
         # Loaders ask for iterators that they never use, so a pass only counts once it has started.
         epoch, times_set = self._noise.epoch
@@ -103,6 +105,22 @@ class ResumableSampler:
 
 
 def _in_turns(ranks: list[Iterator[int]], run: int) -> Iterator[int]:
-    """So that a dealer gives each rank the windows that it would have taken itself, and thus its own shard files."""
+    """Interleave the ranks' indices, so that a dealer hands each rank its own windows, and thus its own shard files."""
     while turn := [index for own in ranks for index in islice(own, run)]:
         yield from turn
+
+
+def _calling_dealer(ranks: int) -> _Dealer | None:
+    """The wrapper that is calling the sampler, if any. Wrappers have no hook, so this searches the call stack."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        if frame.f_globals.get("__name__", "").endswith(_WRAPPER_MODULES):
+            wrapper: Any = frame.f_locals.get("self")
+            match type(wrapper).__name__:
+                case "BatchSamplerShard":
+                    parts = wrapper.num_processes if wrapper.split_batches else 1
+                    return _Dealer(wrapper.num_processes, (wrapper.batch_size or parts) // parts)
+                case "DataLoaderDispatcher" | "_DatasetSamplerWrapper":
+                    return _Dealer(ranks, 1)
+        frame = frame.f_back
+    return None

@@ -25,7 +25,7 @@ def check_same_encoder(first: Version, other: Version, may_differ: Collection[st
 
 
 def check_same_step(first: Version, other: Version) -> None:
-    """By the frames that are encoded in a second. If a source has no clock, by how its frames were chosen."""
+    """Compare the encoded frames per second or, if a source has no clock, the setting that chose its frames."""
     (rate, setting), (other_rate, other_setting) = _pace(first), _pace(other)
     if rate and other_rate:
         if math.isclose(rate, other_rate, rel_tol=_SAME_RATE):

@@ -7,23 +7,21 @@ from typing import Any, Literal
 
 import numpy as np
 
-from latentmill.cache.cache import Cache
+from latentmill.cache.cache import Cache, is_video
 from latentmill.core.errors import JobError
 from latentmill.core.messages import count, some
-from latentmill.training.arguments import check_flags, field_names
+from latentmill.training.arguments import check_flags, field_names, framework_named
 from latentmill.training.batches import Batch
-from latentmill.training.context import check_context
-from latentmill.training.dataset import TrainingDataset, framework_named
-from latentmill.training.fields import FieldSelection, Shape
-from latentmill.training.index import EpisodeIndex
 from latentmill.training.noise import Draws
-from latentmill.training.normalising import Stats
-from latentmill.training.processing import Processing
-from latentmill.training.reader import WindowReader
-from latentmill.training.shard_order import ShardOrder
-from latentmill.training.splits import split_episodes
-from latentmill.training.statistics import Statistics
-from latentmill.training.tasks import Tasks
+from latentmill.training.sampling.epochs import TrainingDataset
+from latentmill.training.sampling.orders import ShardOrder
+from latentmill.training.steps.batch_steps import Stats, denormalize, normalizers
+from latentmill.training.steps.expansion import expand
+from latentmill.training.steps.training_statistics import TrainingStatistics
+from latentmill.training.windows.choosing import positions_of, split_episodes
+from latentmill.training.windows.fields import FieldSelection, WindowShape
+from latentmill.training.windows.index import EpisodeIndex
+from latentmill.training.windows.window_reader import TaskReader, WindowReader
 
 # Nothing tells whether the episodes were chosen for training or for validation.
 _OWN_SCALE = (
@@ -86,48 +84,53 @@ class Windows(TrainingDataset):
         check_flags(sample=sample, scale=scale, allow_non_causal=allow_non_causal)
         fields = None if fields is None else field_names("fields", fields)
         super().__init__(framework_named(framework), seed)
-        self._transform = transform
 
-        # Which windows there are, and what is read for each.
-        shape = Shape.checked(length, hop, frameskip, offsets, pad)
-        self._episodes = index = EpisodeIndex(caches, episodes, self._framework)
+        shape = WindowShape(length, hop, frameskip, offsets, pad)
+        index = EpisodeIndex(caches, positions_of(episodes, [own.episode_ids for own in caches]), self._framework)
         is_chosen, is_training = split_episodes(index, split, split_by, val_fraction)
         if not is_chosen.any():
             raise JobError("No episode is chosen. Check `episodes`, and `val_fraction` or `split_by` for a split.")
         selection = FieldSelection(index, is_chosen, fields, shape, sample)
         self._reader = reader = WindowReader(index, selection, shape, goal)
-        self._tasks = Tasks.of(index, fields, task_dropout)
+        self._tasks = TaskReader.of(index, fields, task_dropout)
         self._index = reader.windows(is_chosen)
         is_used = self._index.counts > 0
         self.episode_ids: list[str] = index.column("id")[is_used].tolist()
         self._episode_numbers = is_used.cumsum() - 1
         self.too_short: list[str] = index.column("id")[is_chosen & (self._index.counts == 0)].tolist()
         self._report_short(index.transitions[is_chosen])
-        check_context(index, reader, self._index.counts, allow_non_causal)
+        _check_context(reader, self._index.counts, allow_non_causal)
 
-        # What happens to each batch, in this order.
-        self._processing = processing = Processing(index, selection, reader)
-        origins = processing.origins(relative)
-        self._fetch_files()  # now that all fields are known, and before statistics read them
-        processing.relative(origins, absolute, angles)
-        processing.scale(scale)
-        measured = Statistics(index, reader, is_training, is_split=split is not None)
-        processing.normalize(normalize, None if isinstance(stats, str) else stats, channel_axis, measured)
+        self._steps = expand(
+            reader,
+            TrainingStatistics(reader, is_training, is_split=split is not None),
+            relative=relative,
+            absolute=absolute,
+            angles=angles,
+            scale=scale,
+            normalize=normalize,
+            stats=None if isinstance(stats, str) else stats,
+            channel_axis=channel_axis,
+            clamp=clamp,
+            one_hot=one_hot,
+            pad_to=pad_to,
+            layout=layout,
+            join_cameras=join_cameras,
+            framework=framework,
+            transform=transform,
+        )
         if normalize and stats is None and split is None and not index.is_whole:
             warnings.warn(_OWN_SCALE, stacklevel=2)
-        processing.clamp(clamp)
-        processing.one_hot(one_hot)
-        processing.pad_to(pad_to)
-        processing.arrange(layout, join_cameras)
 
     @property
     def stats(self) -> dict[str, Stats]:
         """The constants of each normalised or scaled field. Save them with a model: they change with each version."""
-        return {name: deepcopy(normaliser.stats) for name, normaliser in self._processing.normalisers.items()}
+        steps = normalizers(self._steps).items()
+        return {name: deepcopy(step.stats) for name, step in steps if name not in self._reader.goals}
 
     def denormalize(self, name: str, values: Any) -> Any:
         """Undo `normalize` or `scale`, and `pad_to`, for a tensor or an array shaped like the field `name`."""
-        return self._processing.denormalize(name, values)
+        return denormalize(self._steps, name, values)
 
     def __len__(self) -> int:
         return len(self._index)
@@ -139,22 +142,15 @@ class Windows(TrainingDataset):
     def _load(self, indices: np.ndarray, draws: Draws) -> Batch:
         episodes, starts = self._index.locate(indices)
         batch = self._reader.read(episodes, starts, draws)
-        for operation in self._processing.operations:
-            operation(batch)
         if self._tasks:
             batch |= self._tasks.read(episodes, draws)
         batch |= {"episode": self._episode_numbers[episodes], "start": starts}
-        batch = {name: self._framework.convert(values) for name, values in batch.items()}
-        if self._transform and not isinstance(batch := self._transform(batch), Mapping):
-            raise JobError(f"`transform` returned {type(batch).__name__}. Return the batch, as a dict.")
+        for step in self._steps:
+            batch = step(batch)
         return batch
 
     def _order(self) -> ShardOrder:
-        return ShardOrder(self._index, self._reader.series, self._episodes.maps)
-
-    def _fetch_files(self) -> None:
-        files = (np.unique(series.file[self._index.counts > 0]).tolist() for series in self._reader.series)
-        self._episodes.maps.fetch_if_they_fit({number for numbers in files for number in numbers})
+        return ShardOrder(self._index, self._reader.series, self._reader.index.maps)
 
     def _report_short(self, transitions: np.ndarray) -> None:
         if not len(self):
@@ -165,3 +161,33 @@ class Windows(TrainingDataset):
         if self.too_short:
             message = f"{len(self.too_short):,} of {count(len(transitions), 'episode')} are too short for a window"
             warnings.warn(f"{message}: {some(self.too_short)}.", stacklevel=3)
+
+
+def _check_context(reader: WindowReader, windows: np.ndarray, allow_non_causal: bool) -> None:
+    """Refuse or warn if a video model's latents have seen frames outside their window. `windows` is per episode."""
+    index = reader.index
+    timed = [own for own in reader.fields.values() if own.series.field.role == "latent" and own.kind == "steps"]
+    if not timed:
+        return
+    # A window that holds all steps of its clip is what the model gives for those frames.
+    steps = min(len(np.unique(own.offsets)) for own in timed)
+    is_used = windows > 0
+    is_cut = (windows > 1) | (is_used & (index.transitions >= steps))
+    for number, part in enumerate(index.parts):
+        uri, causal, own = part.cache.uri, part.cache.recipe["causal"], index.cache_numbers == number
+        if causal is False and not allow_non_causal and is_used[own].any():
+            problem = f"The encoder of {uri} is not causal: each latent has seen later frames of its episode or clip"
+            if is_cut[own].any():
+                raise JobError(
+                    f"{problem}, also past the window's end. Encode with `each_frame: true`, or with a `clip` as long "
+                    "as a window. To train on these latents anyway, pass `allow_non_causal=True`."
+                )
+            warnings.warn(f"{problem}. Pass `allow_non_causal=True` if that is intended.", stacklevel=3)
+        elif causal is not False and is_video(part.version) and is_cut[own].any():
+            unprobed = " No probe has shown that it is causal, so it may have seen later frames too." * (not causal)
+            warnings.warn(
+                f"{uri} comes from a video model. A window that starts after step 0 has seen earlier frames, so it is "
+                f"not what that model gives for the same frames as a clip.{unprobed} To train on clips, encode with a "
+                "`clip` as long as a window.",
+                stacklevel=3,
+            )

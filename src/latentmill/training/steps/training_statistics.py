@@ -9,34 +9,37 @@ import numpy as np
 
 from latentmill.core.errors import JobError
 from latentmill.core.overlap import repeated_rows
-from latentmill.core.statistics import Moments, Quantiles
-from latentmill.training.index import EpisodeIndex
-from latentmill.training.operations import Difference
-from latentmill.training.reader import WindowReader
+from latentmill.core.recipe import Recipe
+from latentmill.core.statistics import Moments, Quantiles, is_constant
+from latentmill.store.records import Field
+from latentmill.training.steps.batch_steps import Relative, Stats
+from latentmill.training.windows.window_reader import WindowReader
 
 MOST_DIFFERENCES = 4_000_000  # rows. Beyond that, `relative` is measured on evenly spaced windows
 _WINDOWS_AT_ONCE = 1024
+METHODS = {"zscore": ("mean", "std"), "quantile": ("q01", "q99"), "minmax": ("min", "max")}
+_WIDEST_PICTURE = 4  # one side over the other, as for three cameras side by side
 
 
-class Statistics:
-    def __init__(self, index: EpisodeIndex, reader: WindowReader, is_training: np.ndarray, is_split: bool) -> None:
-        self._index, self._reader, self._is_training, self._is_split = index, reader, is_training, is_split
+class TrainingStatistics:
+    def __init__(self, reader: WindowReader, is_training: np.ndarray, is_split: bool) -> None:
+        self._index, self._reader, self._is_training, self._is_split = reader.index, reader, is_training, is_split
 
-    def of(self, name: str, method: str, difference: Difference | None, axis: int) -> Mapping[str, Any]:
-        """For a stored field. `difference` is what `relative` does to it, and `axis` has its channels."""
+    def of(self, name: str, method: str, relative: Relative | None, axis: int) -> Mapping[str, Any]:
+        """For a stored field. `relative` is its step of that kind, if any, and `axis` has its channels."""
         caches, needs_quantiles = self._index.caches, method == "quantile"
         if needs_quantiles and self._index.field(name).role == "latent":
             raise JobError(f'Latents have no quantiles. Normalise `{name}` with "zscore" or "minmax".')
-        is_published = self._index.is_whole and not self._is_split and difference is None and axis == -1
+        is_published = self._index.is_whole and not self._is_split and relative is None and axis == -1
         if not is_published or (needs_quantiles and len(caches) > 1):
-            chunks = self._differences(name, difference) if difference else self._training_rows(name)
+            chunks = self._differences(name, relative) if relative else self._training_rows(name)
             return _measure((np.moveaxis(chunk, axis, -1) for chunk in chunks), needs_quantiles)
         if needs_quantiles:
             return {key: np.nan_to_num(values) for key, values in caches[0].stats[name].items()}
         return _summary(reduce(add, map(_published_moments, self._index.published(name))))
 
     def _training_rows(self, name: str) -> Iterator[np.ndarray]:
-        """As in the published statistics, a source row counts once, and a filler in row 0 not at all."""
+        """As in the published statistics, each source row counts once, and padding in row 0 is left out."""
         field, index = self._reader.fields[name], self._index
         series, skipped = field.series, np.zeros(len(self._is_training), np.int64)
         episodes = _not_empty(np.flatnonzero(self._is_training & (series.file >= 0)))
@@ -53,7 +56,7 @@ class Statistics:
                 skipped[episodes] = np.maximum(skipped[episodes], has_filler)
         return series.all_rows(episodes, skipped)
 
-    def _differences(self, name: str, difference: Difference) -> Iterator[np.ndarray]:
+    def _differences(self, name: str, relative: Relative) -> Iterator[np.ndarray]:
         field, origin = self._reader.fields[name], self._reader.origins[name]
         windows = self._reader.windows(self._is_training & (field.series.file >= 0) & (origin.series.file >= 0))
         _not_empty(np.flatnonzero(windows.counts))
@@ -62,8 +65,48 @@ class Statistics:
             numbers = np.arange(first, min(first + _WINDOWS_AT_ONCE, chosen))
             episodes, starts = windows.locate(numbers * len(windows) // chosen)
             values, is_pad = field.read(episodes, starts)
-            values = difference(values, origin.read_step(episodes, starts))
+            values = relative({name: values, f"{name} origin": origin.read_step(episodes, starts)})[name]
             yield values.reshape(-1, *field.series.field.shape) if is_pad is None else values[~is_pad]
+
+
+def constants(
+    name: str, method: str, stats: Mapping[str, Any], row_shape: tuple[int, ...], axis: int
+) -> tuple[Stats, np.ndarray, np.ndarray]:
+    """Return the statistics that `method` uses, and the centre and the scale, which broadcast to a row."""
+    channels, keys = row_shape[axis] if row_shape else 1, METHODS[method]
+    first, second = (np.array(stats.get(key, ()), np.float64).reshape(-1) for key in keys)
+    if not len(first) == len(second) == channels:
+        raise JobError(
+            f"`stats` needs a `{keys[0]}` and a `{keys[1]}` of {channels} values for `{name}`. Pass `windows.stats`."
+        )
+    centre, spread = (first, second) if method == "zscore" else ((first + second) / 2, (second - first) / 2)
+    # A nearly constant channel is only centred, because dividing would magnify its rounding errors.
+    scale = np.where(is_constant(centre, spread), 1, spread)
+    shape = (channels, *[1] * (-1 - axis)) if row_shape else ()
+    return {keys[0]: first.tolist(), keys[1]: second.tolist()}, centre.reshape(shape), scale.reshape(shape)
+
+
+def channel_axis_of(name: str, field: Field, named: Any, recipe: Recipe) -> int:
+    """The axis of a row that has the channels, counted from the end. `named` is the caller's choice, or None."""
+    shape = field.shape
+    if named is not None:
+        if named not in range(-len(shape), len(shape)):
+            raise JobError(f"`channel_axis` cannot be {named!r} for `{name}`, whose rows have the shape {shape}.")
+        return int(named) % len(shape) - len(shape)
+    if len(shape) < 3 or field.grid:
+        return -1
+    # A row is (C, H, W) or (H, W, C). The other two axes must have a picture's proportions.
+    sides = {-3: shape[1:], -1: shape[:2]} if len(shape) == 3 else {}
+    axes = [axis for axis, own in sides.items() if max(own) <= _WIDEST_PICTURE * min(own)]
+    if len(axes) == 2 and field.role == "latent" and len(set(shape)) > 1:  # a square, laid out as the model's input was
+        given = -1 if recipe.options.get("input") == "uint8" else -3
+        axes = [given] if len(set(sides[given])) == 1 else axes
+    if len(axes) != 1:
+        raise JobError(
+            f"A row of `{name}` has the shape {shape}, which does not tell where its channels are. To normalise it, "
+            f'pass channel_axis={{"{name}": 0}} if they come first, or -1 if they come last.'
+        )
+    return axes[0]
 
 
 def _not_empty(episodes: np.ndarray) -> np.ndarray:

@@ -15,11 +15,10 @@ from latentmill.core.messages import some
 from latentmill.core.uris import is_remote
 from latentmill.store.records import TEXT_DTYPES, Field
 from latentmill.store.table import channel_names, first_step_frames, slices_of
-from latentmill.training.choice import positions_of
-from latentmill.training.combining import channel_order, check_same_encoder, check_same_step
 from latentmill.training.frameworks import NumPy
-from latentmill.training.series import Series
-from latentmill.training.shard_maps import ShardFile, ShardMaps
+from latentmill.training.windows.combining import channel_order, check_same_encoder, check_same_step
+from latentmill.training.windows.series import Series
+from latentmill.training.windows.shard_maps import ShardFile, ShardMaps
 
 Kind = Literal["steps", "frames", "rows", "single"]  # what a field has a row for; or it has one for the whole episode
 
@@ -29,10 +28,10 @@ class UnusableFieldError(JobError):
 
 
 class EpisodeIndex:
-    def __init__(self, caches: Sequence[Cache], episodes: Any, framework: NumPy) -> None:
+    def __init__(self, caches: Sequence[Cache], positions: np.ndarray, framework: NumPy) -> None:
         self.caches, self.maps = caches, ShardMaps(framework)
         self.parts: list[CacheEpisodes] = []
-        self.positions = positions = positions_of(episodes, [cache.episode_ids for cache in caches])
+        self.positions = positions  # of the chosen episodes, counted through all caches
         self.is_whole = len(positions) == sum(map(len, caches))  # whether `episodes` leaves none out
         for cache, first in zip(caches, accumulate(map(len, caches), initial=0), strict=False):
             own = positions[(positions >= first) & (positions < first + len(cache))] - first
@@ -40,10 +39,11 @@ class EpisodeIndex:
         for first_part, other in combinations(self.parts, 2):
             check_same_encoder(first_part.version, other.version)
             check_same_step(first_part.version, other.version)
+        self.version = self.parts[0].version  # its recipe stands for all
         self._file_numbers: dict[tuple[int, str], int] = {}
         self.cache_numbers = np.repeat(np.arange(len(caches)), [len(part.table) for part in self.parts])
         # A last step that was padded with repeated frames ends no transition.
-        later_frames = self.column("length") - first_step_frames(self.parts[0].version.table)
+        later_frames = self.column("length") - first_step_frames(self.version.table)
         self.transitions: np.ndarray = np.maximum(later_frames, 0) // self.column("time_stride")
 
     def column(self, name: str) -> np.ndarray:

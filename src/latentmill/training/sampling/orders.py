@@ -1,14 +1,16 @@
-"""An order that shuffles within a few shard files at a time, so that a small disk cache fetches each once an epoch."""
+"""The orders in which a sampler yields the windows of an epoch."""
 
 import os
 from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
 from latentmill.training.batches import WindowIndex
 from latentmill.training.frameworks import rank_and_world
-from latentmill.training.series import Series
-from latentmill.training.shard_maps import ShardMaps
+from latentmill.training.windows.series import Series
+from latentmill.training.windows.shard_maps import ShardMaps
 
 # A block that has this many groups and this many episodes is mixed well enough, and takes no more.
 ENOUGH_GROUPS, ENOUGH_EPISODES = 64, 1024
@@ -16,10 +18,29 @@ ENOUGH_GROUPS, ENOUGH_EPISODES = 64, 1024
 _BLOCKS_IN_DISK_CACHE = 3
 
 
+class SampleOrder(Protocol):
+    block_bytes: int | None  # depends on the machine's disk, so a resumed run takes it from the state
+
+    def blocks(self, seed: list[int], rank: int, share: range) -> Iterator[np.ndarray]:
+        """Yield the indices at the positions `share` of an order that all ranks agree on."""
+
+
+@dataclass
+class PlainOrder:
+    """Shuffles all indices at once."""
+
+    length: int
+    block_bytes: int | None = None
+
+    def blocks(self, seed: list[int], rank: int, share: range) -> Iterator[np.ndarray]:
+        yield np.random.default_rng(seed).permutation(self.length)[share.start : share.stop]
+
+
 class ShardOrder:
     """Shuffles groups of episodes, cuts that order into blocks, and shuffles the windows within each block.
 
-    A group is the episodes that share a shard file of the largest field. Each rank gets its own part of the order.
+    A group is the episodes that share a shard file of the largest field. A small disk cache thus fetches each file
+    once an epoch. Each rank gets its own part of the order.
     """
 
     def __init__(self, index: WindowIndex, series: Collection[Series], maps: ShardMaps) -> None:

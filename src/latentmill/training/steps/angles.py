@@ -7,13 +7,15 @@ from typing import Any
 import numpy as np
 
 from latentmill.core.errors import JobError
-from latentmill.training.index import EpisodeIndex
-from latentmill.training.rows import FieldWindow
+from latentmill.training.windows.index import EpisodeIndex
+from latentmill.training.windows.rows import FieldWindow
+from latentmill.training.windows.window_reader import WindowReader
 
 _TURNS = np.array([[math.tau], [360.0]])
 # All of these are in turns.
 _LOWEST, _HIGHEST = -0.55, 1.05  # an angle runs from -1/2 to 1/2 or from 0 to 1, and a command may overshoot
-_LARGE, _ACROSS, _AT_SEAM = 0.25, 0.75, 0.04  # a jump that is no small move; one across the seam; a clear case of it
+_LARGE, _ACROSS = 0.25, 0.75  # above these, a move is a jump, and a jump may have crossed the seam
+_AT_SEAM = 0.04  # a jump this close to a whole turn has clearly crossed it
 _ENOUGH_JUMPS = 100
 
 
@@ -33,15 +35,14 @@ def named_turns(name: str, angles: Any, width: int) -> np.ndarray:
     return turns
 
 
-def found_turns(
-    index: EpisodeIndex, fields: Mapping[str, FieldWindow], pair: tuple[str, str], is_relative: np.ndarray
-) -> np.ndarray:
-    """The same from the values of a field and its origin. An angle moves a little, or jumps by nearly a whole turn."""
-    stats = [own for name in pair for own in index.published(name)]
+def found_turns(reader: WindowReader, name: str, origin: str, is_relative: np.ndarray) -> np.ndarray:
+    """Each channel's full turn from the stored values, or 0. An angle moves a little, or jumps by nearly a turn."""
+    index = reader.index
+    stats = [*index.published(name), *index.published(origin)]
     spans = np.fmax.reduce([own["max"] for own in stats]) - np.fmin.reduce([own["min"] for own in stats])
     is_possible = is_relative.reshape(-1) & (spans.reshape(-1) > _ACROSS * _TURNS)  # [turns, channels]
     across, halfway, nearest = np.zeros(is_possible.shape), np.zeros(is_possible.shape), np.ones(is_possible.shape)
-    for values, moves in _episodes(index, *(fields[name] for name in pair)) if is_possible.any() else ():
+    for values, moves in _episodes(index, reader.fields[name], reader.origins[name]) if is_possible.any() else ():
         values, moves = values[:, None] / _TURNS, np.abs(moves[:, None]) / _TURNS
         is_possible &= ~((values < _LOWEST) | (values > _HIGHEST)).any(0)
         across += (moves > _ACROSS).sum(0)
@@ -54,9 +55,9 @@ def found_turns(
     for unit, channel in np.argwhere(is_unclear).tolist():
         turn = ("2 * math.pi", "360")[unit]
         raise JobError(
-            f"Channel {channel} of `{pair[0]}` and `{pair[1]}` jumps by nearly {turn}, and may be an angle that wraps "
-            f'round. For `relative`, list the angles, as in angles={{"{pair[0]}": {{{channel}: {turn}}}}}, or pass '
-            f'angles={{"{pair[0]}": {{}}}} if there are none.'
+            f"Channel {channel} of `{name}` and `{origin}` jumps by nearly {turn}, and may be an angle that wraps "
+            f'round. For `relative`, list the angles, as in angles={{"{name}": {{{channel}: {turn}}}}}, or pass '
+            f'angles={{"{name}": {{}}}} if there are none.'
         )
     return (is_angle * _TURNS).max(0)
 

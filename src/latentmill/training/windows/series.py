@@ -1,19 +1,22 @@
 """Read one field of many episodes from memory-mapped shard files, a batch of windows at a time."""
 
 import math
+import weakref
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from latentmill.core.hashing import hash_bytes
 from latentmill.store.records import Field
-from latentmill.training.buffers import BufferPool
-from latentmill.training.shard_maps import ShardMaps
+from latentmill.training.windows.shard_maps import ShardMaps
 
 CHUNK_BYTES = 16 * 2**20  # about how much `all_rows` yields at a time
 LARGE_RUN_BYTES = 64 * 2**10  # such a run of rows is converted straight from the file into the batch
 _SLICE_COST_BYTES = 1024  # copying so many bytes takes as long as cutting one more slice out of a file
+_SPARE_BUFFERS = 2
 
 
 @dataclass
@@ -135,3 +138,27 @@ def _batch_dtype(field: Field) -> np.dtype:
     if field.role == "latent":
         return np.dtype(np.float32 if stored.kind == "f" else np.int64)
     return np.dtype(np.int64) if stored.kind == "u" and stored.itemsize > 1 else stored
+
+
+class BufferPool:
+    """Reusable buffers. Allocating the pages of a large batch takes longer than filling them."""
+
+    def __init__(self) -> None:
+        self._spare: deque[np.ndarray] = deque(maxlen=_SPARE_BUFFERS)
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        """Like `np.empty`. The memory is used again only when no array or tensor refers to it any more."""
+        size = math.prod(shape) * dtype.itemsize
+        try:
+            buffer = self._spare.pop()
+        except IndexError:
+            buffer = None
+        if buffer is None or len(buffer) < size:
+            buffer = np.empty(size, np.uint8)
+        # Through a memoryview, so that all views of `values` refer to `values`, and not to the buffer.
+        values = np.frombuffer(buffer.data[:size], dtype)
+        weakref.finalize(values, self._spare.append, buffer)
+        return values.reshape(shape)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BufferPool, ()

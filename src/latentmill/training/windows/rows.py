@@ -9,11 +9,11 @@ from latentmill.cache.cache import Cache
 from latentmill.core.errors import JobError
 from latentmill.core.messages import some
 from latentmill.filesystems.base import CONCURRENT_REQUESTS
-from latentmill.training.index import EpisodeIndex, Kind
-from latentmill.training.series import Series
+from latentmill.training.windows.index import EpisodeIndex, Kind
+from latentmill.training.windows.series import Series
 
 
-class Timeline:
+class SourceRows:
     """For each latent step of each episode: its source frame, and the first source row of the transition from it.
 
     Episodes whose `steps` have the same checksum share their entries, so most datasets need only a few reads.
@@ -70,25 +70,25 @@ class FieldWindow:
         name: str,
         series: Series,
         kind: Kind,
-        timeline: Timeline | None,  # only columns need it
+        source_rows: SourceRows | None,  # only columns need it
         transitions: np.ndarray,
         offsets: np.ndarray,
         span: int = 1,
         pad: bool = False,
     ) -> None:
         self.series, self.kind, self.offsets = series, kind, offsets
-        self._timeline, self._transitions, self._span, self._pad = timeline, transitions, span, pad
-        self._width = timeline.most_rows(name, span) if timeline and kind == "rows" else 1
+        self._source_rows, self._transitions, self._span, self._pad = source_rows, transitions, span, pad
+        self._width = source_rows.most_rows(name, span) if source_rows and kind == "rows" else 1
         self.rows = len(offsets) * self._width
         self._shape = (len(offsets), self._width) if self._width > 1 else (len(offsets),)
-        self._marks_padding = pad or (timeline is not None and kind == "rows" and not timeline.is_even)
+        self._marks_padding = pad or (source_rows is not None and kind == "rows" and not source_rows.is_even)
         is_adjacent = bool((np.diff(offsets) == (span if kind == "rows" else 1)).all())
-        skips_frames = timeline is not None and kind == "frames" and not timeline.takes_every_frame
+        skips_frames = source_rows is not None and kind == "frames" and not source_rows.takes_every_frame
         self._is_one_run = is_adjacent and not (self._marks_padding or skips_frames)
 
     @property
     def last_step(self) -> int:
-        """The last step that it needs, from the window's start."""
+        """The last step that the field needs, counted from the window's start."""
         return int(self.offsets.max()) + (self._span if self.kind == "rows" else 0)
 
     def read(self, episodes: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
@@ -115,7 +115,7 @@ class FieldWindow:
         return self.series.gather(episodes, self._rows_at(episodes, steps[None]))
 
     def _rows_at(self, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
-        return self._timeline.at(self.kind, episodes, steps) if self._timeline else steps
+        return self._source_rows.at(self.kind, episodes, steps) if self._source_rows else steps
 
     def _all_rows(self, episodes: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
         """Padding repeats the nearest row."""

@@ -3,7 +3,6 @@
 import re
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
@@ -11,7 +10,7 @@ import numpy as np
 from latentmill.core.errors import JobError
 from latentmill.core.messages import some
 from latentmill.training.arguments import by_field, check_choice, check_positive, whole_numbers
-from latentmill.training.index import EpisodeIndex, Kind, UnusableFieldError
+from latentmill.training.windows.index import EpisodeIndex, Kind, UnusableFieldError
 
 T = TypeVar("T")
 
@@ -20,33 +19,26 @@ TEXT_KEYS = ("task_embedding", "task_mask")
 _OTHER_KEYS = ("episode", "start", *TEXT_KEYS)  # a window has these, and they are not stored by the row
 
 
-@dataclass(frozen=True)
-class Shape:
-    """The arguments that place a window in time."""
+class WindowShape:
+    """The arguments that place a window in time. `length` is None if every field has offsets."""
 
-    length: int | None  # None if every field has offsets
-    hop: int
-    frameskip: int
-    offsets: Mapping[str, np.ndarray]
-    pad: bool
-
-    @classmethod
-    def checked(
-        cls, length: int | None, hop: int, frameskip: int, offsets: Mapping[str, Iterable[int]] | None, pad: str | None
-    ) -> "Shape":
+    def __init__(
+        self, length: int | None, hop: int, frameskip: int, offsets: Mapping[str, Iterable[int]] | None, pad: str | None
+    ) -> None:
         check_positive(length=DEFAULT_LENGTH if length is None else length, hop=hop, frameskip=frameskip)
         check_choice("pad", pad, ("repeat", None))
-        steps = {name: whole_numbers("offsets", own) for name, own in by_field("offsets", offsets).items()}
-        if steps and length is None and frameskip != 1:
+        self.offsets = {name: whole_numbers("offsets", own) for name, own in by_field("offsets", offsets).items()}
+        if self.offsets and length is None and frameskip != 1:
             raise JobError("`frameskip` has no effect on `offsets`, which count latent steps. Space the offsets out.")
-        return cls(length or (None if steps else DEFAULT_LENGTH), hop, frameskip, steps, bool(pad))
+        self.length = length or (None if self.offsets else DEFAULT_LENGTH)
+        self.hop, self.frameskip, self.pad = hop, frameskip, bool(pad)
 
 
 class FieldSelection:
     def __init__(
-        self, index: EpisodeIndex, is_chosen: np.ndarray, fields: Sequence[str] | None, shape: Shape, sample: bool
+        self, index: EpisodeIndex, is_chosen: np.ndarray, fields: Sequence[str] | None, shape: WindowShape, sample: bool
     ) -> None:
-        stored = index.caches[0].fields
+        self.is_chosen, stored = is_chosen, index.caches[0].fields
         available = [*(f"latents{name[2:]}" for name in stored if _is_mean(name, stored)), *stored]
         least = 0 if shape.offsets or shape.pad else (shape.length or 0) * shape.frameskip
         # The episodes that must have each field. If none is long enough, the caller reports that.
@@ -91,7 +83,7 @@ class FieldSelection:
                 )
         return found
 
-    def _offsets(self, shape: Shape) -> dict[str, np.ndarray]:
+    def _offsets(self, shape: WindowShape) -> dict[str, np.ndarray]:
         named, offsets = self.each("offsets", shape.offsets), dict[str, np.ndarray]()
         for name, own in named.items():
             for part in self.parts(name):
@@ -99,7 +91,7 @@ class FieldSelection:
                     raise JobError(f"`{name}` has one row for the whole episode, so it takes no `offsets`.")
                 if not np.array_equal(offsets.setdefault(part, own), own):
                     raise JobError(f"The latents are drawn from `{part}`, so they need the same `offsets`.")
-        for name in self.latents:  # what describes the latents goes with them
+        for name in self.latents:  # `mu`, `logvar` and `steps` take the offsets of their latents
             for follower in (f"mu{name[7:]}", f"logvar{name[7:]}", "steps") if name in named else ():
                 offsets.setdefault(follower, named[name])
         others = [name for name, kind in self.kinds.items() if name not in offsets and kind != "single"]

@@ -1,0 +1,1 @@
+"""Epochs, the order of their windows, and a sampler that resumes."""

@@ -1,0 +1,1 @@
+"""Which windows there are, and how their stored rows are read."""
