@@ -28,7 +28,7 @@ def demo(folder: Path) -> None:
     # Turn Prefect's telemetry off. This has to happen before Prefect is imported.
     os.environ.setdefault("DO_NOT_TRACK", "1")
     os.environ.setdefault("PREFECT_SERVER_ANALYTICS_ENABLED", "false")
-    from latentmill.cache.opening import open as open_dataset
+    from latentmill.cache.cache import open as open_dataset
     from latentmill.cli.drawing import draw_episodes
     from latentmill.filesystems.disk import Disk
     from latentmill.flows.local import encode_here
