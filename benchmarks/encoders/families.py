@@ -1,14 +1,19 @@
 """Each encoder family through a whole run, against a plain loop over the same model; and Cosmos's memory.
 
-python benchmarks/families.py
+Models have their real sizes and random weights. Frames are 64 x 64, or 224 x 224 for ResNet-50. A plain loop loads each
+episode, encodes it in batches of 64, and saves it. Only latentmill's time includes loading the model, and the jobs are
+too short to use ONNX Runtime. A `python` model may keep state, so it gets one batch at a time and gains nothing on a
+CPU. NavDreams' original loop encodes each window anew and decodes it twice. Cosmos's episodes have 400 frames.
+
+python -m benchmarks.encoders.families
 """
 
-import argparse
 import statistics
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +22,18 @@ import torch
 from torch import Tensor
 
 import latentmill
-import plain_models
-from measure import Targets, in_turn, isolated, peak_mb, print_table, spread, stopwatch, timed_run
+from benchmarks.common import against, plain_models
+from benchmarks.common.measure import (
+    Targets,
+    in_turn,
+    isolated,
+    parser_of,
+    peak_mb,
+    print_table,
+    spread,
+    stopwatch,
+    timed_run,
+)
 
 BATCH = 64  # of the plain loops
 CHUNKS = "diffusers, in chunks of 64 that overlap by 8"
@@ -142,7 +157,7 @@ def diffusers(scratch: Path) -> Case:
 
 def python(scratch: Path) -> Case:
     model = plain_models.own_model(None)
-    dataset = {"encoder": "python", "factory": "plain_models:own_model"}
+    dataset = {"encoder": "python", "factory": "benchmarks.common.plain_models:own_model"}
     return Case(dataset, batched(lambda frames: model(frames / 255)), 24, 200)
 
 
@@ -200,14 +215,16 @@ def cosmos_memory(targets: Targets) -> None:
 
 def main() -> None:
     cases = {make.__name__: make for make in FAMILIES}
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_of(__doc__)
     parser.add_argument("--only", nargs="+", choices=[*cases, "memory"], default=[*cases, "memory"])
     parser.add_argument("--rounds", type=int, default=3)
+    against.add_option(parser)
     arguments = parser.parse_args()
 
     targets, rows = Targets(), []
     for name in (name for name in arguments.only if name in cases):
-        rates = isolated(race, cases[name], arguments.rounds)
+        trial = partial(isolated, race, cases[name], arguments.rounds)
+        rates = against.compared(f"{name}, frames/s", trial, lambda rates: statistics.median(rates["latentmill"]))
         ours = rates.pop("latentmill")
         for loop, theirs in rates.items():
             ratio = statistics.median(ours) / statistics.median(theirs)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from engines import local_daft
-from robot_video import HEIGHT, WIDTH, decode
+from benchmarks.common.robot_video import HEIGHT, WIDTH, decode
+from benchmarks.peers.engines import local_daft
 
 daft = local_daft()
 _FRAME = HEIGHT * WIDTH * 3

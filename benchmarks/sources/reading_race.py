@@ -1,13 +1,13 @@
-"""Reading each format, with hashing and the checks on columns, against a bare loop that only decodes its frames.
+"""Reading a format, with hashing and the checks on columns, against a bare loop that only decodes its frames.
 
-python benchmarks/sources.py [WORD ...] [--cpu-time]
+Each case has eight episodes of 300 frames of 192 x 320. latentmill reads several episodes at once, and a bare loop
+reads one, so `--cpu-time` compares processor time instead. Memory is for one episode, and for one ten times as long.
+`--against` compares whole runs with a trivial encoder, since they need only public names.
 """
 
-import argparse
 import io
 import os
 import statistics
-import sys
 import tempfile
 import time
 from collections import defaultdict, deque
@@ -17,19 +17,23 @@ from functools import partial
 from pathlib import Path
 
 import av
-import h5py
 import numpy as np
-import pyarrow.parquet as pq
-import zarr
 from PIL import Image
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-
-from latentmill.pipeline.worker.chunks import Chunk, Feed, Reading
-from latentmill.pipeline.worker.decoders import Decoders
-from latentmill.pipeline.worker.reader import Reader
-from measure import Targets, in_turn, peak_mb, plan_for, print_table, spread
-from support import formats
+from benchmarks.common import against
+from benchmarks.common.measure import (
+    TRIVIAL,
+    Targets,
+    in_turn,
+    isolated,
+    parser_of,
+    peak_mb,
+    plan_for,
+    print_table,
+    spread,
+    timed_run,
+    warm_up,
+)
 
 SIZE, EPISODES, FRAMES, ROUNDS = (192, 320), 8, 300, 3
 
@@ -62,52 +66,11 @@ def bare_video(root: Path) -> Iterator[int]:
     return map(frames_of_video, root.rglob("*.mp4"))
 
 
-def bare_parquet(root: Path) -> Iterator[int]:
-    for path in root.glob("data/*/*.parquet"):
-        yield sum(decoded(cell["bytes"]) is not None for cell in pq.read_table(path)["cam0"].to_pylist())
-
-
-def bare_hdf5(root: Path) -> Iterator[int]:
-    for path in root.glob("*.hdf5"):
-        with h5py.File(path) as file:
-            for key in [f"data/{demo}/obs/cam0" for demo in file.get("data", ())] or ["observations/images/cam0"]:
-                rows = file[key][:]
-                yield len(rows) if rows.ndim == 4 else sum(decoded(row.tobytes()) is not None for row in rows)
-
-
-def bare_zarr(root: Path) -> Iterator[int]:
-    group = zarr.open_group(root / "replay_buffer.zarr", mode="r")
-    ends = group["meta/episode_ends"][:]
-    return (len(group["data/cam0"][start:stop]) for start, stop in zip([0, *ends], ends, strict=False))
-
-
-def bare_npz(root: Path) -> Iterator[int]:
-    return (len(np.load(path)["image"]) for path in root.glob("*.npz"))
-
-
-def bare_rlds(root: Path) -> Iterator[int]:
-    """It parses nothing, and finds the pictures by their first bytes."""
-    for path in root.glob("*.tfrecord*"):
-        yield sum(
-            decoded(b"\xff\xd8\xff\xe0" + part) is not None for part in path.read_bytes().split(b"\xff\xd8\xff\xe0")[1:]
-        )
-
-
-CASES = {
-    "LeRobot v2.1, AV1": (formats.lerobot_v2, bare_video, 1),
-    "LeRobot v3.0, H.264": (formats.lerobot_v3, bare_video, 1),
-    "LeRobot v2.1, PNG in Parquet": (partial(formats.lerobot_v2, codec=None), bare_parquet, 1),
-    "Three cameras of H.264": (formats.droid, bare_video, 3),
-    "robomimic, gzip": (formats.robomimic, bare_hdf5, 1),
-    "ALOHA, JPEG": (formats.aloha, bare_hdf5, 1),
-    "Zarr": (partial(formats.replay_buffer, chunk=32), bare_zarr, 1),
-    "Dreamer": (formats.dreamer, bare_npz, 1),
-    "RLDS, JPEG": (formats.rlds, bare_rlds, 1),
-}
-
-
 def feed(root: Path) -> Iterator[int]:
     """The worker's decode processes, with no model. Starting them counts, and planning too."""
+    from latentmill.pipeline.worker.chunks import Chunk, Feed, Reading
+    from latentmill.pipeline.worker.decoders import Decoders
+
     plan, feeds = plan_for(root, root), {"set": Feed(takes_yuv=False, preprocessing=None, held_frames=0)}
     with closing(Decoders(plan, (), lambda reading: feeds, lambda memory: lambda: None)) as decoders:
         waiting = deque(Reading(ref, ["set"]) for ref in plan.episodes)
@@ -125,11 +88,23 @@ def frames_in(root: Path) -> int:
     return sum(feed(root))
 
 
+def whole_run(root: Path) -> float:
+    """Frames/s."""
+    warm_up(root)
+    with tempfile.TemporaryDirectory() as store:
+        job = {"source": {"path": root}, "store": store, "datasets": {"set": TRIVIAL | {"precision": "float32"}}}
+        seconds, report = timed_run(job, device="cpu")
+    return report.frames / seconds
+
+
 def race(cases: Mapping[str, tuple[Callable, Callable, int]], most_memory: float = 1.15) -> None:
     """Each case is a writer, a bare loop and a number of cameras. Words on the command line choose among them."""
-    parser = argparse.ArgumentParser()
+    from latentmill.pipeline.worker.reader import Reader
+
+    parser = parser_of(__doc__)
     parser.add_argument("words", nargs="*")
     parser.add_argument("--cpu-time", action="store_true", help="rates by processor time, for a busy machine")
+    against.add_option(parser)
     arguments = parser.parse_args()
     clock = processor_time if arguments.cpu_time else time.perf_counter
     os.environ["SVT_LOG"] = "1"
@@ -150,6 +125,8 @@ def race(cases: Mapping[str, tuple[Callable, Callable, int]], most_memory: float
                 start = clock()
                 assert sum(reader(root)) == EPISODES * FRAMES * cameras
                 rates[reader].append(EPISODES * FRAMES * cameras / (clock() - start))
+            for _ in range(ROUNDS if against.other_src else 0):
+                against.compared(f"{name}, frames/s of a whole run", partial(isolated, whole_run, root))
             for frames in (FRAMES, 10 * FRAMES):
                 write(root := Path(scratch, str(frames)), episodes_of(1, frames, cameras))
                 peaks.append(peak_mb(frames_in, root))
@@ -159,7 +136,3 @@ def race(cases: Mapping[str, tuple[Callable, Callable, int]], most_memory: float
         targets.at_least(f"{name}: rate", ratio, 0.85)
         targets.at_most(f"{name}: memory", peaks[1] / peaks[0], most_memory)
     targets.finish()
-
-
-if __name__ == "__main__":
-    race(CASES)

@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 import latentmill
+from benchmarks.common.measure import TRIVIAL
 from latentmill.core.hashing import hash_bytes
 from latentmill.core.statistics import Moments
 from latentmill.pipeline.planning.jobs import load_job
@@ -25,7 +26,6 @@ from latentmill.store.folder import Folder, encode_record, unique_name
 from latentmill.store.records import Block, Statistics, Summaries
 from latentmill.store.table import STAMP_COLUMNS, slices_of, with_slices, write_parquet, write_stamps
 from latentmill.store.version import Version
-from measure import TRIVIAL
 
 PER_FILE, FRAMES = 1000, 2
 LATENTS, COLUMNS = "latents.pixels", {"actions": 2, "state": 3}

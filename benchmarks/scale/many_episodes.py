@@ -1,27 +1,32 @@
 """What one more episode costs as a dataset grows, and the memory that a large column takes. The encoder is trivial.
 
-python benchmarks/scale.py [--keep FOLDER] [--episodes 2000 50000 1000000]
+The source is HDF5 files of 1,000 tiny episodes, and the store is a local folder, so this is latentmill's own overhead.
+Each run is a fresh process. The datasets are put together from copies of one real run's shard files, so a first run of
+these sizes is not measured.
+
+python -m benchmarks.scale.many_episodes [--keep FOLDER] [--episodes 2000 50000 1000000]
 """
 
-import argparse
 import os
 import shutil
 import statistics
 import tempfile
 import time
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from measure import TRIVIAL, Targets, isolated, peak_mb, print_table, stopwatch, timed_run
+from benchmarks.common import against
+from benchmarks.common.measure import TRIVIAL, Targets, isolated, parser_of, peak_mb, print_table, stopwatch, timed_run
 
 SIZES = (2_000, 50_000, 1_000_000)
 FORCE_SHAPE = (100, 4000, 6)  # of one episode, in float32: 9.6 MB
 
 
 def prepare(root: Path, episodes: int) -> None:
-    import large_dataset
+    from benchmarks.scale import large_dataset
 
     if not (root / "built").exists():
         shutil.rmtree(root, ignore_errors=True)
@@ -36,7 +41,7 @@ def prepare(root: Path, episodes: int) -> None:
 
 def reset(root: Path, add_episode: bool) -> dict[str, Any]:
     """Undo the last run, and return the job."""
-    import large_dataset
+    from benchmarks.scale import large_dataset
 
     for path in set(map(str, root.rglob("*"))) - {*(root / "built").read_text().splitlines(), str(root / "built")}:
         os.unlink(path)
@@ -70,9 +75,13 @@ def one_more_episode(root: Path, episodes: int, rounds: int) -> dict[str, float]
     assert not report.published
     results = []
     for _ in range(rounds):
-        job = reset(root, add_episode=True)
+        reset(root, add_episode=True)
         least = isolated(list_and_rewrite, root)
-        whole, inner, report = isolated(whole_run, job)
+        whole, inner, report = against.compared(
+            f"One more on {episodes:,}, seconds",
+            lambda: isolated(whole_run, reset(root, add_episode=True)),
+            itemgetter(0),
+        )
         assert (report.encoded, report.reused) == (1, episodes)
         results.append((whole, inner, peak_mb(whole_run, reset(root, add_episode=True)), least, idle))
     names = ("seconds", "seconds without imports", "peak MB", "listing and rewrite, s", "nothing to do, s")
@@ -95,10 +104,11 @@ def large_column_peak(episodes: int) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_of(__doc__)
     parser.add_argument("--episodes", type=int, nargs="*", default=SIZES, help="multiples of 1,000")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="build the datasets there, and use them again")
+    against.add_option(parser)
     arguments, targets, results = parser.parse_args(), Targets(), {}
     with tempfile.TemporaryDirectory() as scratch:
         for size in arguments.episodes:

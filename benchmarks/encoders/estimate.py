@@ -1,16 +1,18 @@
 """How close `latentmill estimate` comes on real datasets, and how the memory of Wan's VAE grows with an episode.
 
-Usage: python benchmarks/estimate.py FOLDER, where FOLDER holds the datasets named in SAMPLES.
+It encodes published samples of DROID, LeRobot, RLDS and Zarr with a narrow Wan VAE, and compares the bytes and the time
+with an estimate from one to three episodes of each.
+
+python -m benchmarks.encoders.estimate FOLDER
 """
 
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from measure import Targets, peak_mb, print_table, timed_run
+from benchmarks.common.measure import Targets, parser_of, peak_mb, print_table, timed_run
 
 # Each dataset's source keys, and how many episodes the estimate may encode. That is fewer than it has.
 SAMPLES: dict[str, tuple[dict[str, Any], int]] = {
@@ -73,15 +75,17 @@ def compare_memory(scratch: Path, wan: dict[str, Any], targets: Targets) -> None
     targets.at_most("Wan's memory on an episode ten times as long, factor", peaks[LONG] / peaks[SHORT], 1.3)
 
 
-def main(real: str) -> None:
-    targets = Targets()
+def main() -> None:
+    parser = parser_of(__doc__)
+    parser.add_argument("folder", type=Path, help=f"holds the datasets {', '.join(SAMPLES)}")
+    arguments, targets = parser.parse_args(), Targets()
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         wan = save_wan(scratch / "wan")
-        compare_estimates(Path(real).resolve(), scratch, wan, targets)
+        compare_estimates(arguments.folder.resolve(), scratch, wan, targets)
         compare_memory(scratch, wan, targets)
     targets.finish()
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -1,14 +1,20 @@
 """Windows against item-by-item loaders, memory maps and Lance, and a training step with and without them.
 
-python benchmarks/windows.py
+Each loader runs in one process on one thread, but Lance may use all cores. There are three kinds of window:
+32 transitions with a draw of 16 values, one-hot actions and a state, where drawing the normals is the largest cost;
+small latents with offsets, a goal, scaling, joined cameras and relative, normalised actions;
+and eight steps of 256 x 384 patches.
+
+python -m benchmarks.training.windows
 """
 
-import argparse
 import re
 import statistics
 import tempfile
 from collections import defaultdict
+from functools import partial
 from itertools import islice
+from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
@@ -16,10 +22,9 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 import latentmill
-import lewm_model
-import loaders
-from latentmill.cli.drawing import draw_episodes
-from measure import Targets, in_turn, isolated, print_table, spread, stopwatch
+from benchmarks.common import against, lewm_model
+from benchmarks.common.measure import Targets, in_turn, isolated, parser_of, print_table, spread, stopwatch
+from benchmarks.training import loaders
 
 FRAMES, LENGTH, BATCH, ROUNDS = 201, 32, 256, 3
 PATCH_BATCH = 16
@@ -32,7 +37,12 @@ def publish(folder: Path, episodes: int) -> str:
     np.save(folder / "frames.npy", random.integers(0, 255, (episodes, FRAMES, 5, 5, 3), np.uint8))
     np.save(folder / "actions.npy", random.integers(0, 3, (episodes, FRAMES - 1), np.int8))
     np.save(folder / "states.npy", random.normal(size=(episodes, FRAMES, 6)).astype(np.float32))
-    dataset = {"encoder": "python", "factory": "plain_models:posterior", "input": "uint8", "dtype": "float32"}
+    dataset = {
+        "encoder": "python",
+        "factory": "benchmarks.common.plain_models:posterior",
+        "input": "uint8",
+        "dtype": "float32",
+    }
     job = {"source": {"path": folder}, "store": folder.with_suffix(".out"), "datasets": {"set": dataset}}
     return latentmill.run(job).datasets["set"].uri
 
@@ -127,6 +137,8 @@ def step_seconds(folder: Path) -> list[float]:
     """A GRU's step on 16 windows of 4 transitions: from LeWM's cache, and with LeWM run on frames in RAM."""
     import h5py
 
+    from latentmill.cli.drawing import draw_episodes
+
     (folder / "discs.h5").write_bytes(draw_episodes([20] * 4, side=224))
     latentmill.run(
         folder / "discs.h5",
@@ -155,19 +167,26 @@ def step_seconds(folder: Path) -> list[float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_of(__doc__)
     parser.add_argument("--episodes", type=int, default=1000, help="and ten times as many")
+    against.add_option(parser)
     episodes = parser.parse_args().episodes
     rates, memory = defaultdict(list), defaultdict(list)
     with tempfile.TemporaryDirectory() as scratch:
         small, large = (publish(Path(scratch, str(n)), n) for n in (episodes, 10 * episodes))
         field = {"Item by item": (small, False), "Windows": (small, True), "Windows, ten times the data": (large, True)}
         for name in in_turn(list(field), ROUNDS):
-            for series, value in zip((rates, memory), isolated(rate, *field[name]), strict=True):
+            trial = partial(isolated, rate, *field[name])
+            found = against.compared(f"{name}, windows/s", trial, itemgetter(0)) if "Windows" in name else trial()
+            for series, value in zip((rates, memory), found, strict=True):
                 series[name].append(value)
-        options = isolated(rates_with_all_options, loaders.publish_small(Path(scratch, "vae"), episodes // 10))
+        trial = partial(isolated, rates_with_all_options, loaders.publish_small(Path(scratch, "vae"), episodes // 10))
+        options = against.compared("All options, windows/s", trial, lambda found: statistics.median(found["Windows"]))
         loaders.publish_patches(Path(scratch, "patches"), episodes // 30)
-        patches = isolated(rates_with_patches, Path(scratch, "patches"), episodes // 30)
+        trial = partial(isolated, rates_with_patches, Path(scratch, "patches"), episodes // 30)
+        patches = against.compared(
+            "Patches, windows/s", trial, lambda found: statistics.median(found["Windows, as float32"])
+        )
         cached, live = step_seconds(Path(scratch))
     print_table(
         ("Loader", "Windows/s", "Private MB"), *((n, spread(rates[n], 0), f"{max(memory[n]):.0f}") for n in field)

@@ -92,7 +92,12 @@ def patches(weights: None) -> nn.Module:
 
 def publish_patches(folder: Path, episodes: int) -> str:
     """Random float16 latents of DINOv2-small's size. They are also saved as a .npy file, and for Lance."""
-    dataset = {"encoder": "python", "factory": "loaders:patches", "input": "uint8", "precision": "float32"}
+    dataset = {
+        "encoder": "python",
+        "factory": "benchmarks.training.loaders:patches",
+        "input": "uint8",
+        "precision": "float32",
+    }
     uri = _publish(folder, dataset | {"dtype": "float16"}, episodes, PATCH_FRAMES, ["frames"])
     np.save(folder / "latents.npy", latents := np.concatenate([episode["latents"] for episode in latentmill.open(uri)]))
     try:

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 import latentmill
-from measure import CORES
-from robot_video import CAMERAS, decode
+from benchmarks.common.measure import CORES
+from benchmarks.common.robot_video import CAMERAS, decode
 
 _WRITERS = 4
 

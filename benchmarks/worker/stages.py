@@ -1,9 +1,11 @@
 """Each stage of the worker alone, on 640 x 480 video: processor milliseconds for a frame.
 
-python benchmarks/stages.py [--codec h264|av1] [--rounds N]
+The model's process runs the usual job with the trivial model of `benchmarks.peers.race`. Of its threads, only the
+coordinating one cannot be spread over cores. Statistics, checking and writing run on up to four.
+
+python -m benchmarks.worker.stages
 """
 
-import argparse
 import gc
 import re
 import statistics
@@ -19,7 +21,18 @@ import av
 import numpy as np
 import torch
 
-import robot_video
+from benchmarks.common import robot_video
+from benchmarks.common.measure import (
+    TRIVIAL,
+    Targets,
+    in_turn,
+    isolated,
+    parser_of,
+    plan_for,
+    print_table,
+    spread,
+    warm_up,
+)
 from latentmill.core.episode import FrameChunk
 from latentmill.core.specs import FrameSpec
 from latentmill.filesystems.disk import Disk
@@ -29,10 +42,9 @@ from latentmill.sources.filetypes.video import all_frames
 from latentmill.transforms.preprocessing import Preprocessing
 from latentmill.transforms.resize import Resize
 from latentmill.validation.frozen_frames import FrozenFrames
-from measure import TRIVIAL, Targets, in_turn, isolated, plan_for, print_table, spread, warm_up
 
 EPISODES, FRAMES, CAMERAS = 8, 300, 3
-USUAL = TRIVIAL | {"factory": "plain_models:thumbnail", "precision": "float32", "dtype": "float16"}
+USUAL = TRIVIAL | {"factory": "benchmarks.common.plain_models:thumbnail", "precision": "float32", "dtype": "float16"}
 COORDINATING = "Coordinating: messages, batches and progress"
 THREADS = {
     "MainThread": COORDINATING,
@@ -96,7 +108,7 @@ def model_process(source: Path) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_of(__doc__)
     parser.add_argument("--codec", choices=robot_video.CODECS, default="h264")
     parser.add_argument("--rounds", type=int, default=5)
     arguments, decoder, model = parser.parse_args(), defaultdict(list), defaultdict(list)

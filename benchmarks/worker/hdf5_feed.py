@@ -1,24 +1,40 @@
 """latentmill without a model to wait for: the whole pipeline against only reading, and how quickly it starts.
 
-python benchmarks/feed.py pusht.h5
+The source is a flat HDF5 file, repeated. The other contenders only read it by h5py slices, while latentmill also copies
+each frame into a slot, hashes, checks, summarises and writes. Imports are left out. SeaweedFS shares the same cores.
+
+python -m benchmarks.worker.hdf5_feed pusht.h5
 """
 
+import itertools
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
 import h5py
 import hdf5plugin
 import numpy as np
 
-sys.path.append(str(Path(__file__).parents[1] / "deployments"))
-
 import services
-from measure import TRIVIAL, Targets, in_turn, isolated, peak_mb, print_table, spread, stopwatch, timed_run, warm_up
+from benchmarks.common import against
+from benchmarks.common.measure import (
+    TRIVIAL,
+    Targets,
+    in_turn,
+    isolated,
+    parser_of,
+    peak_mb,
+    print_table,
+    spread,
+    stopwatch,
+    timed_run,
+    warm_up,
+)
 
 TIMES, ROUNDS = 30, 3
 
@@ -62,11 +78,16 @@ def start_up(*arguments: str) -> float:
 def main() -> None:
     from latentmill.filesystems import storage_of
 
-    rates, source = defaultdict(list), Path(sys.argv[1])
+    parser = parser_of(__doc__)
+    parser.add_argument("source", type=Path, help="a flat HDF5 file")
+    parser.add_argument("--times", type=int, default=TIMES, help="how often it is repeated, at least 10")
+    parser.add_argument("--rounds", type=int, default=ROUNDS)
+    against.add_option(parser)
+    arguments, rates, numbers = parser.parse_args(), defaultdict(list), itertools.count()
     with tempfile.TemporaryDirectory() as scratch:
         services.isolate(folder := Path(scratch))
-        repeat_file(source, large := folder / "large.h5", TIMES)
-        repeat_file(source, small := folder / "small.h5", TIMES // 10)
+        repeat_file(arguments.source, large := folder / "large.h5", arguments.times)
+        repeat_file(arguments.source, small := folder / "small.h5", arguments.times // 10)
         server = services.SeaweedFS(folder)
         try:
             os.environ["AWS_ENDPOINT_URL"] = server.endpoint
@@ -78,8 +99,13 @@ def main() -> None:
                 "latentmill, from and to SeaweedFS": lambda n: (pipeline, "s3://lab/large.h5", f"s3://lab/{n}"),
                 "latentmill, on a tenth of the episodes": lambda n: (pipeline, small, f"{folder}/{n}"),
             }
-            for number, name in enumerate(in_turn(list(field), ROUNDS)):
-                rates[name].append(isolated(*field[name](number)))
+
+            def trial(name: str) -> float:
+                return isolated(*field[name](next(numbers)))
+
+            for name in in_turn(list(field), arguments.rounds):
+                run = partial(trial, name)
+                rates[name].append(against.compared(f"{name}, frames/s", run) if "latentmill" in name else run())
             peaks = {name: peak_mb(*field[name](f"memory-{number}")) for number, name in enumerate(field)}
         finally:
             server.stop()

@@ -14,8 +14,8 @@ import h5py
 import hdf5plugin  # noqa: F401
 import numpy as np
 
-from engines import local_daft, local_ray
-from measure import CORES, stopwatch, warm_up
+from benchmarks.common.measure import CORES, stopwatch, warm_up
+from benchmarks.peers.engines import local_daft, local_ray
 
 Result = tuple[float, np.ndarray]
 Block = dict[str, Any]
@@ -154,7 +154,7 @@ def ours(source: Path, weights: Path) -> Result:
 def export_both(setup: Setup, weights: Path) -> float:
     """Export the peers' graph, and ours as any earlier long job would have. Return the seconds that our load took."""
     import latentmill
-    import lewm_model
+    from benchmarks.common import lewm_model
     from latentmill.encoders.runtime import onnx
 
     onnx.SECONDS_THAT_REPAY_AN_EXPORT = 0

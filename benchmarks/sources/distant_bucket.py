@@ -1,17 +1,21 @@
 """What 30 ms on every request costs a LeRobot source on S3, and how many of its bytes are fetched.
 
-python benchmarks/latency.py [EPISODES] [ROUNDS]
+It reads episodes of three 640 x 480 cameras, 5.8 MB each, from SeaweedFS through a proxy that adds the delay. The
+encoder is trivial. On few cores decoding is the limit, so more cores would show more of the delay.
+
+python -m benchmarks.sources.distant_bucket
 """
 
 import asyncio
 import json
 import os
 import statistics
-import sys
 import tempfile
 import threading
 from collections import defaultdict
 from contextlib import suppress
+from functools import partial
+from operator import itemgetter
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -20,11 +24,20 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-sys.path.append(str(Path(__file__).parents[1] / "deployments"))
-
 import services
-from measure import TRIVIAL, Targets, in_turn, isolated, print_table, spread, timed_run, warm_up
-from robot_video import CAMERAS, FPS, draw, write_video
+from benchmarks.common import against
+from benchmarks.common.measure import (
+    TRIVIAL,
+    Targets,
+    in_turn,
+    isolated,
+    parser_of,
+    print_table,
+    spread,
+    timed_run,
+    warm_up,
+)
+from benchmarks.common.robot_video import CAMERAS, FPS, draw, write_video
 
 FRAMES = 300
 DELAY_SECONDS = 0.03
@@ -119,7 +132,7 @@ def made(path: Path) -> Path:
 
 
 def frames_per_second(local: Path, endpoint: str) -> float:
-    import latentmill.filesystems.s3  # noqa: F401  (imports are not timed)
+    import s3fs  # noqa: F401  (imports are not timed)
 
     warm_up(local)
     with tempfile.TemporaryDirectory() as store:
@@ -128,10 +141,20 @@ def frames_per_second(local: Path, endpoint: str) -> float:
     return report.encoded * FRAMES * len(CAMERAS) / seconds
 
 
-def main(episodes: int = 12, rounds: int = 2) -> None:
+def main() -> None:
     from latentmill.filesystems import connect
 
-    targets, table = Targets(), []
+    parser = parser_of(__doc__)
+    parser.add_argument("--episodes", type=int, default=12)
+    parser.add_argument("--rounds", type=int, default=2)
+    against.add_option(parser)
+    arguments, targets, table = parser.parse_args(), Targets(), []
+    episodes = arguments.episodes
+
+    def trial(root: Path, proxy: Proxy) -> tuple[float, int, int]:
+        proxy.requests = proxy.bytes = 0
+        return isolated(frames_per_second, root, proxy.endpoint), proxy.requests, proxy.bytes
+
     with tempfile.TemporaryDirectory() as scratch:
         services.isolate(folder := Path(scratch))
         server = services.SeaweedFS(folder)
@@ -143,13 +166,14 @@ def main(episodes: int = 12, rounds: int = 2) -> None:
                 for file in (files := [path for path in root.rglob("*") if path.is_file()]):
                     connect("s3://").create(f"s3://lab/{file.relative_to(folder)}", file.read_bytes())
                 size, rates, shares = sum(file.stat().st_size for file in files), defaultdict(list), []
-                for delay in in_turn([0, DELAY_SECONDS], rounds):
-                    proxy.delay, proxy.requests, proxy.bytes = delay, 0, 0
-                    rates[delay].append(isolated(frames_per_second, root, proxy.endpoint))
-                    shares.append(proxy.bytes / size)
-                    print(f"LeRobot {name}, {delay * 1000:.0f} ms: {rates[delay][-1]:,.0f} frames/s", flush=True)
+                for delay in in_turn([0, DELAY_SECONDS], arguments.rounds):
+                    proxy.delay, label = delay, f"LeRobot {name}, {delay * 1000:.0f} ms, frames/s"
+                    rate, requests, fetched = against.compared(label, partial(trial, root, proxy), itemgetter(0))
+                    rates[delay].append(rate)
+                    shares.append(fetched / size)
+                    print(f"{label}: {rate:,.0f}", flush=True)
                 kept = statistics.median(rates[DELAY_SECONDS]) / statistics.median(rates[0])
-                each = f"{size / episodes / 1e6:.1f}", f"{proxy.requests / episodes:.1f}"
+                each = f"{size / episodes / 1e6:.1f}", f"{requests / episodes:.1f}"
                 table.append((name, spread(rates[0], 0), spread(rates[DELAY_SECONDS], 0), *each))
                 targets.at_least(f"{name}: share of the rate that is kept with 30 ms", kept, 0.8)
                 targets.at_most(f"{name}: bytes fetched for each byte of the source", max(shares), 1.3)
@@ -160,4 +184,4 @@ def main(episodes: int = 12, rounds: int = 2) -> None:
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main()

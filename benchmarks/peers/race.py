@@ -3,8 +3,14 @@
 `video` is the usual job with a trivial model: three cameras of 640 x 480 H.264 in, and 29 kB for each frame out.
 `lewm` is LeWM on ONNX Runtime, on a flat HDF5 file of 224 x 224 frames.
 
-python benchmarks/peers.py pusht.h5 MODEL_FOLDER [--plot peers.svg]
-python benchmarks/peers.py --only video
+Each contender runs in a fresh process, and their outputs must agree. Steady time leaves out imports and loading the
+model. latentmill's includes planning, starting its processes, hashing, checking, writing with fsync and publishing,
+which the others do not do. Starting and publishing cost the same for any job, so a shorter job has lower ratios.
+In `video`, the script has a process and a model on each core. The others feed one model from all cores, as a job with
+one GPU must. The limit is the model's FLOPs over the best matrix-multiply rate of PyTorch and ONNX Runtime.
+
+python -m benchmarks.peers.race pusht.h5 MODEL_FOLDER [--plot peers.svg]
+python -m benchmarks.peers.race --only video
 """
 
 import argparse
@@ -23,10 +29,10 @@ import h5py
 import hdf5plugin
 import numpy as np
 
-import lewm_contenders
-import video_contenders
-from measure import Targets, in_turn, isolated, machine, print_table, spread, stopwatch
-from robot_video import CAMERAS, write_episodes
+from benchmarks.common import against
+from benchmarks.common.measure import Targets, in_turn, isolated, machine, parser_of, print_table, spread, stopwatch
+from benchmarks.common.robot_video import CAMERAS, write_episodes
+from benchmarks.peers import lewm_contenders, video_contenders
 
 SCRIPT, RAY, DAFT, OURS, LIMIT = "A tuned script", "Ray Data", "Daft", "latentmill", "The limit"
 Rates = dict[str, list[float]]
@@ -35,16 +41,25 @@ Rates = dict[str, list[float]]
 def race(field: Mapping[str, Callable[[], Any]], frames: int, rounds: int, agree: Callable[[Any, Any], bool]) -> Rates:
     """Print the table, and return each contender's steady frames/s."""
     rates, wholes, expected = defaultdict(list), defaultdict(list), None
-    for name in in_turn(list(field), rounds):
+
+    def trial(name: str) -> tuple[Any, float]:
         with stopwatch() as whole:
             result = isolated(field[name])
+        return result, whole[0]
+
+    for name in in_turn(list(field), rounds):
+        if name == OURS:
+            label = f"{frames:,} frames, steady frames/s"
+            result, whole = against.compared(label, partial(trial, name), lambda outcome: frames / outcome[0][0])
+        else:
+            result, whole = trial(name)
         if name == LIMIT:
             rates[name].append(result)
             continue
         seconds, outputs = result
         expected = outputs if expected is None else expected
         assert agree(outputs, expected), f"The outputs of {name} differ from those of the first contender"
-        for series, value in ((rates, frames / seconds), (wholes, whole[0])):
+        for series, value in ((rates, frames / seconds), (wholes, whole)):
             series[name].append(value)
     rows = []
     for name in field:
@@ -114,7 +129,7 @@ def plot(races: Mapping[str, Rates], path: Path) -> None:
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_of(__doc__)
     parser.add_argument("source", type=Path, nargs="?", help="the flat HDF5 file, for lewm")
     parser.add_argument("weights", type=Path, nargs="?", help="the model's folder, for lewm")
     parser.add_argument("--only", nargs="+", choices=["video", "lewm"], default=["video", "lewm"])
@@ -123,6 +138,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--video-episodes", type=int, default=12)
     parser.add_argument("--video-frames", type=int, default=300, help="in each episode")
     parser.add_argument("--plot", type=Path)
+    against.add_option(parser)
     arguments = parser.parse_args()
     if "lewm" in arguments.only and not arguments.weights:
         parser.error("lewm needs a source and weights. Give both, or use `--only video`.")

@@ -1,6 +1,6 @@
-"""`sources.py` for the layouts of simulators and labs. Each bare loop uses the layout's own library.
+"""Reading the layouts of simulators and labs, against their own libraries. `reading_race.py` has the method.
 
-python benchmarks/lab_layouts.py [WORD ...] [--cpu-time]
+python -m benchmarks.sources.lab_layouts [WORD ...]
 """
 
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import h5py
 
-from sources import bare_video, decoded, frames_of_video, race
+from benchmarks.sources.reading_race import bare_video, decoded, frames_of_video, race
 from support import labs
 
 

@@ -1,14 +1,35 @@
-"""All that has to be checked on a GPU, on data and random weights that it makes itself. It needs no network.
+r"""All that has to be checked on a GPU, on data and random weights that it makes itself. It needs no network.
 
-`checks` compares each family and the colour conversion with the CPU's results, and runs out of memory on purpose.
-`dinov2` and `wan` race the usual job, three cameras of 640 x 480 H.264, against an expert's script.
-With no GPU it does the same on the CPU, at a tiny size and with no targets.
+`checks` compares each family, in float32 and with `precision: auto`, with a plain loop on the CPU. It compares the
+GPU's colour conversion with FFmpeg's, for BT.601 and BT.709 in both ranges. It also runs out of memory on purpose.
+`dinov2` races 54,180 frames through DINOv2-base to patches, and `wan` 7,224 through Wan 2.1's VAE at 240 x 320.
+With no GPU it does the same on the CPU, at a tiny size, without `torch.compile` and with no targets.
 
-python benchmarks/gpu.py
-python benchmarks/gpu.py --only wan --rounds 3
+The races read three cameras of 640 x 480 H.264. The other contender is an expert's script, with loader workers that
+decode and resize, pinned memory, autocast, `torch.compile`, and threads that save and sync the latents. Both compute
+and store in float16, and their outputs must agree. Loading, compiling and a first batch are left out of both times.
+"Busy" is the mean of NVML's utilization over the timed part: the share of time in which any kernel ran.
+The patches take 21 GB, and most disks are slower than the GPU, so outputs go to /dev/shm if it has room.
+
+python -m benchmarks.gpu.run
+python -m benchmarks.gpu.run --only wan --rounds 3
+
+On a stock GPU image with no network, it needs 48 MB of wheels, and no Prefect, s3fs, zarr or hdf5plugin. The image must
+have Python 3.12, torch, transformers, huggingface_hub, safetensors, NumPy, pandas, pyarrow, xarray, h5py, Pillow,
+click, filelock, Jinja2, PyYAML, tqdm, xxhash, regex, requests, typing-inspect, zipp, setuptools and nvidia-ml-py. That
+passes on a CPU with torch 2.11, transformers 5.17, huggingface_hub 1.33 and NumPy 2.5. In a clone with a network:
+
+pip download --dest wheels --constraint constraints.txt --no-deps --only-binary :all: --python-version 3.12 \
+    --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
+    annotated-types av datasketches diffusers importlib_metadata lazy-importer pandera pydantic pydantic_core \
+    ruamel.yaml typeguard typing-inspection
+
+Then copy the clone with wheels/ to the GPU machine, and run there:
+
+python -m pip install --no-index --no-deps --no-build-isolation --target /tmp/site . wheels/*.whl
+PYTHONPATH=/tmp/site python -m benchmarks.gpu.run
 """
 
-import argparse
 import os
 import shutil
 import statistics
@@ -22,13 +43,13 @@ os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "ORT_
 
 import torch
 
-import gpu_contenders
-from gpu_busy import BusyMeter
-from gpu_contenders import Work
-from gpu_models import MODELS
+from benchmarks.common.measure import Targets, in_turn, isolated, parser_of, print_table, spread
+from benchmarks.common.robot_video import CAMERAS, write_episodes
+from benchmarks.gpu import gpu_contenders
+from benchmarks.gpu.busy import BusyMeter
+from benchmarks.gpu.gpu_contenders import Work
+from benchmarks.gpu.usual_models import MODELS
 from latentmill.encoders.runtime.precision import relative_error
-from measure import Targets, in_turn, isolated, print_table, spread
-from robot_video import CAMERAS, write_episodes
 
 EXPERT, OURS = "An expert's script", "latentmill"
 CONTENDERS = {EXPERT: gpu_contenders.expert, OURS: gpu_contenders.ours}
@@ -81,7 +102,7 @@ def fastest_folder() -> Path:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_of(__doc__)
     parser.add_argument("--only", nargs="+", choices=["checks", *MODELS], default=["checks", *MODELS])
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument(
@@ -92,7 +113,9 @@ def main() -> None:
     sys.stdout.reconfigure(line_buffering=True)
     print(f"On {'the CPU' if device == 'cpu' else torch.cuda.get_device_name()}, with PyTorch {torch.__version__}.")
     if "checks" in arguments.only:
-        from gpu_checks import check_all  # not at the top, since each contender's process imports this module again
+        from benchmarks.gpu.checks import (
+            check_all,  # not at the top, since each contender's process imports this module again
+        )
 
         verdicts.append(check_all(device))
         torch.cuda.empty_cache()

@@ -1,6 +1,6 @@
 """Reading DINO-WM, VPT, zipped Zarr, WebDataset and MCAP, against a bare loop over each format's own library.
 
-python benchmarks/containers.py [--cpu-time] [WORD ...]
+python -m benchmarks.sources.containers [--cpu-time] [WORD ...]
 """
 
 import io
@@ -11,7 +11,7 @@ from pathlib import Path
 
 import zarr
 
-from sources import bare_video, decoded, frames_of_video, race
+from benchmarks.sources.reading_race import bare_video, decoded, frames_of_video, race
 from support import containers
 
 

@@ -4,10 +4,10 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from types import ModuleType
 
-from measure import CORES
+from benchmarks import ROOT
+from benchmarks.common.measure import CORES
 
 
 @contextmanager
@@ -47,4 +47,4 @@ def local_daft() -> ModuleType:
 
 
 def _share_modules_with_workers() -> None:
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))

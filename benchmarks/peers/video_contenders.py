@@ -18,9 +18,9 @@ import numpy as np
 import pyarrow.parquet as pq
 import xxhash
 
-from engines import local_daft, local_ray
-from measure import CORES, stopwatch, timed_run, warm_up
-from robot_video import BATCH, HEIGHT, WIDTH, decode
+from benchmarks.common.measure import CORES, stopwatch, timed_run, warm_up
+from benchmarks.common.robot_video import BATCH, HEIGHT, WIDTH, decode
+from benchmarks.peers.engines import local_daft, local_ray
 
 Result = tuple[float, dict[str, str]]
 
@@ -29,7 +29,7 @@ class Model:
     def __init__(self) -> None:
         import torch
 
-        import plain_models
+        from benchmarks.common import plain_models
 
         torch.set_num_threads(1)
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # the model only reads it
@@ -100,7 +100,7 @@ def ray_data(source: Path) -> Result:
 def daft_frame(source: Path) -> Result:
     """A source that decodes on threads, a class with the model in the same process, and `write_parquet`."""
     daft = local_daft()
-    from daft_video import Videos
+    from benchmarks.peers.daft_video import Videos
 
     @daft.cls(use_process=False)
     class Encoder:
@@ -129,7 +129,7 @@ def ours(source: Path) -> Result:
     import latentmill
 
     warm_up(source)
-    dataset = {"encoder": "python", "factory": "plain_models:thumbnail", "input": "uint8"}
+    dataset = {"encoder": "python", "factory": "benchmarks.common.plain_models:thumbnail", "input": "uint8"}
     dataset |= {"precision": "float32", "dtype": "float16"}  # as the peers compute and store
     with tempfile.TemporaryDirectory() as store:
         seconds, report = timed_run(

@@ -1,8 +1,9 @@
 """A job of five minutes on eight real Prefect workers, one of them three times slower, and the fleet's fixed costs.
 
-The encoder is a stand-in that sleeps, so this measures the coordination and no model.
+The encoder is a stand-in that sleeps, so this measures the coordination and no model. The server and SeaweedFS are
+real. All eight children start at once on the same cores, so the pools use the shorter start of docs/fleet.md.
 
-python benchmarks/fleet.py [--default-command]
+python -m benchmarks.scale.fleet [--default-command]
 """
 
 import json
@@ -18,10 +19,9 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-sys.path.append(str(Path(__file__).parents[1] / "deployments"))
-
 import services
-from measure import Targets, print_table, stopwatch
+from benchmarks import ROOT
+from benchmarks.common.measure import Targets, parser_of, print_table, stopwatch
 
 SLOWDOWNS = {"gpu-a": [1, 1, 1, 1], "gpu-b": [1, 1, 1, 3]}
 IDEAL_SECONDS, EPISODES, FRAMES = 300, 2000, 20
@@ -38,7 +38,12 @@ def write_job(folder: Path) -> dict:
         "source": {"path": str(folder / "episodes.h5")},
         "store": "s3://lab/latents",
         "datasets": {
-            "set": {"encoder": "python", "factory": "plain_models:sleeping", "input": "uint8", "options": options}
+            "set": {
+                "encoder": "python",
+                "factory": "benchmarks.common.plain_models:sleeping",
+                "input": "uint8",
+                "options": options,
+            }
         },
         "deploy": {"pools": {pool: len(slowdowns) for pool, slowdowns in SLOWDOWNS.items()}},
     }
@@ -86,18 +91,21 @@ def shard_costs(job: dict, shards: int = 200) -> tuple[float, float]:
 
 
 def main() -> None:
+    parser = parser_of(__doc__)
+    parser.add_argument("--default-command", action="store_true", help="keep Prefect's own, slower start")
+    arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as running:
         folder = Path(scratch)
         services.isolate(folder)
         running.callback((s3 := services.SeaweedFS(folder)).stop)
         running.callback((server := services.PrefectServer(folder)).stop)
-        os.environ |= server.environment | {"AWS_ENDPOINT_URL": s3.endpoint, "PYTHONPATH": str(Path(__file__).parent)}
+        os.environ |= server.environment | {"AWS_ENDPOINT_URL": s3.endpoint, "PYTHONPATH": str(ROOT)}
         os.environ["PREFECT_LOGGING_LEVEL"] = "WARNING"
         job = write_job(folder)
         subprocess.run(
             [sys.executable, "-m", "latentmill", "deploy", folder / "job.yaml"], check=True, capture_output=True
         )
-        if "--default-command" not in sys.argv:
+        if not arguments.default_command:
             server.shorten_starts("latentmill", *SLOWDOWNS)  # here eight children start at once on the same few cores
         running.callback(server.start_worker("latentmill", "coordinator").stop)
         for pool, slowdowns in SLOWDOWNS.items():

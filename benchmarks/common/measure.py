@@ -1,5 +1,6 @@
 """Shared by the benchmarks: each contender runs in a fresh process, in turn, and results are ratios."""
 
+import argparse
 import multiprocessing
 import os
 import platform
@@ -15,8 +16,14 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+from benchmarks.common import against
+
 CORES = len(os.sched_getaffinity(0))
-TRIVIAL = {"encoder": "python", "factory": "plain_models:trivial", "input": "uint8"}
+TRIVIAL = {"encoder": "python", "factory": "benchmarks.common.plain_models:trivial", "input": "uint8"}
+
+
+def parser_of(docstring: str) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(description=docstring, formatter_class=argparse.RawDescriptionHelpFormatter)
 
 
 def isolated(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -124,6 +131,8 @@ class Targets:
         self._rows.append((name, f"{value:,.2f}", f"{target:g} or less", "yes" if value <= target else "NO"))
 
     def finish(self) -> None:
+        if rows := against.rows():
+            print_table(("Figure", "This checkout", against.other_src.parent, "This over that"), *rows)
         print_table(("Target", "Measured", "Wanted", "Met"), *self._rows)
         print(f"\n{machine()}")
         sys.exit(any(row[3] == "NO" for row in self._rows))

@@ -9,13 +9,12 @@ import numpy as np
 import torch
 import transformers
 
-import families
 import latentmill
-import lewm_model
-import robot_video
+from benchmarks.common import lewm_model, robot_video
+from benchmarks.common.measure import print_table, timed_run
+from benchmarks.encoders import families
 from latentmill.core.precision import DEFAULT_TOLERANCE
 from latentmill.encoders.runtime.precision import relative_error
-from measure import print_table, timed_run
 
 EXACT = 1e-3  # the error allowed in float32, as a share of the variation between frames
 _MATRICES, _RANGES = {"BT.601": 5, "BT.709": 1}, {"limited": 1, "full": 2}  # FFmpeg's numbers
@@ -60,7 +59,7 @@ def _check_family(make: Callable[[Path], families.Case], device: str) -> tuple[s
 
 def check_colours(device: str) -> bool:
     """On the CPU, FFmpeg converts a video's frames to RGB. A GPU gets the YUV planes, and converts them itself."""
-    dataset = {"encoder": "python", "factory": "plain_models:identity", "input": "uint8"}
+    dataset = {"encoder": "python", "factory": "benchmarks.common.plain_models:identity", "input": "uint8"}
     # Random planes hold every level, and many colours outside the RGB cube.
     planes = np.random.default_rng(0).integers(0, 256, (2, 96, 64), np.uint8)
     with tempfile.TemporaryDirectory() as name:
@@ -79,7 +78,7 @@ def check_colours(device: str) -> bool:
 
 
 def check_out_of_memory(device: str) -> bool:
-    dataset = {"encoder": "python", "factory": "plain_models:greedy", "input": "uint8"}
+    dataset = {"encoder": "python", "factory": "benchmarks.common.plain_models:greedy", "input": "uint8"}
     with tempfile.TemporaryDirectory() as name:
         families.draw(source := Path(name, "source"), 1, 64, 64)
         _, report = timed_run(families.job_of(dataset, Path(name)), device=device, batch_size=64)

@@ -1,0 +1,1 @@
+"""What the benchmarks share: measuring, another checkout, test video and models."""

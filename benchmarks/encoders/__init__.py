@@ -1,0 +1,1 @@
+"""Each encoder family, and the estimates of a job."""

@@ -1,0 +1,1 @@
+"""What has to be checked on a GPU."""

@@ -1,0 +1,1 @@
+"""latentmill against Ray Data, Daft and tuned scripts."""

@@ -1,0 +1,1 @@
+"""Reading each source format, from a disk or a distant bucket."""

@@ -1,0 +1,1 @@
+"""Loading windows for a trainer."""
