@@ -132,7 +132,7 @@ def made(path: Path) -> Path:
 
 
 def frames_per_second(local: Path, endpoint: str) -> float:
-    import s3fs  # noqa: F401  (imports are not timed)
+    import botocore.session  # noqa: F401  (imports are not timed)
 
     warm_up(local)
     with tempfile.TemporaryDirectory() as store:

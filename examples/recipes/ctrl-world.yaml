@@ -1,4 +1,7 @@
-# Ctrl-World on DROID. See docs/recipes.md.
+# Ctrl-World on DROID. Its loader is in docs/recipes.md.
+#
+# Differs: the original stores one sample of the posterior, and our loader draws a new one each time. The original
+# also draws the spacing of `steps` for each item. For that, put one `Windows` for each spacing in a `Mixture`.
 source:
   path: ../../data/droid   # LeRobot v2
   cameras: [observation.images.exterior_1_left, observation.images.exterior_2_left, observation.images.wrist_left]

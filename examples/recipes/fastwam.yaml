@@ -1,4 +1,9 @@
-# FastWAM on RoboTwin. See docs/recipes.md.
+# FastWAM on RoboTwin. Its loader is in docs/recipes.md.
+#
+# A clip from every row is a lot to encode and store: run `latentmill estimate`, and raise `hop` if need be.
+#
+# Missing: clips that start in an episode's last 32 rows, which the original pads. A window has the states at its
+# three latent steps, not all 32.
 source:
   path: ../../data/robotwin   # LeRobot
   cameras:

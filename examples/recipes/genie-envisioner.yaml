@@ -1,4 +1,10 @@
-# Genie-Envisioner on a LeRobot dataset with three cameras. See docs/recipes.md.
+# Genie-Envisioner on a LeRobot dataset with three cameras. Its loader is in docs/recipes.md.
+#
+# Missing: a window does not hold the four memory frames. The loader's `memory` has every frame encoded alone and
+# unscaled, and the clip `7#40` starts at step 40 of `memory["7"]`. A window has the 48 action rows from its first
+# frame to its last, where the original has 54 that start five rows earlier. Clips that run past an episode's end are
+# left out. There is no colour jitter: `augment` stores a fixed number of views, with one strength and no change of
+# hue.
 source:
   path: ../../data/robot
 store: ../../out

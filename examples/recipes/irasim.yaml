@@ -1,4 +1,9 @@
-# IRASim on Bridge. See docs/recipes.md.
+# IRASim on Bridge. Its loader is in docs/recipes.md.
+#
+# This file follows IRASim's live encoding, since the script for its published latents is not public.
+#
+# Missing: actions. A window has its 16 poses and gripper values, so call the original's function for the moves
+# between them in `transform`.
 source:
   path: ../../data/bridge/videos/train   # 0/rgb.mp4
   format: camera_folders

@@ -1,4 +1,11 @@
-# LingBot-VA on RoboTwin. See docs/recipes.md.
+# LingBot-VA on RoboTwin. Its loader is in docs/recipes.md.
+#
+# The project ships no extraction script, so this file follows its inference server.
+#
+# `latentmill export out/lingbot-va data/robotwin --layout lingbot` writes the files that its own loader reads.
+#
+# Missing from our loader, but not from the export: an item is a window and not a whole span, the poses are not made
+# relative by quaternions, and the channels are not scattered into 30 slots.
 source:
   path: ../../data/robotwin   # LeRobot v2.1, with `action_config` in meta/episodes.jsonl
   cameras:

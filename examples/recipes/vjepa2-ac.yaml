@@ -1,4 +1,10 @@
-# V-JEPA 2-AC on raw DROID. See docs/recipes.md.
+# V-JEPA 2-AC on raw DROID. Its loader is in docs/recipes.md.
+#
+# Differs: the original finds the left camera in each episode's JSON file, and here you list the serial numbers in
+# `source.include`. The last layer norm is in the loader and not in the stored latents.
+#
+# Missing: actions. A window has its eight poses, so call the original's function for their differences in
+# `transform`.
 source:
   path: ../../data/droid_raw
   format: videos
