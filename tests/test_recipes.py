@@ -4,6 +4,7 @@ The expected values come from torch, diffusers, transformers and PyAV alone.
 """
 
 import html
+import pickle
 import re
 from pathlib import Path
 
@@ -202,8 +203,11 @@ def test_dino_wm():
     model.save_pretrained("model")
     processor = getattr(transformers, "BitImageProcessorPil", None) or transformers.BitImageProcessor  # in version 4
     processor(size={"shortest_edge": 256}, image_mean=MEAN.flatten().tolist()).save_pretrained("model")
-    video = formats.write_video(Path("source/episode_000.mp4"), draw_video(22, (240, 300), 4))
-    np.savez("source/episode_000.npz", action=(actions := 100 * draw_rows(22, 2)), state=(states := draw_rows(22, 5)))
+    video = formats.write_video(Path("source/obses/episode_000.mp4"), draw_video(22, (240, 300), 4))
+    actions, states = 100 * draw_rows(22, 2), draw_rows(22, 5)
+    for name, rows in {"rel_actions": actions, "states": states}.items():
+        torch.save(F.pad(torch.as_tensor(rows), (0, 0, 0, 3))[None], f"source/{name}.pth")
+    Path("source/seq_lengths.pkl").write_bytes(pickle.dumps([22]))
     (cache,) = run_recipe("dino-wm")
 
     frames = (bilinear(decoded(video), (224, 280), antialias=True)[..., 28:252] - 0.5) / 0.5
@@ -214,7 +218,7 @@ def test_dino_wm():
     assert (count, item["latents"].shape) == (2, (4, 196, 32))
     assert_same(item["latents"], patches[1:21:5])
     assert_same(item["actions"], z_scores(actions / 100)[1:21].reshape(4, 10))
-    assert_same(item["state"], z_scores(states)[1:21:5])
+    assert_same(item["states"], z_scores(states)[1:21:5])
 
 
 def test_musubi_tuner(monkeypatch):
