@@ -17,7 +17,6 @@ from latentmill.encoders.runtime.calibration import calibrate
 from latentmill.encoders.runtime.cuda import pin
 from latentmill.encoders.runtime.devices import choose_device, devices_named
 from latentmill.transforms.framing import Framed, Framing
-from latentmill.transforms.resize import Resize
 from support import formats
 from support.calls import IDENTITY, NUMBERS, SUMS, job, publish, run
 from support.data import draw, draw_many, sums_of, write_folders
@@ -149,7 +148,7 @@ def test_calibration_times_the_work_that_the_model_queues_and_no_copies():
 
 def test_resizing_uses_no_tf32_whatever_the_process_has_set():
     CARD.capability, torch.backends.cuda.matmul.allow_tf32 = (9, 0), True
-    with runner_of(sums, GPU, resize=Resize((8, 8), kernel="lanczos"), precision="tf32") as runner:
+    with runner_of(sums, GPU, resize=(8, 8), kernel="lanczos", precision="tf32") as runner:
         latents_of(runner, FRAMES)
     assert CARD.tf32_products == 0
     with runner_of(lambda pixels: pixels.float() @ pixels.float(), GPU, 32, precision="tf32") as runner:

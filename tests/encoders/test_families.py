@@ -5,7 +5,6 @@ from functools import partial
 import numpy as np
 import pytest
 
-from latentmill.transforms.resize import Normalise
 from support import checkpoints
 from support.calls import publish
 from support.data import write_folders
@@ -31,9 +30,7 @@ def test_stored_and_live_latents_match_the_oracle(tmp_path, out, family):
         for name, expected in tiny.expected(episode).items():
             assert stored[name].shape == expected.shape
             np.testing.assert_allclose(stored[name], expected, rtol=0, atol=1e-4)
-    encode = cache.encoder()
-    assert sum(isinstance(module, Normalise) for module in encode._encoder.model.modules()) == 1
-    live = encode(**episodes[0])
+    live = cache.encoder()(**episodes[0])
     for name, expected in tiny.expected(episodes[0]).items():
         assert expected.std(0).max() > 1e-3, "an output that ignores the frames would prove little"
         np.testing.assert_allclose(live[name], expected, rtol=0, atol=1e-4)

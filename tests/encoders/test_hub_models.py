@@ -11,7 +11,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import latentmill
-from latentmill.transforms.resize import scale_bytes, scale_floats
+from latentmill.transforms.kernels import scale_bytes, scale_floats
 from support import checkpoints
 from support.calls import job, publish, run
 from support.checkpoints import EXACT, MEAN, SMALL, STD, seeded

@@ -18,7 +18,7 @@ from latentmill.encoders.runtime.batching import CameraStream, ContextBatcher, V
 from latentmill.encoders.runtime.outputs import moments_of
 from latentmill.encoders.runtime.runner import Runner
 from latentmill.pipeline.worker import writer
-from latentmill.transforms.resize import Resize
+from latentmill.transforms.model_input import ModelInput
 from support import checkpoints
 from support.calls import SUMS, assert_holds, job, publish, run
 from support.data import draw, draw_many, sums_of, write_folders
@@ -117,7 +117,7 @@ def test_latents_depend_on_no_batch_shard_or_neighbour(tmp_path, family, device)
 
 def test_a_run_leaves_torch_s_settings_as_they_were(tmp_path, out):
     before = torch.get_num_threads(), torch.is_grad_enabled()
-    Runner(Encoder(torch.nn.Identity(), Resize()), RECIPE, torch.device("cpu")).close()
+    Runner(Encoder(torch.nn.Identity(), ModelInput()), RECIPE, torch.device("cpu")).close()
     publish(write_folders(tmp_path / "source", draw_many(3)), out)
     assert (torch.get_num_threads(), torch.is_grad_enabled()) == before
 

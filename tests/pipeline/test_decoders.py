@@ -19,7 +19,7 @@ from latentmill.core.errors import MachineError
 from latentmill.encoders.runtime import executors
 from latentmill.pipeline.worker import decoders, memory, ring
 from latentmill.sources import registry
-from latentmill.transforms.preprocessing import CameraTransform
+from latentmill.transforms.pixel_steps import Resize
 from support import containers, faulty, formats, labs
 from support.calls import IDENTITY, LENIENT, SUMS, assert_holds, counts, job, joined, publish, run
 from support.data import draw, draw_many, write_folders, write_hdf5
@@ -130,20 +130,20 @@ def test_unchanged_frames_are_reused_and_errors_keep_their_kind(lab, tmp_path):
 
 @pytest.mark.slow
 def test_each_dataset_gets_its_own_size_from_the_decoders(tmp_path, out, monkeypatch):
-    def resized(self, frames, augment, real=CameraTransform._resized):
-        here.append(frames.shape)
-        return real(self, frames, augment)
+    def resize(self, pixels, real=Resize.__call__):
+        here.append(len(pixels))
+        return real(self, pixels)
 
     source = formats.lerobot_v2(tmp_path / "source", formats.counting(9, 4, sizes=((64, 96), (64, 96))), "h264")
     exact = IDENTITY | {"factory": "support.models:identity", "precision": "float32", "fit": "stretch"}
     datasets = {"small": exact | {"resize": [16, 24]}, "large": exact | {"resize": [32, 48]}, "whole": IDENTITY}
     datasets["tiled"] = datasets["small"] | {"tile": [["cam0", "cam1"]]}
     here = []
-    monkeypatch.setattr(CameraTransform, "_resized", resized)
+    monkeypatch.setattr(Resize, "__call__", resize)
     monkeypatch.setattr("latentmill.pipeline.worker.worker.check_fit", lambda *_: None)
     with with_decoders():
         latentmill.run(job(source, out) | {"datasets": datasets})
-    assert {shape[2:] for shape in here} == {(64, 96)}  # only `whole`, which is not resized
+    assert set(here) == {0}  # this process only asks for sizes
 
     def expected(camera, size):
         frames = []

@@ -1,4 +1,4 @@
-"""A `Runner` around a plain function of the pixels, [B, 3, H, W] from 0 to 255."""
+"""A `Runner` around a plain function of the pixels, uint8 [B, 3, H, W]."""
 
 from contextlib import closing
 
@@ -7,7 +7,7 @@ import torch
 from latentmill.core.recipe import Recipe
 from latentmill.encoders.encoder import Encoder
 from latentmill.encoders.runtime.runner import Runner
-from latentmill.transforms.resize import Resize
+from latentmill.transforms.model_input import ModelInput
 
 RECIPE = Recipe(encoder="python", revision=1, weights=None, options={}, dtype="float32", precision="float32")
 
@@ -21,8 +21,8 @@ class Network(torch.nn.Module):
         return {"latents": self.function(pixels)}
 
 
-def runner_of(function, device, batch_size=None, resize=None, time_stride=None, **recipe):
-    encoder = Encoder(Network(function), resize or Resize(), reentrant=False, time_stride=time_stride)
+def runner_of(function, device, batch_size=None, time_stride=None, **recipe):
+    encoder = Encoder(Network(function), ModelInput(takes_bytes=True), reentrant=False, time_stride=time_stride)
     return closing(Runner(encoder, RECIPE.model_copy(update=recipe), torch.device(device), batch_size))
 
 

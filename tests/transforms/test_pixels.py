@@ -9,9 +9,11 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import latentmill
-from latentmill.core.specs import CameraSpec
-from latentmill.transforms.kernels import scale_exactly
-from latentmill.transforms.resize import Resize
+from latentmill.core.specs import FrameSpec
+from latentmill.transforms.framing import Framing
+from latentmill.transforms.model_input import ModelInput
+from latentmill.transforms.pixel_steps import Resize
+from latentmill.transforms.preprocessing import Preprocessing
 from support import checkpoints
 from support.calls import IDENTITY, assert_statistics, job, publish, run
 from support.data import draw_many, write_folders
@@ -36,7 +38,7 @@ def noise(size):
 @given(SIDES, SIDES)
 def test_lanczos_equals_pillow_on_floats(old, new):
     planes = [Image.fromarray(plane).resize(new[::-1], Image.Resampling.LANCZOS) for plane in noise(old)[0]]
-    np.testing.assert_allclose(scale_exactly(torch.tensor(noise(old)), new, "lanczos", True)[0], planes, atol=1e-3)
+    np.testing.assert_allclose(Resize(new, "pillow", "lanczos")(torch.tensor(noise(old)))[0], planes, atol=1e-3)
 
 
 @settings(max_examples=40)
@@ -45,7 +47,7 @@ def test_lanczos_equals_pillow_on_floats(old, new):
 def test_area_weighs_partial_pixels(sizes):
     old, new = sizes
     fine = noise(old).repeat(new[0], 2).repeat(new[1], 3).reshape(1, 3, new[0], old[0], new[1], old[1])
-    np.testing.assert_allclose(scale_exactly(torch.tensor(noise(old)), new, "area", True), fine.mean((3, 5)), atol=1e-3)
+    np.testing.assert_allclose(Resize(new, "opencv", "area")(torch.tensor(noise(old))), fine.mean((3, 5)), atol=1e-3)
 
 
 @settings(max_examples=60)
@@ -53,10 +55,10 @@ def test_area_weighs_partial_pixels(sizes):
     SIDES, SIDES, st.sampled_from(["crop", "stretch", "pad", "keep"]), st.lists(SIDES | st.integers(1, 9), max_size=2)
 )
 def test_a_resize_gives_the_size_that_it_announces(old, new, fit, later):
-    resize = Resize().overridden(CameraSpec(resize=[new, *later], fit=fit, kernel="nearest"))
-    size = resize(torch.tensor(noise(old))).shape[2:]
-    assert size == resize.size_of(*old)
-    assert resize.fixed_size in (None, size)
+    preprocessing = Preprocessing.of(FrameSpec(resize=[new, *later], fit=fit, kernel="nearest"), ModelInput())
+    size = preprocessing(torch.zeros((1, *old, 3), dtype=torch.uint8), Framing()).shape[2:]
+    is_fixed = fit != "keep" or any(isinstance(step, tuple) for step in later)
+    assert preprocessing.fixed_size() == (size if is_fixed else None)
 
 
 STRETCH = {"resize": [9, 10], "fit": "stretch"}

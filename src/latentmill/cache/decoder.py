@@ -13,6 +13,9 @@ from latentmill.encoders.encoder import Model
 from latentmill.encoders.runtime.devices import choose_device
 from latentmill.store.records import Manifest
 from latentmill.transforms.framing import TILED
+from latentmill.transforms.model_input import VAE_INPUT
+from latentmill.transforms.pixel_steps import as_bytes, run
+from latentmill.transforms.preprocessing import Preprocessing
 
 
 class Decoder:
@@ -24,9 +27,9 @@ class Decoder:
             )
         if recipe.options.get("pool_tokens"):
             raise JobError("Pooled latents cannot be decoded. Encode the dataset without `pool_tokens`.")
-        own = {camera: keys.normalize for camera, keys in (recipe.cameras or {}).items()}
+        preprocessing = Preprocessing.of(recipe, VAE_INPUT)
         cameras = recipe.named_cameras or [field.camera for field in manifest.fields.values() if field.camera]
-        self._normalize = {camera: own.get(camera) or recipe.normalize for camera in cameras}
+        self._normalize = {camera: preprocessing.normalizing(camera) for camera in cameras}
         if recipe.tile:
             if len(set(self._normalize.values())) > 1:
                 raise JobError("The tiled cameras differ in `normalize`, which the decoder cannot undo. Give them one.")
@@ -47,8 +50,12 @@ class Decoder:
             raise JobError(f"{problem}. Pass `camera`, from: {some(self._normalize)}.")
         values = latents.detach() if isinstance(latents, torch.Tensor) else torch.from_numpy(np.array(latents))
         grids = values.reshape(self._as_grids(tuple(values.shape))).to(self._device, torch.float32)
+        backwards = [step.undo for step in reversed(fitting.pop())]
         with torch.inference_mode():
-            return self._decode(grids.permute(0, 3, 1, 2).contiguous(), fitting.pop()).contiguous().numpy()
+            parts = [
+                as_bytes(run(backwards, part)).cpu() for part in self._decode(grids.permute(0, 3, 1, 2).contiguous())
+            ]
+        return torch.cat(parts).permute(0, 2, 3, 1).contiguous().numpy()
 
     def _as_grids(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         if len(shape) == 4 and all(shape) and any(shape[3] == channels for *_, channels in self._shapes):

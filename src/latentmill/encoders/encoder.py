@@ -1,21 +1,20 @@
 """`Model` says what to load, and `Encoder` is the loaded network with the facts needed to run it."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from importlib import import_module
 from types import ModuleType
 
 import numpy as np
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from latentmill.core.alignment import latent_steps
 from latentmill.core.errors import JobError
 from latentmill.core.recipe import Recipe
-from latentmill.encoders.each_frame import EachFrame
 from latentmill.encoders.families import FAMILIES
-from latentmill.encoders.sides import Sides
 from latentmill.encoders.weights.files import Weights
-from latentmill.transforms.preprocessing import UNIT_RANGE, Preprocessing
-from latentmill.transforms.resize import Normalise, Resize
+from latentmill.transforms.model_input import ModelInput
+from latentmill.transforms.preprocessing import Preprocessing
 
 
 @dataclass(frozen=True)
@@ -31,18 +30,16 @@ class Context:
 
 @dataclass(frozen=True)
 class Encoder:
-    """`model` maps resized RGB [B, 3, H, W], from 0 to 255, to a dict of tensors [B, ...].
+    """`model` maps preprocessed pixels [B, 3, H, W] to a dict of tensors [B, ...].
 
     A video model has a `time_stride` s. It takes 1 + ks frames of one episode, and a dict in which it may keep state.
     If it has `chunk_frames`, further calls bring multiples of s frames with the same dict. A video backbone has no
     step for the first frame alone, and takes `first_step_frames` + ks frames. A model replaces the entries of the dict
     and never writes into them, so that a chunk can be computed again from a shallow copy.
-
-    A model normalises its input in its one `Normalise` submodule, unless a factory or an image processor does that.
     """
 
     model: nn.Module
-    resize: Resize
+    input: ModelInput
     grids: bool = False  # whether the outputs are [B, height, width, ...], to be flattened row by row
     batch_pixels: int = 32 * 64 * 64  # how many input pixels one CPU core should take at a time
     reentrant: bool = True  # whether several threads may call the model at once
@@ -53,19 +50,21 @@ class Encoder:
     context: Context | None = None
     vocabulary: int | None = None  # for tokens
     first_step_frames: int = 1  # also the shortest clip that a video model takes
-    sides: Sides = field(default_factory=Sides)
-
-    def preprocessing(self, recipe: Recipe) -> Preprocessing:
-        if recipe.encoder == "python":
-            return Preprocessing(recipe, self.resize, None if recipe.options.get("input") == "uint8" else UNIT_RANGE)
-        own = next((module.spec for module in self.model.modules() if isinstance(module, Normalise)), None)
-        return Preprocessing(recipe, self.resize, own)
+    multiple: int = 1  # the model fails unless height and width are multiples of this
+    stride: int = 1  # pixels for each latent position, where that is more. Suggested sizes are multiples of it
 
     def size_problem(self, height: int, width: int) -> str | None:
         """Why the model cannot take an input of this size, with a size that it can take."""
-        if (only := self.resize.only_size) and only != (height, width):
+        if self.input.is_only_size and (only := self.input.size) and only != (height, width):
             return f"The model takes only its own size, and the frames are {height} x {width}. Set `resize: {[*only]}`."
-        return self.sides.problem(height, width)
+        if not (height % self.multiple or width % self.multiple):
+            return None
+        step = max(self.multiple, self.stride)
+        nearest = [max(1, round(side / step)) * step for side in (height, width)]
+        return (
+            f"The model takes sides that are multiples of {self.multiple}, and the frames are {height} x {width}. "
+            f"Set `resize: {nearest}`."
+        )
 
     def steps_of(self, frames: int) -> int:
         return latent_steps(frames, self.time_stride or 1, self.first_step_frames)
@@ -77,6 +76,19 @@ class Encoder:
             # Prefer int16 to uint16, for which torch has few operations.
             values = values.astype(next(kind for kind in ("u1", "i2", "u2", "i4") if size - 1 <= np.iinfo(kind).max))
         return values
+
+
+class EachFrame(nn.Module):
+    """Runs a video model on every frame alone."""
+
+    def __init__(self, video_model: nn.Module, shortest_clip: int) -> None:
+        super().__init__()
+        self.video_model, self.shortest_clip = video_model, shortest_clip
+
+    def forward(self, frames: Tensor) -> dict[str, Tensor]:
+        """Map [B, 3, H, W] to outputs [B, ...]. Each frame is repeated to make a clip of one latent step."""
+        steps = [self.video_model(frame.repeat(self.shortest_clip, 1, 1, 1), {}) for frame in frames]
+        return {name: torch.cat([step[name] for step in steps]) for name in steps[0]}
 
 
 @dataclass(frozen=True)
@@ -95,9 +107,14 @@ class Model:
 
     def load(self) -> Encoder:
         encoder = self._import(FAMILIES[self.recipe.encoder].module).load(self)
-        size = None if self.recipe.named_cameras else encoder.resize.fixed_size  # cameras may have sizes of their own
-        if size and (problem := encoder.size_problem(*size)):
-            raise JobError(problem)
+        if not self.recipe.named_cameras:  # those may have sizes of their own
+            size, own = Preprocessing.of(self.recipe, encoder.input).fixed_size(), encoder.input
+            if own.is_only_size and size != own.size:
+                raise JobError(
+                    f"The `{self.recipe.encoder}` encoder takes only frames of {own.size}. Leave `resize` out."
+                )
+            if size and (problem := encoder.size_problem(*size)):
+                raise JobError(problem)
         if self.recipe.each_frame:
             if not encoder.time_stride:
                 raise JobError("`each_frame` is for video models, and this one is not. Leave `each_frame` out.")
@@ -110,7 +127,7 @@ class Model:
         return encoder
 
     def load_decoder(self) -> nn.Module:
-        """For weights in diffusers' format: a module from latents [steps, C, h, w] to RGB uint8 [T, H, W, 3]."""
+        """For weights in diffusers' format: a module from latents [steps, C, h, w] to its input, [T, 3, H, W]."""
         if not self.weights.path.name.startswith("diffusion_pytorch_model"):
             raise JobError(
                 f"{self.weights.origin} is not in diffusers' format, which decoding needs. Encode the dataset with the "

@@ -19,14 +19,13 @@ from latentmill.config.job import Job
 from latentmill.core.episode import FrameChunk
 from latentmill.core.errors import ChangedError, Error
 from latentmill.core.messages import count, some
-from latentmill.core.specs import FrameSpec
 from latentmill.encoders.encoder import Model
 from latentmill.pipeline.worker.selection import select
 from latentmill.store.records import EpisodeRecord
 from latentmill.store.version import Version
 from latentmill.transforms.framing import framed
-from latentmill.transforms.preprocessing import Preprocessing, as_bytes
-from latentmill.transforms.resize import Resize
+from latentmill.transforms.model_input import ModelInput
+from latentmill.transforms.preprocessing import Preprocessing
 
 MAX_LOSSLESS_PIXELS = 128 * 128
 
@@ -36,12 +35,12 @@ class Pictures:
 
     def __init__(self, version: Version, job: Job) -> None:
         self.is_exact = True  # whether the frames have the model's own resizing
-        self._version, self._spec = version, _without_normalize(version.manifest.recipe)
+        self._version, self._spec = version, version.manifest.recipe
         self._notes: list[str] = []
         self._warnings: list[str] = []
         self._changed: set[str] = set()
         self._unreadable: dict[str, str] = {}
-        self._resize = self._load_resize(job)
+        self._preprocessing = Preprocessing.of(self._spec, self._model_input(job)).for_viewing()
         self._source: SourceFrames | None = None
         try:
             self._source = SourceFrames(version, job)
@@ -76,12 +75,12 @@ class Pictures:
         if not self._source:
             return
         with self._noting_errors(record):
-            episode, preprocessing = self._source.open(record), Preprocessing(self._spec, self._resize)
+            episode = self._source.open(record)
             names = self._spec.named_cameras if self._spec.tile else [camera]
             for frames in zip(*(self._source.frames(record, episode, name, wanted) for name in names), strict=True):
                 chunks = {name: FrameChunk(frame[None]) for name, frame in zip(names, frames, strict=True)}
                 rgb, framing = framed(self._spec, chunks)
-                yield as_bytes(preprocessing(torch.from_numpy(rgb), framing)[0]).permute(1, 2, 0).numpy()
+                yield self._preprocessing(torch.from_numpy(rgb), framing)[0].permute(1, 2, 0).numpy()
 
     def motion(self, record: EpisodeRecord) -> np.ndarray | None:
         """Return how much each source camera changes from frame to frame, from the record's first frame on."""
@@ -106,7 +105,7 @@ class Pictures:
         except Error as error:
             self._unreadable[record.episode] = str(error)
 
-    def _load_resize(self, job: Job) -> Resize:
+    def _model_input(self, job: Job) -> ModelInput:
         manifest, spec = self._version.manifest, job.datasets[NAME]
         try:
             check_recipe(self._version, job)
@@ -117,11 +116,11 @@ class Pictures:
         if manifest.recipe.encoder != "python":  # it has no resizing of its own, and a report must not run its code
             try:
                 weights = checked_weights(manifest, spec.weights, spec.trust_pickle)
-                return Model(manifest.recipe, weights, job.folder).load().resize
+                return Model(manifest.recipe, weights, job.folder).load().input
             except Error as error:
                 self.is_exact = False
                 self._notes.append(f"The frames are shown without the model's own cropping and resizing. {error}")
-        return Resize().overridden(manifest.recipe)
+        return ModelInput()
 
 
 def data_uri(pixels: np.ndarray) -> str:
@@ -129,8 +128,3 @@ def data_uri(pixels: np.ndarray) -> str:
     is_lossless = pixels[..., 0].size <= MAX_LOSSLESS_PIXELS
     Image.fromarray(pixels).save(buffer := io.BytesIO(), "WEBP", lossless=is_lossless, quality=80, method=1)
     return f"data:image/webp;base64,{base64.b64encode(buffer.getvalue()).decode()}"
-
-
-def _without_normalize(spec: FrameSpec) -> FrameSpec:
-    cameras = {name: keys.model_copy(update={"normalize": None}) for name, keys in (spec.cameras or {}).items()}
-    return spec.model_copy(update={"normalize": None, "cameras": cameras or None})

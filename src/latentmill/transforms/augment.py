@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from latentmill.core.specs import AugmentSpec
+from latentmill.transforms.pixel_steps import PixelSteps, Resize, as_floats, run
 
 if TYPE_CHECKING:  # a run that only reuses latents imports no torch
     from torch import Tensor
@@ -27,19 +28,30 @@ class Augment:
         numbers = np.random.RandomState([view, *bytes.fromhex(content)]).random_sample(5)
         return cls(spec.crop, *numbers[:2].tolist(), *(1 + spec.color * (2 * numbers[2:] - 1)).tolist())
 
-    def __call__(self, frames: "Tensor") -> "Tensor":
-        """Map RGB [B, 3, H, W] to a window of it. Both run from 0 to 255."""
-        rows, columns = frames.shape[2:]
+    def __call__(self, pixels: "Tensor") -> "Tensor":
+        rows, columns = pixels.shape[2:]
         height, width = max(1, round(rows * self.side)), max(1, round(columns * self.side))
         top, left = int(self.top * (rows - height + 1)), int(self.left * (columns - width + 1))
-        frames = frames[:, :, top : top + height, left : left + width]
+        pixels = pixels[:, :, top : top + height, left : left + width]
         if self.brightness == self.contrast == self.saturation == 1:
-            return frames
-        frames = (frames * self.brightness).clamp_(0, 255)
-        frames = _grey(frames).mean((2, 3), keepdim=True).lerp(frames, self.contrast).clamp_(0, 255)
-        return _grey(frames).lerp(frames, self.saturation).clamp_(0, 255)
+            return pixels
+        pixels = (as_floats(pixels) * self.brightness).clamp_(0, 1)
+        pixels = _grey(pixels).mean((2, 3), keepdim=True).lerp(pixels, self.contrast).clamp_(0, 1)
+        return _grey(pixels).lerp(pixels, self.saturation).clamp_(0, 1)
 
 
-def _grey(frames: "Tensor") -> "Tensor":
-    red, green, blue = frames.split(1, dim=1)
+@dataclass(frozen=True)
+class View:
+    """Augments, runs `steps`, and scales the result to the size that they give the whole picture."""
+
+    augment: Augment
+    steps: PixelSteps
+
+    def __call__(self, pixels: "Tensor") -> "Tensor":
+        height, width = run(self.steps, pixels[:0]).shape[2:]
+        return run((self.augment, *self.steps, Resize((height, width), "torch", "bilinear", antialias=True)), pixels)
+
+
+def _grey(pixels: "Tensor") -> "Tensor":
+    red, green, blue = pixels.split(1, dim=1)
     return 0.299 * red + 0.587 * green + 0.114 * blue

@@ -16,7 +16,7 @@ TILED = "tiled"  # the camera under which tiled frames are stored
 class Packed(NamedTuple):
     """One camera's part of a packed frame."""
 
-    camera: str
+    name: str | None
     shape: tuple[int, ...]
     yuv: Yuv | None
 
@@ -44,8 +44,10 @@ def framed(spec: FrameSpec, chunks: Mapping[str, FrameChunk], is_resized: bool =
         [(camera, (frames, yuv))] = chunks.items()
         return Framed(frames, Framing(yuv, camera if camera in spec.special_cameras else None, is_resized=is_resized))
     packed = tuple(Packed(camera, frames.shape[1:], yuv) for camera, (frames, yuv) in chunks.items())
-    rows = np.hstack([frames.reshape(len(frames), -1) for frames, _ in chunks.values()])
-    return Framed(rows, Framing(packed=packed, is_resized=is_resized))
+    rows = [frames.reshape(len(frames), -1) for frames, _ in chunks.values()]
+    if any(own.dtype != np.uint8 for own in rows):  # a resize on the host has given floats
+        rows = [own / np.float32(255) if own.dtype == np.uint8 else own for own in rows]
+    return Framed(np.hstack(rows), Framing(packed=packed, is_resized=is_resized))
 
 
 def each_framed(spec: FrameSpec, chunks: Mapping[str, FrameChunk]) -> dict[str, Framed]:

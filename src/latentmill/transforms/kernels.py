@@ -1,4 +1,4 @@
-"""Scaling frames as floats, with no rounding and no clipping."""
+"""The arithmetic of resizing, as each library does it, on any device."""
 
 from functools import lru_cache
 
@@ -12,13 +12,37 @@ from latentmill.core.specs import Kernel
 _LANCZOS_LOBES = 3
 
 
-def scale_exactly(frames: Tensor, size: tuple[int, int], kernel: Kernel, antialias: bool) -> Tensor:
-    """Map [B, 3, H, W] to float32 [B, 3, *size]. `area` equals OpenCV's, `lanczos` Pillow's, and the others torch's."""
-    values, (height, width) = frames.float(), frames.shape[2:]
-    if kernel not in ("area", "lanczos"):
-        return F.interpolate(values, size, mode=kernel, antialias=antialias and kernel != "nearest")
-    weigh = _lanczos if kernel == "lanczos" else _area if size[0] <= height and size[1] <= width else _area_enlarging
-    return weigh(height, size[0], values.device) @ (values @ weigh(width, size[1], values.device).T)
+def resize(pixels: Tensor, size: tuple[int, int], like: str, mode: Kernel, antialias: bool) -> Tensor:
+    """Map [B, 3, H, W] to [B, 3, *size]. Only `torch_uint8` gives bytes, and only for bytes."""
+    is_bytes, (height, width) = not pixels.is_floating_point(), pixels.shape[2:]
+    if like == "torch_uint8" and is_bytes:
+        return (scale_bytes if pixels.device.type == "cpu" else scale_floats)(pixels, size, mode)
+    if like == "torch_uint8":
+        return F.interpolate(pixels, size, mode=mode, antialias=True).clamp_(0, 1)
+    if like == "torch":
+        scaled = F.interpolate(pixels.float(), size, mode=mode, antialias=antialias)
+    else:
+        weigh = _lanczos if mode == "lanczos" else _area if size[0] <= height and size[1] <= width else _area_enlarging
+        scaled = weigh(height, size[0], pixels.device) @ (pixels.float() @ weigh(width, size[1], pixels.device).T)
+    return scaled.div_(255) if is_bytes else scaled
+
+
+def scale_bytes(pixels: Tensor, size: tuple[int, int], mode: Kernel) -> Tensor:
+    return F.interpolate(pixels, size, mode=mode, antialias=True)
+
+
+def scale_floats(pixels: Tensor, size: tuple[int, int], mode: Kernel) -> Tensor:
+    """For devices with no uint8 kernel. That one scales the width, rounds, and then scales the height."""
+    values = pixels.float()
+    for step in ((pixels.shape[2], size[1]), size):
+        values = F.interpolate(values, step, mode=mode, antialias=True).add_(0.5).floor_().clamp_(0, 255)
+    return values.to(torch.uint8)
+
+
+@lru_cache(64)
+def per_channel(values: tuple[float, ...], factor: int, device: torch.device) -> Tensor:
+    """As [C, 1, 1]. It is kept, since a copy to a GPU would wait for the work before it."""
+    return torch.tensor(values, dtype=torch.float32, device=device).view(-1, 1, 1) * factor
 
 
 @lru_cache(64)

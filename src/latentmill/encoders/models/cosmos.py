@@ -9,14 +9,12 @@ from torch import Tensor, nn
 from latentmill.core.errors import EpisodeError
 from latentmill.encoders.encoder import Encoder, Model
 from latentmill.encoders.models.cosmos_layers import Attention, Block, Downsample, Norm, Pair, Pointwise, State, haar
-from latentmill.encoders.sides import Sides
 from latentmill.encoders.weights.checkpoint import Checkpoint
 from latentmill.encoders.weights.files import Weights
-from latentmill.transforms.resize import Normalise, Resize
+from latentmill.transforms.model_input import CENTRED, ModelInput
 
 COMPRESSION = 8
 CHUNK_FRAMES = 64
-_SIDES = Sides(COMPRESSION)
 
 _FROM_DIFFUSERS = (
     (r"down_blocks\.(\d+)\.resnets", r"down.\1.block"),
@@ -39,7 +37,6 @@ class Cosmos(nn.Module):
         super().__init__()
         root = checkpoint.prefix_of("quant_conv.conv3d.weight")
         at = f"{root}encoder"
-        self.normalise = Normalise([0.5], [0.5])
         first = Pair(checkpoint, f"{at}.conv_in", 192)
         self.layers, width = nn.ModuleList([first]), first.width
         for level in range(3):
@@ -61,10 +58,9 @@ class Cosmos(nn.Module):
         # The second downsample is stored even where the compression leaves it unused.
         checkpoint.check_all_used(f"{at}.", but=("patcher", "patch_embed", "down.1.downsample"))
 
-    def forward(self, frames: Tensor, state: State) -> dict[str, Tensor]:
-        """Map RGB [T, 3, H, W], from 0 to 255, to [steps, H/8, W/8, C]."""
-        _SIDES.check(*frames.shape[2:])
-        x = self.normalise(frames).permute(0, 2, 3, 1)
+    def forward(self, pixels: Tensor, state: State) -> dict[str, Tensor]:
+        """Map [T, 3, H, W], from -1 to 1, to [steps, H/8, W/8, C]."""
+        x = pixels.permute(0, 2, 3, 1)
         if not state:
             x = torch.cat([x[:1].expand(3, -1, -1, -1), x])
         x = haar(haar(x))
@@ -84,9 +80,9 @@ def load(model: Model) -> Encoder:
     if checkpoint.has("encoder.down_blocks"):
         checkpoint.rename(_FROM_DIFFUSERS)
     network = Cosmos(checkpoint, model.recipe.options.get("pool_tokens"))
-    resize = Resize(fit="stretch", method="bicubic", like_pillow=False).overridden(model.recipe)
+    own = ModelInput(None, CENTRED, "stretch", "bicubic", like_pillow=False)
     # ONNX Runtime is only about 12% faster here, and an exported graph would have to carry the streaming state.
-    return Encoder(network, resize, grids=True, time_stride=COMPRESSION, chunk_frames=CHUNK_FRAMES, sides=_SIDES)
+    return Encoder(network, own, grids=True, time_stride=COMPRESSION, chunk_frames=CHUNK_FRAMES, multiple=COMPRESSION)
 
 
 def _check_compression(weights: Weights, checkpoint: Checkpoint) -> None:

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from latentmill.encoders.encoder import Encoder, Model
 from latentmill.encoders.weights.checkpoint import Checkpoint, read_file
-from latentmill.transforms.resize import Normalise, Resize
+from latentmill.transforms.model_input import ModelInput
 
 DEFAULT_CLAMP = (-6.0, 2.0)
 
@@ -20,12 +20,12 @@ class Posterior(nn.Module):
         self.features = checkpoint.relu_convs(f"{at}enc", widths, kernels=(4,) * 4, strides=(2,) * 4, padding=1)
         outputs = checkpoint.shape(f"{at}to_latent.weight", 2)[0]
         self.to_latent = checkpoint.linear(f"{at}to_latent", widths[-1] * 4 * 4, outputs // 2 * 2)
-        self.normalise, self.clamp = Normalise([0], [1]), clamp
+        self.clamp = clamp
         checkpoint.check_all_used(f"{at}enc.")
 
-    def forward(self, frames: Tensor) -> dict[str, Tensor]:
+    def forward(self, pixels: Tensor) -> dict[str, Tensor]:
         # A sample would freeze one draw of the noise into every epoch.
-        mu, logvar = self.to_latent(self.features(self.normalise(frames))).chunk(2, dim=1)
+        mu, logvar = self.to_latent(self.features(pixels)).chunk(2, dim=1)
         return {"mu": mu, "logvar": logvar.clamp(*self.clamp)}
 
 
@@ -34,4 +34,4 @@ def load(model: Model) -> Encoder:
     config = content.get("cfg") if isinstance(content, Mapping) else None
     clamp = config.get("logvar_clamp") if isinstance(config, Mapping) else getattr(config, "logvar_clamp", None)
     posterior = Posterior(Checkpoint.of(content, model.weights, "gaussian"), clamp or DEFAULT_CLAMP)
-    return Encoder(posterior, Resize((64, 64)).fixed(model.recipe), batch_pixels=64 * 64 * 64)
+    return Encoder(posterior, ModelInput((64, 64), is_only_size=True), batch_pixels=64 * 64 * 64)

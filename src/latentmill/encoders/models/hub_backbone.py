@@ -10,13 +10,16 @@ import transformers
 from torch import Tensor, nn
 
 from latentmill.core.errors import JobError
+from latentmill.core.specs import FrameSpec
 from latentmill.encoders.encoder import Encoder, Model
 from latentmill.encoders.models import hub_video
 from latentmill.encoders.models.pretrained import explained, from_pretrained, quiet
 from latentmill.encoders.models.transformer import BATCH_PIXELS
 from latentmill.encoders.options import VIDEO_BACKBONES
 from latentmill.encoders.weights.files import Weights
-from latentmill.transforms.resize import Normalise, Resize
+from latentmill.transforms.model_input import ModelInput, normalize_of
+from latentmill.transforms.pixel_steps import run
+from latentmill.transforms.short_keys import pixel_steps, sets_size
 
 _MOST_EXTRA_TOKENS = 16  # CLS, distillation and register tokens
 
@@ -89,9 +92,7 @@ def load(model: Model) -> Encoder:
             "with a factory that returns `timm.create_model(name, pretrained=True, num_classes=0)` after its "
             "normalisation, and set `resize`."
         )
-    is_resized = bool(recipe.resize or recipe.fit or recipe.tile) or any(
-        keys.resize for keys in recipe.special_cameras.values()
-    )
+    is_resized = sets_size(recipe)
     with quiet(transformers.logging), explained(weights):
         # AutoModel would leave out the projection of a CLIP vision tower that was saved alone.
         is_tower = output == "projected" and config.get("model_type") == "clip_vision_model"
@@ -100,7 +101,7 @@ def load(model: Model) -> Encoder:
         network, missing = from_pretrained(kind, model, optional, trust_remote_code=False)
         if config.get("model_type") in VIDEO_BACKBONES:
             return hub_video.load(model, network)
-        resize, prepare = _preprocessing(weights, config, is_resized)
+        own, prepare = _preprocessing(weights, config, is_resized)
         # A classifier's checkpoint has no pooler, which would then be random.
         has_pooler = not any("pooler" in name for name in missing)
         vision = getattr(network, "vision_model", network)  # as in CLIP and SigLIP
@@ -108,7 +109,7 @@ def load(model: Model) -> Encoder:
     if getattr(vision.config, "mask_ratio", None) is not None:
         raise JobError(f"{weights.origin} masks and shuffles patches at random. Wrap it as a `python` encoder.")
     whole = Projected(backbone, _projection(network, vision)) if output == "projected" else backbone
-    return Encoder(whole.eval(), resize.overridden(recipe), grids=output == "patches", batch_pixels=BATCH_PIXELS)
+    return Encoder(whole.eval(), own, grids=output == "patches", batch_pixels=BATCH_PIXELS)
 
 
 def _projection(network: Any, vision: Any) -> nn.Module:
@@ -119,13 +120,11 @@ def _projection(network: Any, vision: Any) -> nn.Module:
     raise JobError(f"A {type(network).__name__} has no projection to a text space. Set `output: pooled`.")
 
 
-def _preprocessing(weights: Weights, model_config: dict[str, Any], is_resized: bool) -> tuple[Resize, nn.Module]:
+def _preprocessing(weights: Weights, model_config: dict[str, Any], is_resized: bool) -> tuple[ModelInput, nn.Module]:
     """Our own resizing and normalising, which run on the device, if they match the processor on a test picture."""
     if str(model_config.get("model_type")).startswith("dinov3"):  # its processor needs torchvision
         config = weights.config("preprocessor_config.json")
-        return Resize.of_processor(config, f"{weights.origin}: preprocessor_config.json"), Normalise.of_processor(
-            config
-        )
+        return ModelInput.of_processor(config, f"{weights.origin}: preprocessor_config.json"), nn.Identity()
     processor = transformers.AutoImageProcessor.from_pretrained(
         weights.path.parent, local_files_only=True, trust_remote_code=False, backend="pil"
     )
@@ -133,8 +132,9 @@ def _preprocessing(weights: Weights, model_config: dict[str, Any], is_resized: b
     on_host = OnHost(processor, resizes=True)
     picture = torch.from_numpy(np.random.default_rng(0).integers(0, 256, (1, 3, 150, 201), np.uint8))
     with suppress(JobError):
-        resize, normalise = Resize.of_processor(config, "its preprocessor_config.json"), Normalise.of_processor(config)
-        ours, theirs = normalise(resize(picture)), on_host(picture)
-        if ours.shape == theirs.shape and ((ours - theirs) * normalise.std).abs().max() < 2.5:  # in levels of 255
-            return resize, normalise
-    return Resize(), OnHost(processor, resizes=not is_resized)
+        own = ModelInput.of_processor(config, "its preprocessor_config.json")
+        ours, theirs = run(pixel_steps(FrameSpec(), own)[None], picture), on_host(picture)
+        level = ours.new_tensor(normalize_of(config).std).view(-1, 1, 1).mul(255).reciprocal()
+        if ours.shape == theirs.shape and ((ours - theirs).abs() < 2.5 * level).all():
+            return own, nn.Identity()
+    return ModelInput(takes_bytes=True), OnHost(processor, resizes=not is_resized)

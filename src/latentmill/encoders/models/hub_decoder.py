@@ -1,17 +1,15 @@
 """The decoder of a diffusers autoencoder."""
 
-from functools import partial
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
 
-from latentmill.core.specs import NormalizeSpec
 from latentmill.encoders.encoder import Model
 from latentmill.encoders.models.hub_vae import load_vae, time_stride
 from latentmill.encoders.weights.vae_facts import COGVIDEOX, QWEN_IMAGE, SVD
 
 _BATCH_FRAMES = 14  # the length of video that SVD's decoder was trained on
-_USUAL = NormalizeSpec(mean=(0.5,), std=(0.5,))
 
 
 class VaeDecoder(nn.Module):
@@ -22,16 +20,12 @@ class VaeDecoder(nn.Module):
         self.each_frame = model.recipe.each_frame
         self.vae.encoder = nn.Identity()
 
-    def forward(self, latents: Tensor, normalize: NormalizeSpec | None = None) -> Tensor:
-        """Map unscaled latents [steps, C, h, w] to RGB uint8 [T, H, W, 3] on the CPU.
-
-        A VAE returns pixels in the range that it was given: that of the job's `normalize`, or else -1 to 1.
-        """
-        to_bytes = partial(_to_bytes, normalize or _USUAL)
+    def forward(self, latents: Tensor) -> Iterator[Tensor]:
+        """Map unscaled latents [steps, C, h, w] to pixels [T, 3, H, W] in the encoder's range, a part at a time."""
         if self.stride:
             videos = latents.split(1 if self.each_frame else len(latents))
-            return torch.cat([to_bytes(self._decode_video(video, self.stride)) for video in videos])
-        return torch.cat([to_bytes(self._decode_images(batch)) for batch in latents.split(_BATCH_FRAMES)])
+            return (self._decode_video(video, self.stride) for video in videos)
+        return map(self._decode_images, latents.split(_BATCH_FRAMES))
 
     def _decode_images(self, latents: Tensor) -> Tensor:
         if self.name == QWEN_IMAGE:
@@ -46,8 +40,3 @@ class VaeDecoder(nn.Module):
         # Some LTX decoders also denoise. At timestep 0 they take the latents to be clean.
         timestep = [latents.new_zeros(1)] if self.vae.config.get("timestep_conditioning") else []
         return self.vae.decode(latents.transpose(0, 1)[None], *timestep).sample[0, :, :frames].transpose(0, 1)
-
-
-def _to_bytes(normalize: NormalizeSpec, pixels: Tensor) -> Tensor:
-    levels = (pixels.permute(0, 2, 3, 1) * pixels.new_tensor(normalize.std) + pixels.new_tensor(normalize.mean)) * 255
-    return levels.round_().clamp_(0, 255).to(torch.uint8).cpu()

@@ -13,9 +13,8 @@ from torch import Tensor, nn
 from latentmill.core.errors import JobError
 from latentmill.encoders.encoder import Encoder, Model
 from latentmill.encoders.models.pretrained import from_pretrained, quiet
-from latentmill.encoders.sides import Sides
 from latentmill.encoders.weights.vae_facts import DC_AE, LTX, QWEN_IMAGE, TAESD, WAN, class_name
-from latentmill.transforms.resize import Normalise, Resize
+from latentmill.transforms.model_input import VAE_INPUT
 
 WAN_CHUNK_FRAMES = 8
 
@@ -23,16 +22,14 @@ WAN_CHUNK_FRAMES = 8
 class ImageVae(nn.Module):
     def __init__(self, vae: Any) -> None:
         super().__init__()
-        self.vae, self.sides = vae, _sides(vae)
-        self.normalise = Normalise([0.5], [0.5])
+        self.vae = vae
 
-    def forward(self, frames: Tensor, state: Any = None) -> dict[str, Tensor]:
-        """Map RGB [T, 3, H, W], from 0 to 255, to outputs [steps, h, w, C]."""
-        self.sides.check(*frames.shape[2:])
-        return {name: x.permute(0, 2, 3, 1) for name, x in self.encode(self.normalise(frames), state).items()}
+    def forward(self, pixels: Tensor, state: Any = None) -> dict[str, Tensor]:
+        """Map [T, 3, H, W], from -1 to 1, to outputs [steps, h, w, C]."""
+        return {name: x.permute(0, 2, 3, 1) for name, x in self.encode(pixels, state).items()}
 
     def encode(self, pixels: Tensor, state: Any) -> dict[str, Tensor]:
-        """Map [T, 3, H, W], from -1 to 1, to outputs [steps, C, h, w]."""
+        """The same, with outputs [steps, C, h, w]."""
         return self.outputs_of(self.vae.encode(pixels.contiguous())[0])
 
     def outputs_of(self, result: Any) -> dict[str, Tensor]:
@@ -78,16 +75,18 @@ def load(model: Model) -> Encoder:
     stride, name = time_stride(vae, model), type(vae).__name__
     kinds = {WAN: Wan, QWEN_IMAGE: VideoVae if stride else QwenImage}
     network = kinds.get(name, VideoVae if stride else ImageVae)(vae)
+    multiple, cell = _sides(vae)
     return Encoder(
         network,
-        Resize(method="bicubic").overridden(model.recipe),
+        VAE_INPUT,
         grids=True,
         batch_pixels=8 * 64 * 64,
         reentrant=not stride,
         suits_float16=not vae.config.get("force_upcast"),
         time_stride=stride,
         chunk_frames=WAN_CHUNK_FRAMES if name == WAN else None,
-        sides=network.sides,
+        multiple=multiple,
+        stride=cell,
     )
 
 
@@ -114,17 +113,20 @@ def time_stride(vae: Any, model: Model) -> int | None:
     raise JobError(f"The time stride of {type(vae).__name__} is unknown. Wrap it as a `python` encoder.")
 
 
-def _sides(vae: Any) -> Sides:
-    """Layers that fold pixels into channels need whole cells. Strided convolutions take any size."""
+def _sides(vae: Any) -> tuple[int, int]:
+    """`multiple` and `stride` of the Encoder.
+
+    Layers that fold pixels into channels need whole cells. Strided convolutions take any size.
+    """
     name, config = type(vae).__name__, vae.config
     if name == WAN:
         patch = config.get("patch_size") or 1
         stride = patch * 2 ** (len(config.dim_mult) - 1)
-        return Sides(stride if config.get("is_residual") else patch, stride)
+        return stride if config.get("is_residual") else patch, stride
     if name == LTX:
         stride, folds = vae.spatial_compression_ratio, set(config.downsample_type) != {"conv"}
-        return Sides(stride if folds else config.patch_size, stride)
-    return Sides(vae.spatial_compression_ratio) if name == DC_AE else Sides()
+        return stride if folds else config.patch_size, stride
+    return vae.spatial_compression_ratio if name == DC_AE else 1, 1
 
 
 def _empty_history() -> dict[int, Tensor | None]:

@@ -1,5 +1,6 @@
 """The video backbones of the `transformers` encoder: V-JEPA 2 and VideoMAE."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -7,21 +8,21 @@ from torch import Tensor, nn
 
 from latentmill.core.errors import JobError
 from latentmill.encoders.encoder import Encoder, Model
-from latentmill.transforms.resize import Normalise, Resize
+from latentmill.transforms.model_input import IMAGENET, ModelInput, normalize_of
 
-_IMAGENET = {"image_mean": (0.485, 0.456, 0.406), "image_std": (0.229, 0.224, 0.225)}
+_IMAGENET = {"image_mean": IMAGENET.mean, "image_std": IMAGENET.std}
 
 
 class VideoBackbone(nn.Module):
     """Attends over a whole clip, and gives one step for each tubelet of frames."""
 
-    def __init__(self, network: Any, normalise: Normalise, output: str) -> None:
+    def __init__(self, network: Any, output: str) -> None:
         super().__init__()
-        self.network, self.normalise, self.output = network, normalise, output
+        self.network, self.output = network, output
 
-    def forward(self, frames: Tensor, state: Any = None) -> dict[str, Tensor]:
-        """Map RGB [T, 3, H, W], from 0 to 255, to [T / tubelet, h, w, C], or to the mean over h and w."""
-        config, pixels = self.network.config, self.normalise(frames)
+    def forward(self, pixels: Tensor, state: Any = None) -> dict[str, Tensor]:
+        """Map [T, 3, H, W] to [T / tubelet, h, w, C], or to the mean over h and w."""
+        config = self.network.config
         if config.model_type == "vjepa2":
             tokens = self.network.encoder(pixel_values_videos=pixels[None]).last_hidden_state
         else:
@@ -30,8 +31,8 @@ class VideoBackbone(nn.Module):
                 raise JobError(f"This VideoMAE takes at most {config.num_frames} frames, and got {len(pixels)}.")
             filler = pixels[-1:].expand(config.num_frames - len(pixels), -1, -1, -1)
             tokens = self.network(pixel_values=torch.cat([pixels, filler])[None]).last_hidden_state
-        rows, columns = (side // config.patch_size for side in frames.shape[2:])
-        grids = tokens[0].unflatten(0, (-1, rows, columns))[: len(frames) // config.tubelet_size]
+        rows, columns = (side // config.patch_size for side in pixels.shape[2:])
+        grids = tokens[0].unflatten(0, (-1, rows, columns))[: len(pixels) // config.tubelet_size]
         return {"latents": grids if self.output == "patches" else grids.mean((1, 2))}
 
 
@@ -44,18 +45,18 @@ def load(model: Model, network: Any) -> Encoder:
         network.predictor = nn.Identity()
         # Its processor ignores `size`, and derives it from the crop.
         processor, side = _IMAGENET | _processor_config(model), config.crop_size
-        resize = Resize((side, side), before_crop=(side * 256 // 224,) * 2)
+        own = ModelInput((side, side), normalize_of(processor), before_crop=(side * 256 // 224,) * 2)
     else:
         if not recipe.each_frame and (not recipe.clip or recipe.clip.frames != config.num_frames):
             length = config.num_frames
             raise JobError(f"This VideoMAE takes clips of {length} frames. Set `clip: {{frames: {length}}}`.")
         processor, side = _processor_config(model), config.image_size
         defaults = {"size": side, "crop_size": side, "do_center_crop": True}
-        resize = Resize.of_processor(defaults | processor, f"{model.weights.origin}: preprocessor_config.json")
+        own = ModelInput.of_processor(defaults | processor, f"{model.weights.origin}: preprocessor_config.json")
     return Encoder(
-        VideoBackbone(network, Normalise.of_processor(processor), output),
+        VideoBackbone(network, output),
         # At another size, VideoMAE fails and V-JEPA 2 silently gives its patches wrong positions.
-        resize.fixed(recipe),
+        replace(own, is_only_size=True),
         grids=output == "patches",
         time_stride=config.tubelet_size,
         first_step_frames=config.tubelet_size,

@@ -8,9 +8,8 @@ from latentmill.encoders.encoder import Encoder, Model
 from latentmill.encoders.models.transformer import BATCH_PIXELS, VisionTransformer
 from latentmill.encoders.models.vit import architecture
 from latentmill.encoders.weights.checkpoint import Checkpoint
-from latentmill.transforms.resize import Normalise, Resize
+from latentmill.transforms.model_input import IMAGENET, ModelInput
 
-_MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _SIZE_KEYS = ("hidden_size", "num_hidden_layers", "num_attention_heads")
 _SIZES = {
     "tiny": (192, 12, 3),
@@ -27,12 +26,12 @@ class Lewm(nn.Module):
         self.backbone = backbone
         self.projector = projector
 
-    def forward(self, frames: Tensor) -> dict[str, Tensor]:
-        return {"latents": self.projector(self.backbone.cls(frames))}
+    def forward(self, pixels: Tensor) -> dict[str, Tensor]:
+        return {"latents": self.projector(self.backbone.cls(pixels))}
 
 
 def load(model: Model) -> Encoder:
-    weights, recipe = model.weights, model.recipe
+    weights = model.weights
     checkpoint = Checkpoint.read(weights, "lewm")
     prefix = checkpoint.prefix_of("encoder.embeddings.cls_token")
     checkpoint.shape(f"{prefix}encoder.embeddings.cls_token", 3)  # fails early, and clearly, for another model
@@ -41,11 +40,11 @@ def load(model: Model) -> Encoder:
     if not isinstance(encoder, dict) or encoder.get("size") not in list(_SIZES):
         raise checkpoint.error(f"its config.json has no `encoder.size` of {', '.join(_SIZES)}")
     shape = architecture(dict(zip(_SIZE_KEYS, _SIZES[encoder["size"]], strict=True)) | encoder, checkpoint)
-    backbone = VisionTransformer(checkpoint, f"{prefix}encoder.", shape, Normalise(_MEAN, _STD))
+    backbone = VisionTransformer(checkpoint, f"{prefix}encoder.", shape)
     projector = _projector(checkpoint, f"{prefix}projector.net", config.get("projector"), shape.hidden_size)
     checkpoint.check_all_used(f"{prefix}projector.", but=("num_batches_tracked",))
-    resize = Resize((shape.image_size, shape.image_size)).overridden(recipe)
-    return Encoder(Lewm(backbone, projector), resize, batch_pixels=BATCH_PIXELS, suits_onnx=shape.suits_onnx)
+    own = ModelInput((shape.image_size, shape.image_size), IMAGENET)
+    return Encoder(Lewm(backbone, projector), own, batch_pixels=BATCH_PIXELS, suits_onnx=shape.suits_onnx)
 
 
 def _projector(checkpoint: Checkpoint, name: str, config: dict[str, Any] | None, width: int) -> nn.Module:

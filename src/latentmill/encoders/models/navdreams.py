@@ -7,16 +7,16 @@ from torch import Tensor, nn
 from latentmill.encoders.encoder import Context, Encoder, Model
 from latentmill.encoders.weights.checkpoint import Checkpoint, read_file
 from latentmill.encoders.weights.files import Weights, members
-from latentmill.transforms.resize import Normalise, Resize
+from latentmill.transforms.model_input import ModelInput
 
 
 class Features(nn.Module):
     def __init__(self, *layers: nn.Module) -> None:
         super().__init__()
-        self.layers = nn.Sequential(Normalise([0], [1]), *layers)
+        self.layers = nn.Sequential(*layers)
 
-    def forward(self, frames: Tensor) -> dict[str, Tensor]:
-        return {"latents": self.layers(frames)}
+    def forward(self, pixels: Tensor) -> dict[str, Tensor]:
+        return {"latents": self.layers(pixels)}
 
 
 class Block(nn.Module):
@@ -84,23 +84,23 @@ class SlidingTransformer(nn.Module):
 
 
 def load(model: Model) -> Encoder:
-    output, resize = model.recipe.options["output"], Resize((64, 64)).fixed(model.recipe)
+    output, own = model.recipe.options["output"], ModelInput((64, 64), is_only_size=True)
     checkpoint = _read(model.weights, output)
     if output == "e2e":
         convs = checkpoint.relu_convs("features_extractor.cnn", (3, 32, 64), kernels=(8, 4), strides=(4, 2))
         width = checkpoint.shape("features_extractor.linear.0.weight", 2)[0]
         checkpoint.check_all_used("features_extractor.cnn.")
         linear = checkpoint.linear("features_extractor.linear.0", 2304, width)
-        return Encoder(Features(convs, linear, nn.ReLU()), resize)
+        return Encoder(Features(convs, linear, nn.ReLU()), own)
     convs = checkpoint.relu_convs("convVAE.encoder", (3, 32, 64, 128, 256), kernels=(4,) * 4, strides=(2,) * 4)
     width = checkpoint.shape("convVAE.fc1.weight", 2)[0]
     checkpoint.check_all_used("convVAE.encoder.")
     vae = Features(convs, checkpoint.linear("convVAE.fc1", 1024, width))
     if output == "vae":
-        return Encoder(vae, resize)
+        return Encoder(vae, own)
     sequence = SlidingTransformer(checkpoint, width, model.recipe.options["heads"])
     widths = {"actions": sequence.action.in_features, "robotstates": sequence.state.in_features}
-    return Encoder(vae, resize, context=Context(sequence, sequence.positions.shape[1], widths))
+    return Encoder(vae, own, context=Context(sequence, sequence.positions.shape[1], widths))
 
 
 def _read(weights: Weights, output: str) -> Checkpoint:

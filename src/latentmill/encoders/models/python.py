@@ -11,7 +11,7 @@ from latentmill.core.errors import JobError, MachineError, describe
 from latentmill.encoders.encoder import Encoder, Model
 from latentmill.encoders.options import PythonOptions
 from latentmill.encoders.weights.factory import import_factory
-from latentmill.transforms.resize import Resize
+from latentmill.transforms.model_input import ModelInput
 
 
 class FrameModel(nn.Module):
@@ -41,12 +41,12 @@ class FrameModel(nn.Module):
     def _call_on_floats(self, frames: Tensor) -> dict[str, Tensor]:
         if self.channels_last:
             try:
-                return self.call(frames.contiguous(memory_format=torch.channels_last) / 255)
+                return self.call(frames.clone(memory_format=torch.channels_last))
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError:  # as a module that calls `view` does with channels last
                 self._lay_out(channels_last=False)
-        return self.call(frames.contiguous() / 255)
+        return self.call(frames.clone(memory_format=torch.contiguous_format))
 
     def _lay_out(self, channels_last: bool) -> None:
         self.channels_last = channels_last
@@ -82,7 +82,7 @@ class VideoModel(FrameModel):
     def _call_on_video(self, frames: Tensor) -> dict[str, Tensor]:
         if self.options.input == "uint8":
             return self._call_on_bytes(frames.permute(0, 2, 3, 1)[None].contiguous())
-        return self.call((frames.transpose(0, 1) / 255)[None].contiguous())
+        return self.call(frames.transpose(0, 1)[None].clone(memory_format=torch.contiguous_format))
 
     def _find_time_axes(self, frames: Tensor, outputs: dict[str, Tensor]) -> dict[str, int]:
         """The axis that has T_lat steps. Where that does not settle it, the one that grows with the video."""
@@ -132,5 +132,4 @@ def load(model: Model) -> Encoder:
     stride = options.time_stride
     wrapper = VideoModel(module, options, stride) if stride else FrameModel(module, options)
     # One call at a time, since a module may keep state in attributes or hooks.
-    resize = Resize().overridden(model.recipe)
-    return Encoder(wrapper, resize, reentrant=False, time_stride=stride)
+    return Encoder(wrapper, ModelInput(takes_bytes=options.input == "uint8"), reentrant=False, time_stride=stride)

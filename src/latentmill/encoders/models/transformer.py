@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from latentmill.core.errors import EpisodeError
 from latentmill.encoders.weights.checkpoint import Checkpoint
-from latentmill.transforms.resize import Normalise
 
 BATCH_PIXELS = 2 * 224 * 224  # a core's activations then stay in its cache
 FIRST = slice(0, 1)
@@ -116,14 +115,13 @@ class Block(nn.Module):
 
 
 class VisionTransformer(nn.Module):
-    def __init__(self, checkpoint: Checkpoint, prefix: str, shape: Architecture, normalise: Normalise) -> None:
+    def __init__(self, checkpoint: Checkpoint, prefix: str, shape: Architecture) -> None:
         super().__init__()
         width, self.patch = shape.hidden_size, shape.patch_size
         if width % shape.num_attention_heads:
             raise checkpoint.error(f"{shape.num_attention_heads} heads do not divide its width of {width}")
         self.side = shape.image_size // self.patch
         self.antialias = shape.model_type == "dinov2_with_registers"
-        self.normalise = normalise
 
         embeddings = f"{prefix}embeddings"
         first = checkpoint.take(f"{embeddings}.cls_token", 1, 1, width)
@@ -143,21 +141,21 @@ class VisionTransformer(nn.Module):
         self.norm = checkpoint.layer_norm(f"{prefix}layernorm", width, shape.layer_norm_eps)
         checkpoint.check_all_used(embeddings, layers, but=("mask_token",))
 
-    def cls(self, frames: Tensor) -> Tensor:
-        """Map RGB uint8 [B, 3, H, W] to [B, D]."""
-        return self(frames, FIRST)[:, 0]
+    def cls(self, pixels: Tensor) -> Tensor:
+        """Map [B, 3, H, W] to [B, D]."""
+        return self(pixels, FIRST)[:, 0]
 
-    def patches(self, frames: Tensor) -> Tensor:
-        """Map RGB uint8 [B, 3, H, W] to [B, H // patch, W // patch, D]."""
-        return self(frames, slice(self.leading.shape[1], None)).unflatten(1, (frames.shape[2] // self.patch, -1))
+    def patches(self, pixels: Tensor) -> Tensor:
+        """Map [B, 3, H, W] to [B, H // patch, W // patch, D]."""
+        return self(pixels, slice(self.leading.shape[1], None)).unflatten(1, (pixels.shape[2] // self.patch, -1))
 
-    def forward(self, frames: Tensor, kept: slice) -> Tensor:
-        if min(frames.shape[2:]) < self.patch:
+    def forward(self, pixels: Tensor, kept: slice) -> Tensor:
+        if min(pixels.shape[2:]) < self.patch:
             raise EpisodeError(f"The frames are smaller than one patch of {self.patch} pixels. Set `resize`.", "encode")
-        grid = self.projection(self.normalise(frames))
+        grid = self.projection(pixels)
         # The positions are float32, which keeps the residual stream in float32 under autocast.
         patches = grid.flatten(2).transpose(1, 2) + self._positions_for(grid.shape[2], grid.shape[3])
-        tokens = torch.cat([self.leading.expand(len(frames), -1, -1), patches], dim=1)
+        tokens = torch.cat([self.leading.expand(len(pixels), -1, -1), patches], dim=1)
         for block in self.blocks:  # the last one computes only the tokens that are kept
             tokens = block(tokens, kept if block is self.blocks[-1] else slice(None))
         return self.norm(tokens)

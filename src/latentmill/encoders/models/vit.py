@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from latentmill.encoders.encoder import Encoder, Model
 from latentmill.encoders.models.transformer import BATCH_PIXELS, Architecture, VisionTransformer
 from latentmill.encoders.weights.checkpoint import Checkpoint
-from latentmill.transforms.resize import Normalise, Resize
+from latentmill.transforms.model_input import ModelInput
 
 
 class Vit(nn.Module):
@@ -17,10 +17,10 @@ class Vit(nn.Module):
         self.backbone = backbone
         self.output = output
 
-    def forward(self, frames: Tensor) -> dict[str, Tensor]:
+    def forward(self, pixels: Tensor) -> dict[str, Tensor]:
         if self.output == "cls":
-            return {"latents": self.backbone.cls(frames)}
-        patches = self.backbone.patches(frames)
+            return {"latents": self.backbone.cls(pixels)}
+        patches = self.backbone.patches(pixels)
         return {"latents": patches.mean((1, 2)) if self.output == "mean" else patches}
 
 
@@ -31,11 +31,11 @@ def load(model: Model) -> Encoder:
     shape = architecture({"model_type": None} | config, checkpoint)
     processor = weights.config("preprocessor_config.json")
     prefix = checkpoint.prefix_of("embeddings.cls_token")
-    backbone = VisionTransformer(checkpoint, prefix, shape, Normalise.of_processor(processor))
-    resize = Resize.of_processor({"size": shape.image_size} | processor, f"{weights.origin}: preprocessor_config.json")
+    backbone = VisionTransformer(checkpoint, prefix, shape)
+    own = ModelInput.of_processor({"size": shape.image_size} | processor, f"{weights.origin}: preprocessor_config.json")
     output = recipe.options["output"]
     vit = Vit(backbone, output)
-    return Encoder(vit, resize.overridden(recipe), output == "patches", BATCH_PIXELS, suits_onnx=shape.suits_onnx)
+    return Encoder(vit, own, output == "patches", BATCH_PIXELS, suits_onnx=shape.suits_onnx)
 
 
 def architecture(config: dict[str, Any], checkpoint: Checkpoint) -> Architecture:

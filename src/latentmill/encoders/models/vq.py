@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from latentmill.core.errors import EpisodeError
 from latentmill.encoders.encoder import Encoder, Model
 from latentmill.encoders.weights.checkpoint import Checkpoint, read_file
-from latentmill.transforms.resize import Normalise, Resize
+from latentmill.transforms.model_input import CENTRED, ModelInput
 
 
 def _norm(checkpoint: Checkpoint, name: str, width: int) -> nn.GroupNorm:
@@ -61,7 +61,6 @@ class Tokenizer(nn.Module):
         at = f"{root}encoder"
         width = _width(checkpoint, f"{at}.conv_in")
         self.layers = nn.Sequential(checkpoint.conv(f"{at}.conv_in", 3, width, 3, padding=1))
-        self.normalise = Normalise([0.5], [0.5])
         levels = max(1, checkpoint.count(f"{at}.down"))
         self.smallest_side = 2 ** (levels - 1)
         blocks = max(1, *(checkpoint.count(f"{at}.down.{level}.block") for level in range(levels)))
@@ -88,11 +87,11 @@ class Tokenizer(nn.Module):
         )
         checkpoint.check_all_used(f"{at}.")
 
-    def forward(self, frames: Tensor) -> dict[str, Tensor]:
-        if min(frames.shape[2:]) < self.smallest_side:
+    def forward(self, pixels: Tensor) -> dict[str, Tensor]:
+        if min(pixels.shape[2:]) < self.smallest_side:
             raise EpisodeError(f"The frames are under {self.smallest_side} pixels a side. Set `resize`.", "encode")
         # Channels-last convolutions are faster, but GroupNorm on the CPU is then inaccurate enough to change tokens.
-        z = self.layers(self.normalise(frames.contiguous())).permute(0, 2, 3, 1)
+        z = self.layers(pixels.contiguous()).permute(0, 2, 3, 1)
         distances = z.square().sum(3, keepdim=True) + self.codes.square().sum(1) - 2 * z @ self.codes.T
         nearest = distances.min(3)
         # A NaN would otherwise pass as token 0. No vocabulary holds -1, so the schema stops it.
@@ -103,9 +102,9 @@ def load(model: Model) -> Encoder:
     content = read_file(model.weights)
     tokenizer = Tokenizer(Checkpoint.of(content, model.weights, "vq"))
     side = _training_side(content)
-    resize = Resize((side, side) if side else None).overridden(model.recipe)
+    own = ModelInput((side, side) if side else None, CENTRED)
     return Encoder(
-        tokenizer, resize, grids=True, batch_pixels=4 * 64 * 64, suits_onnx=True, vocabulary=len(tokenizer.codes)
+        tokenizer, own, grids=True, batch_pixels=4 * 64 * 64, suits_onnx=True, vocabulary=len(tokenizer.codes)
     )
 
 

@@ -19,6 +19,7 @@ from latentmill.encoders.runtime.devices import wait_for
 from latentmill.encoders.runtime.outputs import Computed, where_it_fits
 from latentmill.encoders.runtime.precision import HALF, computing_in
 from latentmill.transforms.framing import Framing
+from latentmill.transforms.preprocessing import Preprocessing
 
 Tensors = dict[str, Tensor]
 
@@ -30,7 +31,7 @@ class Forward:
         self.exported: dict[tuple[torch.Size, torch.dtype], Callable[..., Tensors]] = {}  # faster models, by input
         self.most_frames: int | None = None  # in one call of a frame model. Halved when a larger call fails
         self.stopwatch: Callable[[], AbstractContextManager[None]] = nullcontext  # around each call of the model
-        self.preprocessing = encoder.preprocessing(recipe)
+        self.preprocessing = Preprocessing.of(recipe, encoder.input)
         self._encoder, self._device = encoder, device
         self._failures = Failures(encoder, recipe.encoder, device)
 
@@ -59,7 +60,7 @@ class Forward:
         return results
 
     def transform(self, frames: Tensor, framing: Framing, start: int = 0) -> Tensor:
-        """Map uint8 frames to the model's input: [B, 3, H, W], from 0 to 255. `start` is the number of the first."""
+        """Map uint8 frames to the model's input, [B, 3, H, W]. `start` is the number of the first."""
         with computing_in("float32", frames.device):  # some kernels resize by a matrix product, which TF32 would round
             pixels = self.preprocessing(frames, framing, start)
         if problem := self._encoder.size_problem(*pixels.shape[2:]):

@@ -26,6 +26,7 @@ Forward = Callable[[Tensor], dict[str, Tensor]]
 
 SECONDS_THAT_REPAY_AN_EXPORT = 45  # of work in PyTorch. The export takes 10 to 20, and is kept for later runs
 TOLERANCE = 2e-3
+_INPUT = "pixels"
 _log = logging.getLogger(__name__)
 
 
@@ -40,7 +41,7 @@ def exported(model: nn.Module, example: Tensor, name: str, threads: int, job_sec
     """
     path = (
         cache_folder("onnx")
-        / f"{hash_json([name, example.shape, str(example.dtype), RELEASE, torch.__version__])}.onnx"
+        / f"{hash_json([name, _INPUT, example.shape, str(example.dtype), RELEASE, torch.__version__])}.onnx"
     )
     try:
         if not path.exists():
@@ -66,7 +67,7 @@ def _export(model: nn.Module, example: Tensor) -> bytes:
     with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()), torch.no_grad():
         # A copy is traced, since a model may keep what it computes, and would then keep the tracer's stand-ins.
         program = torch.onnx.export(
-            copy.deepcopy(model), (example,), input_names=["frames"], output_names=list(model(example))
+            copy.deepcopy(model), (example,), input_names=[_INPUT], output_names=list(model(example))
         )
     return program.model_proto.SerializeToString()  # type: ignore[union-attr]
 
@@ -81,7 +82,7 @@ def _load(path: Path, threads: int) -> Forward:
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]
 
-    def forward(frames: Tensor) -> dict[str, Tensor]:
-        return dict(zip(names, map(torch.from_numpy, session.run(names, {"frames": frames.numpy()})), strict=True))
+    def forward(pixels: Tensor) -> dict[str, Tensor]:
+        return dict(zip(names, map(torch.from_numpy, session.run(names, {_INPUT: pixels.numpy()})), strict=True))
 
     return forward

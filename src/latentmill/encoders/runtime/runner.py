@@ -118,7 +118,7 @@ class Runner:
             chunk_frames = encoder.chunk_frames and (batch_size or encoder.chunk_frames)
             return VideoBatcher(encoder.time_stride, chunk_frames, encoder.first_step_frames)
         if encoder.context:
-            height, width = encoder.resize.size or (1, 1)
+            height, width = encoder.input.size or (1, 1)
             self.forward.most_frames = batch_size or max(1, pixels // (height * width))
             return ContextBatcher(encoder.context.steps - 1)
         return FrameBatcher(batch_size, pixels, self.forward.preprocessing.fixed_size())

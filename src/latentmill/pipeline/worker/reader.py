@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,11 +20,9 @@ from latentmill.pipeline.worker.selection import common_length, frames_to_decode
 from latentmill.sources.read_errors import classifying_errors
 from latentmill.sources.registry import source_class
 from latentmill.transforms.framing import Framed, each_framed, framed
+from latentmill.transforms.pixel_steps import PixelSteps, run_on_host
 from latentmill.validation.checks import checked_columns
 from latentmill.validation.frozen_frames import FrozenFrames
-
-if TYPE_CHECKING:
-    from latentmill.transforms.preprocessing import CameraTransform
 
 HELD_BYTES = 128 * 2**20  # a longer episode that has to be hashed before it is encoded is read twice
 
@@ -225,13 +223,13 @@ def _chunks_for(feeds: Feeds, reading: Reading, parts: Iterable[_Part]) -> Itera
     """Resize the frames for the models that want that. Datasets that resize alike, or not at all, share a chunk."""
     held_frames = int(min(len(reading.decoded), max(feed.held_frames for feed in feeds.values())))
     for camera, start, (frames, yuv) in parts:
-        groups: dict[CameraTransform | None, list[str]] = defaultdict(list)
+        groups: dict[PixelSteps, list[str]] = defaultdict(list)
         for name, feed in feeds.items():
             if camera in reading.selections[name].cameras and name not in reading.misfits:
-                groups[feed.preprocessing.resizing(camera) if feed.preprocessing else None].append(name)
-        for resizing, names in groups.items():
+                groups[feed.preprocessing.sizing(camera) if feed.preprocessing else ()].append(name)
+        for steps, names in groups.items():
             try:
-                own = resizing.on_host(frames) if resizing else frames
+                own = run_on_host(steps, frames)
             except MisfitError as error:
                 reading.misfits |= dict.fromkeys(names, error)
                 continue

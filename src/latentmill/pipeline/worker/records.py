@@ -14,7 +14,7 @@ from latentmill.pipeline.worker.encoded_episode import EncodedEpisode
 from latentmill.store.records import ColumnSummary, EpisodeRecord
 from latentmill.store.shards import Piece
 from latentmill.transforms.framing import TILED
-from latentmill.transforms.timeline import Clip
+from latentmill.transforms.time_steps import Clip
 
 
 @dataclass

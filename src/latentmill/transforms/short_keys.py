@@ -1,0 +1,89 @@
+"""Expanding a job's pixel and time keys into lists of steps. Nothing below this module knows the keys."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from latentmill.core.errors import JobError
+from latentmill.core.recipe import Recipe
+from latentmill.core.specs import CameraSpec, FrameSpec
+from latentmill.transforms.model_input import ModelInput
+from latentmill.transforms.pixel_steps import CenterCrop, Clamp, Crop, Normalize, Pad, PixelStep, PixelSteps, Resize
+from latentmill.transforms.time_steps import Clips, Rate, Segments, Stride, TimeStep
+
+
+def time_steps(recipe: Recipe) -> tuple[TimeStep, ...]:
+    """A rate goes by the episode's clock, while a stride starts anew in each segment."""
+    steps = (
+        Rate(recipe.fps, recipe.recorded_fps) if recipe.fps else None,
+        recipe.segments and Segments(recipe.segments),
+        Stride(recipe.frame_stride),
+        recipe.clip and Clips(recipe.clip),
+    )
+    return tuple(filter(None, steps))
+
+
+def pixel_steps(spec: FrameSpec, model: ModelInput) -> dict[str | None, PixelSteps]:
+    """The list of each camera that has keys of its own, and under None that of the others."""
+    usual = spec.model_dump(include=set(CameraSpec.model_fields), exclude_none=True)
+    own = {camera: keys.model_dump(exclude_none=True) for camera, keys in spec.special_cameras.items()}
+    merged = {camera: CameraSpec(**usual | keys) for camera, keys in {None: {}, **own}.items()}
+    if any(map(_needs_size, merged.values())) and not any(_sizes(keys, model) for keys in merged.values()):
+        raise JobError(
+            "`kernel`, `antialias`, `fit: pad` and `fit: keep` need a size, and this model has none of its own. "
+            "Add one, such as `resize: [256, 256]`."
+        )
+    return {camera: tuple(_steps(keys, model)) for camera, keys in merged.items()}
+
+
+def sets_size(spec: FrameSpec) -> bool:
+    """Whether the job, and not the model, decides how large the model's input is."""
+    return bool(spec.resize or spec.fit or spec.tile) or any(keys.resize for keys in spec.special_cameras.values())
+
+
+def _steps(keys: CameraSpec, model: ModelInput) -> Iterator[PixelStep]:
+    if keys.crop:
+        yield Crop(*keys.crop)
+    if sizes := _sizes(keys, model):
+        size, fit = sizes[0], keys.fit or model.fit
+        scaled = size if keys.resize or keys.fit else model.before_crop or size
+        yield from _resize(keys, model, scaled, {"stretch": "stretch", "pad": "inside"}.get(fit, "cover"))
+        if fit == "pad":
+            yield Pad(size)
+        elif fit == "crop" or scaled != size:
+            yield CenterCrop(size, "torchvision" if _chooses_arithmetic(keys) else "transformers")
+    for size in sizes[1:]:
+        is_short_side = isinstance(size, int)
+        yield from _resize(keys, model, *(((size, size), "cover") if is_short_side else (size, "stretch")))
+    if keys.normalize and model.takes_bytes:
+        raise JobError(
+            "`normalize` does not fit a model that takes bytes and normalises them itself. Leave `normalize` out, "
+            "or use a `python` encoder with `input: float`."
+        )
+    if normalize := Normalize(keys.normalize.mean, keys.normalize.std) if keys.normalize else model.normalize:
+        yield normalize
+
+
+def _resize(keys: CameraSpec, model: ModelInput, size: tuple[int, int], fit: Any) -> PixelSteps:
+    resize = Resize(size, "torch", keys.kernel or model.mode, fit=fit)
+    if not _chooses_arithmetic(keys):
+        return (replace(resize, like="torch_uint8"),) if model.like_pillow else (resize, Clamp())
+    if resize.mode in ("lanczos", "area"):
+        return (replace(resize, like="pillow" if resize.mode == "lanczos" else "opencv"),)
+    return (replace(resize, antialias=keys.antialias is not False and resize.mode != "nearest"),)
+
+
+def _sizes(keys: CameraSpec, model: ModelInput) -> tuple[Any, ...]:
+    """Each size to scale to, in turn."""
+    size = keys.resize or model.size
+    if size is None or size == "none":
+        return ()
+    return (size,) if isinstance(size[0], int) else size
+
+
+def _chooses_arithmetic(keys: CameraSpec) -> bool:
+    return keys.kernel is not None or keys.antialias is not None
+
+
+def _needs_size(keys: CameraSpec) -> bool:
+    return _chooses_arithmetic(keys) or keys.fit in ("pad", "keep")
