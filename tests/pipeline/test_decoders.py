@@ -140,7 +140,7 @@ def test_each_dataset_gets_its_own_size_from_the_decoders(tmp_path, out, monkeyp
     datasets["tiled"] = datasets["small"] | {"tile": [["cam0", "cam1"]]}
     here = []
     monkeypatch.setattr(Resize, "__call__", resize)
-    monkeypatch.setattr("latentmill.pipeline.worker.worker.check_fit", lambda *_: None)
+    monkeypatch.setattr("latentmill.pipeline.worker.model.DatasetModel.check_fit", lambda *_: None)
     with with_decoders():
         latentmill.run(job(source, out) | {"datasets": datasets})
     assert set(here) == {0}  # this process only asks for sizes

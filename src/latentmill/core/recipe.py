@@ -74,7 +74,7 @@ class Recipe(FrameSpec):
         """The recipe for a dataset's next version, given its current one and the present state of `others` of `files`.
 
         `files` enter the hash only when the dataset has to be encoded anyway, and `others` only if they are the reason.
-        A dataset from before they were recorded therefore keeps its hash and its latents, until the next edit.
+        So a dataset whose recipe lists no files keeps its hash and its latents until the next edit.
         """
         own, recorded = self.files or {}, (published.files if published else None) or {}
         changed = {name: state for name, state in others.items() if recorded.get(name, state) != state}

@@ -7,7 +7,7 @@ import numpy as np
 from latentmill.core.errors import JobError
 from latentmill.core.recipe import Recipe
 
-# What the first release recorded for Flux2 and LTX, whose statistics are among the weights and not in the config.
+# All that the config of Flux2 or LTX says. Their statistics are among the weights, and so only in `full_scaling`.
 _INCOMPLETE: tuple[dict[str, float], ...] = ({}, {"scaling_factor": 1.0})
 
 

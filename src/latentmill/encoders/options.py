@@ -88,7 +88,7 @@ class DiffusersOptions(Options):
             "scaling": vae_facts.config_scaling(config),
             "full_scaling": vae_facts.full_scaling(weights, config) if weights else None,
             "causal": vae_facts.known_causal(config),
-            "correction": 1 if name == vae_facts.QWEN_IMAGE else None,  # it was once encoded as a video VAE
+            "correction": 1 if name == vae_facts.QWEN_IMAGE else None,  # without it, a recipe means video latents
         }
 
 

@@ -101,7 +101,7 @@ def load_vae(model: Model, optional: tuple[str, ...]) -> Any:
 
 def time_stride(vae: Any, model: Model) -> int | None:
     """None for a VAE that encodes each frame alone."""
-    # A Qwen-Image dataset from before the correction holds video latents, and its live encoder must match them.
+    # A Qwen-Image dataset whose recipe has no `correction` holds video latents, and its live encoder must match them.
     is_corrected_qwen = type(vae).__name__ == QWEN_IMAGE and model.recipe.correction
     encoding = (part for name, part in vae.named_children() if name != "decoder")
     if is_corrected_qwen or not any(isinstance(layer, nn.Conv3d) for part in encoding for layer in part.modules()):

@@ -23,7 +23,7 @@ class OutOfMemoryError(MachineError):
 
 
 @dataclass(frozen=True)
-class Failure:
+class CaughtError:
     """An exception without its traceback, which would keep the tensors on the device."""
 
     cause: str
@@ -34,19 +34,19 @@ def cause_of(error: BaseException) -> str:
     return f"it called sys.exit({error.code!r})" if isinstance(error, SystemExit) else describe(error)
 
 
-class Failures:
+class Blame:
     def __init__(self, encoder: Encoder, name: str, device: torch.device) -> None:
         self._encoder, self._name, self._device = encoder, name, device
         self._largest: dict[Hashable, int] = {}
         self._control: tuple[Callable[[Tensor], object], Tensor] | None = None  # the smallest input that succeeded
 
-    def attempt(self, function: Callable[[], T]) -> T | Failure:
+    def attempt(self, function: Callable[[], T]) -> T | CaughtError:
         try:
             return function()
         except Error:
             raise
         except (Exception, SystemExit) as error:
-            failure = Failure(cause_of(error), isinstance(error, torch.OutOfMemoryError | MemoryError))
+            failure = CaughtError(cause_of(error), isinstance(error, torch.OutOfMemoryError | MemoryError))
             if not failure.is_memory:
                 raise_if_machine_fault(error, f"Running the `{self._name}` encoder")
         torch.cuda.empty_cache()  # cuDNN and cuBLAS allocate outside torch's cache
@@ -61,7 +61,7 @@ class Failures:
         if self._control is None or frames.numel() < self._control[1].numel():
             self._control = encode, frames.to("cpu", copy=True)
 
-    def blame(self, failure: Failure, frames: Tensor, kind: Hashable, size: int) -> Error:
+    def error_for(self, failure: CaughtError, frames: Tensor, kind: Hashable, size: int) -> Error:
         """The error for `frames`, which cannot be divided further."""
         encoder, what = self._encoder, f"The `{self._name}` encoder"
         if not failure.is_memory:
@@ -75,7 +75,7 @@ class Failures:
             fix = "set `resize`"
         if failure.is_memory and (self._control is None or size <= self._largest.get(kind, 0)):
             return OutOfMemoryError(f"{what} {FREE_THE_DEVICE}, or {fix}. Then run again.")
-        if isinstance(again := self.attempt(self._run_control), Failure):
+        if isinstance(again := self.attempt(self._run_control), CaughtError):
             if again.is_memory:
                 return OutOfMemoryError(
                     f"{what} {self._device} is now out of memory for an input that it took earlier. "

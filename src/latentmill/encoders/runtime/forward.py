@@ -14,7 +14,7 @@ from latentmill.core.precision import Precision
 from latentmill.core.recipe import Recipe
 from latentmill.encoders.encoder import Context, Encoder
 from latentmill.encoders.runtime.batching import Batch, CameraStream
-from latentmill.encoders.runtime.blame import Failure, Failures
+from latentmill.encoders.runtime.blame import Blame, CaughtError
 from latentmill.encoders.runtime.devices import wait_for
 from latentmill.encoders.runtime.outputs import Computed, where_it_fits
 from latentmill.encoders.runtime.precision import HALF, computing_in
@@ -33,7 +33,7 @@ class Forward:
         self.stopwatch: Callable[[], AbstractContextManager[None]] = nullcontext  # around each call of the model
         self.preprocessing = Preprocessing.of(recipe, encoder.input)
         self._encoder, self._device = encoder, device
-        self._failures = Failures(encoder, recipe.encoder, device)
+        self._blame = Blame(encoder, recipe.encoder, device)
 
     def __call__(self, batch: Batch[Any], precision: Precision, dtype: str, is_trial: bool, frames: Tensor) -> Computed:
         """`frames` are the batch's chunks, joined. If the model fails on them, each stream is tried alone.
@@ -75,11 +75,11 @@ class Forward:
             return self._encode_video(stream, batch.start, precision, mends, frames)
         outputs = self._encode_frames(stream.framing, precision, mends, frames)
         if context := self._encoder.context:
-            outputs_or_failure = self._failures.attempt(
+            outputs_or_failure = self._blame.attempt(
                 partial(self._encode_context, context, batch, stream, outputs["latents"])
             )
-            if isinstance(outputs_or_failure, Failure):
-                raise self._failures.blame(outputs_or_failure, frames, (precision, stream.framing.camera), 0)
+            if isinstance(outputs_or_failure, CaughtError):
+                raise self._blame.error_for(outputs_or_failure, frames, (precision, stream.framing.camera), 0)
             return outputs_or_failure
         return outputs
 
@@ -87,14 +87,14 @@ class Forward:
         """After any failure the frames are tried in halves. The smaller size is kept if it succeeds."""
         encode, kind = partial(self._encode_part, framing, precision, mends), (precision, framing.camera)
         size = first_size = min(len(frames), self.most_frames or len(frames))
-        while isinstance(outputs := self._failures.attempt(partial(self._in_parts, encode, frames, size)), Failure):
+        while isinstance(outputs := self._blame.attempt(partial(self._in_parts, encode, frames, size)), CaughtError):
             if size == 1:
-                raise self._failures.blame(outputs, frames, kind, frames[:1].numel())
+                raise self._blame.error_for(outputs, frames, kind, frames[:1].numel())
             size //= 2
         if size < first_size:
             self.most_frames = size
-        self._failures.note_size(kind, (part := frames[:size]).numel())
-        self._failures.note_control(encode, part)
+        self._blame.note_size(kind, (part := frames[:size]).numel())
+        self._blame.note_control(encode, part)
         return outputs
 
     def _in_parts(self, encode: Callable[[Tensor], Tensors], frames: Tensor, size: int) -> Tensors:
@@ -135,12 +135,12 @@ class Forward:
         framing = stream.framing
         # A model's state may grow with the video, so the earlier frames count too.
         kind, size = (precision, framing.camera), (start + len(frames)) * frames[:1].numel()
-        outputs = self._failures.attempt(partial(self._call_model, framing, precision, frames, start, stream.state))
-        if isinstance(outputs, Failure):
-            raise self._failures.blame(outputs, frames, kind, size)
-        self._failures.note_size(kind, size)
+        outputs = self._blame.attempt(partial(self._call_model, framing, precision, frames, start, stream.state))
+        if isinstance(outputs, CaughtError):
+            raise self._blame.error_for(outputs, frames, kind, size)
+        self._blame.note_size(kind, size)
         if not start:
-            self._failures.note_control(lambda first: self._call_model(framing, precision, first, 0, {}), frames)
+            self._blame.note_control(lambda first: self._call_model(framing, precision, first, 0, {}), frames)
         return outputs
 
     def _encode_context(self, context: Context, batch: Batch[Any], stream: CameraStream, latents: Tensor) -> Tensors:

@@ -10,7 +10,7 @@ from itertools import chain
 from typing import TYPE_CHECKING
 
 from latentmill.core.episode import EpisodeRef
-from latentmill.core.errors import EpisodeError, JobError, MachineError, ModelError
+from latentmill.core.errors import EpisodeError, JobError, MachineError, MisfitError, ModelError
 from latentmill.core.machine import spare_threads
 from latentmill.core.messages import some
 from latentmill.core.report import WorkerReport
@@ -77,6 +77,25 @@ class DatasetModel:
         resizes_early = not (takes_yuv or self.recipe.augment) and preprocessing.changes_size
         held_frames = (clip.frames if clip else encoder.chunk_frames or math.inf) if encoder.time_stride else 0
         return Feed(takes_yuv, preprocessing if resizes_early else None, held_frames)
+
+    def check_fit(self, reader: Reader) -> None:
+        """Refuse a key that fits none of a few episodes from all over the source. Otherwise each fails alone."""
+        dataset = self._plan.datasets[self.name]
+        if dataset.base_recipe == self.recipe.hash or not self.recipe.depends_on_source:
+            return
+        misfits = []
+        for ref in self._plan.sample(self.name):
+            try:
+                for frames, framing in reader.first_frames(ref, self.name):
+                    self.runner.check_fit(frames, framing)
+            except MisfitError as error:
+                misfits.append(f"`datasets.{self.name}` does not fit the source, as episode {ref.id} shows. {error}")
+            except EpisodeError:
+                continue  # the read stage will report it
+            else:
+                return
+        if misfits:
+            raise JobError(misfits[0])
 
     def prepare(self, reader: Reader, refs: Sequence[EpisodeRef]) -> None:
         """Load the model, and calibrate it on `refs`. If other episodes killed the process, these would be blamed."""

@@ -22,7 +22,6 @@ from latentmill.pipeline.worker.chunks import Chunk, Feeds, Reading
 from latentmill.pipeline.worker.decoders import Decoders, are_worth_starting
 from latentmill.pipeline.worker.encoded_episode import EncodedEpisode
 from latentmill.pipeline.worker.model import DatasetModel
-from latentmill.pipeline.worker.preflight import check_fit
 from latentmill.pipeline.worker.reader import Reader
 from latentmill.pipeline.worker.reuse import Reusable
 from latentmill.pipeline.worker.stages import collect_latents, make_batches, run_batches, select_frames
@@ -79,7 +78,7 @@ class Worker:
     def encode(self, refs: Sequence[EpisodeRef]) -> None:
         """Leave a receipt for every episode. If interrupted, leave one for those that are complete."""
         while self._unchecked:
-            check_fit(self.plan, self._unchecked.pop(0), self._reader)
+            self._unchecked.pop(0).check_fit(self._reader)
         with self._saving():
             shard, self._may_look_ahead = self._shards[0] if self._shards else self._begin(refs), True
             while not shard.is_written:

@@ -13,9 +13,9 @@ from latentmill.core.report import Failure
 from latentmill.core.statistics import Moments
 from latentmill.pipeline.planning.plan import Plan
 from latentmill.pipeline.worker.chunks import Reading
+from latentmill.pipeline.worker.drafts import Draft, column_summaries, drafts_of
 from latentmill.pipeline.worker.encoded_episode import EncodedEpisode
 from latentmill.pipeline.worker.model import DatasetModel
-from latentmill.pipeline.worker.records import Draft, column_summaries, drafts_of
 from latentmill.sources.read_errors import changed_episodes
 from latentmill.store import receipts
 from latentmill.store.folder import Folder, encode_record
