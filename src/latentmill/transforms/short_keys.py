@@ -12,22 +12,23 @@ from latentmill.transforms.pixel_steps import CenterCrop, Clamp, Crop, Normalize
 from latentmill.transforms.time_steps import Clips, Rate, Segments, Stride, TimeStep
 
 
-def time_steps(recipe: Recipe) -> tuple[TimeStep, ...]:
+def time_steps(recipe: Recipe) -> Iterator[TimeStep]:
     """A rate goes by the episode's clock, while a stride starts anew in each segment."""
-    steps = (
-        Rate(recipe.fps, recipe.recorded_fps) if recipe.fps else None,
-        recipe.segments and Segments(recipe.segments),
-        Stride(recipe.frame_stride),
-        recipe.clip and Clips(recipe.clip),
-    )
-    return tuple(filter(None, steps))
+    if recipe.fps:
+        yield Rate(recipe.fps, recipe.recorded_fps)
+    if recipe.segments:
+        yield Segments(recipe.segments)
+    yield Stride(recipe.frame_stride)
+    if recipe.clip:
+        yield Clips(recipe.clip)
 
 
 def pixel_steps(spec: FrameSpec, model: ModelInput) -> dict[str | None, PixelSteps]:
     """The list of each camera that has keys of its own, and under None that of the others."""
     usual = spec.model_dump(include=set(CameraSpec.model_fields), exclude_none=True)
-    own = {camera: keys.model_dump(exclude_none=True) for camera, keys in spec.special_cameras.items()}
-    merged = {camera: CameraSpec(**usual | keys) for camera, keys in {None: {}, **own}.items()}
+    merged: dict[str | None, CameraSpec] = {None: spec}
+    for camera, keys in spec.special_cameras.items():
+        merged[camera] = CameraSpec(**usual | keys.model_dump(exclude_none=True))
     if any(map(_needs_size, merged.values())) and not any(_sizes(keys, model) for keys in merged.values()):
         raise JobError(
             "`kernel`, `antialias`, `fit: pad` and `fit: keep` need a size, and this model has none of its own. "

@@ -50,7 +50,7 @@ def select(recipe: Recipe, episode: Episode) -> Selection:
     # All datasets of a job go by one clock, whichever cameras they encode.
     length, first = common_length(episode, cameras), next(iter(episode.cameras.values()))
     times = first.times if episode.times is None and isinstance(first, VideoFrames) else episode.times
-    steps, timeline = time_steps(recipe), Timeline(length, times, episode.task, episode.metadata)
+    steps, timeline = list(time_steps(recipe)), Timeline(length, times, episode.task, episode.metadata)
     clips, frames = cut(steps, timeline), hashed_frames(steps, timeline)
     return Selection(cameras, frames, clips, sorted(timeline.notes), _frame_rate(times), dict(episode.channels))
 
