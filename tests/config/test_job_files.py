@@ -1,7 +1,5 @@
 import json
 import re
-import subprocess
-import sys
 
 import pytest
 import yaml
@@ -58,10 +56,10 @@ def test_paths_start_at_the_job_file_and_ids_stay_text(load, tmp_path):
         (CLEAN.replace("\n", "\r\n"), "utf-16"),
         (CLEAN.replace("  ", "\t"), "utf-8"),
         (CLEAN.replace(": ", ":\t").replace("\n", " \t# note\n"), "utf-8"),
-        (CLEAN.replace("  ", "\u00a0\u00a0").replace(": ", ":\u00a0"), "utf-8"),
+        (CLEAN.replace("  ", "\t").replace("\n", "\r\n"), "utf-16"),
         (CLEAN.replace(": 2", ': "2"').replace("[224, 224]", "['224', 224]"), "utf-8"),
         (CLEAN.replace("[224, 224]", "!!python/tuple [224, 224]"), "utf-8"),
-        (CLEAN.replace("    encoder: vit\n", "    <<: {encoder: vit}\n    <<: {encoder: vq, resize: 8}\n"), "utf-8"),
+        (CLEAN.replace("    encoder: vit\n", "    <<: [{encoder: vit}, {encoder: vq, resize: 8}]\n"), "utf-8"),
         ("---\n" + CLEAN.replace("[224, 224]", "224") + "checks:\n", "utf-8"),
         (CLEAN.replace("    encoder: vit\n", "    <<: {encoder: vit, resize: 8}\n"), "utf-8"),
     ],
@@ -92,14 +90,22 @@ def test_a_file_as_people_save_it_works_like_a_clean_one(load, text, encoding):
         ("frame_stride: 2", "min_age: soon", "write a duration such as 90s"),
         ("store:", "checks: {max_failed: 0.05}\nstore:", "write a share such as 5%"),
         ("store:", "store: a\nstore:", "line 6: `store` is already set on line 5"),
-        ("  frame_stride", "\tframe_stride", "line 3: this line is indented with a tab and line 2 with spaces"),
+        ("  frame_stride", "\tframe_stride", "Indent with ordinary spaces throughout"),
+        ("  frame_stride", "\u00a0\u00a0frame_stride", "line 3: this has a no-break space"),
+        ("../out", "../out\u00a0", "line 5: this has a no-break space"),
+        ("encoder: vit", "<<: {encoder: vit}\n    <<: {dtype: float32}", "line 9: `<<` is already set on line 8. Join"),
+        ("encoder: vit", "<<: vit", "line 8: `<<` can only merge in keys"),
+        (": 2\n", ": !!float 2\n", "line 3: a value may have no tag"),
+        ("../out", "../out\x07", "holds control characters"),
+        pytest.param("[007, no, 1e3]", "&a {<<: *a}", "aliases expand", id="merges itself"),
         ("[007, no, 1e3]", "*_old", "line 4"),
         ("  pusht:", "  ../pusht:", "a dataset's name is one folder name"),
         ("../out", "ftp://lab/out", "not a local path, nor an s3://, gs://"),
-        pytest.param("[007, no, 1e3]", "[" * 5000, "nests more than 16 levels", id="deep"),
+        pytest.param("[007, no, 1e3]", "[" * 500, "nests more than 16 levels", id="deep"),
+        pytest.param("[007, no, 1e3]", "[" * 500_000, "job.yaml, line 4", id="deeper than the stack"),
         pytest.param("[007, no, 1e3]", "&a [*a]", "aliases expand", id="circular"),
         pytest.param("[007, no, 1e3]", BOMB, "line 4: aliases expand", id="bomb"),
-        ("[007, no, 1e3]", r'"\U99999999"', "cannot be read as YAML"),
+        ("[007, no, 1e3]", r'"\U99999999"', "line 4: found invalid Unicode"),
         ("[007, no, 1e3]", "{{id}}", "line 4: a key must be plain text"),
         pytest.param("[007, no, 1e3]", "#" * 2**20, "larger than a job file may be", id="large"),
     ],
@@ -139,7 +145,7 @@ def test_an_option_arrives_as_it_was_written(load, monkeypatch, text, value):
     assert command("run", "job.yaml", *settings).stderr == f"Error: {[value, {'x': value}]!r}\n"
 
 
-def test_other_options_keep_their_yaml_1_1_types_and_so_their_recipe_hash():
+def test_other_options_have_their_yaml_types():
     text = "[yes, No, ON, off, y, oN, 1_000, 007, 08, -0x1F, 0b11, 0o17, 1_0.5, 3., .5, 1.0e-3, -.inf, ~, 1.2.3, +4]"
     assert repr(yaml_file.parse(text, "job", OPTIONS)[0]) == repr(yaml.safe_load(text))
 
@@ -159,11 +165,11 @@ def test_merged_keys_come_first_and_an_alias_is_typed_where_it_is_used():
 @settings(max_examples=100)
 @given(
     lines=st.lists(st.text(" \t\u00a0:,-#'\"\\[a1é", max_size=8), min_size=1, max_size=3),
-    indent=st.sampled_from(["  ", "\t", "\u00a0\u00a0"]),
-    gap=st.sampled_from([" ", "\t", "\u00a0", " \t "]),
+    indent=st.sampled_from(["  ", "\t"]),
+    gap=st.sampled_from([" ", "\t", " \t "]),
     newline=st.sampled_from(["\n", "\r\n"]),
 )
-def test_quoted_text_and_block_scalars_survive_any_spacing(lines, indent, gap, newline):
+def test_quoted_text_and_block_scalars_are_never_changed(lines, indent, gap, newline):
     text, block = "".join(lines), ["first", *lines, "last"]
     single, double = text.replace("'", "''"), json.dumps(text, ensure_ascii=False).replace("\\t", "\t")
     document = [
@@ -176,12 +182,17 @@ def test_quoted_text_and_block_scalars_survive_any_spacing(lines, indent, gap, n
     ]
     expected = {"single": text, "block": "\n".join(block) + "\n", "list": ["a", text]}
     expected["unquoted"] = f"pick,{gap}place"
+    if indent == "\t":  # which tabs of a block's line are its text cannot be told
+        with pytest.raises(latentmill.Error, match="Indent with ordinary spaces"):
+            yaml_file.parse(newline.join(document), "job")
+        del document[2:-2], expected["block"]
     assert yaml_file.parse(newline.join(document), "job")[0] == {"top": expected}
 
 
-def test_a_job_given_as_a_dict_needs_no_yaml_library():
-    script = "import sys, latentmill.config.job_file; assert 'ruamel.yaml' not in sys.modules"
-    subprocess.run([sys.executable, "-c", script], check=True)
+def test_the_first_of_several_merged_mappings_wins():
+    text = "a: &a {x: 1}\nb: &b {<<: *a, x: 2}\nc: {<<: [*a, *b]}\nd: {<<: [*b, *a]}"
+    values = yaml_file.parse(text, "job")[0]
+    assert (values["c"], values["d"]) == ({"x": "1"}, {"x": "2"})
 
 
 @settings(max_examples=100)

@@ -52,10 +52,13 @@ def _as_share(value: Any) -> Any:
     return float(value[:-1]) / 100 if isinstance(value, str) and value.endswith("%") else value
 
 
-def _check_reference(name: str) -> str:
-    if not re.fullmatch(r"\w+(\.\w+)*:\w+", name) or ".py:" in name:
-        raise ValueError("write module:name, such as rules:EPISODE for `EPISODE` in rules.py")
-    return name
+def _matching(pattern: str, advice: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text, re.DOTALL):
+            raise ValueError(advice)
+        return text
+
+    return AfterValidator(check)
 
 
 def _check_limit(value: str) -> str:
@@ -63,12 +66,6 @@ def _check_limit(value: str) -> str:
     if not re.fullmatch(r"\d+|\d+(\.\d+)?%", value):
         raise ValueError("write a share such as 5%, or a whole number of episodes")
     return value
-
-
-def _check_side_file(pattern: str) -> str:
-    if not re.search(r"\{(id|name)\}", pattern):
-        raise ValueError("put {id} or {name} where the episodes differ, as in '../notes/{id}.json'")
-    return pattern
 
 
 def check_name(name: str) -> str:
@@ -82,6 +79,16 @@ Text = Annotated[str, Field(min_length=1)]
 Allowed = Annotated[tuple[str, ...], BeforeValidator(_as_allowed), Field(min_length=1)]
 Rate = Annotated[float, Field(gt=0, le=1000)]  # frames a second
 Limit = Annotated[str, AfterValidator(_check_limit)]
+Reference = Annotated[
+    str, _matching(r"\w+(\.\w+)*(?<!\.py):\w+", "write module:name, such as rules:EPISODE for `EPISODE` in rules.py")
+]
+SidePattern = Annotated[
+    str, _matching(r".*\{(id|name)\}.*", "put {id} or {name} where the episodes differ, as in '../notes/{id}.json'")
+]
+PrefectName = Annotated[
+    str, _matching(r"(?=.*\S)[^/%&><]+", "Prefect does not allow an empty name, or one with / % & > or <")
+]
+DeploymentName = Annotated[str, _matching(r"[^/]+/[^/]+", "write flow/deployment, as `prefect deployment ls` shows it")]
 
 
 class SourceSpec(Section):
@@ -93,7 +100,7 @@ class SourceSpec(Section):
     cameras: Annotated[dict[Text, Text], BeforeValidator(_as_cameras), Field(min_length=1)] | None = None
     actions: Annotated[tuple[str, ...], BeforeValidator(_as_actions)] | None = None
     columns: Names | None = None
-    side_file: Annotated[str, AfterValidator(_check_side_file)] | None = None
+    side_file: SidePattern | None = None
     pixels: PixelSpec = PixelSpec()
     alignment: Direction | None = None
     rows_per_frame: PositiveInt = 1
@@ -120,7 +127,7 @@ class SourceSpec(Section):
 
 
 class DatasetSpec(FrameSpec):
-    # Any other key is an option of the encoder. `Draft.check` validates those.
+    # Any other key is an option of the encoder. `JobDraft.check` validates those.
     model_config = ConfigDict(extra="allow")
 
     encoder: str
@@ -138,22 +145,7 @@ class Checks(Section):
     max_failed: Limit = "5%"
     max_removed: Limit = "20%"
     # pydantic reserves the name `schema`.
-    lab_schema: Annotated[str, AfterValidator(_check_reference)] | None = Field(default=None, alias="schema")
-
-
-def _check_prefect_name(name: str) -> str:
-    if not name.strip() or set(name) & set("/%&><"):
-        raise ValueError("Prefect does not allow an empty name, or one with / % & > or <")
-    return name
-
-
-def _check_deployment(name: str) -> str:
-    if not re.fullmatch(r"[^/]+/[^/]+", name):
-        raise ValueError("write flow/deployment, as `prefect deployment ls` shows it")
-    return name
-
-
-PrefectName = Annotated[str, AfterValidator(_check_prefect_name)]
+    lab_schema: Reference | None = Field(default=None, alias="schema")
 
 
 class Deploy(Section):
@@ -164,7 +156,7 @@ class Deploy(Section):
     device: Literal["cuda", "cpu", "any"] | None = None  # by default, CPUs work only in a run that has no GPU
     claim_timeout: Annotated[float, BeforeValidator(_as_seconds), Field(gt=0)] = 900.0
     coordinator: PrefectName = "latentmill"
-    then: dict[Text, Annotated[str, AfterValidator(_check_deployment)]] = Field(default_factory=dict)
+    then: dict[Text, DeploymentName] = Field(default_factory=dict)
 
 
 class JobFile(Section):

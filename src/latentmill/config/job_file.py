@@ -7,6 +7,7 @@ from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 
+from latentmill.config import yaml_file
 from latentmill.config.job import DatasetSpec, Job, JobFile, Key, is_factory_option
 from latentmill.core.errors import JobError
 from latentmill.core.messages import suggest
@@ -20,7 +21,7 @@ JobLike = str | os.PathLike[str] | Mapping[str, Any]
 
 
 @dataclass
-class Draft:
+class JobDraft:
     """A job before validation, with the line of each key for error messages."""
 
     values: dict[str, Any]
@@ -29,19 +30,17 @@ class Draft:
     lines: dict[Key, int] = field(default_factory=dict)
 
     @classmethod
-    def from_dict(cls, job: Mapping[str, Any]) -> "Draft":
+    def from_dict(cls, job: Mapping[str, Any]) -> "JobDraft":
         values = _plain(job)
         return cls(values, folder=str(values.pop("folder", "")))  # `latentmill deploy` adds this key
 
     @classmethod
-    def from_file(cls, path: str, data: bytes) -> "Draft":
-        from latentmill.config import yaml_file  # here, so that a job given as a dict needs no YAML library
-
+    def from_file(cls, path: str, data: bytes) -> "JobDraft":
         if b"\0\0\0" in data:  # binary data, such as a source that was named in place of a job file
             raise JobError(f"{path} is not a job file. Name a YAML file, or a source with --encoder and --to.")
         if len(data) > MAX_BYTES:
             raise JobError(f"{path} is larger than a job file may be (1 MiB). Check that it is the right file.")
-        values, lines = yaml_file.parse(yaml_file.decode(data, path), path)
+        values, lines = yaml_file.parse(data, path)
         if not isinstance(values, dict):
             raise JobError(f"{path} is not a job file. It needs the keys `source`, `store` and `datasets`.")
         return cls(_plain(values), path, os.path.dirname(path), lines)
