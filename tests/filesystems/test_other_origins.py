@@ -17,7 +17,7 @@ from werkzeug.wrappers import Request, Response
 
 import latentmill
 from latentmill.filesystems import hub as hub_storage
-from latentmill.filesystems import pin, storage_of
+from latentmill.filesystems import open_file, pin, storage_of
 from latentmill.pipeline.worker.worker import Worker
 from latentmill.sources import registry
 from support import formats
@@ -121,6 +121,6 @@ def test_the_real_hub_lists_and_serves_ranges():
     assert re.fullmatch("[0-9a-f]{40}", pin(uri))
     [config] = [file for file in storage_of(uri).walk(uri) if file.uri == f"{uri}/config.json"]
     assert storage_of(uri).stat(config.uri) == config
-    with storage_of(uri).open(config.uri) as file:
+    with open_file(config) as file:
         assert json.load(file)["hidden_size"] == 384
     assert storage_of(uri).read(config.uri, 5, 9) == storage_of(uri).read(config.uri)[5:14]

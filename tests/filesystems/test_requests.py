@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import latentmill
 from latentmill.core.uris import FileInfo
 from latentmill.filesystems import blocks
-from latentmill.filesystems.ranges import open_ranged
+from latentmill.filesystems.blocks import open_ranged
 from latentmill.sources import prefetch
 from support import formats
 from support.calls import NUMBERS, counts, job, run

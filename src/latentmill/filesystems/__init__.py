@@ -3,14 +3,14 @@
 import functools
 import os
 from pkgutil import resolve_name
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from latentmill.core.errors import JobError
 from latentmill.core.storage_spec import FROM_ENVIRONMENT, StorageSpec
 from latentmill.core.uris import FileInfo, is_remote
 from latentmill.filesystems.base import Storage
+from latentmill.filesystems.blocks import open_ranged
 from latentmill.filesystems.disk import Disk
-from latentmill.filesystems.ranges import open_ranged
 
 # Each scheme's class, the extra that installs its client, and how its environment variables start.
 _CLOUDS = {
@@ -29,19 +29,13 @@ def use_settings(source: str, settings: StorageSpec) -> None:
 
 def pin(source: str, commit: str | None = None) -> str | None:
     """Make `storage_of` read a source on the Hub at `commit`, or else at its newest one. Return that commit."""
-    if not source.startswith("hf://"):
-        return None
-    from latentmill.filesystems.hub import Hub
-
-    return Hub().pin(source, commit)
+    return _hub(is_pinned=False).pin(source, commit) if source.startswith("hf://") else None
 
 
 def storage_of(uri: str) -> Storage:
     """The storage of a source's file."""
     if uri.startswith("hf://"):
-        from latentmill.filesystems.hub import Hub
-
-        return Hub(is_pinned=True)
+        return _hub(is_pinned=True)
     folder = uri if is_remote(uri) else ""
     while folder and folder not in _source_settings:
         folder = folder.rpartition("/")[0]
@@ -63,11 +57,15 @@ def connect(uri: str, settings: StorageSpec = FROM_ENVIRONMENT) -> Storage:
     if not is_remote(uri):
         return Disk()
     if (scheme := uri.partition("://")[0]) == "hf":
-        from latentmill.filesystems.hub import Hub
-
-        return Hub()
+        return _hub(is_pinned=False)
     variables = tuple((name, os.environ[name]) for name in os.environ if name.startswith(_CLOUDS[scheme][2]))
     return _bucket(scheme, settings, os.getpid(), variables)
+
+
+def _hub(is_pinned: bool) -> Any:
+    from latentmill.filesystems.hub import Hub  # its library is slow to import, and not in the light install
+
+    return Hub(is_pinned)
 
 
 @functools.cache

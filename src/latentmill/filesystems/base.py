@@ -1,7 +1,7 @@
 """The interface that every storage backend implements."""
 
 from collections.abc import Collection, Sequence
-from typing import BinaryIO, Protocol
+from typing import Protocol
 
 from latentmill.core.errors import EpisodeError
 from latentmill.core.uris import FileInfo
@@ -38,8 +38,6 @@ class Storage(Protocol):
 
     def read(self, uri: str, start: int = 0, size: int | None = None, stamp: str | None = None) -> bytes:
         """Given the `stamp` from a listing, a bucket refuses a file that has been replaced since."""
-
-    def open(self, uri: str) -> BinaryIO: ...
 
     def create(self, uri: str, data: bytes) -> bool:
         """Write a file whole or not at all. Return False, and change nothing, if it exists."""

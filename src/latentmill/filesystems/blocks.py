@@ -1,22 +1,25 @@
 """A cache of blocks of remote files, shared by all threads, so that opening a file again fetches nothing."""
 
 import functools
+import io
 import os
 import queue
 import threading
 from collections import OrderedDict
 from contextlib import suppress
 from itertools import takewhile
+from typing import BinaryIO
 
 from latentmill.core.uris import FileInfo
 from latentmill.filesystems.base import CONCURRENT_REQUESTS, Storage
+from latentmill.filesystems.ranges import RangeReader
 
 BLOCK_BYTES = 2**20
 CAPACITY_BYTES = 128 * 2**20  # a long video is read twice, to hash it and to decode it
 MOST_BLOCKS_AHEAD = 8
 
 
-class _Request:
+class _Fetch:
     """Consecutive blocks. The first thread that needs them fetches them, and the others wait for it."""
 
     def __init__(self, storage: Storage, info: FileInfo, blocks: range) -> None:
@@ -36,11 +39,11 @@ class _Request:
 class BlockCache:
     def __init__(self) -> None:
         self.capacity = CAPACITY_BYTES
-        self._blocks: dict[tuple[FileInfo, int], _Request] = {}
-        self._requests: OrderedDict[_Request, None] = OrderedDict()  # the most recently used comes last
+        self._blocks: dict[tuple[FileInfo, int], _Fetch] = {}
+        self._requests: OrderedDict[_Fetch, None] = OrderedDict()  # the most recently used comes last
         self._bytes = 0
         self._lock = threading.Lock()
-        self._queued: queue.SimpleQueue[_Request] = queue.SimpleQueue()
+        self._queued: queue.SimpleQueue[_Fetch] = queue.SimpleQueue()
         self._fetchers = 0
 
     def read(self, storage: Storage, info: FileInfo, start: int, size: int) -> bytes | memoryview:
@@ -86,8 +89,8 @@ class BlockCache:
             self._fetchers += 1
         return request.size
 
-    def _add(self, storage: Storage, info: FileInfo, blocks: range) -> _Request:
-        request = _Request(storage, info, blocks)
+    def _add(self, storage: Storage, info: FileInfo, blocks: range) -> _Fetch:
+        request = _Fetch(storage, info, blocks)
         self._evict(down_to=self.capacity - request.size)
         self._blocks.update(((info, index), request) for index in blocks)
         self._requests[request] = None
@@ -119,6 +122,11 @@ def _cache_of(process: int) -> BlockCache:
 def block_cache() -> BlockCache:
     """This process's cache. Threads do not survive a fork."""
     return _cache_of(os.getpid())
+
+
+def open_ranged(storage: Storage, info: FileInfo) -> BinaryIO:
+    """Open a remote object as a seekable file, which is read through the cache."""
+    return io.BufferedReader(RangeReader(info.size, lambda start, size: block_cache().read(storage, info, start, size)))
 
 
 def _block_count(info: FileInfo) -> int:

@@ -1,4 +1,4 @@
-"""What S3, Google Cloud Storage and Azure share: retries, error messages and create-if-absent."""
+"""Retries, error messages and create-if-absent for S3, Google Cloud Storage and Azure."""
 
 import errno
 import os
@@ -11,12 +11,11 @@ from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from enum import Enum, auto
 from functools import partial
-from typing import BinaryIO, ClassVar, NamedTuple, TypeVar
+from typing import ClassVar, NamedTuple, TypeVar
 
 from latentmill.core.errors import EpisodeError, JobError, MachineError, describe
 from latentmill.core.uris import FileInfo
 from latentmill.filesystems.base import CONCURRENT_REQUESTS, ArchivedError, Upload
-from latentmill.filesystems.ranges import open_ranged
 
 T = TypeVar("T")
 
@@ -134,11 +133,6 @@ class Bucket(ABC):
         if data is None:
             raise EpisodeError(f"{uri} was replaced after the source was listed. Run again.")
         return data
-
-    def open(self, uri: str) -> BinaryIO:
-        if (info := self.stat(uri)) is None:
-            raise FileNotFoundError(errno.ENOENT, "No such object", uri)
-        return open_ranged(self, info)
 
     def create(self, uri: str, data: bytes) -> bool:
         def put() -> bool:

@@ -5,20 +5,19 @@ import functools
 import os
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from typing import Any, BinaryIO
+from typing import Any
 
 from huggingface_hub import HfApi, HfFileSystem
 
 from latentmill.core.errors import JobError, MachineError, describe
 from latentmill.core.uris import FileInfo
 from latentmill.filesystems.base import Upload
-from latentmill.filesystems.ranges import open_ranged
 
 _commits: dict[str, str] = {}  # by the repository and revision of each source that this process reads
 
 
 class Hub:
-    def __init__(self, is_pinned: bool = False) -> None:
+    def __init__(self, is_pinned: bool) -> None:
         self._fs = _file_system(os.environ.get("HF_ENDPOINT"))
         self._commits = _commits if is_pinned else {}
 
@@ -37,8 +36,7 @@ class Hub:
     def stat(self, uri: str) -> FileInfo | None:
         try:
             with _explained("read", uri):
-                # By default, older releases also fetch the last commit.
-                entry = self._fs.info(self._pinned(uri), expand_info=False)
+                entry = self._fs.info(self._pinned(uri))
         except FileNotFoundError:
             return None
         return _info(uri, entry) if entry["type"] == "file" else None
@@ -52,7 +50,7 @@ class Hub:
             with _explained("list", uri):
                 self._fs.invalidate_cache()
                 root = self._fs.resolve_path(self._pinned(uri)).unresolve()
-                entries: Any = self._fs.find(root, detail=True, expand_info=False)
+                entries: Any = self._fs.find(root, detail=True)
         except FileNotFoundError:
             return []
         return [_info(uri + name.removeprefix(root), entry) for name, entry in entries.items()]
@@ -61,11 +59,6 @@ class Hub:
         with _explained("read", uri), self._fs.open(self._pinned(uri), "rb", cache_type="none") as file:
             file.seek(start)
             return file.read(-1 if size is None else size)
-
-    def open(self, uri: str) -> BinaryIO:
-        if (info := self.stat(uri)) is None:
-            raise FileNotFoundError(errno.ENOENT, "No such file", uri)
-        return open_ranged(self, info)
 
     def create(self, uri: str, data: bytes) -> bool:
         raise _read_only(uri)

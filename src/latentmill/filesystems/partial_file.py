@@ -1,4 +1,4 @@
-"""Writing a file on a disk whole or not at all: under a hidden name first, and then linked into place."""
+"""Write a file on a disk whole or not at all: under a hidden name first, and then linked into place."""
 
 import errno
 import os

@@ -1,22 +1,15 @@
-"""Read a remote object with few, large range requests, as a seekable file."""
+"""A seekable file over anything that can read a range of bytes."""
 
 import io
 import os
-from typing import Any, BinaryIO
-
-from latentmill.core.uris import FileInfo
-from latentmill.filesystems.base import Storage
-from latentmill.filesystems.blocks import block_cache
+from collections.abc import Callable
+from typing import Any
 
 
-def open_ranged(storage: Storage, info: FileInfo) -> BinaryIO:
-    return io.BufferedReader(_RangeReader(storage, info))
-
-
-class _RangeReader(io.RawIOBase):
-    def __init__(self, storage: Storage, info: FileInfo) -> None:
-        self._storage, self._info = storage, info
-        self._position = 0
+class RangeReader(io.RawIOBase):
+    def __init__(self, size: int, read: Callable[[int, int], bytes | memoryview]) -> None:
+        """`read(start, size)` may return fewer bytes than it is asked for."""
+        self._size, self._read, self._position = size, read, 0
 
     def readable(self) -> bool:
         return True
@@ -25,7 +18,7 @@ class _RangeReader(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._info.size)[whence]
+        self._position = max(0, offset + (0, self._position, self._size)[whence])
         return self._position
 
     def readinto(self, buffer: Any) -> int:
@@ -34,11 +27,11 @@ class _RangeReader(io.RawIOBase):
         return len(data)
 
     def readall(self) -> bytes:
-        return b"".join(iter(lambda: self._next(self._info.size), b""))
+        return b"".join(iter(lambda: self._next(self._size), b""))
 
     def _next(self, size: int) -> bytes | memoryview:
-        if (size := min(size, self._info.size - self._position)) <= 0:
+        if (size := min(size, self._size - self._position)) <= 0:
             return b""
-        data = block_cache().read(self._storage, self._info, self._position, size)
+        data = self._read(self._position, size)
         self._position += len(data)
         return data

@@ -29,8 +29,6 @@ class S3(Bucket):
     settings_to_check = "the endpoint (AWS_ENDPOINT_URL) and the credentials (AWS_PROFILE or AWS_ACCESS_KEY_ID)"
 
     def __init__(self, settings: StorageSpec) -> None:
-        # All but whole writes go through botocore, on the caller's thread. s3fs would sign and hash them all on its
-        # one thread, which can also deadlock with h5py's lock when it collects garbage.
         config = Config(max_pool_connections=CONNECTIONS, signature_version=UNSIGNED if settings.anonymous else None)
         try:
             session = Session(profile=settings.profile)
@@ -38,14 +36,6 @@ class S3(Bucket):
         except (boto.BotoCoreError, ValueError) as error:
             raise JobError(f"Cannot set up S3: {describe(error)}. Check the AWS variables and profile.") from None
         self._payer = {"RequestPayer": "requester"} if settings.requester_pays else {}
-
-    @functools.cached_property
-    def _fs(self) -> Any:
-        """Only writing a whole file needs s3fs. The light install reads without it."""
-        import s3fs
-
-        # With the listings cache, s3fs would miss what other writers add.
-        return s3fs.S3FileSystem(use_listings_cache=False, skip_instance_cache=True)
 
     def request(self, operation: str, uri: str, **arguments: Any) -> Callable[[], Any]:
         """One of botocore's requests about the object `uri`, ready to be sent."""
@@ -76,19 +66,13 @@ class S3(Bucket):
         return self.request("get_object", uri, **arguments)()["Body"].read()
 
     def _put_if_absent(self, uri: str, data: bytes) -> None:
-        from aiohttp import ClientError as HttpError
-
-        try:
-            self._fs.pipe_file(uri, data, mode="create")
-        except HttpError as error:
-            raise ConnectionError(describe(error)) from None
+        self.request("put_object", uri, Body=data, IfNoneMatch="*")()
 
     def _delete(self, uri: str) -> None:
         self.request("delete_object", uri)()
 
     def _cause(self, error: Exception) -> Cause:
-        # s3fs translates errors differently for each server, so look at the reply behind them.
-        reply = getattr(error.__cause__, "response", None) or getattr(error, "response", None) or {}
+        reply = getattr(error, "response", None) or {}
         status = reply.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
         if cause := _CAUSES.get(reply.get("Error", {}).get("Code", "")):
             return cause
