@@ -113,8 +113,9 @@ def read_torch(info: FileInfo, trust_pickle: bool) -> Any:
     # NumPy arrays of numbers run no code, but torch's safe loader accepts them only if their types are listed.
     numbers = [type(np.dtype(code)) for code in "?bBhHiIlLqQefdUS"]
     builders = [np.zeros(1).__reduce__()[0], np.float32(0).__reduce__()[0]]
-    older = [(builder, f"numpy.core.multiarray.{builder.__name__}") for builder in builders]  # type: ignore[union-attr]
-    allowed: list[Any] = [np.ndarray, np.dtype, *numbers, *builders, *older]
+    # NumPy 1 pickles the same functions under other names.
+    renamed = [(own, f"numpy.core.multiarray.{own.__name__}") for own in builders]  # type: ignore[union-attr]
+    allowed: list[Any] = [np.ndarray, np.dtype, *numbers, *builders, *renamed]
     with explained(info), torch.serialization.safe_globals(allowed), warnings.catch_warnings(action="ignore"):
         can_map = not is_remote(info.uri) and zipfile.is_zipfile(info.uri)
         source = info.uri if can_map else io.BytesIO(read_file(info))
@@ -209,3 +210,38 @@ def _needs_pickle(where: str) -> EpisodeError:
         f"{where} holds Python objects, and unpickling them can run any code. Save plain arrays, or set "
         "`source.trust_pickle: true` if you trust the source."
     )
+
+
+def read_tensor(info: FileInfo, trust_pickle: bool) -> Array:
+    """Open a PyTorch file that holds one tensor, so that its rows are read on demand."""
+    with explained(info):
+        if (stored := _in_place(info)) is not None:
+            return stored
+    content = flatten(read_torch(info, trust_pickle))
+    if list(content) != [""] or is_ragged(content[""]):
+        raise EpisodeError(f"{info.uri} does not hold a single tensor. Save one tensor in it.")
+    check_expansion(load(content[""]).nbytes, info.uri, info.size)
+    return content[""]
+
+
+def _in_place(info: FileInfo) -> Stored | None:
+    """None unless the file is a zip whose one storage holds a row-major tensor, as `torch.save` usually writes it."""
+    import torch
+
+    opener = partial(open_file, info)
+    # TypeError is for a dtype that NumPy lacks.
+    with suppress(zipfile.BadZipFile, pickle.UnpicklingError, TypeError), opener() as file:
+        archive = zipfile.ZipFile(file)
+        storages = [member for member in archive.infolist() if member.filename.split("/")[1:-1] == ["data"]]
+        if len(storages) != 1 or storages[0].compress_type != zipfile.ZIP_STORED:
+            return None
+        with archive.open(storages[0]):
+            start = file.tell()
+        file.seek(0)
+        tensor = torch.load(file, map_location="meta", weights_only=True)  # its shape and strides, without its values
+        if isinstance(tensor, torch.Tensor) and tensor.is_contiguous():
+            dtype = torch.empty(0, dtype=tensor.dtype).numpy().dtype
+            offset = int(tensor.storage_offset()) * dtype.itemsize
+            if offset + tensor.numel() * dtype.itemsize <= storages[0].file_size:
+                return Stored(info.uri, tuple(tensor.shape), dtype, start + offset, opener, info.size)
+    return None

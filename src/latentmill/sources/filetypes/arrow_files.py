@@ -51,7 +51,7 @@ class ArrowFile:
             return ((self.info, row or b"") for rows in self._batches(key, _ENCODED_ROWS) for row in rows.to_pylist())
 
         if tables.is_binary(self._fields[key][1].type):
-            return images.Pictures(self.rows, pictures)
+            return images.EncodedPictures(self.rows, pictures)
         check_frame_shape(shape := tuple(self._shapes[key] or ()), f"{self.info.uri}: `{key}`")
         step = CHUNK_BYTES // math.prod(shape)
         return Frames(self.rows, lambda: (self._to_numpy(key, pa.chunked_array([b])) for b in self._batches(key, step)))

@@ -1,4 +1,4 @@
-"""Choosing among frames that come one at a time, and stacking them into chunks."""
+"""Choose among frames that come one at a time, and stack them into chunks."""
 
 import math
 from bisect import bisect_left, bisect_right
@@ -24,7 +24,7 @@ def only_wanted(items: Iterable[T], wanted: Sequence[int], count: int, where: st
 
 
 def new_chunk(shape: tuple[int, ...], dtype: DTypeLike = np.uint8) -> np.ndarray:
-    """Room for a few frames of this shape."""
+    """Allocate an array for a few frames of this shape."""
     return np.empty((max(1, CHUNK_BYTES // (math.prod(shape) * np.dtype(dtype).itemsize)), *shape), dtype)
 
 

@@ -24,12 +24,12 @@ _PICTURES_AT_ONCE = 64
 _BLOSC = 32001  # its number among HDF5's filters
 
 
-class Contents(NamedTuple):
+class GroupContents(NamedTuple):
     arrays: dict[str, h5py.Dataset]
     skipped: dict[str, str]  # groups and links that are not followed, and why
 
 
-class _Reader(NamedTuple):
+class _DatasetReader(NamedTuple):
     rows: ChunkedRows
     written: set[int] | None  # the first rows of the chunks that were written; None if all were
 
@@ -39,7 +39,7 @@ class Hdf5File:
 
     def __init__(self, info: FileInfo) -> None:
         self.info = info
-        self._readers: dict[str, _Reader] = {}
+        self._readers: dict[str, _DatasetReader] = {}
         with explained(info):
             # Given a file object, HDF5 takes no file lock. A lock would stop a recorder from appending.
             stream = open_file(info)
@@ -50,9 +50,9 @@ class Hdf5File:
                 raise
         self.close = weakref.finalize(self, _close, self.root, stream)
 
-    def contents(self, group: str = "/", depth: int = 0) -> Contents:
+    def contents(self, group: str = "/", depth: int = 0) -> GroupContents:
         """The arrays in a group and in `depth` levels below it, by their path from that group."""
-        found, members = Contents({}, {}), self.root[group]
+        found, members = GroupContents({}, {}), self.root[group]
         for name in members:
             link = members.get(name, getlink=True)
             if isinstance(link, h5py.SoftLink) and members.get(name) is None:
@@ -92,7 +92,7 @@ class Hdf5File:
 
         if len(reader.shape) <= 2 and self.holds_pictures(key):
             self._check_written(key, rows)
-            return images.Pictures(len(rows), pictures)
+            return images.EncodedPictures(len(rows), pictures)
         frames = reader.frames(rows)
         self._check_written(key, rows)
         return replace(frames, chunks=lambda: self._keeping_open(frames.chunks()))
@@ -122,14 +122,14 @@ class Hdf5File:
         """This generator refers to `self`, which keeps the file open while it runs."""
         yield from chunks
 
-    def _reader(self, key: str) -> _Reader:
+    def _reader(self, key: str) -> _DatasetReader:
         if key not in self._readers:
             dataset, name = self.root[key], f"{self.info.uri}: `{key}`"
             _load_filters(dataset, name)
             load = partial(_unblosc if _is_plain_blosc(dataset) else _load, dataset, name)
             chunk_rows = (dataset.chunks or (1,))[0]
             rows = ChunkedRows(name, dataset.shape, dataset.dtype, chunk_rows, load, self.info.size)
-            self._readers[key] = _Reader(rows, _written_chunks(dataset))
+            self._readers[key] = _DatasetReader(rows, _written_chunks(dataset))
         return self._readers[key]
 
     def _check_written(self, key: str, rows: range) -> None:

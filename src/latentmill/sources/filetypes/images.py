@@ -29,7 +29,7 @@ def is_frame(name: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Pictures:
+class EncodedPictures:
     """A camera of encoded pictures. Only the selected ones are decoded."""
 
     count: int
@@ -81,13 +81,15 @@ class Pictures:
             return np.asarray((image.convert("RGBA") if image.mode == "P" else image).convert("RGB"))
 
 
-def frames_of(files: Sequence[FileInfo]) -> Pictures:
+def frames_of(files: Sequence[FileInfo]) -> EncodedPictures:
     _check_numbers(files)
     head = b""
     for first in (file for file in files[:1] if file.uri.lower().endswith(".png")):
         with explained(first), open_file(first) as stream:
             head = stream.read(_PNG_HEAD)
-    return Pictures(len(files), lambda: ((file, read_file(file)) for file in files), is_deep_grey=is_deep_grey(head))
+    return EncodedPictures(
+        len(files), lambda: ((file, read_file(file)) for file in files), is_deep_grey=is_deep_grey(head)
+    )
 
 
 def opened(data: bytes) -> Any:

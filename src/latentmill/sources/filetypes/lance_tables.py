@@ -17,6 +17,7 @@ from latentmill.core.errors import EpisodeError, MachineError, describe
 from latentmill.core.hashing import hash_json
 from latentmill.core.uris import FileInfo
 from latentmill.filesystems.base import CONCURRENT_REQUESTS
+from latentmill.filesystems.ranges import RangeReader
 from latentmill.sources.embedded import Embedded
 from latentmill.sources.extras import require
 from latentmill.sources.filetypes import images
@@ -30,7 +31,7 @@ _IN_A_TABLE = re.compile(r"(.*)/((?:_versions|_deletions|_transactions|_indices|
 _FIRST_PICTURES = 32  # later reads take as many as fit in a chunk
 
 
-class Span(NamedTuple):
+class RowSpan(NamedTuple):
     """Consecutive rows of one fragment, counted without its deleted rows."""
 
     fragment: int
@@ -42,7 +43,7 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Fragment:
-    span: Span
+    span: RowSpan
     rows: pa.Table  # the columns that were asked for. Empty if there is a problem
     problem: str | None = None
 
@@ -79,7 +80,7 @@ class Table:
 
         def scan_one(fragment: Any) -> Fragment:
             paths = _paths(fragment)
-            span = Span(fragment.fragment_id, 0, 0, paths, hash_json([blob_stamps.get(path) for path in paths]))
+            span = RowSpan(fragment.fragment_id, 0, 0, paths, hash_json([blob_stamps.get(path) for path in paths]))
             try:
                 self._check_whole(fragment, files)
                 with explained(self._named(span)):
@@ -91,10 +92,10 @@ class Table:
         with ThreadPoolExecutor(CONCURRENT_REQUESTS) as pool:
             return list(pool.map(scan_one, self._dataset.get_fragments()))
 
-    def rows(self, spans: Iterable[Span], columns: Sequence[str]) -> pa.Table:
+    def rows(self, spans: Iterable[RowSpan], columns: Sequence[str]) -> pa.Table:
         return pa.concat_tables(self._read(span, columns) for span in spans)
 
-    def pictures(self, spans: Sequence[Span], column: str) -> images.Pictures:
+    def pictures(self, spans: Sequence[RowSpan], column: str) -> images.EncodedPictures:
         def read() -> Iterator[tuple[FileInfo, bytes]]:
             for span in spans:
                 info, start, step = FileInfo(self._named(span), 0, 0, ""), span.start, _FIRST_PICTURES
@@ -103,27 +104,33 @@ class Table:
                     yield from ((info, cell.as_py() or b"") for cell in cells)
                     start, step = start + step, max(1, CHUNK_BYTES // 2 * len(cells) // cells.nbytes)
 
-        return images.Pictures(sum(span.stop - span.start for span in spans), read)
+        return images.EncodedPictures(sum(span.stop - span.start for span in spans), read)
 
-    def blob(self, span: Span, column: str, name: str) -> Embedded:
+    def blob(self, span: RowSpan, column: str, name: str) -> Embedded:
         """The blob in the first row of `span`, as a file that errors call `name`."""
         where, row = f"{self._named(span)} ({name})", self._read(span, [column], with_row_address=True).to_pylist()[0]
         if not isinstance(blob := row[column], dict) or not blob["size"] or blob.get("blob_uri"):
             raise EpisodeError(f"{where} is no blob that lies in the table. Write it with `lance.blob_array`.")
-        return Embedded.of(where, blob["size"], partial(self._open_blob, where, column, row["_rowaddr"]))
+        return Embedded.of(where, blob["size"], partial(self._open_blob, where, column, row["_rowaddr"], blob["size"]))
 
-    def _open_blob(self, where: str, column: str, address: int) -> BinaryIO:
+    def _open_blob(self, where: str, column: str, address: int, size: int) -> BinaryIO:
+        def read(start: int, count: int) -> bytes:
+            with explained(where):
+                file.seek(start)
+                return file.read(count)
+
         with explained(where):
-            return io.BufferedReader(_Blob(where, self._dataset.take_blobs(column, addresses=[address])[0]))
+            file = self._dataset.take_blobs(column, addresses=[address])[0]
+        return io.BufferedReader(RangeReader(size, read))
 
-    def _read(self, span: Span, columns: Sequence[str], **options: bool) -> pa.Table:
+    def _read(self, span: RowSpan, columns: Sequence[str], **options: bool) -> pa.Table:
         with explained(self._named(span)):
             fragment = self._dataset.get_fragment(span.fragment)
             if fragment is None or _paths(fragment) != span.paths:
                 raise EpisodeError(f"{self.uri} was rewritten after it was listed. Run the job again.")
             return fragment.to_table(columns=list(columns), offset=span.start, limit=span.stop - span.start, **options)
 
-    def _named(self, span: Span) -> str:
+    def _named(self, span: RowSpan) -> str:
         return f"{self.uri}/{span.paths[0]}"
 
     def _check_whole(self, fragment: Any, files: Files) -> None:
@@ -154,26 +161,6 @@ class Tables:
 
     def close(self) -> None:
         self._open = {}
-
-
-class _Blob(io.RawIOBase):
-    """Classifies the errors of Lance's own file object."""
-
-    def __init__(self, where: str, file: Any) -> None:
-        self._where, self._file = where, file
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        return self._file.seek(offset, whence)
-
-    def readinto(self, buffer: Any) -> int:
-        with explained(self._where):
-            return self._file.readinto(buffer)
 
 
 def _paths(fragment: Any) -> list[str]:

@@ -15,9 +15,8 @@ from latentmill.core.messages import some
 from latentmill.sources.damage import explained, unsupported
 from latentmill.sources.filetypes import images
 from latentmill.sources.filetypes.frame_chunks import in_chunks
-from latentmill.sources.filetypes.images import Pictures
-from latentmill.sources.filetypes.joints import reordering
 from latentmill.sources.filetypes.mcap_topics import Topic
+from latentmill.sources.filetypes.tables import reordering
 from latentmill.sources.limits import check_frame_shape
 
 _COMPRESSED, _RAW = "sensor_msgs/msg/CompressedImage", "sensor_msgs/msg/Image"
@@ -79,7 +78,7 @@ class TopicCamera:
         if self.topic.type == _RAW:
             chunks: Iterator[FrameChunk] = map(FrameChunk, in_chunks(map(self._pixels, messages())))
         else:
-            pictures = Pictures(
+            pictures = images.EncodedPictures(
                 len(wanted), lambda: ((self.topic.file, message.data) for message in messages()), white=self.white
             )
             chunks = pictures.select(range(len(wanted)))

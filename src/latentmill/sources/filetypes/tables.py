@@ -1,7 +1,7 @@
 """Read JSON, JSON lines and Parquet, and convert Arrow columns to NumPy."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,17 +10,17 @@ import pyarrow.parquet as pq
 
 from latentmill.core.errors import EpisodeError, describe
 from latentmill.core.uris import FileInfo
-from latentmill.filesystems import read_file
 from latentmill.sources.damage import ColumnError, damaged, explained
+from latentmill.sources.embedded import read_file
 from latentmill.sources.limits import check_size
 
 _TEXT = (pa.string(), pa.large_string(), pa.string_view())
 
 
 def read_text(info: FileInfo, errors: str = "strict") -> str:
-    """Decode UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
+    """Decode a file as `json.loads` would: UTF-8 or UTF-16, with or without a byte-order mark."""
     with explained(info):
-        data = _bytes(info)
+        data = read_file(info)
     try:
         return data.decode(json.detect_encoding(data), errors)
     except UnicodeDecodeError as error:
@@ -41,7 +41,7 @@ def read_json(info: FileInfo) -> Any:
 def read_parquet(info: FileInfo, skip: str | None = None) -> pa.Table:
     """Read all columns except those whose names start with `skip`."""
     with explained(info):
-        file = pq.ParquetFile(pa.BufferReader(_bytes(info)))
+        file = pq.ParquetFile(pa.BufferReader(read_file(info)))
         return read_columns(
             file, info, [name for name in file.schema_arrow.names if not (skip and name.startswith(skip))]
         )
@@ -85,6 +85,12 @@ def to_numpy(column: pa.ChunkedArray, name: str) -> np.ndarray:
     return values.to_numpy(zero_copy_only=False).reshape(shape)
 
 
-def _bytes(info: FileInfo) -> bytes:
-    check_size(info.size, info.uri)
-    return read_file(info)
+def reordering(names: Sequence[str], order: Sequence[str]) -> list[int] | None:
+    """The position in `names` of each name of `order`, since recordings of one robot may list its joints in any order.
+
+    None unless both have the same names, each once.
+    """
+    if list(names) == list(order):
+        return list(range(len(names)))
+    is_same_set = sorted(names) == sorted(set(order)) and len(names) == len(order)
+    return [names.index(name) for name in order] if is_same_set else None

@@ -1,14 +1,14 @@
 """List an uncompressed tar from its headers, and read each member in place as a range of bytes."""
 
 import io
-import os
 import tarfile
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from latentmill.core.uris import FileInfo
 from latentmill.filesystems import storage_of
+from latentmill.filesystems.ranges import RangeReader
 from latentmill.sources.damage import damaged, explained
 from latentmill.sources.embedded import Embedded
 
@@ -47,28 +47,7 @@ def embedded(tar: FileInfo, member: Member) -> Embedded:
 
 
 def _open_range(tar: FileInfo, start: int, size: int, buffer_bytes: int) -> BinaryIO:
-    return io.BufferedReader(_Range(tar, start, size), min(buffer_bytes, size + 1))
-
-
-class _Range(io.RawIOBase):
-    """It bypasses the block cache, whose read-ahead would fetch the whole tar to list it."""
-
-    def __init__(self, tar: FileInfo, start: int, size: int) -> None:
-        self._read = partial(storage_of(tar.uri).read, tar.uri, stamp=tar.stamp)
-        self._start, self._size, self._position = start, size, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = max(0, offset + (0, self._position, self._size)[whence])
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._read(self._start + self._position, max(0, min(len(buffer), self._size - self._position)))
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
+    """Bypass the block cache, whose read-ahead would fetch the whole tar to list it."""
+    storage = storage_of(tar.uri)
+    raw = RangeReader(size, lambda offset, count: storage.read(tar.uri, start + offset, count, tar.stamp))
+    return io.BufferedReader(raw, min(buffer_bytes, size + 1))

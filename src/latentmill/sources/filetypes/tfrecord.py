@@ -12,7 +12,7 @@ HEADER_BYTES, FOOTER_BYTES = 12, 4
 BYTES, FLOATS, INTEGERS = 1, 2, 3
 
 
-class Span(NamedTuple):
+class ByteRange(NamedTuple):
     start: int
     size: int
 
@@ -24,7 +24,7 @@ class Span(NamedTuple):
 
 class Feature(NamedTuple):
     kind: int
-    values: list[Span]  # each string, or each packed run of numbers
+    values: list[ByteRange]  # each string, or each packed run of numbers
 
 
 def payload_size(header: bytes) -> int:
@@ -33,11 +33,11 @@ def payload_size(header: bytes) -> int:
     return int.from_bytes(header[:8], "little")
 
 
-def features(file: BinaryIO, payload: Span) -> dict[str, Feature]:
+def features(file: BinaryIO, payload: ByteRange) -> dict[str, Feature]:
     """Verify a record's checksum, and return the position of each of its features."""
     crc = 0
     for start in range(0, payload.size, CHUNK_BYTES):
-        crc = _crc(crc, Span(payload.start + start, min(CHUNK_BYTES, payload.size - start)).read(file))
+        crc = _crc(crc, ByteRange(payload.start + start, min(CHUNK_BYTES, payload.size - start)).read(file))
     if _masked(crc) != file.read(FOOTER_BYTES):
         raise ValueError("this episode's record does not match its checksum")
     found = {}
@@ -62,7 +62,7 @@ def numbers(file: BinaryIO, feature: Feature) -> np.ndarray:
     return np.bitwise_or.reduceat(shifted, starts[:-1]).view(np.int64)
 
 
-def _fields(file: BinaryIO, message: Span) -> Iterator[tuple[int, Span]]:
+def _fields(file: BinaryIO, message: ByteRange) -> Iterator[tuple[int, ByteRange]]:
     """Yield the number and the position of each field of a protobuf message."""
     position, end = message.start, message.start + message.size
     while position < end:
@@ -79,7 +79,7 @@ def _fields(file: BinaryIO, message: Span) -> Iterator[tuple[int, Span]]:
         else:
             raise ValueError("a record is not a tf.train.Example")
         position = start + size
-        yield number, Span(start, size)
+        yield number, ByteRange(start, size)
 
 
 def _varint(file: BinaryIO) -> int:

@@ -135,7 +135,8 @@ def _settings(video: VideoFile) -> tuple[list[Any], dict[str, Any]]:
 def _check_whole(info: FileInfo, video: VideoFile, packets: list[_Packet]) -> None:
     """Detect a truncated file, for which FFmpeg raises no error."""
     found, stream, kind = len(packets), video.stream, video.container.format.name
-    announced = _packets_in_index(info, video, found) if "mp4" in kind else found
+    # An MP4's edit list may leave out packets that its header counts, so its index decides.
+    announced = len(stream.index_entries) if "mp4" in kind else found
     if packets and stream.average_rate and "mp4" not in kind:
         hours, minutes, seconds = map(float, stream.metadata.get("DURATION", "0:0:0").split(":"))
         length = (hours * 60 + minutes) * 60 + seconds or float(stream.frames * stream.time_base)
@@ -159,15 +160,3 @@ def _has_its_stated_size(info: FileInfo) -> bool:
     at = head.find(b"\x18\x53\x80\x67") + 4
     width = 9 - head[at].bit_length()
     return at + width + int.from_bytes(head[at : at + width]) - 2 ** (7 * width) == info.size
-
-
-def _packets_in_index(info: FileInfo, video: VideoFile, found: int) -> int:
-    """How many packets an MP4 should have yielded. Its edit list may leave out some that its header counts."""
-    if hasattr(stream := video.stream, "index_entries"):
-        return len(stream.index_entries)
-    if found == stream.frames:
-        return found
-    # Before PyAV 17 the index is hidden, so count what is lacking from the unedited file.
-    unedited = VideoFile(info, video.streams.index(stream), ignore_editlist="1")
-    are_cut = [packet.is_corrupt for packet in unedited.packets()]
-    return found + max(unedited.stream.frames, len(are_cut)) - are_cut.count(False)

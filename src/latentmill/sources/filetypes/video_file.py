@@ -23,17 +23,15 @@ _CONTAINERS = "mov,matroska,avi"  # a playlist with a video's suffix could make 
 class VideoFile:
     """One video stream of a file. It closes when the last reference goes."""
 
-    def __init__(self, info: FileInfo, stream: int = 0, **options: str) -> None:
-        """`stream` counts the video streams, without cover pictures. `options` are for FFmpeg's demuxer."""
+    def __init__(self, info: FileInfo, stream: int = 0) -> None:
+        """`stream` counts the video streams, without cover pictures."""
         import av
 
         self.kept: deque[Any] | None = None  # the packets of the last `demux` that are not decoded yet, if they fit
         self._decoded: list[Any] = []  # the frames that `first_frame` took out of them
         with explaining_ffmpeg(info), ExitStack() as stack:
             file = stack.enter_context(open_file(info))
-            self.container: Any = stack.enter_context(
-                av.open(file, "r", options={"format_whitelist": _CONTAINERS, **options})
-            )
+            self.container: Any = stack.enter_context(av.open(file, "r", options={"format_whitelist": _CONTAINERS}))
             cover = av.stream.Disposition.attached_pic
             self.streams: list[Any] = [own for own in self.container.streams.video if not own.disposition & cover]
             if len(self.streams) <= stream or self.streams[stream].codec_context is None:

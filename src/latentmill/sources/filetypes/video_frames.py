@@ -1,10 +1,11 @@
-"""Decoding a video in order. Only the wanted frames are converted."""
+"""Decode a video in order, and convert only the wanted frames."""
 
 import struct
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain, groupby, islice
 from typing import Any, NamedTuple
 
@@ -32,7 +33,7 @@ class Mirror(NamedTuple):
 
     @classmethod
     def of(cls, frame: Any) -> "Mirror | None":
-        with suppress(KeyError, ValueError):  # it has no matrix, or side data that an older PyAV does not know
+        with suppress(KeyError, ValueError):  # it has no matrix, or side data that PyAV does not know
             a, b, _, c, d = struct.unpack_from("5i", bytes(frame.side_data["DISPLAYMATRIX"]))
             if a * d < b * c:
                 down, across = (b, c) if (transposes := abs(b) > abs(a)) else (d, a)
@@ -83,10 +84,12 @@ class VideoFrames:
         """A function from a decoded frame to RGB uint8 [H, W, 3], as a player shows it."""
         from av.video.reformatter import VideoReformatter
 
-        converter, white, mirror = VideoReformatter(), self.is_deep_grey and self.white, self.mirror
+        reformat = partial(VideoReformatter().reformat, format="rgb24", threads=1)
+        white, mirror = self.is_deep_grey and self.white, self.mirror
 
         def convert(frame: Any) -> np.ndarray:
-            rgb = rgb_of_deep(frame, white) if white else _as_rgb(frame, converter)
+            # The converter applies the matrix and range that the frame is tagged with.
+            rgb = rgb_of_deep(frame, white) if white else reformat(frame).to_ndarray()
             if mirror:
                 return mirror.shown(rgb)
             return np.rot90(rgb, round(frame.rotation / 90)) if frame.rotation else rgb
@@ -98,11 +101,11 @@ class VideoFrames:
         video, packets = self._packets()
         if self.ticks is None or not len(wanted) or (self.excerpt is None and len(wanted) >= self.count):
             frames = islice(video.decode(packets, None), self.skipped, None)
-            yield from only_wanted(map(self._sound, frames), wanted, self.count, self.file.uri)
+            yield from only_wanted(map(self._checked, frames), wanted, self.count, self.file.uri)
             return
         left = deque((number, int(self.ticks[number])) for number in wanted)
         needed = {tick for _, tick in left}
-        for frame in map(self._sound, video.decode(packets, lambda packet: packet.pts not in needed)):
+        for frame in map(self._checked, video.decode(packets, lambda packet: packet.pts not in needed)):
             while frame.pts == left[0][1]:
                 yield left.popleft()[0], frame
                 if not left:
@@ -117,7 +120,7 @@ class VideoFrames:
             video.seek(self.excerpt.seek_to)
         return video, islice(video.kept or video.packets(), self.excerpt.packets.start, self.excerpt.packets.stop)
 
-    def _sound(self, frame: Any) -> Any:
+    def _checked(self, frame: Any) -> Any:
         if frame.is_corrupt:
             raise damaged(self.file, f"the frame at {frame.time or 0:.2f} s does not decode")
         return frame
@@ -161,17 +164,3 @@ def _yuv_of(frame: Any) -> Yuv | None:
     if not (matrix and is_plain) or frame.rotation:
         return None
     return Yuv(matrix, frame.format.name == "yuvj420p" or int(frame.color_range) == _FULL_RANGE)
-
-
-def _as_rgb(frame: Any, converter: Any) -> np.ndarray:
-    """RGB uint8 [H, W, 3], by the matrix and range that the frame is tagged with."""
-    import av
-
-    options = {"threads": 1} if int(av.__version__.partition(".")[0]) >= 17 else _options_before_pyav_17(frame)
-    return converter.reformat(frame, format="rgb24", **options).to_ndarray()
-
-
-def _options_before_pyav_17(frame: Any) -> dict[str, int]:
-    """These releases ignore the frame's range, and apply its matrix only if the output is given a different one."""
-    is_full = int(frame.color_range) == _FULL_RANGE or frame.format.name.startswith(("yuvj", "gray"))
-    return {"src_color_range": _FULL_RANGE if is_full else 0, "dst_colorspace": -1}

@@ -9,6 +9,7 @@ import posixpath
 from collections.abc import Iterator
 from typing import Any, Protocol
 
+import numcodecs
 import numpy as np
 import zarr
 from zarr.abc.store import OffsetByteRequest, RangeByteRequest, Store
@@ -16,12 +17,15 @@ from zarr.abc.store import OffsetByteRequest, RangeByteRequest, Store
 from latentmill.core.errors import EpisodeError, JobError, describe, raise_if_machine_fault
 from latentmill.core.uris import FileInfo
 from latentmill.sources.damage import ColumnError, damaged, explained
+from latentmill.sources.extras import require
 from latentmill.sources.filetypes.chunked import ChunkedRows, never_written
-from latentmill.sources.filetypes.zarr_pictures import with_picture_codec
 from latentmill.sources.limits import check_size
 
+# Zarr v2 chunks that are pictures: JPEG XL, as UMI writes them, or JPEG 2000, as Diffusion Policy does.
+_PICTURE_DECODERS = {"imagecodecs_jpegxl": "jpegxl_decode", "imagecodecs_jpeg2k": "jpeg2k_decode"}
 
-class Files(Protocol):
+
+class ChunkFiles(Protocol):
     """Where an array's files lie: a storage, or a zip archive."""
 
     def stat(self, uri: str) -> FileInfo | None: ...
@@ -30,7 +34,7 @@ class Files(Protocol):
 
 
 class ZarrArray:
-    def __init__(self, metadata: FileInfo, may_be_sparse: bool, files: Files) -> None:
+    def __init__(self, metadata: FileInfo, may_be_sparse: bool, files: ChunkFiles) -> None:
         """With `may_be_sparse`, a chunk that is absent from a shard is read as the fill value."""
         self.metadata, self.uri, self._files = metadata, posixpath.dirname(metadata.uri), files
         self._array = _open(metadata, files)
@@ -91,11 +95,11 @@ class ZarrArray:
         return self._files.read(uri, entry, 16) != b"\xff" * 16
 
 
-def _open(metadata: FileInfo, files: Files) -> Any:
+def _open(metadata: FileInfo, files: ChunkFiles) -> Any:
     uri = posixpath.dirname(metadata.uri)
     check_size(metadata.size, metadata.uri)
     with explained(metadata):
-        described = with_picture_codec(json.loads(files.read(metadata.uri)))
+        described = _with_picture_codec(json.loads(files.read(metadata.uri)))
     if "pickle" in str(described).lower():
         raise EpisodeError(f"{uri} holds Python objects, and unpickling them can run any code. Save numbers.")
     try:
@@ -109,7 +113,7 @@ def _open(metadata: FileInfo, files: Files) -> Any:
 class _ChunkStore(Store):
     supports_writes = supports_deletes = supports_listing = False
 
-    def __init__(self, root: str, files: Files) -> None:
+    def __init__(self, root: str, files: ChunkFiles) -> None:
         super().__init__(read_only=True)
         self._root, self._files = root, files
 
@@ -135,3 +139,28 @@ class _ChunkStore(Store):
         raise io.UnsupportedOperation("this store only reads chunks")
 
     get_partial_values = exists = set = delete = list = list_prefix = list_dir = _unused
+
+
+def _with_picture_codec(described: dict[str, Any]) -> dict[str, Any]:
+    """Replace a picture compressor in an array's metadata. Its settings only concern encoding, and vary by release."""
+    if (decoder := _PICTURE_DECODERS.get((described.get("compressor") or {}).get("id", ""))) is None:
+        return described
+    numcodecs.register_codec(_PictureCodec)
+    settings = {"decoder": decoder, "shape": described["chunks"], "dtype": described["dtype"]}
+    return described | {"compressor": {"id": _PictureCodec.codec_id, **settings}}
+
+
+class _PictureCodec(numcodecs.abc.Codec):  # type: ignore[misc]
+    codec_id = "latentmill_pictures"
+
+    def __init__(self, decoder: str, shape: list[int], dtype: str) -> None:
+        self.decoder, self.shape, self.dtype = decoder, shape, dtype
+
+    def decode(self, buf: Any, out: Any = None) -> np.ndarray:
+        imagecodecs = require("imagecodecs", "imagecodecs", "Zarr chunks of JPEG XL or JPEG 2000")
+        # Given its output, the decoder refuses a picture of another size before it allocates anything.
+        return getattr(imagecodecs, self.decoder)(buf, out=np.empty(self.shape, self.dtype).squeeze())
+
+    def encode(self, buf: Any) -> bytes:
+        """numcodecs requires this method of every codec."""
+        raise io.UnsupportedOperation("sources are read-only")
