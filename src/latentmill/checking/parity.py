@@ -1,4 +1,4 @@
-"""Encoding a few of a version's episodes again, in float32, and comparing."""
+"""Encode a few of a version's episodes again, in float32, and compare them with the stored ones."""
 
 import tempfile
 from collections.abc import Iterator
@@ -32,7 +32,7 @@ class Parity:
 
 
 @dataclass
-class _Stored:
+class _EpisodeInVersion:
     """One source episode in a version."""
 
     version: Version
@@ -72,7 +72,7 @@ def check_parity(version: Version, episodes: int, job_file: str | None) -> Parit
             parity.problems.append(f"Encoded again, {str(error).partition('was not published: ')[2]}")
             return parity
         for episode, records in by_episode(again.records).items():
-            _compare(parity, episode, _Stored(version, published[episode]), _Stored(again, records))
+            _compare(parity, episode, _EpisodeInVersion(version, published[episode]), _EpisodeInVersion(again, records))
     return parity
 
 
@@ -82,7 +82,7 @@ def _encode(plan: Plan) -> list[str]:
     return []
 
 
-def _compare(parity: Parity, episode: str, old: _Stored, new: _Stored) -> None:
+def _compare(parity: Parity, episode: str, old: _EpisodeInVersion, new: _EpisodeInVersion) -> None:
     if old.outline != new.outline:
         parity.problems.append(f"Episode {episode} has other frames or fields in the source now. Run the job again.")
         return
@@ -98,7 +98,7 @@ def _compare(parity: Parity, episode: str, old: _Stored, new: _Stored) -> None:
         )
 
 
-def _errors(old: _Stored, new: _Stored) -> Iterator[tuple[str, float]]:
+def _errors(old: _EpisodeInVersion, new: _EpisodeInVersion) -> Iterator[tuple[str, float]]:
     """For latents, the RMS error beyond rounding over their spread. For all else, the share that differs."""
     for name, first in old.records[0].slices.items():
         stored, exact = old.read(name), new.read(name)

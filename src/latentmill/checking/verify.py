@@ -1,4 +1,4 @@
-"""Checking a published version against every checksum and schema, and logging what the next run must heal."""
+"""Check a published version against every checksum and schema, and log what the next run must heal."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -8,18 +8,18 @@ from dataclasses import dataclass, field
 import numpy as np
 import safetensors.numpy
 
-from latentmill.checking.verify_text import text_faults
 from latentmill.core.alignment import Column
 from latentmill.core.errors import BlockedError, DamageError, EpisodeError, JobError, MachineError
 from latentmill.core.hashing import hash_bytes
 from latentmill.core.messages import count, natural_key
+from latentmill.core.text_recipe import TASK_EMBEDDING
 from latentmill.store import log
 from latentmill.store.folder import Folder
 from latentmill.store.records import TEXT_DTYPES, Entry, EpisodeRecord, Slice
 from latentmill.store.shards import decode
 from latentmill.store.version import Version, select, split_uri
-from latentmill.validation.checks import check_latents, check_stored_column, check_table
-from latentmill.validation.facts import LatentFacts
+from latentmill.validation.checks import check_embeddings, check_latents, check_stored_column, check_table
+from latentmill.validation.facts import EmbeddingFacts, LatentFacts
 from latentmill.validation.measuring import MeasuredArray, latent_facts
 
 
@@ -52,7 +52,7 @@ def verify(uri: str) -> Verdict:
         for record, stored, problem in sorted(_faults(version), key=lambda fault: natural_key(fault[0].id)):
             verdict.damaged.setdefault(record.id, problem)
             places.add(stored.place)
-        problems = text_faults(version)
+        problems = _text_faults(version)
         places |= {embeddings[task].place for task in problems}
         for name, task in [*((record.id, record.task or "") for record in version.records), ("(empty text)", "")]:
             if task in problems:
@@ -122,3 +122,28 @@ def _log_damage(folder: Folder, head: Entry, places: set[str]) -> None:
     if not places <= set(head.damaged):
         note, damaged = f"found {count(len(places), 'damaged part')}", sorted({*head.damaged, *places})
         log.append(folder, head, kind="verify", note=note, damaged=damaged, needs_healing=needs_healing)
+
+
+def _text_faults(version: Version) -> dict[str, str]:
+    """The problem of each task whose embedding is damaged."""
+    if (text := version.manifest.text) is None:
+        return {}
+    files: dict[str, dict[str, Slice]] = defaultdict(dict)
+    for task, stored in version.embeddings.items():
+        files[stored.file][task] = stored
+    problems: dict[str, str] = {}
+    facts = []
+    for file, embeddings in files.items():
+        try:
+            data = version.folder.read(file)
+            tensor = safetensors.numpy.load(data)[TASK_EMBEDDING]
+        except (DamageError, safetensors.SafetensorError, KeyError):
+            problems |= dict.fromkeys(embeddings, f"is in {file}, which is missing, truncated or has a damaged header")
+            continue
+        for task, stored in embeddings.items():
+            own = data[stored.offset : stored.offset + stored.size]
+            if hash_bytes(own) == hash_bytes(tensor[stored.start : stored.start + stored.rows]) == stored.checksum:
+                facts.append(EmbeddingFacts.of(task, decode(version.folder, stored, own), text.recipe))
+            else:
+                problems[task] = f"does not match its checksum in {file}"
+    return {task: f"{TASK_EMBEDDING} {problem}" for task, problem in (problems | check_embeddings(facts)).items()}

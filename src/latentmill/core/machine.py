@@ -1,4 +1,4 @@
-"""What this process may use of its machine."""
+"""The cores, memory and cache folder that this process may use."""
 
 import math
 import os

@@ -25,7 +25,7 @@ def _check_endpoint(url: str) -> str:
 
 
 class StorageSpec(Section):
-    """It holds no secret, since it is copied into deployments, plans and manifests."""
+    """These settings hold no secret, since they are copied into deployments, plans and manifests."""
 
     anonymous: bool = False
     endpoint_url: Annotated[str, AfterValidator(_check_endpoint)] | None = None

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from latentmill.checking.alignment.correlation import Profile, correlate, rows_at
-from latentmill.checking.alignment.finding import Comparison, Evidence
+from latentmill.checking.alignment.finding import Comparison, ShiftEvidence
 from latentmill.checking.alignment.regression import MIN_SHARE, regress
 from latentmill.checking.alignment.signals import command_speeds, side_by_side, speeds, without_feedback
 from latentmill.checking.sample import SampledEpisode
@@ -28,7 +28,7 @@ class AlignmentCheck:
     verdict: str
     shares: dict[int, float]  # for each shift, the share of the latents' held-out error that the actions remove
     best: int | None = None  # the shift that was found: 0 if the actions are aligned, and None if that is unknown
-    evidence: list[Evidence] = field(default_factory=list)
+    evidence: list[ShiftEvidence] = field(default_factory=list)
 
 
 def check_alignment(sample: Sequence[SampledEpisode], alignment: Alignment, motion: Motion) -> AlignmentCheck:
@@ -49,7 +49,7 @@ def check_alignment(sample: Sequence[SampledEpisode], alignment: Alignment, moti
     return AlignmentCheck(verdict, latents.scores, best, [state, frames, latents])
 
 
-def _verdict(state: Evidence, frames: Evidence, latents: Evidence) -> tuple[str, int | None]:
+def _verdict(state: ShiftEvidence, frames: ShiftEvidence, latents: ShiftEvidence) -> tuple[str, int | None]:
     # The latents blame the actions for whatever is shifted, so their alarm counts only if there is no other.
     if alarms := [each for each in (state, frames) if each.is_alarm] or [latents] * latents.is_alarm:
         return " ".join(each.finding for each in alarms), alarms[0].best
@@ -68,7 +68,7 @@ def _verdict(state: Evidence, frames: Evidence, latents: Evidence) -> tuple[str,
 
 def _against_state(
     sample: Sequence[SampledEpisode], actions: list[str], states: list[str], alignment: Alignment
-) -> Evidence:
+) -> ShiftEvidence:
     comparison = Comparison("actions", "state", alignment.direction)
     if not states:
         return comparison.unknown("it takes a column named like `state` or `qpos`, with a row for each action")
@@ -81,7 +81,7 @@ def _against_state(
 
 def _against_frames(
     sample: Sequence[SampledEpisode], actions: list[str], states: list[str], alignment: Alignment, motion: Motion
-) -> Evidence:
+) -> ShiftEvidence:
     """Compare the speed of the state, or without one that of the actions, with how much the picture changes."""
     comparison = Comparison("state" if states else "actions", "frames", alignment.direction)
     read: list[SampledEpisode] = []
@@ -107,7 +107,7 @@ def _against_frames(
 
 def _against_latents(
     sample: Sequence[SampledEpisode], actions: list[str], alignment: Alignment, usual: range
-) -> Evidence:
+) -> ShiftEvidence:
     comparison, result = Comparison("actions", "latents", alignment.direction), regress(sample, actions, alignment)
     if isinstance(result, str):
         return comparison.unknown(result)
@@ -117,7 +117,7 @@ def _against_latents(
     return comparison.judged(shares, best, usual)
 
 
-def _judged(comparison: Comparison, result: Profile | str, usual: range) -> Evidence:
+def _judged(comparison: Comparison, result: Profile | str, usual: range) -> ShiftEvidence:
     if isinstance(result, str):
         return comparison.unknown(result)
     return comparison.judged(result.correlations, result.clear_peak(usual), usual)

@@ -9,7 +9,7 @@ _NO_WINNER = "no shift clearly beats its neighbours. It takes more episodes, or 
 
 
 @dataclass(frozen=True)
-class Evidence:
+class ShiftEvidence:
     cause: str
     effect: str
     finding: str
@@ -24,19 +24,19 @@ class Comparison:
     effect: str
     direction: Direction
 
-    def unknown(self, missing: str, scores: dict[int, float] | None = None) -> Evidence:
-        return Evidence(self.cause, self.effect, f"Cannot tell: {missing}.", scores or {})
+    def unknown(self, missing: str, scores: dict[int, float] | None = None) -> ShiftEvidence:
+        return ShiftEvidence(self.cause, self.effect, f"Cannot tell: {missing}.", scores or {})
 
-    def judged(self, scores: dict[int, float], best: int | None, usual: range) -> Evidence:
+    def judged(self, scores: dict[int, float], best: int | None, usual: range) -> ShiftEvidence:
         """`usual` has the shifts that a robot's or a camera's own delay would explain."""
         if best is None:
             return self.unknown(_NO_WINNER, scores)
         if best not in usual:
-            return Evidence(self.cause, self.effect, self._alarm(scores, best, usual), scores, best, is_alarm=True)
+            return ShiftEvidence(self.cause, self.effect, self._alarm(scores, best, usual), scores, best, is_alarm=True)
         finding = "They fit best as stored."
         if best:
             finding = f"They fit best at a shift of {best:+d}, which is within the usual delay of a robot or a camera."
-        return Evidence(self.cause, self.effect, finding, scores, best)
+        return ShiftEvidence(self.cause, self.effect, finding, scores, best)
 
     def _alarm(self, scores: dict[int, float], best: int, usual: range) -> str:
         subject = "The state looks" if self.cause == "state" else "The actions look"

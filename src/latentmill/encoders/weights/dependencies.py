@@ -1,4 +1,4 @@
-"""Name what a user's model depends on, and tell its present state without importing anything.
+"""List the modules, libraries and paths that a user's model depends on, and hash them without importing anything.
 
 A recipe's `files` has a state for each key:
 

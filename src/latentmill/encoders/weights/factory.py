@@ -1,4 +1,4 @@
-"""Finding and importing a user's `module:name`: a model's factory, or a schema. Imports no torch."""
+"""Find and import a user's `module:name`: a model's factory, or a schema. Imports no torch."""
 
 import importlib.util
 import os
@@ -8,13 +8,18 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from latentmill.core.errors import JobError
-from latentmill.encoders.weights.local_files import hash_modules, hash_named_files, local_modules, with_importers
+from latentmill.encoders.weights.local_files import (
+    find_module,
+    hash_modules,
+    hash_named_files,
+    local_modules,
+    with_importers,
+)
 
 _FINDING = threading.Lock()  # `invalidate_caches` can fail if two threads call it at once
 _STARTED = time.time()
@@ -31,15 +36,12 @@ def check_name(factory: str) -> str:
 def find_source(factory: str, folder: str) -> Path:
     """The module's file: beside the job file, in the working folder, or installed. Nothing is imported."""
     name = factory.partition(":")[0]
-    top, *inner = name.split(".")
     with _FINDING:
         importlib.invalidate_caches()
     if name == "__main__":
         origin = getattr(sys.modules[name], "__file__", None)
     else:
-        spec = PathFinder.find_spec(top, _search_path(folder)) or importlib.util.find_spec(top)
-        for part in inner:
-            spec = spec and PathFinder.find_spec(part, list(spec.submodule_search_locations or ()))
+        spec = find_module(name, _search_path(folder))
         origin = spec and spec.origin
     if not (origin and origin.endswith(".py") and os.path.isfile(origin)):
         raise JobError(

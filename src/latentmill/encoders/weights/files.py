@@ -1,4 +1,4 @@
-"""Finding weights in a file, a folder, a bucket or the Hugging Face Hub, and hashing their content."""
+"""Find weights in a file, a folder, a bucket or the Hugging Face Hub, and hash their content."""
 
 import functools
 import hashlib

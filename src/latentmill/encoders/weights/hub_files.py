@@ -28,8 +28,7 @@ _USUAL = ("preprocessor_config.json", "tokenizer_config.json")
 def download(model: str, choices: Sequence[str], beside: Sequence[str]) -> tuple[str, str]:
     """Fetch the first of `choices` that the model has, and the files beside it. Return the folder and the pinned id."""
     snapshot = _Snapshot(model)
-    quiet = None if sys.stderr.isatty() else disable_progress_bars()  # older releases return None
-    with quiet or nullcontext():
+    with nullcontext() if sys.stderr.isatty() else disable_progress_bars():
         is_found = any(snapshot.fetch_group(pattern, beside) for pattern in choices)
     if snapshot.folder and is_found:
         return str(snapshot.folder), f"{snapshot.repository}@{snapshot.revision}"
@@ -52,7 +51,7 @@ class _Snapshot:
     @property
     def listed(self) -> set[str]:
         """The commit's files, if the cache has its listing."""
-        with suppress(Exception):  # it has none, or this release of huggingface_hub keeps none
+        with suppress(Exception):  # it has none
             if self._is_pinned or not self._is_reachable:  # a branch may have moved since
                 return {file.path for file in hub.get_cached_repo_tree(self.repository, revision=self.revision)}
         return set()

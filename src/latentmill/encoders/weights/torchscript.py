@@ -28,7 +28,7 @@ def is_torchscript(members: list[str]) -> bool:
 def read_tensors(path: Path) -> dict[str, Tensor]:
     with zipfile.ZipFile(path) as archive:
         root = next(name for name in archive.namelist() if name.endswith("/constants.pkl")).rpartition("/")[0]
-        return dict(_named_tensors(_Reader(archive, root).load(), ""))
+        return dict(_named_tensors(_TensorUnpickler(archive, root).load(), ""))
 
 
 class _Inert:
@@ -43,7 +43,7 @@ class _Inert:
         self.attributes = state
 
 
-class _Reader(pickle.Unpickler):
+class _TensorUnpickler(pickle.Unpickler):
     def __init__(self, archive: zipfile.ZipFile, root: str) -> None:
         super().__init__(io.BytesIO(archive.read(f"{root}/data.pkl")))
         self._archive = archive

@@ -1,10 +1,10 @@
-"""What a diffusers VAE's files tell about its latents. Planning reads this, so it imports no torch."""
+"""Read a diffusers VAE's scaling and causality from its files. Planning calls this, so it imports no torch."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors
 
 from latentmill.encoders.weights.files import Weights
 
@@ -18,7 +18,6 @@ _SCALING_KEYS = ("scaling_factor", "shift_factor", "latents_mean", "latents_std"
 # Older config files have no `scaling_factor`, and diffusers then takes these.
 _DEFAULT_FACTORS = {"AutoencoderKL": 0.18215, SVD: 0.18215, COGVIDEOX: 1.15258426, HUNYUAN_VIDEO: 0.476986}
 _STATISTICS = ("latents_mean", "latents_std", "bn.running_mean", "bn.running_var")
-_DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 
 
 def class_name(config: dict[str, Any]) -> str:
@@ -46,7 +45,7 @@ def full_scaling(weights: Weights, config: dict[str, Any]) -> dict[str, Any] | N
 
 
 def known_causal(config: dict[str, Any]) -> bool | None:
-    """What the probe finds for the video VAEs that we know, so that an existing dataset can record it unprobed."""
+    """Whether a known video VAE is causal, so that a dataset can record that without loading and probing the model."""
     known = {WAN: True, LTX: config.get("encoder_causal", True), COGVIDEOX: False, HUNYUAN_VIDEO: False}
     return known.get(class_name(config))
 
@@ -58,17 +57,11 @@ def _safetensors_files(weights: Weights) -> list[Path]:
 
 
 def _read_statistics(path: Path) -> dict[str, np.ndarray]:
-    """Without torch, the safetensors library cannot read bfloat16, which these weights often are."""
-    found = {}
+    import ml_dtypes  # noqa: F401  (gives NumPy the bfloat16 in which these weights often are)
+
     try:
-        with path.open("rb") as file:
-            length = min(int.from_bytes(file.read(8), "little"), path.stat().st_size)
-            header = json.loads(file.read(length))
-            for name in filter(header.__contains__, _STATISTICS):
-                (start, stop), dtype = header[name]["data_offsets"], header[name]["dtype"]
-                file.seek(8 + length + start)
-                values = np.frombuffer(file.read(stop - start), _DTYPES[dtype])
-                found[name] = ((values.astype("u4") << 16).view("f4") if dtype == "BF16" else values).astype(np.float64)
-    except (ValueError, KeyError):
+        with safetensors.safe_open(path, "numpy") as file:
+            names = file.keys()
+            return {name: file.get_tensor(name).astype(np.float64) for name in _STATISTICS if name in names}
+    except safetensors.SafetensorError:
         return {}  # loading the model reports the damage
-    return found

@@ -98,7 +98,7 @@ class Watch:
         self._files |= states
 
     def _check_none_is_gone(self, dependencies: Dependencies) -> None:
-        """The planner cannot tell what is gone from what only the workers have. A file may also have moved."""
+        """Refuse if recorded code is gone and has not just moved. Only a worker can tell: the planner may lack it."""
         unused = [key for key in self._planned if is_code(key) and self._planned[key] not in self._files.values()]
         if gone := sorted(unused - dependencies.states(unused).keys()):
             raise JobError(
