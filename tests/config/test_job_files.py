@@ -94,6 +94,7 @@ def test_a_file_as_people_save_it_works_like_a_clean_one(load, text, encoding):
         ("  frame_stride", "\u00a0\u00a0frame_stride", "line 3: this has a no-break space"),
         ("../out", "../out\u00a0", "line 5: this has a no-break space"),
         ("encoder: vit", "<<: {encoder: vit}\n    <<: {dtype: float32}", "line 9: `<<` is already set on line 8. Join"),
+        ("[007, no, 1e3]", "[&a x, &a y]", "line 4: an earlier anchor has the same name. Rename one"),
         ("encoder: vit", "<<: vit", "line 8: `<<` can only merge in keys"),
         (": 2\n", ": !!float 2\n", "line 3: a value may have no tag"),
         ("../out", "../out\x07", "holds control characters"),

@@ -59,6 +59,8 @@ def parse(data: bytes | str, name: str, at: Key = ()) -> tuple[Any, dict[Key, in
         root = yaml.compose(text, _Loader)
         return root and plain(root, at, 0), lines
     except yaml.MarkedYAMLError as error:
+        if "duplicate anchor" in (error.context or ""):
+            error.problem, error.note = "an earlier anchor has the same name", "Rename one"
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise JobError(f"{name}{line}: {error.problem}. {error.note or _SYNTAX_ADVICE}.") from None
     except yaml.reader.ReaderError as error:
