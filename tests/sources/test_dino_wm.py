@@ -8,7 +8,7 @@ import torch
 
 from latentmill.filesystems import storage_of
 from latentmill.sources.filetypes import arrays
-from latentmill.sources.filetypes.tensors import read_tensor
+from latentmill.sources.filetypes.arrays import read_tensor
 from support.containers import dino_wm
 from support.formats import counting
 

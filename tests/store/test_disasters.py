@@ -195,7 +195,7 @@ def test_an_s3_server_that_goes_away_and_comes_back(tmp_path, seaweedfs, monkeyp
     def outage():
         wait_for_a_receipt(f"{prefix}/out/set")
         seaweedfs.stop()
-        ended.wait(12 if returns_in_time else 240)  # longer than s3fs's own retries
+        ended.wait(12 if returns_in_time else 240)  # longer than botocore's own retries
         seaweedfs.start()
 
     monkeypatch.setattr(writer, "SHARD_EPISODES", 2)

@@ -15,7 +15,7 @@ CONTEXT.set_forkserver_preload(
         "latentmill.encoders.runtime.runner",
         "latentmill.filesystems.azure",
         "latentmill.filesystems.gcs",
-        "s3fs",
+        "latentmill.filesystems.s3",
     ]
 )
 

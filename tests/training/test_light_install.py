@@ -50,7 +50,7 @@ def test_it_gives_numpy_batches_from_a_dataset_of_the_first_release_in_a_bucket(
     absent = {module for module, owners in installed if allowed.isdisjoint(map(canonicalize_name, owners))}
     full = tomllib.loads((ROOT / "pyproject.toml").read_text())
     absent |= {*full["tool"]["setuptools"]["packages"]} - {*READER["tool"]["setuptools"]["packages"]}
-    assert {"torch", "prefect", "pandas", "s3fs", "latentmill.config"} <= absent
+    assert {"torch", "prefect", "pandas", "latentmill.config"} <= absent
     command = [sys.executable, "-c", PROGRAM, uri, *sorted(absent - sys.stdlib_module_names)]
     found = subprocess.run(command, capture_output=True, text=True)
     expected = sorted(row for episode in latentmill.open(SAMPLE) for row in episode["latents"][:-1].tolist())

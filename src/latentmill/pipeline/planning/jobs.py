@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from latentmill.config.job import DatasetSpec, Job, check_name
-from latentmill.config.job_file import MAX_BYTES, Draft, JobLike
+from latentmill.config.job_file import MAX_BYTES, JobDraft, JobLike
 from latentmill.core.errors import JobError
 from latentmill.core.hashing import hash_bytes, hash_json
 from latentmill.core.recipe import Recipe
@@ -18,13 +18,13 @@ from latentmill.encoders.weights.files import Weights, locate
 from latentmill.filesystems import connect
 
 
-def read_draft(job: JobLike) -> Draft:
+def read_draft(job: JobLike) -> JobDraft:
     if isinstance(job, Mapping):
-        return Draft.from_dict(job)
+        return JobDraft.from_dict(job)
     path = resolve(job)
     if connect(path).stat(path) is None:
         raise JobError(f"There is no job file {path}. Name a YAML file, or a source with --encoder and --to.")
-    return Draft.from_file(path, connect(path).read(path, 0, MAX_BYTES + 1))
+    return JobDraft.from_file(path, connect(path).read(path, 0, MAX_BYTES + 1))
 
 
 def load_job(job: JobLike, overrides: Mapping[str, Any] | None = None, as_name: str | None = None) -> Job:

@@ -12,7 +12,7 @@ from latentmill.core.episode import EpisodeRef
 from latentmill.core.errors import EpisodeError
 from latentmill.core.hashing import hash_bytes
 from latentmill.core.uris import FileInfo
-from latentmill.sources.filetypes.lance_tables import Files, Span, Table, Tables, manifests
+from latentmill.sources.filetypes.lance_tables import Files, RowSpan, Table, Tables, manifests
 from latentmill.sources.source import Source
 from latentmill.sources.tree import Tree
 
@@ -29,7 +29,7 @@ class LanceSource(Source):
         return RowIndex(self._tables[uri], found[uri], keys) if uri in found else None
 
     def _video(self, table: Table, span: Sequence[Any], camera: str) -> FileInfo:
-        return self._tables[beside(table.uri, "videos")].blob(Span(*span), "video_bytes", f"video `{camera}`")
+        return self._tables[beside(table.uri, "videos")].blob(RowSpan(*span), "video_bytes", f"video `{camera}`")
 
     def _add_known_files(self, tree: Tree, tables: dict[str, Files]) -> None:
         in_tables = {file for files in tables.values() for file in files.values()}
@@ -46,7 +46,7 @@ class RowIndex:
         self.damage = next((fragment.problem for fragment in self.fragments if fragment.problem), None)
         # The problem of the fragment that follows each one. The key is the earlier fragment's number and length.
         self.damage_after = {(a.span.fragment, a.span.stop): b.problem for a, b in pairwise(self.fragments)}
-        self.spans: dict[tuple[object, ...], list[Span]] = defaultdict(list)
+        self.spans: dict[tuple[object, ...], list[RowSpan]] = defaultdict(list)
         for fragment in (fragment for fragment in self.fragments if len(fragment.rows)):
             columns = [column.to_numpy() for column in fragment.rows.columns]
             changes = np.flatnonzero(np.any([values[1:] != values[:-1] for values in columns], axis=0)) + 1
@@ -54,18 +54,18 @@ class RowIndex:
                 key = tuple(values[start : start + 1].tolist()[0] for values in columns)
                 self.spans[key].append(fragment.span._replace(start=start, stop=stop))
 
-    def files_of(self, spans: Iterable[Span]) -> tuple[FileInfo, ...]:
+    def files_of(self, spans: Iterable[RowSpan]) -> tuple[FileInfo, ...]:
         paths = dict.fromkeys(path for span in spans for path in span.paths)
         return tuple(self._files[path] for path in paths if path in self._files)
 
-    def find(self, what: str, *key: object) -> list[Span]:
+    def find(self, what: str, *key: object) -> list[RowSpan]:
         """The rows with this key. If there are none, the error names a damaged file that may hold them."""
         if key not in self.spans:
             advice = "Add it, or list the episode under `source.exclude`."
             raise EpisodeError(self.damage or f"{self.uri} lacks {what}. {advice}")
         return self.spans[key]
 
-    def find_one(self, what: str, *key: object) -> Span:
+    def find_one(self, what: str, *key: object) -> RowSpan:
         if sum(span.stop - span.start for span in self.find(what, *key)) > 1:
             raise EpisodeError(f"{self.uri} has {what} more than once. Delete all but one.")
         return self.spans[key][0]

@@ -18,7 +18,7 @@ from latentmill.sources.columns import Defaults, is_image, last_part, usual_acti
 from latentmill.sources.damage import damaged, explained, unsupported
 from latentmill.sources.filetypes import arrays, images, tfrecord
 from latentmill.sources.filetypes.tables import read_json
-from latentmill.sources.filetypes.tfrecord import Feature, Span
+from latentmill.sources.filetypes.tfrecord import ByteRange, Feature
 from latentmill.sources.instructions import task_in
 from latentmill.sources.limits import check_size
 from latentmill.sources.read_errors import failing_the_source
@@ -66,7 +66,7 @@ class Rlds(Source):
     def read(self, ref: EpisodeRef) -> Episode:
         shard, leaves = ref.files[0], _step_leaves(ref.files[1])
         with explained(shard), open_file(shard) as file:
-            found = tfrecord.features(file, Span(*ref.at))
+            found = tfrecord.features(file, ByteRange(*ref.at))
             skipped = {key: _NO_FIXED_SHAPE for key, leaf in leaves.items() if leaf.kind == "unsupported"}
             steps = {key: found[f"steps/{key}"] for key in leaves if f"steps/{key}" in found and key not in skipped}
             seen = [key for key in steps if leaves[key].is_picture and leaves[key].shape[-1:] == (3,)]
@@ -86,7 +86,7 @@ class Rlds(Source):
             def frames(key: str) -> Camera:
                 if leaves[key].kind != "image":
                     return arrays.frames_of(values(key), shard.uri)
-                return images.Pictures(len(steps[key].values), partial(_pictures, shard, steps[key].values))
+                return images.EncodedPictures(len(steps[key].values), partial(_pictures, shard, steps[key].values))
 
             task = task_in((key for key in steps if key.endswith("language_instruction")), values, {})
             return chosen.episode(frames, values, task, ref.notes, _metadata(file, found, *ref.files))
@@ -182,6 +182,6 @@ def _values(file: BinaryIO, feature: Feature, leaf: _Leaf, shard: FileInfo, key:
     return np.frombuffer(b"".join(parts), leaf.dtype).reshape(len(parts), *leaf.shape)
 
 
-def _pictures(shard: FileInfo, spans: list[Span]) -> Iterator[tuple[FileInfo, bytes]]:
+def _pictures(shard: FileInfo, spans: list[ByteRange]) -> Iterator[tuple[FileInfo, bytes]]:
     with open_file(shard) as file:
         yield from ((shard, span.read(file)) for span in spans)

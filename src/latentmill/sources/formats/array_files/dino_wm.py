@@ -20,8 +20,7 @@ from latentmill.filesystems import read_file
 from latentmill.sources.columns import REWARDS, Defaults, first_of, is_image
 from latentmill.sources.damage import explained
 from latentmill.sources.filetypes import arrays, video
-from latentmill.sources.filetypes.arrays import Array
-from latentmill.sources.filetypes.tensors import read_tensor
+from latentmill.sources.filetypes.arrays import Array, read_tensor
 from latentmill.sources.source import Source
 from latentmill.sources.tree import Tree, stem
 

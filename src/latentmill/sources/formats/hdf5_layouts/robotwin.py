@@ -13,7 +13,7 @@ from latentmill.sources import suffixes
 from latentmill.sources.columns import Defaults, usual_actions
 from latentmill.sources.damage import explained
 from latentmill.sources.filetypes.hdf5 import Hdf5File
-from latentmill.sources.filetypes.images import Pictures
+from latentmill.sources.filetypes.images import EncodedPictures
 from latentmill.sources.filetypes.tables import read_json
 from latentmill.sources.formats.hdf5_layouts.groups import Hdf5Group, Hdf5Source
 from latentmill.sources.tree import Tree, stem
@@ -45,7 +45,7 @@ class RoboTwin(Hdf5Source):
 
         def frames(key: str) -> Camera:
             camera = group.frames(key)  # the writer gives RGB to OpenCV's encoder, which expects BGR
-            return replace(camera, is_bgr=True) if isinstance(camera, Pictures) else camera
+            return replace(camera, is_bgr=True) if isinstance(camera, EncodedPictures) else camera
 
         metadata = group.metadata() | (file.metadata("additional_info") if "additional_info" in file.root else {})
         task = _task(ref, metadata.pop("instructions", "[]"))

@@ -14,7 +14,7 @@ from latentmill.core.episode import Episode, EpisodeRef
 from latentmill.core.errors import EpisodeError, SourceError
 from latentmill.core.messages import some
 from latentmill.sources.damage import incomplete
-from latentmill.sources.filetypes.lance_tables import Files, Span, tables_in
+from latentmill.sources.filetypes.lance_tables import Files, RowSpan, tables_in
 from latentmill.sources.formats.lance_rows import LanceSource, RowIndex, beside, frame_tables
 from latentmill.sources.formats.lerobot.in_parquet import LeRobot
 from latentmill.sources.formats.lerobot.meta import ListedEpisode, Meta, lance_roots, metas
@@ -41,7 +41,10 @@ class LeRobotLance(LeRobot, LanceSource):
 
     def read(self, ref: EpisodeRef) -> Episode:
         notes = json.loads(ref.notes)
-        table, spans = self._tables[posixpath.join(self.spec.path, notes["table"])], [Span(*s) for s in notes["spans"]]
+        table, spans = (
+            self._tables[posixpath.join(self.spec.path, notes["table"])],
+            [RowSpan(*s) for s in notes["spans"]],
+        )
         names = {key.replace(".", "_"): key for key in notes["shapes"]}  # Lance allows no dots
         stored = [name for name in table.schema.names if names.get(name) not in notes["pictures"]]
         rows = table.rows(spans, stored).rename_columns([names.get(name, name) for name in stored])

@@ -71,7 +71,7 @@ class LeRobot(Source):
             data.uri,
             table.slice(rows.start, len(rows)),
             videos,
-            pictures=lambda key: images.Pictures(len(rows), lambda: _pictures(data, key, rows)),
+            pictures=lambda key: images.EncodedPictures(len(rows), lambda: _pictures(data, key, rows)),
         )
 
     def _episode(

@@ -13,8 +13,7 @@ from latentmill.core.hashing import hash_json
 from latentmill.core.messages import natural_key
 from latentmill.core.uris import FileInfo
 from latentmill.sources.damage import explained
-from latentmill.sources.filetypes.joints import reordering
-from latentmill.sources.filetypes.tables import read_json, read_parquet
+from latentmill.sources.filetypes.tables import read_json, read_parquet, reordering
 from latentmill.sources.formats.lerobot.video_spans import VideoSpan, check_spans
 from latentmill.sources.tree import Tree
 

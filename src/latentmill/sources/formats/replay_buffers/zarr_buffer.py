@@ -31,7 +31,7 @@ from latentmill.sources.source import Source
 from latentmill.sources.tree import Tree, stem
 
 if TYPE_CHECKING:
-    from latentmill.sources.filetypes.zarr_arrays import Files, ZarrArray
+    from latentmill.sources.filetypes.zarr_arrays import ChunkFiles, ZarrArray
 
 _METADATA = (".zarray", "zarr.json")
 _ENDS = re.compile(r"((?:.*/)?)meta/episode_ends/")
@@ -80,7 +80,7 @@ class ReplayBuffer(Source):
             self._arrays = dict(list(self._arrays.items())[-64:]) | {key: ZarrArray(*key, self._files(metadata))}
         return self._arrays[key]
 
-    def _files(self, metadata: FileInfo) -> "Files":
+    def _files(self, metadata: FileInfo) -> "ChunkFiles":
         return storage_of(metadata.uri)
 
 

@@ -12,7 +12,7 @@ from latentmill.core.messages import some
 from latentmill.core.uris import FileInfo
 from latentmill.sources import suffixes
 from latentmill.sources.columns import ChosenArrays, Defaults, first_of, is_image, last_part
-from latentmill.sources.filetypes.hdf5 import Contents, Hdf5File
+from latentmill.sources.filetypes.hdf5 import GroupContents, Hdf5File
 from latentmill.sources.formats.hdf5_layouts.groups import Hdf5Source, known_layouts, open_hdf5
 from latentmill.sources.formats.swm.collector import failing_overlaps, with_rewards_leaving
 from latentmill.sources.instructions import instruction_keys
@@ -58,7 +58,7 @@ class FlatHdf5(Hdf5Source):
         instructions = [key for key in instruction_keys(file.root) if _is_for_each_episode(file.root, key)]
         return file, self._choose(file.contents(), info.uri), file.metadata(), instructions
 
-    def _choose(self, contents: Contents, uri: str) -> ChosenArrays:
+    def _choose(self, contents: GroupContents, uri: str) -> ChosenArrays:
         arrays = contents.arrays
         images = [key for key, array in arrays.items() if is_image(array.shape)]
         pixels = [key for key in arrays if key == "pixels" or (key.startswith("pixels") and key in images)]

@@ -17,7 +17,7 @@ from latentmill.filesystems import read_file
 from latentmill.sources.columns import REWARDS, Defaults, first_of, unsupported_type, usual_actions
 from latentmill.sources.damage import explained
 from latentmill.sources.filetypes import tables
-from latentmill.sources.filetypes.lance_tables import Files, Span, manifests, tables_in
+from latentmill.sources.filetypes.lance_tables import Files, RowSpan, manifests, tables_in
 from latentmill.sources.formats.lance_rows import LanceSource, RowIndex, beside, frame_tables
 from latentmill.sources.formats.lerobot.meta import lance_roots
 from latentmill.sources.formats.swm.collector import video_of_rows, with_rewards_leaving
@@ -52,7 +52,7 @@ class SwmLance(LanceSource):
     def read(self, ref: EpisodeRef) -> Episode:
         notes = json.loads(ref.notes)
         table = self._tables[self._uri_of(notes["table"])]
-        spans, videos = [Span(*span) for span in notes["spans"]], notes["videos"]
+        spans, videos = [RowSpan(*span) for span in notes["spans"]], notes["videos"]
         kinds = {field.name: field.type for field in table.schema if field.name not in (_EPISODE, _STEP)}
         plain = [name for name, kind in kinds.items() if tables.is_plain(kind)]
         pictures = [name for name, kind in kinds.items() if tables.is_binary(kind)]
@@ -98,7 +98,7 @@ class SwmLance(LanceSource):
             files, problem = frames.files_of(spans), described.damage if described and number not in metadata else None
             own_videos = {camera: _video_of(videos, number, camera) for camera in cameras} if videos else {}
             if videos:
-                files += videos.files_of(span for span in own_videos.values() if isinstance(span, Span))
+                files += videos.files_of(span for span in own_videos.values() if isinstance(span, RowSpan))
                 problem = problem or (None if cameras else videos.damage)
             notes = {
                 "table": path,
@@ -116,7 +116,7 @@ class SwmLance(LanceSource):
         return {row.pop(_EPISODE): row for span in spans for row in table.rows([span], table.schema.names).to_pylist()}
 
 
-def _video_of(videos: RowIndex, episode: object, camera: str) -> Span | str:
+def _video_of(videos: RowIndex, episode: object, camera: str) -> RowSpan | str:
     """The video's row, or why there is none. That fails the episode only if the job reads this camera."""
     try:
         return videos.find_one(f"the episode's video `{camera}`", episode, camera)
