@@ -20,6 +20,7 @@ from latentmill.core.errors import JobError
 from latentmill.fleet.pools import Status
 from latentmill.fleet.work_queue import Assignment
 
+REFUSED = "Refused"  # the name of the failed state of a child that raised a JobError
 PAGE = 200  # rows in one of the server's answers
 POOL_CHECK_SECONDS = 10
 LONGEST_START = timedelta(minutes=30)  # a run whose worker died while starting it would stay pending for ever
@@ -58,7 +59,7 @@ class Children:
         try:
             run = run_deployment(
                 f"encode-shards/{child_deployment(self._name, pool)}",
-                parameters={"ticket": assignment.model_dump(mode="json"), "parent": runtime.flow_run.id},
+                parameters={"assignment": assignment.model_dump(mode="json"), "parent": runtime.flow_run.id},
                 flow_run_name=child_deployment(self._name, assignment.child),
                 timeout=0,
             )
@@ -110,6 +111,6 @@ class Children:
             return Status("failed", reason)
         if not state.is_final():
             return Status("waiting" if state.is_scheduled() or state.is_pending() else "running")
-        if message.startswith(refusal := f"{JobError.__name__}: "):
-            return Status("refused", message.removeprefix(refusal))
+        if state.name == REFUSED:
+            return Status("refused", message)
         return Status("finished" if state.is_completed() else "killed" if state.is_crashed() else "failed", message)

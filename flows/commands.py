@@ -12,10 +12,8 @@ from latentmill.config.job import Job
 from latentmill.core.errors import JobError
 from latentmill.core.report import DatasetReport
 from latentmill.pipeline.planning.jobs import dataset_uri
-from latentmill.store import log
 from latentmill.store.folder import Folder
 from latentmill.store.version import Version
-from latentmill.tasks.advice import advised_overrides
 
 FAILED = "(failed)"  # in `episodes`: all that are failing. Prefect refuses parameters above 512 KiB
 MOST_NAMED_CHARACTERS = 500
@@ -41,7 +39,7 @@ class Commands:
             return {}
         if dataset.blocked:  # the run left more undone than its failures, so it is repeated whole
             commands = {"Once that is fixed, run again:": self._run(self.parameters)}
-            if advised := advised_overrides(dataset.blocked):
+            if advised := {fix.key: fix.value for fix in dataset.fixes if fix.is_job_key}:
                 overrides = (self.parameters.get("overrides") or {}) | advised
                 commands["Or, if this is meant, publish anyway:"] = self._run(
                     {**self.parameters, "overrides": overrides}
@@ -71,8 +69,8 @@ def with_failed(episodes: Sequence[str] | None, job: Job) -> Sequence[str] | Non
     if not episodes or FAILED not in episodes:
         return episodes
     names = [name for name in episodes if name != FAILED]
-    for folder in (Folder(dataset_uri(job, name)) for name in job.datasets):
-        if version := Version.current(folder, log.head(folder)):
+    for dataset in job.datasets:
+        if version := Version.newest(Folder(dataset_uri(job, dataset))):
             names += [failure["episode"] for failure in version.manifest.failures]
     if not names:
         raise JobError(f"`episodes` is {FAILED}, but no episode is failing any more. There is nothing to try again.")

@@ -30,7 +30,7 @@ from latentmill.core.hashing import hash_json
 from latentmill.core.uris import absolute
 from latentmill.encoders.weights.factory import find_source
 from latentmill.flows import markdown
-from latentmill.flows.children import child_deployment
+from latentmill.flows.children import REFUSED, child_deployment
 from latentmill.flows.display import WITH_FAILURES
 from latentmill.flows.encoding import encode, encode_shards
 from latentmill.flows.overview import overview_key
@@ -131,8 +131,10 @@ def _ensure_deployment(
 
 
 def _ensure_automation(client: SyncPrefectClient) -> str:
-    """Without it, a run whose worker died would stay `Running` for ever."""
-    signs_of_life = ("heartbeat", "Completed", WITH_FAILURES, "Failed", "Cancelled", "Crashed", "TimedOut")
+    """The automation marks a run as crashed if its worker died. It would otherwise stay `Running` for ever."""
+    if client.read_automations_by_name(AUTOMATION):
+        return "unchanged"
+    signs_of_life = ("heartbeat", "Completed", WITH_FAILURES, "Failed", REFUSED, "Cancelled", "Crashed", "TimedOut")
     silence = EventTrigger(
         posture=Posture.Proactive,
         threshold=1,
@@ -144,14 +146,8 @@ def _ensure_automation(client: SyncPrefectClient) -> str:
         match_related={"prefect.resource.id": f"prefect.tag.{TAG}", "prefect.resource.role": "tag"},
     )
     crash = ChangeFlowRunState(name=None, state=StateType.CRASHED, message="Its heartbeat stopped.", force=False)
-    automation = AutomationCore(name=AUTOMATION, trigger=silence, actions=[crash])
-    if not (found := client.read_automations_by_name(AUTOMATION)):
-        client.create_automation(automation)
-        return "created"
-    if silence.expect <= getattr(found[0].trigger, "expect", set()):
-        return "unchanged"
-    client.update_automation(found[0].id, automation)
-    return "updated"
+    client.create_automation(AutomationCore(name=AUTOMATION, trigger=silence, actions=[crash]))
+    return "created"
 
 
 def _worker_commands(client: SyncPrefectClient, pool: str, slots: int | None) -> list[str]:

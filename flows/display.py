@@ -17,11 +17,11 @@ from latentmill.core.messages import count, printable, some
 from latentmill.core.report import DatasetReport, Failure, RunReport
 from latentmill.flows import markdown
 from latentmill.flows.commands import Commands
-from latentmill.flows.failures import Failures, show_table
+from latentmill.flows.failures import ShownFailures, show_table
 from latentmill.flows.overview import update_overview
 from latentmill.pipeline.planning.jobs import dataset_uri
-from latentmill.report.summary import dataset_summary, summary, total_time
-from latentmill.tasks.advice import for_flow
+from latentmill.report.summary import dataset_summary, total_time
+from latentmill.tasks import as_parameter
 
 WITH_FAILURES = "CompletedWithFailures"
 MOST_IN_EVENT = 20
@@ -37,11 +37,12 @@ def run_name() -> str:
 class Display:
     def __init__(self, client: SyncPrefectClient, job: Job, commands: Commands, dry_run: bool) -> None:
         self._client, self._job, self._commands, self._dry_run = client, job, commands, dry_run
-        self.failures = Failures()
+        self.failures = ShownFailures()
         self._problems: list[str] = []  # a sentence for each dataset with failed episodes
 
     def show_report(self, report: RunReport) -> None:
-        get_run_logger().info("%s", "\n".join(printable(for_flow(line)) for line in summary(report, self._dry_run)))
+        lines = [line for dataset in report.datasets.values() for line in self._lines(dataset)]
+        get_run_logger().info("%s", "\n".join(map(printable, [*lines, total_time(report)])))
         parts: list[str] = []
         for name, dataset in report.datasets.items():
             parts += self._summary(dataset)
@@ -50,7 +51,7 @@ class Display:
         create_markdown_artifact("\n\n".join([*parts, total_time(report)]), key="summary", description="Summary")
 
     def show_interruption(self) -> None:
-        """For a run that was cancelled, or failed before it had a report."""
+        """Show the failures so far of a run that was cancelled, or failed before it had a report."""
         with suppress(HTTPError):
             for name, failures in self.failures.by_dataset.items():
                 show_table(name, list(failures.values()))
@@ -60,10 +61,13 @@ class Display:
             return Completed(data=report)
         return Completed(data=report, name=WITH_FAILURES, message=printable(" ".join(self._problems)))
 
+    def _lines(self, dataset: DatasetReport) -> list[str]:
+        verdict, *details = dataset_summary(dataset, self._dry_run, full_list="The artifact `failed-episodes`")
+        return [" ".join([verdict, *map(as_parameter, dataset.fixes)]), *details]
+
     def _summary(self, dataset: DatasetReport) -> Iterator[str]:
         names = [*(failure["episode"] for failure in dataset.failed), *dataset.planned, *dataset.deferred]
-        lines = dataset_summary(dataset, self._dry_run)
-        verdict, *details = (markdown.message(for_flow(line.strip()), names) for line in lines)
+        verdict, *details = (markdown.message(line.strip(), names) for line in self._lines(dataset))
         yield verdict
         if details:
             yield "\n".join(f"- {line}" for line in details)

@@ -1,6 +1,6 @@
 """The parent flow, which brings a job's datasets up to date, and the child flow, which encodes its shards.
 
-Deployments store this module's name and the names of both flows' parameters, so none of them may change.
+Deployments store this module's name and the names of both flows' parameters, so after a change users must deploy again.
 """
 
 from collections.abc import Callable
@@ -9,28 +9,30 @@ from functools import partial
 from typing import Annotated, Any, cast
 from uuid import UUID
 
-from prefect import flow, get_client, runtime
+from prefect import flow, get_client, get_run_logger, runtime
+from prefect.client.schemas import State
+from prefect.settings import temporary_settings
+from prefect.states import Failed
 from pydantic import WithJsonSchema
 
 from latentmill.config.job import Job, Request
 from latentmill.core.errors import BlockedError, JobError
 from latentmill.core.report import RunReport
 from latentmill.fleet.dispatch import dispatch
+from latentmill.fleet.pools import import_worker_modules
 from latentmill.fleet.progress import Progress
-from latentmill.fleet.startup import import_worker_modules
 from latentmill.fleet.work_queue import Assignment
 from latentmill.flows import handover
-from latentmill.flows.children import Children, has_child_deployments
+from latentmill.flows.children import REFUSED, Children, has_child_deployments
 from latentmill.flows.commands import Commands, with_failed
 from latentmill.flows.display import Display, run_name
 from latentmill.flows.guard import check_parameters
-from latentmill.flows.progress import ProgressArtifact
+from latentmill.flows.progress_artifact import ProgressArtifact
 from latentmill.flows.schedule_guard import Overlap
 from latentmill.pipeline.planning.jobs import load_job
 from latentmill.pipeline.planning.plan import Plan
 from latentmill.pipeline.run import Stages, run_job
-from latentmill.tasks import quoted
-from latentmill.tasks.advice import errors_for_flow
+from latentmill.tasks import fixes_as_parameters, quoted
 from latentmill.tasks.plan import plan
 from latentmill.tasks.publish import publish
 from latentmill.tasks.validate import validate
@@ -66,7 +68,7 @@ def encode(
         overrides: Job keys to change for this run, as in {"checks.max_failed": "20%"}. Other latents need as_name.
         as_name: Publish under this name, beside the job's own dataset. It starts no training.
     """
-    with errors_for_flow(), get_client(sync_client=True) as client:
+    with fixes_as_parameters(), get_client(sync_client=True) as client:
         if force and episodes == []:  # the run form makes this easy to send, and it may be meant as none or as all
             raise JobError("`force` has nothing to encode, since `episodes` is empty. Name some, or set it to null.")
         loaded = load_job(job, overrides, as_name)
@@ -91,11 +93,11 @@ def encode(
 
 
 @flow(name="encode-shards", persist_result=False)
-def encode_shards(ticket: Assignment, parent: UUID) -> int:
+def encode_shards(assignment: Assignment, parent: UUID) -> int | State[None]:
     """Encode shards on one GPU. The parent flow starts it.
 
     Args:
-        ticket: Where the parent's work queue is.
+        assignment: Where the parent's work queue is.
         parent: The parent's flow run. Once that has ended, this one takes no more shards.
     """
     import_worker_modules()
@@ -109,7 +111,12 @@ def encode_shards(ticket: Assignment, parent: UUID) -> int:
                 return not client.read_flow_run(parent).state.is_final()  # type: ignore[union-attr]
             return True
 
-        return take_shards(ticket, is_parent_alive, run_encode_shard)
+        try:
+            with fixes_as_parameters():
+                return take_shards(assignment, is_parent_alive, run_encode_shard)
+        except JobError as error:
+            get_run_logger().error("%s", error)
+            return Failed(name=REFUSED, message=str(error))
 
 
 def _run(job: Job, request: Request, dry_run: bool, display: Display, encode_plan: Encode) -> RunReport:
@@ -142,3 +149,10 @@ def _encode_here(planned: Plan, observe: Callable[[Progress], None]) -> list[str
     from latentmill.tasks.encode_shard import run_encode_shard
 
     return supervise(planned, observe, run_encode_shard)
+
+
+def encode_with_any_server(job: str) -> RunReport:
+    """Run the flow in this process, on Prefect's embedded server if no other is configured."""
+    # Prefect's own limit of 20 s is about what a first start takes.
+    with temporary_settings({"server.ephemeral.enabled": True, "server.ephemeral.startup_timeout_seconds": 120}):
+        return encode(job)

@@ -27,7 +27,7 @@ MOST_ROWS = 10_000
 RECEIPT_SECONDS = 10
 
 
-class Failures:
+class ShownFailures:
     """The failed episodes that a run has shown so far."""
 
     def __init__(self) -> None:

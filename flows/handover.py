@@ -12,8 +12,8 @@ from latentmill.core.errors import Error
 from latentmill.core.report import RunReport
 from latentmill.flows import markdown
 from latentmill.pipeline.planning.jobs import dataset_uri
-from latentmill.store.announcements import announce_newest
 from latentmill.store.folder import Folder
+from latentmill.store.marks import announce_newest
 from latentmill.store.version import Version
 from latentmill.tasks import quoted
 from latentmill.tasks.announce import announce
@@ -52,7 +52,7 @@ def _hand_over(job: Job) -> None:
 
 
 def announce_published(report: RunReport) -> None:
-    """For a run with no deployment. It starts no training and logs nothing, so the deployed job still hands over."""
+    """Emit the events of a run with no deployment. Nothing is logged, so the deployed job still starts training."""
     for name, dataset in report.datasets.items():
         if dataset.published:
             announce(quoted(Version.named(dataset.uri)), name)

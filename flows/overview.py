@@ -22,11 +22,10 @@ from latentmill.core.report import DatasetReport, Failure
 from latentmill.core.uris import absolute
 from latentmill.flows import markdown
 from latentmill.flows.failures import read_since, show_table
-from latentmill.store import log
 from latentmill.store.folder import Folder
 from latentmill.store.records import Manifest
 from latentmill.store.version import Version
-from latentmill.tasks.advice import for_flow
+from latentmill.tasks import as_parameter
 
 MOST_FAILURES = 50
 _TIME = "%Y-%m-%d %H:%M UTC"
@@ -55,7 +54,7 @@ def update_overview(
     # An empty table takes the place of one whose failures are all mended.
     table = show_table(name, report.failed, since) if report.failed or last_table else None
 
-    version = Version.current(folder := Folder(uri), log.head(folder))
+    version = Version.newest(Folder(uri))
     headline, counts = _counts(version.manifest if version else None, len(report.failed))
     parts = [f"## {markdown.text(name)}", markdown.text(uri), markdown.table(list(counts), [list(counts.values())])]
     if report.blocked:
@@ -80,7 +79,7 @@ def _find(client: SyncPrefectClient, field: str, value: str) -> Artifact | None:
 
 
 def _counts(manifest: Manifest | None, failing: int) -> tuple[str, dict[str, str]]:
-    """As one line, and by column."""
+    """The dataset's counts as a headline, and as the cells of a table."""
     if manifest is None:
         return f"Not published, {failing:,} failing", {"Version": "none", "Failing": f"{failing:,}"}
     return f"v{manifest.version}, {count(manifest.episodes, 'episode')}, {failing:,} failing", {
@@ -93,7 +92,8 @@ def _counts(manifest: Manifest | None, failing: int) -> tuple[str, dict[str, str
 
 
 def _blocked(report: DatasetReport) -> str:
-    return markdown.message(for_flow(report.blocked or ""), (failure["episode"] for failure in report.failed))
+    words = " ".join([report.blocked or "", *map(as_parameter, report.fixes)])
+    return markdown.message(words, (failure["episode"] for failure in report.failed))
 
 
 def _failing(failures: list[Failure], since: Mapping[str, str], table: UUID | None) -> Iterator[str]:

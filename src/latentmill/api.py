@@ -46,21 +46,17 @@ def run(
     return run_job(load_job(job, overrides, as_name), request, Stages(encode), dry_run)
 
 
-def _devices(names: str | None) -> list[str]:
-    if names is None:
-        return []
-    from latentmill.encoders.runtime.devices import devices_named
-
-    return devices_named(names)
-
-
 def _encode_here(plan: Plan, device: str | None, batch_size: int | None, progress: bool | None) -> list[str]:
-    from latentmill.fleet.bar import Bar
     from latentmill.fleet.dispatch import dispatch
     from latentmill.fleet.processes import Processes
+    from latentmill.fleet.progress import Bar
     from latentmill.fleet.supervisor import supervise
 
-    devices = _devices(device)
+    devices = []
+    if device is not None:
+        from latentmill.encoders.runtime.devices import devices_named
+
+        devices = devices_named(device)
     with closing(Bar(len(plan.episodes), show=False if plan.texts else progress)) as bar:
         if len(devices) > 1 and not plan.texts:
             with closing(Processes(devices, batch_size)) as pools:

@@ -106,6 +106,8 @@ def test_a_blocked_run_exits_1_and_still_lists_its_failures(inputs):
     result = command("run", "job.yaml", "--json")
     report = json.loads(result.stdout)["datasets"]["set"]
     assert (result.exit_code, report["published"], len(report["failed"])) == (1, False, 2)
+    assert [(fix["key"], fix["value"]) for fix in report["fixes"]] == [("checks.max_failed", "100%")]
+    assert result.stderr.endswith("To publish the others, run with --set checks.max_failed=100%.\n")
 
 
 def test_show_gives_the_numbers_and_spells_out_control_characters(tmp_path, out):

@@ -1,6 +1,7 @@
 """The text and the commands that the UI shows, with no server."""
 
 import json
+import pickle
 import re
 import shlex
 from html import unescape
@@ -10,12 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
+from latentmill.core.errors import JobError
 from latentmill.core.messages import printable
-from latentmill.core.report import DatasetReport, Failure
+from latentmill.core.report import DatasetReport, Failure, Fix
 from latentmill.flows import markdown
 from latentmill.flows.commands import Commands
 from latentmill.flows.overview import overview_key
-from latentmill.tasks.advice import for_flow
+from latentmill.tasks import fixes_as_parameters
 from support.needs import ROOT
 
 PIECES = [*"`*_~|\\<>&#![]() ab\n'\"$", "<img src=x>", "&amp;", "[a](b)", "**"]
@@ -28,8 +30,8 @@ def rendered(text):
     return set(re.findall(r"<(\w+)", page)), unescape(re.sub("<[^>]*>", "", page)).strip()
 
 
-def failing(*names, blocked=None):
-    return DatasetReport("uri", 1, failed=[Failure(episode=n, stage="read", reason="") for n in names], blocked=blocked)
+def failing(*names, **keys):
+    return DatasetReport("uri", 1, failed=[Failure(episode=n, stage="read", reason="") for n in names], **keys)
 
 
 def parameters_of(command):
@@ -56,15 +58,27 @@ def test_our_own_backticks_never_show():
     assert markdown.cell(reason) == re.sub("`(.*?)`", r"“\1”", reason)
 
 
+@pytest.mark.parametrize(
+    ("fix", "flag", "parameter"),
+    [
+        (Fix("To go on", "force", True), "--force", "the parameter `force`"),
+        (Fix("To go on", "as_name"), "--as NAME", "the parameter `as_name`"),
+        (Fix("To go on", "store", "a b"), "--set 'store=a b'", '`{"store": "a b"}` in the parameter `overrides`'),
+    ],
+)
+def test_the_command_line_and_the_flow_each_word_a_fix(fix, flag, parameter):
+    error = pickle.loads(pickle.dumps(JobError("Episode --as NAME fails.", fixes=[fix])))
+    assert str(error) == f"Episode --as NAME fails. To go on, run with {flag}."
+    with pytest.raises(JobError), fixes_as_parameters():
+        raise error
+    assert str(error) == f"Episode --as NAME fails. To go on, run with {parameter}."
+
+
 def test_no_message_of_a_run_advises_a_flag():
-    paths = [ROOT / "src/latentmill/report/summary.py", ROOT / "src/latentmill/validation/checks.py"]
-    paths += (ROOT / "src/latentmill/pipeline").glob("p*ing/*.py")
-    lines = [
-        line for path in [*paths, ROOT / "src/latentmill/pipeline/run.py"] for line in path.read_text().splitlines()
-    ]
-    flags = [line for line in lines if re.search("--(set|as|force|device|json|episodes|batch|limit|dry)", line)]
-    assert flags
-    assert [line for line in flags if "--" in for_flow(line)] == []
+    paths = [path for name in ("pipeline", "validation") for path in (ROOT / "src/latentmill" / name).rglob("*.py")]
+    lines = [line for path in paths for line in path.read_text().splitlines()]
+    assert any("Fix(" in line for line in lines)
+    assert [line for line in lines if re.search("--(set|as|force|device|json|episodes|batch|limit|dry)", line)] == []
 
 
 @pytest.mark.parametrize("names", [[f"day_{n}/{n}" for n in range(100_000)], ["x" * 600_000]], ids=["many", "long"])
@@ -79,8 +93,9 @@ def test_the_retry_command_stays_short(names):
 
 def test_a_blocked_run_is_repeated_with_its_own_parameters():
     given = {"limit_episodes": 5, "overrides": {"source.exclude": "3"}}
-    blocked = "Run once with --set checks.max_removed=100%. The first is episode --set store=elsewhere."
-    again, anyway = map(parameters_of, Commands("nightly", given).of(failing(blocked=blocked)).values())
+    fixes = [Fix("To keep them", "as_name"), Fix("To lose them", "checks.max_removed", "100%")]
+    report = failing(blocked="The first is episode --set checks.max_failed=100%.", fixes=fixes)
+    again, anyway = map(parameters_of, Commands("nightly", given).of(report).values())
     assert (again, anyway) == (given, given | {"overrides": {"source.exclude": "3", "checks.max_removed": "100%"}})
 
 

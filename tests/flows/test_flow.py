@@ -1,13 +1,13 @@
 """The flow, on a real Prefect server."""
 
 import json
-import pkgutil
 import re
 import runpy
 import time
 from contextlib import nullcontext
 from datetime import datetime
 from unittest import mock
+from uuid import uuid4
 
 import av
 import numpy as np
@@ -19,7 +19,6 @@ from prefect import get_client
 from prefect.artifacts import Artifact
 from prefect.client.schemas.filters import ArtifactFilter, FlowRunFilter
 from prefect.testing.utilities import prefect_test_harness
-from prefect.utilities.callables import parameter_schema
 
 import latentmill
 from latentmill.cli.drawing import draw_episodes
@@ -27,10 +26,13 @@ from latentmill.core.errors import JobError, MachineError
 from latentmill.fleet import sharding
 from latentmill.fleet.work_queue import Assignment
 from latentmill.flows import deploying, encode, failures, overview
+from latentmill.flows.children import Children
+from latentmill.flows.encoding import encode_shards
 from latentmill.flows.guard import check_parameters
 from latentmill.pipeline.planning.jobs import load_job
 from latentmill.pipeline.publishing import validate as validating
 from latentmill.pipeline.worker import encoded_episode
+from latentmill.store.records import FileRef
 from support.calls import LENIENT, SUMS, assert_holds, counts, job, run, save_job
 from support.data import draw_many, write_hdf5
 from support.needs import ROOT, hub_model
@@ -169,23 +171,25 @@ def test_robot_video_becomes_dinov2_patches_on_s3(server, real, seaweedfs, monke
         assert np.linalg.norm(stored[field][::4] - expected) < 0.01 * np.linalg.norm(expected)
 
 
-def test_the_first_release_s_deployments_can_still_start_both_flows():
-    """They hold the entry points, and check each run's parameters against the names that they were made with."""
-    child = parameter_schema(pkgutil.resolve_name("latentmill.flows.encoding.encode_shards").fn)
-    assert child.required == ["ticket", "parent"]
-    assert list(Assignment.model_fields) == ["child", "dataset", "posting", "release"]
-    parent = parameter_schema(pkgutil.resolve_name("latentmill.flows.encoding.encode").fn)
-    assert list(parent.properties) == ["job", "force", "episodes", "limit_episodes", "dry_run", "overrides", "as_name"]
+def test_a_parent_can_tell_that_its_child_refused_the_work(server, tmp_path):
+    posting = FileRef(path="plans/0.json", checksum="")
+    assignment = Assignment(child="gpu #1", dataset=str(tmp_path), posting=posting, release="9.9")
+    state = encode_shards(assignment, uuid4(), return_state=True)
+    run = server.read_flow_run(state.state_details.flow_run_id)
+    children = Children(server, {"gpu": 1}, lambda: None)
+    with mock.patch("latentmill.flows.children.run_deployment", return_value=run) as started:
+        children.start("gpu", assignment)
+    assert list(started.call_args.kwargs["parameters"]) == encode_shards.parameters.required
+    [status] = children.poll(["gpu #1"]).values()
+    assert (run.state.is_failed(), status.state) == (True, "refused")
+    assert re.fullmatch(r"This worker has latentmill .*, and the plan is from 9\.9\. Install that\.", status.message)
 
 
-def test_deploying_updates_the_automation_of_an_earlier_release(server, tmp_path, monkeypatch):
+def test_the_automation_knows_every_state_in_which_a_run_ends(server, tmp_path):
     path, name = str(save_job(tmp_path / "job.yaml", job("a.h5", "out"))), f"automation {deploying.AUTOMATION}"
-    with monkeypatch.context() as earlier:
-        earlier.setattr(deploying, "WITH_FAILURES", "Completed")
-        deploying.deploy(path)
-    assert [deploying.deploy(path).changes[name] for _ in range(2)] == ["updated", "unchanged"]
+    assert [deploying.deploy(path).changes[name] for _ in range(2)] == ["created", "unchanged"]
     [automation] = server.read_automations()
-    assert "prefect.flow-run.CompletedWithFailures" in automation.trigger.expect
+    assert {"prefect.flow-run.CompletedWithFailures", "prefect.flow-run.Refused"} <= automation.trigger.expect
 
 
 def test_an_episode_that_kills_the_model_does_not_end_the_flow(server, tmp_path, out):
@@ -204,6 +208,8 @@ def test_a_blocked_publish_is_a_failed_run(server, tmp_path, out):
     )
     assert state.is_failed()
     assert "actions: NaN in row 0 of 3" in state.message
+    assert state.message.endswith('run with `{"checks.max_failed": "100%"}` in the parameter `overrides`.')
+    assert "--" not in Artifact.get("summary").data
 
 
 def test_the_training_example_beats_no_change_and_shuffled_actions(server, tmp_path, out):

@@ -10,10 +10,11 @@ import pytest
 
 import latentmill
 from latentmill.filesystems.disk import Disk
-from latentmill.pipeline.planning import listing, stamps
+from latentmill.pipeline.planning import listing
 from latentmill.pipeline.worker import writer
 from latentmill.report.summary import dataset_summary
 from latentmill.sources.formats.episodes import Episodes
+from latentmill.store import stamps
 from support.calls import LENIENT, SUMS, assert_holds, command, counts, files_below, job, run, save_job
 from support.data import draw, draw_many, write_folder, write_folders, write_hdf5
 

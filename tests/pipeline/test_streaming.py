@@ -13,9 +13,8 @@ from hypothesis import strategies as st
 import latentmill
 from latentmill.encoders.runtime import outputs
 from latentmill.filesystems.partial_file import PartialFile
-from latentmill.pipeline.publishing import bulk_reads
 from latentmill.pipeline.worker import encoded_episode, latents, memory
-from latentmill.store import streaming
+from latentmill.store import shards, streaming
 from latentmill.store.folder import Folder
 from support.calls import IDENTITY, SUMS, assert_holds, assert_statistics, command, counts, job, joined, publish, run
 from support.data import draw, draw_many, write_folder, write_folders
@@ -89,8 +88,8 @@ def test_latents_reach_the_store_before_the_episode_is_encoded_to_its_end(tmp_pa
 
 def test_removing_a_large_episode_reads_no_latents(tmp_path, out, all_streamed, monkeypatch):
     run(spec := job(write_folders(tmp_path / "source", episodes := draw_many(*range(3, 9))), out))
-    read, real = [], bulk_reads.read_slices
-    monkeypatch.setattr(bulk_reads, "read_slices", lambda folder, s: read.append(s[0].file) or real(folder, s))
+    read, real = [], shards.read_slices
+    monkeypatch.setattr(shards, "read_slices", lambda folder, s: read.append(s[0].file) or real(folder, s))
     report = run(spec, overrides={"source.exclude": "ep_0"})
     assert_holds(latentmill.open(report.uri), episodes[1:])
     assert read

@@ -157,9 +157,10 @@ def test_a_bad_table_publishes_nothing(tmp_path, out, monkeypatch, spoil, compla
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("setting", ["PANDERA_VALIDATION_ENABLED=False", "PANDERA_VALIDATION_DEPTH=SCHEMA_ONLY"])
-def test_no_variable_switches_the_checks_off(tmp_path, out, monkeypatch, setting):
-    monkeypatch.setenv(*setting.split("="))
+def test_no_variable_switches_the_checks_off(tmp_path, out, monkeypatch):
+    """Either variable alone would switch them off, so one run tests both."""
+    monkeypatch.setenv("PANDERA_VALIDATION_ENABLED", "False")
+    monkeypatch.setenv("PANDERA_VALIDATION_DEPTH", "SCHEMA_ONLY")
     episodes = draw_many(5, 6, 7)
     episodes[1]["actions"][2] = np.nan
     path = save_job(tmp_path / "job.yaml", job(write_folders(tmp_path / "source", episodes), out))

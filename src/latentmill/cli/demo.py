@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from latentmill.cli.datasets import describe_version
+from latentmill.cli.dataset_commands import describe_version
 from latentmill.cli.output import say
 from latentmill.report.summary import summary
 
@@ -31,14 +31,14 @@ def demo(folder: Path) -> None:
     from latentmill.cache.opening import open as open_dataset
     from latentmill.cli.drawing import draw_episodes
     from latentmill.filesystems.disk import Disk
-    from latentmill.flows.local import encode_here
+    from latentmill.flows.encoding import encode_with_any_server
     from latentmill.store.version import Version
 
     # Files that exist are left alone, so a second demo shows a run with nothing to do.
     Disk().create(str(folder / "episodes.h5"), draw_episodes([24, 17, 30, 21]))
     Disk().create(str(folder / "job.yaml"), JOB.encode())
     say([f"Encoding {folder / 'job.yaml'} through the Prefect flow, whose server takes a moment to start."], err=True)
-    report = encode_here(str(folder / "job.yaml"))
+    report = encode_with_any_server(str(folder / "job.yaml"))
     say(summary(report), err=True)
 
     uri = report.datasets["dinov2"].uri

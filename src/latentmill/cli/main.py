@@ -2,50 +2,45 @@
 
 import atexit
 import gc as collector
-import json
 import signal
 import sys
 from typing import Any
 
 import click
 
-from latentmill.cli.datasets import export, report, show
+from latentmill.cli.dataset_commands import export, report, show, verify
 from latentmill.cli.demo import demo
-from latentmill.cli.deploy import deploy
-from latentmill.cli.estimate import estimate
-from latentmill.cli.history import compact, diff, gc, show_log, tag
-from latentmill.cli.inspect import inspect
-from latentmill.cli.run import run
-from latentmill.cli.verify import verify
+from latentmill.cli.history_commands import compact, diff, gc, show_log, tag
+from latentmill.cli.job_commands import deploy, estimate, inspect, run
+from latentmill.cli.output import print_json, say
 from latentmill.core import RELEASE
 from latentmill.core.errors import Error
 from latentmill.core.machine import exit_now
-from latentmill.core.messages import printable
 
 
 class Terminated(KeyboardInterrupt):
     """Raised on SIGTERM, so that finished work is saved just as it is on Ctrl-C."""
 
 
-class Commands(click.Group):
+class CommandGroup(click.Group):
     def invoke(self, context: click.Context) -> Any:
         outcome = None
         try:
             return super().invoke(context)
         except Error as error:
-            message, status, outcome = f"Error: {error}", error.exit_status, getattr(error, "report", None)
+            message, status, outcome = str(error), error.exit_status, getattr(error, "report", None)
+            say([f"Error: {message}"], err=True)
         except KeyboardInterrupt as stop:
             saved = "Finished episodes are saved" if context.invoked_subcommand == "run" else "Nothing is lost"
             message = f"Stopped. {saved}: run the same command again to continue."
             status = 128 + (signal.SIGTERM if isinstance(stop, Terminated) else signal.SIGINT)
-        click.echo(printable(message), err=True)
-        if context.meta.get("json"):
-            click.echo(json.dumps((outcome.to_dict() if outcome else {}) | {"error": message.removeprefix("Error: ")}))
+            say([message], err=True)
+        print_json((outcome.to_dict() if outcome else {}) | {"error": message})
         sys.exit(status)
 
 
 @click.group(
-    cls=Commands,
+    cls=CommandGroup,
     commands=[run, estimate, inspect, show, report, export, show_log, diff, tag, gc, compact, verify, deploy, demo],
     context_settings={"help_option_names": ["-h", "--help"]},
 )

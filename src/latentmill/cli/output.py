@@ -1,6 +1,7 @@
 """Options that commands share, and printing. Results go to stdout and messages to stderr."""
 
-from collections.abc import Iterable, Sequence
+import json
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import click
@@ -9,13 +10,12 @@ from latentmill.core.errors import JobError
 from latentmill.core.messages import printable
 
 
-def _remember(context: click.Context, _: click.Parameter, value: bool) -> bool:
-    context.meta["json"] = value  # so that errors are also printed as JSON
-    return value
+def _remember(context: click.Context, _: click.Parameter, value: bool) -> None:
+    context.meta["json"] = value  # the whole call shares it, so errors are also printed as JSON
 
 
 json_option = click.option(
-    "--json", "as_json", is_flag=True, is_eager=True, callback=_remember, help="Print one JSON object."
+    "--json", is_flag=True, is_eager=True, expose_value=False, callback=_remember, help="Print one JSON object."
 )
 
 
@@ -61,3 +61,13 @@ def say(lines: Iterable[str], err: bool = False) -> None:
 def table(rows: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
+
+
+def wants_json() -> bool:
+    return bool(click.get_current_context().meta.get("json"))
+
+
+def print_json(result: Mapping[str, Any]) -> None:
+    """Print the result if the command was given --json."""
+    if wants_json():
+        click.echo(json.dumps(result))

@@ -1,14 +1,37 @@
 """latentmill's errors. The class says what is at fault, which decides whether a run goes on."""
 
 import errno
+import shlex
+from collections.abc import Callable, Iterable
 
-from latentmill.core.report import RunReport, Stage
+from latentmill.core.report import Fix, RunReport, Stage
+
+_FLAGS = {"as_name": "--as NAME", "force": "--force"}
+
+
+def as_flag(fix: Fix) -> str:
+    flag = shlex.join(["--set", f"{fix.key}={fix.value}"]) if fix.is_job_key else _FLAGS[fix.key]
+    return f"{fix.purpose}, run with {flag}."
 
 
 class Error(Exception):
     """The base of every error that latentmill raises. Its message names the cause and the fix."""
 
     exit_status = 1
+    fixes: tuple[Fix, ...] = ()
+    wording: Callable[[Fix], str] = staticmethod(as_flag)  # a flow sets its own
+
+    def __init__(self, *arguments: object, fixes: Iterable[Fix] = ()) -> None:
+        super().__init__(*arguments)
+        self.fixes = tuple(fixes)
+
+    def __str__(self) -> str:
+        return " ".join([self.cause, *map(self.wording, self.fixes)])
+
+    @property
+    def cause(self) -> str:
+        """The message without the fixes."""
+        return super().__str__()
 
     def __reduce__(self) -> tuple[object, ...]:
         """Errors travel between processes, and a subclass's `__init__` may take other arguments than its message."""
@@ -81,7 +104,9 @@ class BlockedError(Error):
 
     @classmethod
     def of(cls, report: RunReport) -> "BlockedError":
-        error = cls(" ".join(dataset.blocked for dataset in report.datasets.values() if dataset.blocked))
+        causes = (dataset.blocked for dataset in report.datasets.values() if dataset.blocked)
+        fixes = dict.fromkeys(fix for dataset in report.datasets.values() for fix in dataset.fixes)
+        error = cls(" ".join(causes), fixes=fixes)
         error.report = report
         return error
 

@@ -12,6 +12,19 @@ Stage = Literal["read", "encode", "validate"]
 NO_EPISODES = "`episodes` is empty, so no episode was looked at. Name some, or leave it unset to look at all."
 
 
+@dataclass(frozen=True)
+class Fix:
+    """A setting that gets a run past an error. The command line and the flow each put it into their own words."""
+
+    purpose: str  # starts the sentence, as in "To publish the others"
+    key: str  # a job key with its dots, or one of the run's arguments `as_name` and `force`
+    value: str | bool | None = None  # None if the user has to choose it
+
+    @property
+    def is_job_key(self) -> bool:
+        return self.key not in ("as_name", "force")
+
+
 class Failure(TypedDict):
     episode: str
     stage: Stage
@@ -38,6 +51,7 @@ class DatasetReport:
     planned: dict[str, str] = field(default_factory=dict)  # in a dry run: episodes that would be read, and why
     warnings: list[str] = field(default_factory=list)
     blocked: str | None = None  # why nothing was published
+    fixes: list[Fix] = field(default_factory=list)  # the settings that would get it past that
     seconds: dict[str, float] = field(default_factory=dict)  # where the workers' time went, added up
     workers: dict[str, WorkerReport] = field(default_factory=dict)  # those that ran the model, by name
     texts: int = 0  # distinct tasks that the text encoder encoded in this run, counting the empty one

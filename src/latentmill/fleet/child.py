@@ -10,7 +10,7 @@ from latentmill.fleet.sharding import Shard
 from latentmill.fleet.work_queue import Assignment, WorkQueue
 from latentmill.fleet.working import EncodeShard, ShardLoop, encode_plainly
 
-ROLL_CALL_SECONDS = 20.0  # that a child with no GPU waits to hear whether the others have one
+ROLL_CALL_SECONDS = 20.0  # how long a child with no GPU waits to hear whether the others have one
 
 
 def take_shards(

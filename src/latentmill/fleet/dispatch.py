@@ -68,7 +68,7 @@ class _Dispatch:
                 is_over = all(owner in self._ended for owner in owners)
         finally:
             for child, status in self._alive.items():
-                # Any other finds nothing to take, and ends.
+                # The children that are not stopped find no shard left, and end by themselves.
                 if status.state == "waiting" or not is_over or timer.is_stuck_starting(child):
                     self._pools.stop(child, "there is no more work for it")
             self._alive = {}

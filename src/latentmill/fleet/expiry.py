@@ -12,13 +12,11 @@ STOPPING_SECONDS = 90.0
 
 
 class ClaimTimer:
-    """For one round. It reads only the parent's clock, so the machines' clocks need not agree."""
+    """Times the claims of one round. It reads only the parent's clock, so the machines' clocks need not agree."""
 
     def __init__(self, queue: WorkQueue, pools: WorkerPools, seconds: float) -> None:
         self._queue, self._pools, self._seconds = queue, pools, seconds
-        self._renewed: dict[
-            str, tuple[int, float]
-        ] = {}  # for each child: its signs of life so far, and the last one's time
+        self._renewed: dict[str, tuple[int, float]] = {}  # by child: its signs of life so far, and the last one's time
         self.expired: dict[str, tuple[Status, float]] = {}  # by child: why, and when
 
     def check(self, statuses: dict[str, Status]) -> dict[str, Status]:

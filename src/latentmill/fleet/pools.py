@@ -1,7 +1,9 @@
-"""What the dispatch loop needs from whatever runs its children."""
+"""What the dispatch loop needs from whatever runs its children, and how a child starts."""
 
+import gc
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Literal, Protocol
 
 from latentmill.fleet.work_queue import Assignment
@@ -40,3 +42,14 @@ class WorkerPools(Protocol):
 
     def unserved(self) -> Collection[str]:
         """The pools that have no worker to start a child."""
+
+
+def import_worker_modules() -> None:
+    """Import PyTorch and pandera with the garbage collector off. Scanning their objects would cost a child seconds."""
+    gc.disable()
+    try:
+        for module in ("latentmill.fleet.child", "latentmill.encoders.runtime.runner"):
+            import_module(module)
+    finally:
+        gc.freeze()
+        gc.enable()

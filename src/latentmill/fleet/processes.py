@@ -10,8 +10,7 @@ from multiprocessing.connection import Connection
 from latentmill.core.errors import Error, JobError, describe
 from latentmill.core.machine import cores
 from latentmill.core.subprocesses import DeathError, Subprocess, interrupt_on_sigterm
-from latentmill.fleet.pools import SAVING_SECONDS, Status
-from latentmill.fleet.startup import import_worker_modules
+from latentmill.fleet.pools import SAVING_SECONDS, Status, import_worker_modules
 from latentmill.fleet.work_queue import Assignment
 
 

@@ -1,9 +1,12 @@
-"""How far a shard or a whole run has come, and counting that in a worker."""
+"""How far a shard or a whole run has come: counting that in a worker, adding it up, and the progress bar."""
 
 import threading
+import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+
+from tqdm import tqdm
 
 from latentmill.core.errors import LeftOutError
 from latentmill.core.report import Failure
@@ -81,3 +84,31 @@ def _failures_of(reading: Reading) -> Iterator[tuple[str, Failure]]:
     for dataset in reading.datasets:
         if (error := reading.error or reading.misfits.get(dataset)) and not isinstance(error, LeftOutError):
             yield dataset, Failure(episode=reading.ref.id, stage=error.stage, reason=str(error))
+
+
+class Bar:
+    def __init__(self, episodes: int, show: bool | None) -> None:
+        """With `show` None, the bar appears only on a terminal."""
+        self._episodes = episodes
+        self._started = time.perf_counter()  # the last report with no frames, which comes once the model is loaded
+        self._bar = tqdm(
+            total=1,
+            disable=None if show is None else not show,
+            bar_format="{percentage:3.0f}% |{bar}| {desc}, {remaining} left",
+            desc=f"0/{episodes:,} episodes",
+            dynamic_ncols=True,
+            miniters=0,
+            smoothing=0.05,
+        )
+
+    def show(self, progress: Progress) -> None:
+        now, text = time.perf_counter(), f"{progress.episodes:,}/{self._episodes:,} episodes"
+        if not progress.frames:
+            self._started = now
+        else:
+            text += f", {progress.frames / (now - self._started):,.0f} frames/s"
+        self._bar.set_description_str(text, refresh=False)
+        self._bar.update(max(0, progress.share - self._bar.n))
+
+    def close(self) -> None:
+        self._bar.close()

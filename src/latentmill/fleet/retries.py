@@ -10,7 +10,7 @@ from latentmill.fleet.pools import Status
 from latentmill.fleet.sharding import Shard
 from latentmill.pipeline.planning.plan import DatasetPlan, Plan
 from latentmill.store import receipts
-from latentmill.store.folder import Folder, encode_record
+from latentmill.store.folder import Folder
 from latentmill.store.records import Outcome, Receipt
 
 CRASHES_BEFORE_ISOLATING = 2  # these may be preemptions, even if the shard has only one episode
@@ -71,5 +71,4 @@ class RetryTracker:
         outcome = Outcome(episode=ref.id, stamp=plan.stamps[ref.id], failure=failure)
         for dataset in datasets:
             receipt = Receipt(run=plan.run, release=RELEASE, recipe=dataset.recipe.hash, outcomes=[outcome])
-            name = receipts.new_name(plan.run, plan.attempt, dataset.recipe.hash)
-            Folder(dataset.uri).write(receipts.receipt_path(name), encode_record(receipt))
+            receipts.write_without_files(Folder(dataset.uri), receipt, plan.attempt)

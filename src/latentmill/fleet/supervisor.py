@@ -22,7 +22,7 @@ from latentmill.fleet.working import EncodeShard, ShardLoop, encode_plainly
 from latentmill.pipeline.planning.plan import Plan
 
 REPORT_SECONDS = 0.1
-MOST_DEATHS_FIRST = 18  # before any shard is finished. That many set eight episodes aside
+MOST_DEATHS_FIRST = 18  # before any shard is finished: enough to set eight episodes aside
 MOST_DEATHS_IN_TEXT = 3
 _CUDA_NOT_INITIALIZED = 3
 _UNSAFE_TO_FORK = {"jax", "tensorflow"}
@@ -42,9 +42,8 @@ def supervise(
     while shards:
         run.start_round(shards)
         crashes = [retries.crashes(shard) for shard in shards] if deaths else None
-        with closing(
-            _Watched(_Work(plan, shards, crashes, device, batch_size), lambda by: observe(run.total(by)))
-        ) as worker:
+        work = _Work(plan, shards, crashes, device, batch_size)
+        with closing(_Watched(work, lambda by_shard: observe(run.total(by_shard)))) as worker:
             try:
                 for shard in shards:
                     encode(worker, shard)
@@ -115,7 +114,7 @@ class _Watched:
 
 
 class _Shards:
-    """The same shards, as the model's process takes them."""
+    """The model's process takes its shards from this, and reports on them to its supervisor."""
 
     def __init__(self, connection: Connection, work: _Work) -> None:
         self._connection, self._left = connection, deque(enumerate(work.shards))
@@ -135,7 +134,7 @@ class _Shards:
         self._connection.send(_Message("finished", index, progress))
 
     def check(self) -> None:
-        """Its supervisor stops it with a signal."""
+        """Nothing to check: the supervisor stops this process with a signal."""
 
 
 def _encode(connection: Connection, work: _Work) -> None:
@@ -147,7 +146,7 @@ def _encode(connection: Connection, work: _Work) -> None:
 
 
 def _environment_for(plan: Plan) -> Mapping[str, str] | None:
-    """None for a fork. But CUDA does not survive one, and neither do the threads of some libraries."""
+    """The environment of a new interpreter, or None to fork. CUDA and some libraries' threads break in a fork."""
     factories = (str(dataset.recipe.options.get("factory")) for dataset in plan.datasets.values())
     if not (in_script := [factory for factory in factories if factory.startswith("__main__:")]):
         return os.environ if _has_started_cuda() or not _UNSAFE_TO_FORK.isdisjoint(sys.modules) else None
@@ -160,7 +159,7 @@ def _environment_for(plan: Plan) -> Mapping[str, str] | None:
 
 
 def _has_started_cuda() -> bool:
-    """Even `torch.cuda.is_available()` starts the driver."""
+    """Ask the driver and not PyTorch, because even `torch.cuda.is_available()` starts the driver."""
     with suppress(OSError):
         driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
         return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _CUDA_NOT_INITIALIZED)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from pydantic import BaseModel, TypeAdapter
@@ -11,18 +11,41 @@ from pydantic import BaseModel, TypeAdapter
 from latentmill.core import RELEASE
 from latentmill.core.errors import DamageError, Error, JobError
 from latentmill.core.hashing import hash_bytes
-from latentmill.fleet.outline import Part, outline_of
 from latentmill.fleet.progress import Progress
 from latentmill.fleet.sharding import Shard
-from latentmill.pipeline.planning.plan import Plan
+from latentmill.pipeline.planning.plan import DatasetPlan, Plan
 from latentmill.store.folder import Folder
 from latentmill.store.records import FileRef
+
+
+@dataclass
+class Part:
+    """What only the child that claims a shard reads of the plan. Every child reads its outline."""
+
+    episodes: Shard
+    stamps: dict[str, str]
+    to_read: dict[str, dict[str, str]]  # by dataset
+
+    @classmethod
+    def of(cls, plan: Plan, shard: Shard) -> "Part":
+        to_read = {
+            name: {ref.id: dataset.to_read[ref.id] for ref in shard if ref.id in dataset.to_read}
+            for name, dataset in plan.datasets.items()
+        }
+        return cls(shard, {ref.id: plan.stamps[ref.id] for ref in shard}, to_read)
+
+    def add_to(self, outline: Plan) -> None:
+        """Let a worker that was made from the outline encode these episodes."""
+        outline.stamps.update(self.stamps)
+        for name, reasons in self.to_read.items():
+            outline.datasets[name].to_read.update(reasons)
+
 
 _PART, _PROGRESS = TypeAdapter(Part), TypeAdapter(Progress)
 
 
 class Assignment(BaseModel):
-    """What a child needs to find the work queue. It is a flow parameter, so it is small and its names are fixed."""
+    """What a child needs to find the work queue. It is a flow parameter, so it is small."""
 
     child: str
     dataset: str
@@ -32,7 +55,7 @@ class Assignment(BaseModel):
 
 @dataclass(frozen=True)
 class Crew:
-    children: int = 0  # that start the round
+    children: int = 0  # how many start the round
     has_gpus: bool = False  # whether a child of an earlier round had one
 
 
@@ -69,7 +92,7 @@ class WorkQueue:
 
     @classmethod
     def find(cls, assignment: Assignment) -> "WorkQueue | None":
-        """None if the round is already over."""
+        """Open the queue that a child was assigned to. Return None if its round is already over."""
         if assignment.release != RELEASE:
             raise JobError(
                 f"This worker has latentmill {RELEASE}, and the plan is from {assignment.release}. Install that."
@@ -111,10 +134,10 @@ class WorkQueue:
         free = [index for index in range(len(self._parts)) if self._marker(index, "claim") not in listed]
         if self._file.path not in listed or (is_early and len(free) < self._children):
             return None
-        index = next(
-            (index for index in free if self._folder.create(self._marker(index, "claim"), child.encode())), None
-        )
-        return None if index is None or self._remove_if_late(index, "claim") else index
+        for index in free:
+            if self._folder.create(self._marker(index, "claim"), child.encode()):
+                return None if self._remove_if_late(index, "claim") else index
+        return None
 
     def load(self, index: int) -> Shard | None:
         """Read a claimed shard's episodes, and add them to `plan`. None if the round has ended since the claim."""
@@ -189,3 +212,15 @@ class WorkQueue:
 
     def _marker(self, index: int | str, kind: str) -> str:
         return f"{self._prefix}{index}.{kind}"
+
+
+def outline_of(plan: Plan) -> Plan:
+    """The plan with only the few episodes on which a worker tries each dataset's settings."""
+    sample = Part.of(plan, list(dict.fromkeys(ref for name in plan.datasets for ref in plan.sample(name))))
+
+    def outlined(name: str, dataset: DatasetPlan) -> DatasetPlan:
+        lists = replace(dataset, adopted={}, deferred={}, removed=[], expired=[], stranded=[], complete_files={})
+        return replace(lists, to_read=sample.to_read[name], frames=plan.frames_to_read(name))
+
+    datasets = {name: outlined(name, dataset) for name, dataset in plan.datasets.items()}
+    return replace(plan, datasets=datasets, episodes=sample.episodes, stamps=sample.stamps)

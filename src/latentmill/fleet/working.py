@@ -13,7 +13,7 @@ from latentmill.pipeline.worker.chunks import Chunk, Reading
 from latentmill.pipeline.worker.worker import Observer, Upcoming, Worker
 
 if TYPE_CHECKING:
-    from latentmill.pipeline.text.embedding import TextWorker
+    from latentmill.pipeline.text_worker import TextWorker
 
 
 class ShardEncoder(Protocol):
@@ -37,7 +37,7 @@ def worker_for(
 ) -> "Worker | TextWorker":
     if not plan.texts:
         return Worker(plan, device, batch_size, name, observe, upcoming)
-    from latentmill.pipeline.text.embedding import TextWorker
+    from latentmill.pipeline.text_worker import TextWorker
 
     return TextWorker(plan, device, name, observe)
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 
 from latentmill.config.job import Job, Request
 from latentmill.core.errors import BlockedError, DamageError, Error
-from latentmill.core.report import NO_EPISODES, DatasetReport, RunReport
+from latentmill.core.report import NO_EPISODES, DatasetReport, Fix, RunReport
 from latentmill.pipeline.planning.plan import Plan
 from latentmill.pipeline.planning.planner import make_plan
+from latentmill.pipeline.publishing.embeddings import missing_texts
 from latentmill.pipeline.publishing.gathering import standing_report
 from latentmill.pipeline.publishing.publish import publish
-from latentmill.pipeline.publishing.text_entry import missing_texts
 from latentmill.pipeline.publishing.validate import Validated, validate
 from latentmill.store import log
 from latentmill.store.folder import Folder, unique_name
@@ -66,8 +66,8 @@ def _carry_out(first: Plan, stages: Stages) -> dict[str, DatasetReport]:
         for name, dataset in plan.datasets.items():
             if dataset.base_recipe not in (dataset.recipe.hash, first.datasets[name].base_recipe):
                 raise Error(
-                    f"Another run published {dataset.uri} with another recipe meanwhile. Run again to replace it, "
-                    "or publish under another name with --as NAME."
+                    f"Another run published {dataset.uri} with another recipe meanwhile. Run again to replace it.",
+                    fixes=[Fix("To publish under another name", "as_name")],
                 )
 
 

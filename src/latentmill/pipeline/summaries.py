@@ -71,7 +71,7 @@ def column_rows(records: Sequence[EpisodeRecord], alignment: Alignment) -> Itera
 
 
 def summarise(values: np.ndarray) -> ColumnSummary:
-    """For one large slice."""
+    """Summarise one large slice."""
     summariser = Summariser(method_for(values.dtype.name), values.dtype.name)
     summariser.add(values)
     return summariser.summary()

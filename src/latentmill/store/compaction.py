@@ -11,11 +11,11 @@ from latentmill.core.errors import DamageError
 from latentmill.core.messages import count
 from latentmill.core.text_recipe import TASK_EMBEDDING
 from latentmill.store import log, receipts
-from latentmill.store.folder import Folder, encode_record, unique_name
+from latentmill.store.folder import Folder, unique_name
 from latentmill.store.records import Entry, Field
 from latentmill.store.repacking import Moves, repack, shard_files_of
 from latentmill.store.table import read_table, slices_of, with_slices, write_parquet
-from latentmill.store.version import Version, select
+from latentmill.store.version import Version, commit_manifest, select
 
 
 @dataclass(frozen=True)
@@ -89,19 +89,10 @@ def _publish(version: Version, head: Entry, slices: Mapping[str, pa.Table], note
         "created": datetime.now(UTC),
         "release": RELEASE,
         "table": write_parquet(folder, "episodes", table),
-        "text": old.text
-        and old.text.model_copy(update={"table": write_parquet(folder, "text", slices[TASK_EMBEDDING])}),
     }
+    if old.text:
+        changes["text"] = old.text.model_copy(update={"table": write_parquet(folder, "text", slices[TASK_EMBEDDING])})
     new = old.model_copy(update=changes)
-    file = folder.write(f"versions/{commit}.json", encode_record(new))
-    log.append(
-        folder,
-        head,
-        kind="publish",
-        commit=commit,
-        note=note,
-        current=new.version,
-        versions=head.versions | {new.version: file.path},
-        # Training that was told of the last version must not start again on the same values.
-        announced=new.version if head.announced == old.version else head.announced,
-    )
+    # Training that was told of the last version must not start again on the same values.
+    announced = new.version if head.announced == old.version else head.announced
+    commit_manifest(folder, head, new, commit, kind="publish", note=note, announced=announced)

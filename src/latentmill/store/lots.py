@@ -15,7 +15,7 @@ def lots_of_names(names: Iterable[str]) -> np.ndarray:
 
 
 def lots_of(table: pa.Table) -> np.ndarray:
-    """For each episode record. A table without lots was split by its source episodes' ids, and still is."""
+    """The lot of each episode record. A table without that column is split by its source episodes' ids."""
     if LOT in table.column_names:
         return table[LOT].to_numpy()
     return highest_of_copies(table["content"], lots_of_names(table["episode"].to_pylist()))

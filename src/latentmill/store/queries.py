@@ -46,7 +46,7 @@ def records_at(table: pa.Table, fields: Mapping[str, Field], positions: np.ndarr
 
 
 def _taken(table: pa.Table, positions: np.ndarray) -> Iterator[pa.Table]:
-    """A batch at a time, since `take` first copies all of a table's chunks into one."""
+    """Take the rows a batch at a time, since `take` first copies all of a table's chunks into one."""
     for batch in np.unique(positions // BATCH_RECORDS).tolist():
         start = batch * BATCH_RECORDS
         first, end = np.searchsorted(positions, [start, start + BATCH_RECORDS])

@@ -8,7 +8,7 @@ from itertools import chain
 from latentmill.core.errors import DamageError
 from latentmill.filesystems.base import CONCURRENT_REQUESTS
 from latentmill.store import log
-from latentmill.store.folder import Folder, unique_name
+from latentmill.store.folder import Folder, encode_record, unique_name
 from latentmill.store.records import Entry, EpisodeRecord, Receipt, Slice
 
 
@@ -35,6 +35,11 @@ def is_from(path: str, run: str, attempt: int | None = None) -> bool:
 
 def may_have_recipe(path: str, recipe_hash: str) -> bool:
     return path.endswith(f".{recipe_hash[:8]}.json")
+
+
+def write_without_files(folder: Folder, receipt: Receipt, attempt: int) -> None:
+    """Write a receipt that has no shard files of its own."""
+    folder.write(receipt_path(new_name(receipt.run, attempt, receipt.recipe)), encode_record(receipt))
 
 
 def read_all(folder: Folder, paths: Iterable[str]) -> dict[str, Receipt]:

@@ -136,7 +136,7 @@ class ColumnSummary(Record):
     channels: list[bytes]  # what that method keeps of each
 
 
-class Block(Record):
+class SummaryBlock(Record):
     """The column summaries of some consecutive episode records."""
 
     records: int
@@ -145,7 +145,7 @@ class Block(Record):
 
 class Summaries(Record):
     format: int = FORMAT
-    blocks: list[Block]
+    blocks: list[SummaryBlock]
 
 
 class Outcome(Record):
@@ -214,7 +214,7 @@ class Manifest(Record):
     frames: int
     statistics: dict[str, Statistics]
     estimated_quantiles: list[str] = []  # the columns that are too large for exact ones
-    summaries: FileRef | None = None  # from which the next publish goes on. It can do without
+    summaries: FileRef | None = None  # of the columns. Without them, the next publish reads the columns again
     lots: FileRef | None = None  # the ledger of every episode that the dataset has had. Readers need none
     precisions: list[Precision]  # the arithmetic that workers chose under this recipe
     table: FileRef

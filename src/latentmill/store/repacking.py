@@ -17,13 +17,13 @@ from latentmill.store.folder import Folder, unique_name
 from latentmill.store.receipts import shard_path
 from latentmill.store.records import TEXT_DTYPES, Field, Slice
 from latentmill.store.shards import Piece, check_slice, write_shard
+from latentmill.store.table import PLACE_MEMBERS
 
 # A new file ends once it has this much. Training fetches a columns file for a few of its episodes, so those stay small.
 FILE_BYTES = {"latents": 64 * 2**20, "columns": 4 * 2**20, "text": 64 * 2**20}
 TINY_SHARE = 1 / 4  # of FILE_BYTES
 SLICE_OVERHEAD = 512  # bytes added to each slice's size, which bounds the number of slices in memory
 _LARGEST_GAP = 2**16  # slices that lie closer than this are read with one request
-_MEMBERS = ["file", "offset", "size", "start", "rows", "checksum"]
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def _distinct(slices: pa.Table) -> pa.Table:
     """Each slice once, with the `position` of its first row. Episodes with the same frames may share slices."""
     keys = _keys(slices)
     positions = pc.index_in(keys.unique().drop_null(), keys)
-    return slices.select(_MEMBERS).take(positions).append_column("position", positions)
+    return slices.select(PLACE_MEMBERS).take(positions).append_column("position", positions)
 
 
 def _choose(folder: Folder, live: Sequence[pa.Table], sizes: Mapping[str, int], file_bytes: int) -> list[str]:
@@ -118,7 +118,7 @@ def _copy(folder: Folder, fields: Mapping[str, Field], batch: Mapping[str, pa.Ta
     old = [
         (name, Slice(fields[name], first_row=0, follows=None, **members))
         for name, table in batch.items()
-        for members in table.select(_MEMBERS).to_pylist()
+        for members in table.select(PLACE_MEMBERS).to_pylist()
     ]
     pieces = _read_pieces(folder, [stored for _, stored in old])
     written = write_shard(folder, path, [{name: pieces[stored]} for name, stored in old])

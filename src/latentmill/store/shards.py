@@ -3,9 +3,10 @@
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -14,6 +15,11 @@ from latentmill.core.episode import Role
 from latentmill.core.hashing import hash_bytes, raw_bytes
 from latentmill.store.folder import Folder
 from latentmill.store.records import TEXT_DTYPES, Field, Slice
+
+T = TypeVar("T")
+
+BATCH_BYTES = 32 * 2**20
+_THREADS = 4  # each may hold a whole shard file
 
 
 @dataclass(frozen=True)
@@ -122,3 +128,39 @@ def decode(folder: Folder, stored: Slice, data: bytes) -> np.ndarray:
         text = np.array(json.loads(data), str).reshape(shape)
         return text if stored.field.dtype == "str" else np.char.encode(text, "latin-1")
     return np.frombuffer(data, stored.field.dtype).reshape(shape).copy()
+
+
+class HasSlice(Protocol):
+    @property
+    def stored(self) -> Slice: ...
+
+
+S = TypeVar("S", bound=HasSlice)
+
+
+def read_in_order(folder: Folder, items: Iterable[S]) -> Iterator[list[tuple[S, np.ndarray]]]:
+    """Read the items' slices in bounded memory, with few requests. Where batches end does not depend on the files."""
+
+    def read(slices: list[Slice]) -> Iterator[np.ndarray]:
+        return iter(list(read_slices(folder, slices)))
+
+    with ThreadPoolExecutor(_THREADS) as pool:
+        for batch in batched_by_size(items, lambda item: item.stored.size, BATCH_BYTES):
+            by_file = defaultdict(list)
+            for item in batch:
+                by_file[item.stored.file].append(item.stored)
+            arrays = dict(zip(by_file, pool.map(read, by_file.values()), strict=True))
+            yield [(item, next(arrays[item.stored.file])) for item in batch]
+
+
+def batched_by_size(items: Iterable[T], size_of: Callable[[T], int], limit: int) -> Iterator[list[T]]:
+    """A batch ends with the item that brings it to `limit`."""
+    batch: list[T] = []
+    size = 0
+    for item in items:
+        batch.append(item)
+        if (size := size + size_of(item)) >= limit:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

@@ -42,7 +42,7 @@ def splice(
 
 
 def _conformed(table: pa.Table, schema: pa.Schema) -> pa.Table:
-    """With exactly the schema's columns. It may lack a new field, and an older table lacks some other columns."""
+    """Give the table exactly the schema's columns. It may lack a new field, or a column that is optional."""
     defaults = {"unread": [], "first_step_frames": 1}
 
     def column(wanted: pa.Field) -> pa.ChunkedArray | pa.Array:

@@ -1,4 +1,4 @@
-"""A version's two Parquet files: the episode table, and the source stamps by which a run skips unchanged episodes."""
+"""A version's Parquet files: the episode table, the stamps, and where each task's text embedding lies."""
 
 import io
 import json
@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from latentmill.store.folder import Folder, unique_name
-from latentmill.store.records import EpisodeRecord, Field, FileRef, Slice
+from latentmill.store.records import EpisodeRecord, Field, FileRef, Slice, StoredText
 
 EPISODE_COLUMNS = {
     "id": pa.string(),
@@ -44,6 +44,7 @@ _JSON_COLUMNS = ("metadata", "channels")  # a JSON object as text, or null. Olde
 STAMP_COLUMNS = pa.schema({"episode": pa.string(), "stamp": pa.string(), "file": pa.string()})
 BATCH_RECORDS = 16_384  # in a Parquet row group, and in a chunk in memory
 _UNIQUE = ("id", "episode", "content", "stamp", "checksum", "offset", "start")  # a dictionary would only slow these
+PLACE_MEMBERS = ["file", "offset", "size", "start", "rows", "checksum"]  # those that say where a slice lies
 
 
 @contextmanager
@@ -134,17 +135,20 @@ def write_stamps(folder: Folder, stamps: pa.Table) -> FileRef:
     return write_parquet(folder, "stamps", stamps)
 
 
-def read_stamps(folder: Folder, file: FileRef) -> pa.Table:
-    table = read_table(folder, file)
-    return table if "file" in table.column_names else table.append_column("file", pa.nulls(len(table), pa.string()))
-
-
-def by_source_episode(stamps: pa.Table) -> dict[str, str]:
-    return dict(zip(stamps["episode"].to_pylist(), stamps["stamp"].to_pylist(), strict=True))
-
-
 def write_parquet(folder: Folder, kind: str, table: pa.Table) -> FileRef:
     buffer = io.BytesIO()
     leaves = [name for name in table.slice(0, 0).flatten().column_names if name.rpartition(".")[2] not in _UNIQUE]
     pq.write_table(table, buffer, BATCH_RECORDS, compression="zstd", use_dictionary=leaves, write_statistics=False)
     return folder.write(f"tables/{unique_name()}.{kind}.parquet", buffer.getvalue())
+
+
+def write_text_table(folder: Folder, embeddings: Mapping[str, Slice]) -> FileRef:
+    places = {key: [getattr(stored, key) for stored in embeddings.values()] for key in PLACE_MEMBERS}
+    return write_parquet(folder, "text", pa.table({"task": pa.array(list(embeddings), pa.string()), **places}))
+
+
+def read_text_table(folder: Folder, text: StoredText) -> dict[str, Slice]:
+    return {
+        row["task"]: Slice(text.field, first_row=0, follows=None, **{key: row[key] for key in PLACE_MEMBERS})
+        for row in read_table(folder, text.table).to_pylist()
+    }

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import pyarrow as pa
 
@@ -13,10 +14,10 @@ from latentmill.core.errors import DamageError, NotFoundError
 from latentmill.core.messages import some
 from latentmill.core.uris import resolve
 from latentmill.store import log
-from latentmill.store.embeddings import read_text_table
-from latentmill.store.folder import Folder
+from latentmill.store.folder import Folder, encode_record
 from latentmill.store.records import Entry, EpisodeRecord, Manifest, Slice
-from latentmill.store.table import by_source_episode, read_stamps, read_table, to_records
+from latentmill.store.stamps import StampTable
+from latentmill.store.table import read_table, read_text_table, to_records
 
 
 @dataclass
@@ -34,6 +35,10 @@ class Version:
         if entry.current is None or entry.versions[entry.current] in entry.damaged:
             return None
         return cls.at(folder, entry, entry.current)
+
+    @classmethod
+    def newest(cls, folder: Folder) -> "Version | None":
+        return cls.current(folder, log.head(folder))
 
     @classmethod
     def named(cls, uri: str | os.PathLike[str]) -> "Version":
@@ -60,17 +65,25 @@ class Version:
         return to_records(self.table, self.manifest.fields)
 
     @cached_property
-    def stamp_table(self) -> pa.Table:
-        return read_stamps(self.folder, self.manifest.stamps)
+    def stamp_table(self) -> StampTable:
+        return StampTable.read(self.folder, self.manifest.stamps)
 
     @cached_property
     def stamps(self) -> dict[str, str]:
-        return by_source_episode(self.stamp_table)
+        """The hash in each source episode's stamp."""
+        return {episode: stamp.hash for episode, stamp in self.stamp_table.outside().items()}
 
     @cached_property
     def embeddings(self) -> dict[str, Slice]:
         """Where each task's text embedding lies. Empty if the version has no `text`."""
         return read_text_table(self.folder, self.manifest.text) if self.manifest.text else {}
+
+
+def commit_manifest(folder: Folder, base: Entry, manifest: Manifest, commit: str, **changes: Any) -> None:
+    """Write the manifest, and then the log entry that makes it current. `changes` are that entry's other keys."""
+    file = folder.write(f"versions/{commit}.json", encode_record(manifest))
+    versions = base.versions | {manifest.version: file.path}
+    log.append(folder, base, commit=commit, current=manifest.version, versions=versions, **changes)
 
 
 def split_uri(uri: str | os.PathLike[str]) -> tuple[Folder, str | None]:

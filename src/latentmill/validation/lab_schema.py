@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
-from pandera.errors import SchemaError
 from pandera.xarray import DatasetSchema
 from xarray.backends import BackendArray
 from xarray.core import indexing
@@ -15,7 +14,7 @@ from latentmill.encoders.weights.factory import import_source
 from latentmill.store.folder import Folder
 from latentmill.store.records import TEXT_DTYPES, EpisodeRecord, Field, Slice
 from latentmill.store.shards import read_slice
-from latentmill.validation.checks import Violation, run_pandera
+from latentmill.validation.checks import failed_check, run_pandera
 
 
 def load_schema(reference: str, folder: str) -> DatasetSchema:
@@ -45,7 +44,8 @@ def check_record(schema: DatasetSchema, folder: Folder, record: EpisodeRecord) -
         if array.failure:  # pandera would count a store that is down as a failed check
             raise array.failure
     for error in errors:
-        return Violation(0, _check_name(error), error).as_episode_error(f"`checks.schema`: {describe(error)}")
+        check = getattr(error.check, "name", None) or error.check or error.reason_code.name.lower()
+        return failed_check(f"`checks.schema`: {describe(error)}", str(check), error)
     return None
 
 
@@ -79,7 +79,3 @@ def _public_names(fields: Mapping[str, Field]) -> dict[str, str]:
     is_alone = len({field.camera for field in fields.values() if field.camera}) == 1
     bare = {name: name.removesuffix(f".{field.camera}") for name, field in fields.items() if field.camera and is_alone}
     return {name: name if bare.get(name) in fields else bare.get(name, name) for name in fields}
-
-
-def _check_name(error: SchemaError) -> str:
-    return str(getattr(error.check, "name", None) or error.check or error.reason_code.name.lower())

@@ -13,10 +13,10 @@ from latentmill.core.errors import BlockedError, Error
 from latentmill.pipeline.estimating.survey import Survey, spread, survey
 from latentmill.pipeline.planning.plan import Plan
 from latentmill.pipeline.planning.planner import make_plan
+from latentmill.pipeline.publishing.embeddings import tasks_of
 from latentmill.pipeline.publishing.publish import publish
 from latentmill.pipeline.publishing.validate import validate
 from latentmill.pipeline.summaries import kept_bytes
-from latentmill.pipeline.text.stored import tasks_of
 from latentmill.pipeline.worker.worker import Worker
 from latentmill.store import receipts
 from latentmill.store.folder import Folder, unique_name
@@ -38,7 +38,7 @@ class Estimate:
 
 
 def estimate(job: Job, device: str | None = None, most_sampled: int = MOST_SAMPLED) -> dict[str, Estimate]:
-    """For encoding the whole source, whatever is already published. Each dataset is measured alone."""
+    """Estimate the cost of the whole source, whatever is already published. Each dataset is measured alone."""
     with tempfile.TemporaryDirectory(prefix="latentmill-") as scratch:
         started = time.perf_counter()
         plan = make_plan(job.model_copy(update={"store": scratch}), Request(), unique_name())
@@ -108,7 +108,7 @@ def _estimate_text(plan: Plan, outcomes: list[Outcome], source: Survey, device: 
     ((name, dataset),) = plan.datasets.items()
     if dataset.text is None:
         return 0, 0
-    from latentmill.pipeline.text.embedding import TextWorker
+    from latentmill.pipeline.text_worker import TextWorker
 
     tasks, started = tasks_of(record for outcome in outcomes for record in outcome.rows), time.perf_counter()
     TextWorker(replace(plan, texts={name: tasks}), device).encode()

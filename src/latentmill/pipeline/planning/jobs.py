@@ -37,7 +37,7 @@ def load_job(job: JobLike, overrides: Mapping[str, Any] | None = None, as_name: 
     try:
         check_name(as_name)
     except ValueError as error:
-        raise JobError(f"--as cannot be {as_name!r}: {error}.") from None
+        raise JobError(f"The name to publish under cannot be {as_name!r}: {error}.") from None
     is_alone = len(checked.datasets) == 1
     renamed = {as_name if is_alone else f"{as_name}-{name}": spec for name, spec in checked.datasets.items()}
     return checked.model_copy(update={"datasets": renamed})
@@ -88,7 +88,7 @@ def recipe_of(spec: DatasetSpec, job: Job, weights: Weights | None) -> Recipe:
 
 
 def lab_schema_hash(job: Job) -> str | None:
-    """Of the schema's name, its source file, and the local modules that it imports."""
+    """A hash of the schema's name, its source file, and the local modules that it imports."""
     if (reference := job.checks.lab_schema) is None:
         return None
     source = hash_bytes(find_source(reference, job.folder).read_bytes())

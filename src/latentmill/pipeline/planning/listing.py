@@ -21,7 +21,7 @@ from latentmill.core.messages import count, natural_key, some
 from latentmill.filesystems import pin
 from latentmill.filesystems.disk import BROKEN_LINK
 from latentmill.sources.damage import broken_link
-from latentmill.sources.inclusion import Choice as Choice
+from latentmill.sources.inclusion import Choice
 from latentmill.sources.registry import FORMATS, detect, source_class
 from latentmill.sources.source import Source
 from latentmill.sources.tree import Tree, stem
@@ -36,7 +36,7 @@ class Listing:
     """The constructor lists the source's files. None is opened until the format or the episodes are needed."""
 
     def __init__(self, spec: SourceSpec) -> None:
-        self.spec = spec
+        self.spec, self.is_included = spec, Choice(spec)
         self.commit = pin(spec.path)  # of a source on the Hub
         self.tree = Tree.scan(spec)
         self._listed_at = time.time()
@@ -83,14 +83,14 @@ class Listing:
         With `missing: keep`, an episode that lacks some of its files is left out, as if all of them were gone.
         """
         files = {name: file for name, file in self.tree.files.items() if self.file_stamps.get(name) not in self.skipped}
-        tree, is_included = replace(self.tree, files=files), Choice(self.spec)
+        tree = replace(self.tree, files=files)
         with closing(source_class(self.format)(self.spec)) as source:
             listed = self._each_file(source, tree) if self.file_stamps else source.episodes(tree)
             refs = sorted(listed, key=lambda ref: natural_key(ref.id))
         self.warnings = list(source.warnings)
         if self.format in FORMATS:  # a plugin may use files that it does not list
             self.warnings += unread_file_warnings(tree, self.spec, self.format, refs, source.known_files)
-        included = [_with_links_checked(ref) for ref in refs if is_included(ref.id)]
+        included = [_with_links_checked(ref) for ref in refs if self.is_included(ref.id)]
         _check_ids(included, self.spec.path)
         if self.spec.missing == "keep" and (gone := [ref for ref in included if ref.files_missing]):
             self.warnings.append(
@@ -107,12 +107,12 @@ class Listing:
         return episodes
 
     def _each_file(self, source: Source, tree: Tree) -> Iterator[EpisodeRef]:
-        self.file_episodes, is_included = {}, Choice(self.spec)
+        self.file_episodes = {}
         for name, file in tree.files.items():
             warned = len(source.warnings)
             yield from (refs := list(source.episodes(replace(tree, files={name: file}))))
             if len(source.warnings) == warned and file.stamp != BROKEN_LINK:  # a skipped file would lose its warning
-                self.file_episodes[self.file_stamps[name]] = [ref.id for ref in refs if is_included(ref.id)]
+                self.file_episodes[self.file_stamps[name]] = [ref.id for ref in refs if self.is_included(ref.id)]
 
     @cached_property
     def stamps(self) -> dict[str, str]:

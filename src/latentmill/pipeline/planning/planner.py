@@ -5,26 +5,20 @@ from functools import partial
 from latentmill.config.job import DatasetSpec, Job, Request
 from latentmill.core.errors import DamageError, JobError, MachineError
 from latentmill.core.recipe import Recipe
+from latentmill.core.report import Fix
 from latentmill.core.uris import absolute
 from latentmill.encoders.weights.dependencies import Dependencies
 from latentmill.encoders.weights.files import Weights
 from latentmill.encoders.weights.text_files import find_text
-from latentmill.pipeline.planning import unchanged_files
 from latentmill.pipeline.planning.jobs import dataset_uri, find_weights, lab_schema_hash, recipe_of
-from latentmill.pipeline.planning.listing import Choice, Listing, selection_of
+from latentmill.pipeline.planning.listing import Listing, selection_of
 from latentmill.pipeline.planning.plan import DatasetPlan, Plan, TextPlan
-from latentmill.pipeline.planning.stamps import (
-    failure_stamp,
-    is_provisional,
-    is_published,
-    left_out_stamp,
-    provisional_stamp,
-)
 from latentmill.pipeline.planning.watching import dependencies_of, next_recipe, still_current
 from latentmill.store import log, receipts
 from latentmill.store.folder import Folder
 from latentmill.store.records import Entry, Manifest
-from latentmill.store.table import by_source_episode, system_allocator
+from latentmill.store.stamps import EpisodeStatus, Stamp
+from latentmill.store.table import system_allocator
 from latentmill.store.version import Version, by_episode
 
 
@@ -102,7 +96,8 @@ def _check_same_commit(spec: DatasetSpec, weights: Weights, current: Version) ->
     if is_same and weights.is_from_hub and weights.sha256 != manifest.recipe.weights:
         raise MachineError(
             f"The Hugging Face cache has other files of {weights.origin} than {current.uri} was encoded with. Complete "
-            "it with `hf download`. If it is complete, run with --force to encode everything again."
+            "it with `hf download`.",
+            fixes=[Fix("If it is complete, and everything should be encoded again", "force", True)],
         )
 
 
@@ -121,11 +116,13 @@ def _without_unchanged_files(
         for plan, current in datasets
         if current and not (plan.base.needs_healing or _changed_settings(current.manifest, plan.recipe, listing))
     ]
-    if len(stamps) < len(datasets) or not listing.file_stamps:
+    named = set(request.episodes or ())
+    needs_every_file = request.limit_episodes or (request.force and not named)
+    if len(stamps) < len(datasets) or needs_every_file or not listing.file_stamps:
         return listing
-    rest = listing.skipping(set.intersection(*(unchanged_files.up_to_date_files(own, request) for own in stamps)))
+    rest = listing.skipping(set.intersection(*(own.finished_files(named) for own in stamps)))
     # If two files have an episode of the same name, the whole listing says which.
-    return listing if unchanged_files.has_any(stamps[0], rest.skipped, rest.episodes) else rest
+    return listing if stamps[0].has_any(rest.skipped, rest.episodes) else rest
 
 
 def _compare(plan: DatasetPlan, current: Version | None, listing: Listing, request: Request) -> None:
@@ -134,21 +131,22 @@ def _compare(plan: DatasetPlan, current: Version | None, listing: Listing, reque
     if changes and request.narrowed:
         raise JobError(
             f"{plan.uri} was published with other settings ({', '.join(changes)}), and a version cannot mix the two. "
-            "Publish this trial under another name with --as NAME, or run on all episodes."
+            "Run on all episodes.",
+            fixes=[Fix("To publish this trial under another name", "as_name")],
         )
     plan.carries_over = not changes
-    known = by_source_episode(unchanged_files.outside(current.stamp_table, listing.skipped)) if current else {}
+    known = current.stamp_table.outside(listing.skipped) if current else {}
     damaged = _damaged_episodes(current, plan.base) if current else set()
 
     def reason(episode: str) -> str | None:
-        before, now = known.get(episode), listing.stamps[episode]
-        if before is None:
+        if (before := known.get(episode)) is None:
             return "new"
         if request.force or changes or episode in damaged:
             return "forced" if request.force else f"other {', '.join(changes)}" if changes else "damaged"
-        if before in (failure_stamp(now), provisional_stamp(now)):
-            return "failed before" if request.episodes is not None else None
-        return None if before in (now, left_out_stamp(now)) else "its files or the job's source keys changed"
+        if not before.is_current(listing.stamps[episode]):
+            return "its files or the job's source keys changed"
+        has_failed = before.status in (EpisodeStatus.FAILED, EpisodeStatus.PROVISIONAL)
+        return "failed before" if has_failed and request.episodes is not None else None
 
     if not request.narrowed:
         _find_absent(plan, known, listing, damaged)
@@ -158,7 +156,8 @@ def _compare(plan: DatasetPlan, current: Version | None, listing: Listing, reque
     ids = listing.narrowed(request, gone=plan.removed)
     reasons = {episode: why for episode in ids if (why := reason(episode))}
     if reasons or plan.removed or plan.has_new_schema:
-        reasons |= {episode: "failed before" for episode in ids if is_provisional(known.get(episode, ""))}
+        provisional = {episode for episode, stamp in known.items() if stamp.status is EpisodeStatus.PROVISIONAL}
+        reasons |= {episode: "failed before" for episode in ids if episode in provisional}
     plan.deferred = {episode: "younger than `source.min_age`" for episode in reasons if episode in listing.too_young}
     plan.to_read = {episode: why for episode, why in reasons.items() if episode not in plan.deferred}
     if not request.narrowed:
@@ -185,14 +184,13 @@ def _damaged_episodes(current: Version, entry: Entry) -> set[str]:
     return {episode for episode, records in by_episode(current.records).items() if not is_sound(records)}
 
 
-def _find_absent(plan: DatasetPlan, known: dict[str, str], listing: Listing, damaged: set[str]) -> None:
-    is_included = Choice(listing.spec)
+def _find_absent(plan: DatasetPlan, known: dict[str, Stamp], listing: Listing, damaged: set[str]) -> None:
     for episode, stamp in known.items():
         # A file that is still being written is listed under its own name, in place of the episodes inside.
         if episode in listing.episodes or (plan.carries_over and episode.rpartition("/")[0] in listing.too_young):
             continue
-        is_whole = episode not in damaged and is_published(stamp)
-        is_kept = listing.spec.missing == "keep" and is_whole and is_included(episode)
+        is_whole = episode not in damaged and stamp.status is EpisodeStatus.PUBLISHED
+        is_kept = listing.spec.missing == "keep" and is_whole and listing.is_included(episode)
         (plan.expired if is_kept and plan.carries_over else plan.removed).append(episode)
         if is_kept and not plan.carries_over:
             plan.stranded.append(episode)

@@ -1,8 +1,10 @@
-"""Compare what a user's model was seen to depend on with how that is now."""
+"""Compare what a user's model was seen to depend on with how that is now, and record what the workers saw."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from latentmill.config.job import DatasetSpec, Job
+from latentmill.core.errors import BlockedError
+from latentmill.core.messages import some
 from latentmill.core.recipe import Recipe
 from latentmill.encoders.weights.dependencies import UNWATCHABLE, Dependencies, differing, is_code
 from latentmill.encoders.weights.watch import Watch
@@ -16,14 +18,14 @@ def dependencies_of(spec: DatasetSpec, job: Job) -> Dependencies | None:
 
 
 def watch_of(plan: Plan, name: str) -> Watch:
-    """For the process that loads a dataset's model."""
+    """The watch that records what a dataset's model uses, in the process that loads it."""
     return Watch(dependencies_of(plan.job.datasets[name], plan.job), plan.datasets[name].recipe.files)
 
 
 def next_recipe(
     recipe: Recipe, published: Recipe | None, dependencies: Dependencies | None, job: Job, is_forced: bool
 ) -> tuple[Recipe, list[str]]:
-    """Also returns the keys of its `files` that only an earlier model is known to have used."""
+    """Return the recipe to plan with, and the keys of its `files` that only an earlier model is known to have used."""
     if dependencies is None:
         return recipe.continuing(published), []
     own, recorded = recipe.files or {}, dependencies.watched(published.files if published else None)
@@ -48,3 +50,32 @@ def still_current(
     used = {path: dependencies.watched(receipt.files) for path, receipt in found.items()}
     now = planned | dependencies.states({key for files in used.values() for key in files} - planned.keys())
     return {path: found[path] for path, files in used.items() if not differing(files, now)}
+
+
+def observed_recipe(plan: Plan, name: str, receipts: Collection[Receipt]) -> Recipe:
+    """The next version's recipe: the planned one, with what the workers found out about the model."""
+    dataset, dependencies = plan.datasets[name], dependencies_of(plan.job.datasets[name], plan.job)
+    recipe = dataset.recipe
+    if probes := [receipt.causal for receipt in receipts if receipt.causal is not None]:
+        recipe = recipe.model_copy(update={"causal": all(probes)})
+    if dependencies is None:
+        return recipe
+    outdated = dataset.inherited_files if any(receipt.files for receipt in receipts) else ()
+    files = {key: state for key, state in (recipe.files or {}).items() if key not in outdated}
+    for used in (dependencies.watched(receipt.files) for receipt in receipts):
+        if names := differing(files, used):
+            raise BlockedError(
+                f"its workers ran the model with different {some(names)}. Give every machine the same, or list what "
+                "does not matter under `unwatched`, and run again."
+            )
+        files |= {key: state for key, state in used.items() if files.get(key) != UNWATCHABLE}
+    return recipe.model_copy(update={"files": files or None})
+
+
+def unwatchable_warnings(planned: Recipe, observed: Recipe) -> list[str]:
+    before = planned.files or {}
+    return [
+        f"The model writes to the {key}, or only the workers have it, so a change there will encode nothing again."
+        for key, state in (observed.files or {}).items()
+        if state == UNWATCHABLE != before.get(key)
+    ]

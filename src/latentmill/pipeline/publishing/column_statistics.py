@@ -9,6 +9,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
 
@@ -18,13 +19,12 @@ import pyarrow.compute as pc
 
 from latentmill.core.alignment import Alignment
 from latentmill.core.errors import DamageError
-from latentmill.pipeline.publishing.bulk_reads import read_in_order
 from latentmill.pipeline.summaries import Rows, Summariser, column_rows, is_summarised, method_for, summarise
 from latentmill.store import receipts
 from latentmill.store.folder import Folder, encode_record, unique_name
 from latentmill.store.queries import records_at, starts_episode
-from latentmill.store.records import Block, ColumnSummary, Field, FileRef, Receipt, Statistics, Summaries
-from latentmill.store.shards import read_slice
+from latentmill.store.records import ColumnSummary, Field, FileRef, Receipt, Statistics, Summaries, SummaryBlock
+from latentmill.store.shards import read_in_order, read_slice
 from latentmill.store.splicing import ADDED, Spliced
 from latentmill.store.table import slices_of
 from latentmill.store.version import Version
@@ -47,7 +47,7 @@ def column_statistics(
     last: Version | None,
     known: Mapping[str, Receipt],
 ) -> ColumnStatistics:
-    """`known` has the receipts that are already read."""
+    """Update the last version's summaries, and store them. `known` has the receipts that are already read."""
     columns = _Columns(folder, spliced.table, fields, alignment, known)
     last_blocks = _stored_blocks(last) if last and last.manifest.alignment == alignment else []
     blocks = list(columns.next_blocks(last_blocks, spliced.origins))
@@ -62,37 +62,36 @@ def column_statistics(
     )
 
 
-def _stored_blocks(version: Version) -> list[Block]:
-    """An older version has none, and an older gc deletes them. The columns are then read again."""
+def _stored_blocks(version: Version) -> list[SummaryBlock]:
+    """The version's summaries. If it has none, or their file is gone, the columns are read again."""
     with suppress(DamageError):
         if file := version.manifest.summaries:
             return version.folder.read_record(file.path, Summaries).blocks
     return []
 
 
+@dataclass
 class _Columns:
-    def __init__(
-        self,
-        folder: Folder,
-        table: pa.Table,
-        fields: Mapping[str, Field],
-        alignment: Alignment,
-        known: Mapping[str, Receipt],
-    ) -> None:
-        self._folder, self._table, self._fields, self._alignment, self._known = folder, table, fields, alignment, known
-        self._episode_starts = np.append(np.flatnonzero(starts_episode(table)), len(table))
+    folder: Folder
+    table: pa.Table
+    fields: Mapping[str, Field]
+    alignment: Alignment
+    known: Mapping[str, Receipt]
+
+    def __post_init__(self) -> None:
+        self._episode_starts = np.append(np.flatnonzero(starts_episode(self.table)), len(self.table))
         self.methods = {
-            name: method_for(field.dtype, pc.sum(slices_of(table, name)["rows"]).as_py() * math.prod(field.shape))
-            for name, field in fields.items()
+            name: method_for(field.dtype, pc.sum(slices_of(self.table, name)["rows"]).as_py() * math.prod(field.shape))
+            for name, field in self.fields.items()
             if is_summarised(field)
         }
 
     def summarisers(self) -> dict[str, Summariser]:
-        return {name: Summariser(method, self._fields[name].dtype) for name, method in self.methods.items()}
+        return {name: Summariser(method, self.fields[name].dtype) for name, method in self.methods.items()}
 
-    def next_blocks(self, last: list[Block], origins: np.ndarray) -> Iterator[Block]:
+    def next_blocks(self, last: list[SummaryBlock], origins: np.ndarray) -> Iterator[SummaryBlock]:
         size = max(BLOCK_RECORDS, len(origins) // MOST_NEW_BLOCKS)
-        last = last or [Block(records=0, columns={})]
+        last = last or [SummaryBlock(records=0, columns={})]
         # An added record joins the block of the last kept record before it.
         last_ends = np.cumsum([block.records for block in last[:-1]])
         ends = [*np.searchsorted(np.maximum.accumulate(origins), last_ends).tolist(), len(origins)]
@@ -106,35 +105,35 @@ class _Columns:
                 yield from (self._grown(None, part) for part in self._cut(np.arange(start, end), size))
 
     def _cut(self, positions: np.ndarray, size: int) -> list[np.ndarray]:
-        """Into parts of about `size` records, between episodes."""
+        """Cut the positions into parts of about `size` records, between episodes."""
         starts = self._episode_starts[np.searchsorted(self._episode_starts, positions[size::size])]
         return [part for part in np.split(positions, np.searchsorted(positions, starts)) if len(part)]
 
-    def _grown(self, block: Block | None, positions: np.ndarray) -> Block:
+    def _grown(self, block: SummaryBlock | None, positions: np.ndarray) -> SummaryBlock:
         totals, names = self.summarisers(), set(block.columns if block else ())
         for name, summary in block.columns.items() if block else ():
             totals[name].merge(summary)
         for part in self._cut(positions, BLOCK_RECORDS):
-            rows = list(column_rows(records_at(self._table, self._fields, part), self._alignment))
+            rows = list(column_rows(records_at(self.table, self.fields, part), self.alignment))
             names.update(own.name for own in rows)
             self._add(totals, rows)
         summaries = {name: total.summary() for name, total in totals.items() if name in names}
-        return Block(records=len(positions) + (block.records if block else 0), columns=summaries)
+        return SummaryBlock(records=len(positions) + (block.records if block else 0), columns=summaries)
 
     def _add(self, totals: dict[str, Summariser], rows: Sequence[Rows]) -> None:
         """Small slices are read. A large one is merged, as its worker summarised it if its receipt is still there."""
         large = [own for own in rows if own.is_large and self.methods[own.name] != "values"]
         small = [own for own in rows if not own.is_large or self.methods[own.name] == "values"]
-        for batch in read_in_order(self._folder, small):
+        for batch in read_in_order(self.folder, small):
             by_name = defaultdict(list)
             for own, values in batch:
                 by_name[own.name].append(values[own.skipped :])
             for name, arrays in by_name.items():
                 totals[name].add(np.concatenate(arrays))
         for path, in_file in groupby(large, lambda own: receipts.receipt_of(own.stored.file)):
-            receipt = self._known.get(path) or receipts.read_all(self._folder, [path]).get(path)
+            receipt = self.known.get(path) or receipts.read_all(self.folder, [path]).get(path)
             for own in in_file:
                 totals[own.name].merge((receipt and receipt.summaries.get(own.key)) or self._summarise(own))
 
     def _summarise(self, rows: Rows) -> ColumnSummary:
-        return summarise(read_slice(self._folder, rows.stored)[rows.skipped :])
+        return summarise(read_slice(self.folder, rows.stored)[rows.skipped :])

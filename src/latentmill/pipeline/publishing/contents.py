@@ -9,10 +9,11 @@ from latentmill.core.errors import EpisodeError
 from latentmill.core.messages import natural_key
 from latentmill.core.report import Failure
 from latentmill.pipeline.planning.plan import DatasetPlan
-from latentmill.pipeline.planning.stamps import failure_stamp, left_out_stamp, provisional_stamp
 from latentmill.store.queries import has_field, is_among, records_at, starts_episode
 from latentmill.store.records import EpisodeRecord, Field, Outcome
-from latentmill.store.table import by_source_episode
+from latentmill.store.splicing import Spliced, splice
+from latentmill.store.stamps import EpisodeStatus, Stamp
+from latentmill.store.table import to_table
 from latentmill.store.version import Version, by_episode
 
 
@@ -38,22 +39,21 @@ class Contents:
 
     episodes: dict[str, list[EpisodeRecord]] = field(default_factory=dict)
     failures: dict[str, Failure] = field(default_factory=dict)
-    stamps: dict[str, str] = field(default_factory=dict)  # of both, and of the episodes that `source.where` leaves out
+    stamps: dict[str, Stamp] = field(default_factory=dict)  # of both, and of those that `source.where` leaves out
     untouched: Untouched = field(default_factory=Untouched)
     set_aside: list[EpisodeRecord] = field(default_factory=list, compare=False)  # encoded, and refused by a schema
 
     @classmethod
     def of(cls, version: Version | None, touched: Collection[str] | None) -> "Contents":
-        """With None, every episode is touched."""
+        """Load the records and stamps of the `touched` episodes, or with None those of all."""
         if version is None:
             return cls()
         failures = {failure["episode"]: failure for failure in version.manifest.failures}
         if touched is None:
-            return cls(by_episode(version.records), failures, version.stamps)
+            return cls(by_episode(version.records), failures, version.stamp_table.outside())
         is_touched = is_among(version.table["episode"], touched)
         records = records_at(version.table, version.manifest.fields, np.flatnonzero(is_touched))
-        stamps = version.stamp_table.filter(is_among(version.stamp_table["episode"], touched))
-        return cls(by_episode(records), failures, by_source_episode(stamps), Untouched.of(version, is_touched))
+        return cls(by_episode(records), failures, version.stamp_table.of(touched), Untouched.of(version, is_touched))
 
     @property
     def size(self) -> int:
@@ -66,7 +66,7 @@ class Contents:
 
     @property
     def fields(self) -> dict[str, Field]:
-        """Of the whole version."""
+        """The fields of the whole version."""
         own = {name: stored.field for records in self.episodes.values() for name, stored in records[0].slices.items()}
         return self.untouched.fields | own
 
@@ -85,18 +85,13 @@ class Contents:
             if outcome.stamp is None:
                 continue
             new._forget(outcome.episode)  # so that an episode which now fails does not keep its stale latents
-            if outcome.left_out:
-                new.stamps[outcome.episode] = left_out_stamp(outcome.stamp)
-                continue
+            new.stamps[outcome.episode] = Stamp.of(outcome.stamp, _status_of(outcome))
             if outcome.failure:
                 new.failures[outcome.episode] = outcome.failure
-                new.stamps[outcome.episode] = (provisional_stamp if outcome.model_failed else failure_stamp)(
-                    outcome.stamp
-                )
-                continue
-            new.episodes[outcome.episode], new.stamps[outcome.episode] = outcome.rows, outcome.stamp
-            if outcome.episode not in self.episodes:
-                arrived.add(outcome.rows[0].content)
+            elif not outcome.left_out:
+                new.episodes[outcome.episode] = outcome.rows
+                if outcome.episode not in self.episodes:
+                    arrived.add(outcome.rows[0].content)
         for episode in self.episodes.keys() & plan.expired:
             if self.episodes[episode][0].content in arrived:  # it was renamed, and has not expired
                 new._forget(episode)
@@ -108,11 +103,17 @@ class Contents:
         if episode in self.episodes:
             self.set_aside += self.episodes.pop(episode)
             self.failures[episode] = Failure(episode=episode, stage=error.stage, reason=str(error))
-            self.stamps[episode] = provisional_stamp(self.stamps[episode])
+            self.stamps[episode] = Stamp(self.stamps[episode].hash, EpisodeStatus.PROVISIONAL)
 
     def _forget(self, episode: str) -> None:
         for mapping in (self.episodes, self.failures, self.stamps):
             mapping.pop(episode, None)
+
+
+def _status_of(outcome: Outcome) -> EpisodeStatus:
+    if outcome.failure:
+        return EpisodeStatus.PROVISIONAL if outcome.model_failed else EpisodeStatus.FAILED
+    return EpisodeStatus.LEFT_OUT if outcome.left_out else EpisodeStatus.PUBLISHED
 
 
 def touched_episodes(plan: DatasetPlan, current: Version | None, outcomes: list[Outcome]) -> set[str] | None:
@@ -124,3 +125,9 @@ def touched_episodes(plan: DatasetPlan, current: Version | None, outcomes: list[
         has_same_content = is_among(current.table["content"], {own.rows[0].content for own in outcomes if own.rows})
         touched.update(current.table["episode"].filter(has_same_content).to_pylist())
     return touched
+
+
+def next_table(current: Version | None, old: Contents, new: Contents) -> Spliced:
+    dropped = {name for name, records in old.episodes.items() if new.episodes.get(name) != records}
+    added = {name: records for name, records in new.episodes.items() if name in dropped or name not in old.episodes}
+    return splice(current.table if current else to_table([], {}), dropped, added, new.fields)

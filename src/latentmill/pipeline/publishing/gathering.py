@@ -6,7 +6,6 @@ from latentmill.core.errors import DamageError
 from latentmill.core.messages import some
 from latentmill.core.report import DatasetReport, WorkerReport
 from latentmill.pipeline.planning.plan import DatasetPlan, Plan
-from latentmill.pipeline.planning.stamps import count_published
 from latentmill.store import receipts
 from latentmill.store.folder import Folder
 from latentmill.store.records import Outcome, Receipt
@@ -25,15 +24,14 @@ def standing_report(dataset: DatasetPlan, current: Version | None) -> DatasetRep
     """The report of a run that changes nothing."""
     if current is None:
         return DatasetReport(dataset.uri, None, deferred=dict(dataset.deferred))
-    failed = current.manifest.failures
-    reused = count_published(current.stamp_table["stamp"])
+    failed, reused = current.manifest.failures, current.stamp_table.count_published()
     return DatasetReport(
         current.uri, dataset.base.current, reused=reused, failed=failed, deferred=dict(dataset.deferred)
     )
 
 
 def gather(plan: Plan, dataset: DatasetPlan, report: DatasetReport) -> Gathered:
-    """Also adds the workers' totals to the report."""
+    """Read the run's receipts, and add the workers' totals to the report."""
     folder = Folder(dataset.uri)
     listed = folder.list("receipts")
     found = receipts.read_all(folder, {*dataset.receipts, *(p for p in listed if receipts.is_from(p, plan.run))})

@@ -4,17 +4,25 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import pyarrow as pa
 
-from latentmill.config.job import Checks, allowance
+from latentmill.config.job import Checks, Job, allowance
 from latentmill.core.errors import BlockedError
 from latentmill.core.messages import count, some
-from latentmill.core.report import DatasetReport
+from latentmill.core.report import DatasetReport, Fix
+from latentmill.core.uris import absolute
+from latentmill.pipeline.planning.listing import recorded_settings
 from latentmill.pipeline.planning.plan import DatasetPlan
 from latentmill.pipeline.publishing.contents import Contents
 from latentmill.store.queries import distinct_metadata, present
-from latentmill.store.records import Outcome
+from latentmill.store.records import Manifest, Outcome
 from latentmill.store.table import slices_of
 from latentmill.store.version import Version
 from latentmill.validation.frozen_frames import has_motion
+
+_OTHER_NAME = Fix("To publish under another name", "as_name")
+
+
+def _allow_removal(purpose: str) -> Fix:
+    return Fix(purpose, "checks.max_removed", "100%")
 
 
 def check_where(table: pa.Table, outcomes: Sequence[Outcome]) -> None:
@@ -27,10 +35,10 @@ def check_where(table: pa.Table, outcomes: Sequence[Outcome]) -> None:
     if unknown:
         raise BlockedError(
             f"`source.where` names `{min(unknown)}`, which no episode has in its metadata. Correct the key. "
-            "A trial run without `where` shows the keys in `cache.episodes`"
+            "A trial run without `where` shows the keys in `cache.episodes`."
         )
     if not len(table):
-        raise BlockedError(f"`source.where` leaves out all {count(len(missing), 'episode')}. Check its values")
+        raise BlockedError(f"`source.where` leaves out all {count(len(missing), 'episode')}. Check its values.")
 
 
 def check_model_works(old: Contents, outcomes: Sequence[Outcome]) -> None:
@@ -39,7 +47,7 @@ def check_model_works(old: Contents, outcomes: Sequence[Outcome]) -> None:
     if fresh and (failure := fresh[0].failure) and not any(outcome.encoded_frames for outcome in outcomes):
         raise BlockedError(
             f"the model failed on every episode that it was given ({len(fresh):,}). If they are at fault, list them "
-            f"under `source.exclude`. Episode {failure['episode']}: {failure['reason'].rstrip('.')}"
+            f"under `source.exclude`. Episode {failure['episode']}: {failure['reason'].rstrip('.')}."
         )
 
 
@@ -50,8 +58,8 @@ def check_failures(checks: Checks, old: Contents, new: Contents, tried: int, for
     if len(fresh) > (allowed := allowance(checks.max_failed, tried)):
         raise BlockedError(
             f"{len(fresh):,} of {count(tried, 'episode')} failed, and `checks.max_failed` allows {allowed:,}. Repair "
-            "or exclude them, or publish the others with --set checks.max_failed=100%. "
-            f"The first is episode {fresh[0][0]}: {fresh[0][1].rstrip('.')}"
+            f"or exclude them. The first is episode {fresh[0][0]}: {fresh[0][1].rstrip('.')}.",
+            fixes=[Fix("To publish the others", "checks.max_failed", "100%")],
         )
 
 
@@ -61,55 +69,55 @@ def check_removals(checks: Checks, dataset: DatasetPlan, old: Contents, new: Con
     lost = [name for name in gone if old.episodes[name][0].content not in arrived]
     allowed = allowance(checks.max_removed, old.size)
     removal = f"of its {count(old.size, 'episode')} would be removed"
-    if_meant = "run once with --set checks.max_removed=100%"
     if (kept := [name for name in dataset.stranded if name not in new.stamps]) and allowed < old.size:
         raise BlockedError(
             f"{len(kept):,} {removal} ({some(kept, 5)}): `missing: keep` has kept them, but their source is gone, so "
-            f"they cannot be encoded with the new settings. Publish with --as NAME, or to lose them, {if_meant}"
+            "they cannot be encoded with the new settings.",
+            fixes=[_OTHER_NAME, _allow_removal("To lose them")],
         )
     if len(lost) > allowed:
         failed = [f"Episode {name} now fails: {new.failures[name]['reason']}" for name in lost if name in new.failures]
         cause = failed[0].rstrip(".") if failed else "Check that the whole source is there"
         raise BlockedError(
-            f"{len(lost):,} {removal} ({some(lost, 5)}), and `checks.max_removed` allows {allowed:,}. {cause}. "
-            f"If the removal is meant, {if_meant}"
+            f"{len(lost):,} {removal} ({some(lost, 5)}), and `checks.max_removed` allows {allowed:,}. {cause}.",
+            fixes=[_allow_removal("If the removal is meant")],
         )
 
 
-def check_same_source(
-    checks: Checks, old: Contents, new: Contents, table: pa.Table, earlier_path: str
-) -> Iterator[str]:
-    """For a source at another path. The same data has the same content there, and other data replaces episodes."""
+def check_source(job: Job, last: Manifest, old: Contents, new: Contents, table: pa.Table) -> Iterator[str]:
+    """Compare the source with that of the last version, and yield warnings."""
+    yield from _check_nothing_vanished(old, new, is_job_changed=recorded_settings(job.source) != last.source_settings)
+    if absolute(job.source.path) == last.source:
+        return
+    # At another path, the same data has the same content, and other data replaces episodes.
     contents = {name: records[0].content for name, records in old.episodes.items() if name in new.episodes}
     kept = present(table["content"], set(contents.values()))
     replaced = [name for name, content in contents.items() if content not in kept]
     change = (
-        f"it was made from {earlier_path}, and the new source has other frames for {count(len(replaced), 'episode')}"
+        f"it was made from {last.source}, and the new source has other frames for {count(len(replaced), 'episode')}"
     )
-    if len(replaced) > allowance(checks.max_removed, old.size):
+    if len(replaced) > allowance(job.checks.max_removed, old.size):
         raise BlockedError(
-            f"{change} of the same name ({some(replaced, 5)}). Publish with --as NAME, or to replace them, run once "
-            "with --set checks.max_removed=100%"
+            f"{change} of the same name ({some(replaced, 5)}).", fixes=[_OTHER_NAME, _allow_removal("To replace them")]
         )
     if replaced:
         yield f"Episodes were replaced: {change}: {some(replaced)}."
 
 
-def check_nothing_vanished(old: Contents, new: Contents, is_job_changed: bool) -> Iterator[str]:
+def _check_nothing_vanished(old: Contents, new: Contents, is_job_changed: bool) -> Iterator[str]:
     """Only the job may take actions or a camera out of a dataset. Any other column that vanishes is a warning."""
     before, after = old.fields, new.fields
     cameras = {field.camera for field in after.values()}
     gone = {name: field for name, field in before.items() if name not in after}
     essential = [f"`{name}`" for name, field in gone.items() if field.role == "actions"]
-    # A camera that is still in the source, and that a corrected reader now names as unread, has not vanished.
-    cameras |= {note.split("`")[1] for own in new.episodes.values() for note in own[0].unread if note.startswith("`")}
-    essential += dict.fromkeys(
-        f"the camera `{f.camera}`" for f in gone.values() if f.camera and f.camera not in cameras
-    )
+    for camera in dict.fromkeys(field.camera for field in gone.values() if field.camera not in cameras | {None}):
+        # A camera that is still in the source, and that a corrected reader now names as unread, has not vanished.
+        if not any(note.startswith(f"`{camera}`") for own in new.episodes.values() for note in own[0].unread):
+            essential.append(f"the camera `{camera}`")
     if essential and not is_job_changed:
         raise BlockedError(
             f"the last version has {some(essential)}, and no episode would now. Restore the source's files, or if "
-            "this is meant, say so with `source.actions` (which may be `none`) or `source.cameras`"
+            "this is meant, say so with `source.actions` (which may be `none`) or `source.cameras`."
         )
     others = [f"`{name}`" for name, field in gone.items() if field.role in ("rewards", "column")]
     if essential or (others and not is_job_changed):
@@ -126,7 +134,7 @@ def check_outputs_vary(current: Version | None, new: Contents) -> None:
         frames = count(sum(record.length for record in records), "frame")
         raise BlockedError(
             f"the encoder gave one and the same output for all {frames} of this run, though they differ. "
-            "Check its weights, and that it expects pixels in the range that it gets"
+            "Check its weights, and that it expects pixels in the range that it gets."
         )
 
 
@@ -134,4 +142,4 @@ def check_not_empty(new: Contents, report: DatasetReport) -> None:
     if not new.size:
         causes = [(failure["episode"], failure["reason"]) for failure in report.failed] + list(report.deferred.items())
         first = f". Episode {causes[0][0]}: {causes[0][1].rstrip('.')}" if causes else ""
-        raise BlockedError(f"it would have no episodes{first}")
+        raise BlockedError(f"it would have no episodes{first}.")

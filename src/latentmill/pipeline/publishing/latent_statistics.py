@@ -10,12 +10,12 @@ import pyarrow.compute as pc
 
 from latentmill.core.errors import DamageError
 from latentmill.core.statistics import Moments
-from latentmill.pipeline.publishing.bulk_reads import read_in_order
 from latentmill.pipeline.publishing.contents import Contents
 from latentmill.store import receipts
 from latentmill.store.folder import Folder
 from latentmill.store.queries import records_at
 from latentmill.store.records import EpisodeRecord, Receipt, Slice, Statistics
+from latentmill.store.shards import read_in_order
 from latentmill.store.table import slices_of
 from latentmill.store.version import Version
 
@@ -31,7 +31,7 @@ class _Latents(NamedTuple):
 def latent_statistics(
     folder: Folder, table: pa.Table, old: Contents, new: Contents, last: Version | None, known: Mapping[str, Receipt]
 ) -> dict[str, Statistics]:
-    """From the last version's and what changed, or else from all receipts. `known` has those that are already read."""
+    """Update the last version's statistics, or else add up all receipts. `known` has the receipts already read."""
     names = [name for name, field in new.fields.items() if field.role == "latent"]
     before, after = _latents_of(old.records), _latents_of(new.records)
     totals = None
@@ -76,7 +76,7 @@ def _by_file(table: pa.Table, name: str) -> Iterator[np.ndarray]:
 
 
 def _add(totals: dict[str, Moments], folder: Folder, latents: Counter[_Latents], known: Mapping[str, Receipt]) -> None:
-    """From a receipt if all of its latents are used, or else from the shard files."""
+    """Add the latents' moments: from a receipt if all of its latents are used, or else from the shard files."""
     by_receipt: dict[str, Counter[_Latents]] = defaultdict(Counter)
     for item, times in latents.items():
         by_receipt[receipts.receipt_of(item.stored.file)][item] = times

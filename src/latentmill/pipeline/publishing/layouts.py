@@ -13,7 +13,7 @@ from latentmill.validation.facts import LayoutFacts
 Layout = tuple[tuple[str, Field], ...]
 
 
-class _Group(NamedTuple):
+class _LayoutGroup(NamedTuple):
     layout: Layout
     episodes: int
     having: dict[str, int]  # those of them that have each field
@@ -28,8 +28,8 @@ def reconcile_layouts(contents: Contents) -> bool:
     for episode, records in contents.episodes.items():
         alike[tuple((name, stored.field) for name, stored in records[0].slices.items())].append(episode)
     untouched = contents.untouched
-    voters = [_Group(tuple(untouched.fields.items()), untouched.episodes, untouched.having)]
-    voters += [_Group(layout, len(own), {name: len(own) for name, _ in layout}) for layout, own in alike.items()]
+    voters = [_LayoutGroup(tuple(untouched.fields.items()), untouched.episodes, untouched.having)]
+    voters += [_LayoutGroup(layout, len(own), {name: len(own) for name, _ in layout}) for layout, own in alike.items()]
     problems = list(check_layouts(_facts(voters)))
     if any(facts.group == 0 for _, facts, _ in problems):
         return False
@@ -43,7 +43,7 @@ def reconcile_layouts(contents: Contents) -> bool:
     return True
 
 
-def _facts(groups: list[_Group]) -> list[LayoutFacts]:
+def _facts(groups: list[_LayoutGroup]) -> list[LayoutFacts]:
     votes: dict[str, Counter[str]] = defaultdict(Counter)
     latent_votes: Counter[str] = Counter()
     for layout, episodes, having in groups:

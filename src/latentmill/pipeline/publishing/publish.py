@@ -12,16 +12,16 @@ from latentmill.core.report import DatasetReport
 from latentmill.core.uris import absolute
 from latentmill.pipeline.planning.listing import recorded_settings, selection_of
 from latentmill.pipeline.publishing.column_statistics import column_statistics
+from latentmill.pipeline.publishing.embeddings import write_text
 from latentmill.pipeline.publishing.latent_statistics import latent_statistics
-from latentmill.pipeline.publishing.lots import assign_lots
-from latentmill.pipeline.publishing.text_entry import write_text
+from latentmill.pipeline.publishing.ledger import assign_lots
 from latentmill.pipeline.publishing.validate import Change, Validated
-from latentmill.store import log, receipts
-from latentmill.store.folder import Folder, encode_record, unique_name
+from latentmill.store import receipts
+from latentmill.store.folder import Folder, unique_name
 from latentmill.store.queries import present
 from latentmill.store.records import Manifest, Outcome, Receipt
 from latentmill.store.table import system_allocator, write_parquet, write_stamps
-from latentmill.store.version import Version
+from latentmill.store.version import Version, commit_manifest
 from latentmill.validation.warnings import warnings_of
 
 
@@ -39,20 +39,14 @@ def publish(validated: Validated) -> DatasetReport:
         values = _new_version(validated, change, folder, commit)
     manifest = Manifest(**values | _refreshed(validated, change, folder))
     _save_dropped(validated, change, folder, commit)
-    file = folder.write(f"versions/{commit}.json", encode_record(manifest))
-    totals = [
-        count(manifest.episodes, "episode"),
-        count(manifest.frames, "frame"),
-        f"{len(manifest.failures):,} failed",
-    ]
-    log.append(
+    size = f"{count(manifest.episodes, 'episode')}, {count(manifest.frames, 'frame')}"
+    commit_manifest(
         folder,
         base,
+        manifest,
+        commit,
         kind="refresh" if is_refresh else "publish",
-        commit=commit,
-        note=", ".join(totals),
-        current=manifest.version,
-        versions=base.versions | {manifest.version: file.path},
+        note=f"{size}, {len(manifest.failures):,} failed",
         features=sorted(manifest.features.union(base.features)),
         needs_healing=base.needs_healing and not receipts.soundness_check(folder, base)(change.new.records),
     )
@@ -124,7 +118,7 @@ def _save_dropped(validated: Validated, change: Change, folder: Folder, commit: 
     ]
     if outcomes:
         receipt = Receipt(run=commit, release=RELEASE, recipe=recipe.hash, outcomes=outcomes, files=recipe.files or {})
-        folder.write(receipts.receipt_path(receipts.new_name(commit, 0, recipe.hash)), encode_record(receipt))
+        receipts.write_without_files(folder, receipt, attempt=0)
 
 
 def _used_up_receipts(validated: Validated, change: Change) -> list[str]:

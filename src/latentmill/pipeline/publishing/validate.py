@@ -11,21 +11,20 @@ from latentmill.core.errors import BlockedError
 from latentmill.core.messages import some
 from latentmill.core.recipe import Recipe
 from latentmill.core.report import DatasetReport, RunReport
-from latentmill.core.uris import absolute
 from latentmill.filesystems.base import CONCURRENT_REQUESTS
 from latentmill.pipeline.planning.listing import recorded_settings
 from latentmill.pipeline.planning.plan import DatasetPlan, Plan
+from latentmill.pipeline.planning.watching import observed_recipe, unwatchable_warnings
 from latentmill.pipeline.publishing import guards
-from latentmill.pipeline.publishing.contents import Contents, touched_episodes
+from latentmill.pipeline.publishing.contents import Contents, next_table, touched_episodes
+from latentmill.pipeline.publishing.embeddings import cut_warnings, next_embeddings, text_warnings
 from latentmill.pipeline.publishing.gathering import Gathered, gather, standing_report
-from latentmill.pipeline.publishing.next_tables import next_stamps, next_table
-from latentmill.pipeline.publishing.observed_recipe import observed_recipe, unwatchable_warnings
-from latentmill.pipeline.publishing.text_entry import cut_warnings, next_embeddings, text_warnings
 from latentmill.store import receipts
 from latentmill.store.folder import Folder
 from latentmill.store.queries import file_ends, is_among, records_at
 from latentmill.store.records import Outcome, Slice
 from latentmill.store.splicing import Spliced
+from latentmill.store.stamps import StampTable
 from latentmill.store.table import system_allocator
 from latentmill.store.version import Version
 
@@ -62,9 +61,17 @@ def validate(plan: Plan, name: str) -> Validated:
     if current and dataset.is_idle and not plan.attempt:
         return Validated(plan, name, current, report, None)
 
+    from latentmill.pipeline.publishing.layouts import reconcile_layouts  # imports pandera, which an idle run saves
+
     gathered = gather(plan, dataset, report)
-    old, new, kept = _merge(plan, dataset, current, gathered.outcomes)
-    retried = _failed_by_force(plan, dataset, current, old, gathered.outcomes)
+    # Only the touched episodes are loaded, unless the others turn out to differ from the new majority.
+    for touched in (touched_episodes(dataset, current, gathered.outcomes), None):
+        old = Contents.of(current, touched)
+        retried = _failed_by_force(plan, dataset, current, old, gathered.outcomes)
+        kept = retried | _partly_expired(plan, dataset, current, old, gathered.outcomes)  # as they were published
+        new = old.updated(dataset, (outcome for outcome in gathered.outcomes if outcome.episode not in kept))
+        if reconcile_layouts(new):
+            break
     report.deferred |= dict.fromkeys(retried, "failed when it was forced")
     keeper = "`missing: keep`" if plan.job.source.missing == "keep" else "The run"
     report.warnings += [f"{keeper} keeps episode {name} as it was published. {why}" for name, why in kept.items()]
@@ -87,9 +94,9 @@ def validate(plan: Plan, name: str) -> Validated:
         report.warnings += text_warnings(dataset.text, table) + cut_warnings(dataset, current, embeddings)
         guards.check_outputs_vary(current, new)
         if current:
-            report.warnings += _compare_sources(plan, current, old, new, table)
+            report.warnings += guards.check_source(plan.job, current.manifest, old, new, table)
     except BlockedError as error:
-        report.blocked = f"{dataset.uri} was not published: {error}."
+        report.blocked, report.fixes = f"{dataset.uri} was not published: {error.cause}", list(error.fixes)
         raise BlockedError.of(RunReport({name: report}, 0)) from error.__cause__
     is_new_version = new.episodes != old.episodes or not dataset.carries_over
     is_new_version |= embeddings != (current.embeddings if current else {})
@@ -97,26 +104,9 @@ def validate(plan: Plan, name: str) -> Validated:
         return Validated(plan, name, current, report, None)
     behind = report.deferred.keys() | kept.keys()
     complete = {file: episodes for file, episodes in dataset.complete_files.items() if behind.isdisjoint(episodes)}
-    stamps = next_stamps(current, old, new, complete)
+    stamps = (current.stamp_table if current else StampTable()).updated(old.stamps, new.stamps, complete)
     change = Change(recipe, old, new, spliced, stamps, gathered, embeddings, is_new_version)
     return Validated(plan, name, current, report, change)
-
-
-def _merge(
-    plan: Plan, dataset: DatasetPlan, current: Version | None, outcomes: list[Outcome]
-) -> tuple[Contents, Contents, dict[str, str]]:
-    """The old and the new contents, and the episodes that stay as they were published, with the reason."""
-    # This imports pandera, which takes a second that an idle run saves.
-    from latentmill.pipeline.publishing.layouts import reconcile_layouts
-
-    for touched in (touched_episodes(dataset, current, outcomes), None):
-        old = Contents.of(current, touched)
-        kept = _failed_by_force(plan, dataset, current, old, outcomes)
-        kept |= _partly_expired(plan, dataset, current, old, outcomes)
-        new = old.updated(dataset, (outcome for outcome in outcomes if outcome.episode not in kept))
-        if reconcile_layouts(new):
-            break
-    return old, new, kept
 
 
 def _failed_by_force(
@@ -130,7 +120,7 @@ def _failed_by_force(
         own.episode: own.failure["reason"]
         for own in outcomes
         if own.failure and own.episode in old.episodes and is_sound(old.episodes[own.episode])
-        if own.model_failed or own.stamp == old.stamps[own.episode]
+        if own.model_failed or own.stamp == old.stamps[own.episode].hash
     }
 
 
@@ -178,12 +168,3 @@ def _check_whole(dataset: DatasetPlan, new: Contents, table: pa.Table, embedding
     sizes = receipts.shard_sizes(Folder(dataset.uri))
     needed = receipts.needed_sizes((), embeddings.values()) | file_ends(table, fields)
     check_files(dataset.uri, [FileFacts(path, sizes.get(path, 0), end) for path, end in needed.items()])
-
-
-def _compare_sources(plan: Plan, current: Version, old: Contents, new: Contents, table: pa.Table) -> list[str]:
-    """Returns warnings."""
-    source, manifest = plan.job.source, current.manifest
-    warnings = list(guards.check_nothing_vanished(old, new, recorded_settings(source) != manifest.source_settings))
-    if absolute(source.path) != manifest.source:
-        warnings += guards.check_same_source(plan.job.checks, old, new, table, manifest.source)
-    return warnings

@@ -1,6 +1,7 @@
-"""The commands that read a published dataset."""
+"""The commands that read a published dataset: show, export, report and verify."""
 
 import json
+import sys
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -8,26 +9,28 @@ from typing import TYPE_CHECKING
 
 import click
 
-from latentmill.cli.output import job_option, json_option, say, table
+from latentmill.cli.output import job_option, json_option, print_json, say, table, wants_json
 from latentmill.core.errors import JobError
 from latentmill.core.messages import count, some
 from latentmill.exports import LAYOUTS
 
 if TYPE_CHECKING:
+    from latentmill.checking.parity import Parity
+    from latentmill.checking.verify import Verdict
     from latentmill.store.version import Version
 
 
 @click.command()
 @click.argument("uri")
 @json_option
-def show(uri: str, as_json: bool) -> None:
+def show(uri: str) -> None:
     """Show a version's recipe, fields, statistics and failed episodes."""
     from latentmill.store.version import Version
 
     version = Version.named(uri)
-    if as_json:
+    if wants_json():
         shown = version.manifest.model_dump_json(exclude={"table", "stamps", "receipts"})
-        click.echo(json.dumps({"uri": version.uri} | json.loads(shown)))
+        print_json({"uri": version.uri} | json.loads(shown))
     else:
         say(describe_version(version))
 
@@ -51,7 +54,7 @@ def export(uri: str, folder: str, layout: str, suffix: str, force: bool) -> None
 @click.option("--out", required=True, metavar="F.html", type=click.Path(dir_okay=False), help="The page to write.")
 @job_option
 @json_option
-def report(uri: str, out: str, job: str | None, as_json: bool) -> None:
+def report(uri: str, out: str, job: str | None) -> None:
     """Write an HTML page for checking a version: frames, nearest neighbours, alignment and warnings."""
     from latentmill.report.page import make_report
     from latentmill.store.version import Version
@@ -64,8 +67,7 @@ def report(uri: str, out: str, job: str | None, as_json: bool) -> None:
         raise JobError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from None
     verdict = [] if made.alignment.best else [made.alignment.verdict]  # a shift is already a warning
     say([*(f"Warning: {warning}" for warning in made.warnings), *verdict, f"Wrote {out}."], err=True)
-    if as_json:
-        click.echo(json.dumps({"out": out, "warnings": made.warnings, "alignment": asdict(made.alignment)}))
+    print_json({"out": out, "warnings": made.warnings, "alignment": asdict(made.alignment)})
 
 
 def describe_version(version: "Version") -> Iterator[str]:
@@ -79,3 +81,47 @@ def describe_version(version: "Version") -> Iterator[str]:
     if manifest.failures:
         yield from ("", f"{count(len(manifest.failures), 'episode')} failed:")
         yield from (f"  {failed['episode']} ({failed['stage']}): {failed['reason']}" for failed in manifest.failures)
+
+
+@click.command()
+@click.argument("uri")
+@click.option("--parity", "episodes", type=click.IntRange(1), metavar="N", help="Also encode N episodes and compare.")
+@job_option
+@json_option
+def verify(uri: str, episodes: int | None, job: str | None) -> None:
+    """Check every checksum and schema. The next run of the job repairs any damage found."""
+    from latentmill.checking import verify as verification
+    from latentmill.store.version import Version
+
+    verdict, parity = verification.verify(uri), None
+    is_whole = not (verdict.damaged or verdict.problem)
+    say(
+        [f"{verdict.uri} is whole: {count(verdict.episodes, 'episode')} checked."] if is_whole else _damage(verdict),
+        err=True,
+    )
+    if episodes and is_whole:
+        from latentmill.checking.parity import check_parity
+
+        parity = check_parity(Version.named(verdict.uri), episodes, job)
+        say(_parity(parity), err=True)
+    print_json(asdict(verdict) | {"parity": parity and asdict(parity)})
+    if not is_whole or (parity and parity.problems):
+        sys.exit(1)
+
+
+def _damage(verdict: "Verdict") -> Iterator[str]:
+    yield from (f"Episode {episode}: {problem}." for episode, problem in verdict.damaged.items())
+    finding = verdict.problem or f"{len(verdict.damaged):,} of {count(verdict.episodes, 'episode')} are affected."
+    remedy = "Run its job to publish a whole version."
+    if not verdict.logged:
+        remedy = "The damage could not be logged. Run `verify` with write access to the dataset, and then run its job."
+    yield f"{verdict.uri} is damaged. {finding} {remedy}"
+
+
+def _parity(parity: "Parity") -> Iterator[str]:
+    yield from parity.problems
+    if parity.errors:
+        yield (
+            f"Parity {'fails' if parity.problems else 'holds'}: in {count(len(parity.errors), 'episode')} encoded "
+            f"again, the largest error is {max(parity.errors.values()):.2%}, and {parity.tolerance:.0%} is allowed."
+        )

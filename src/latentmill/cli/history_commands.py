@@ -1,18 +1,18 @@
 """The commands that manage a dataset's history: log, diff, tag, gc and compact."""
 
-import json
 from dataclasses import asdict
 
 import click
 
-from latentmill.cli.output import json_option, say, table
+from latentmill.cli.output import json_option, print_json, say, table, wants_json
+from latentmill.core.errors import JobError
 from latentmill.core.messages import count, some
 
 
 @click.command("log")
 @click.argument("uri")
 @json_option
-def show_log(uri: str, as_json: bool) -> None:
+def show_log(uri: str) -> None:
     """List the dataset's history (publishes, tags, gc runs and damage found), newest first."""
     from latentmill.store import log
     from latentmill.store.version import select, split_uri
@@ -20,9 +20,9 @@ def show_log(uri: str, as_json: bool) -> None:
     folder, _ = split_uri(uri)
     head, entries = log.at_head(folder, lambda head: (head, log.read_all(folder, head)[::-1]))
     select(folder, head, None)
-    if as_json:
+    if wants_json():
         listed = [entry.model_dump(mode="json") for entry in entries]
-        click.echo(json.dumps({"versions": sorted(head.versions), "tags": head.tags, "entries": listed}))
+        print_json({"versions": sorted(head.versions), "tags": head.tags, "entries": listed})
         return
     lines = [("entry", "time (UTC)", "kind", "version", "")]
     for entry in entries:
@@ -39,15 +39,15 @@ def show_log(uri: str, as_json: bool) -> None:
 @click.argument("before", metavar="URI")
 @click.argument("after", metavar="URI")
 @json_option
-def diff(before: str, after: str, as_json: bool) -> None:
+def diff(before: str, after: str) -> None:
     """Show what changed from the first version to the second."""
     from latentmill.cache.diff import differences
     from latentmill.store.version import Version
 
     old, new = Version.named(before), Version.named(after)
     changes = differences(old, new)
-    if as_json:
-        click.echo(json.dumps({"from": old.uri, "to": new.uri} | changes))
+    if wants_json():
+        print_json({"from": old.uri, "to": new.uri} | changes)
         return
     lines = [(kind.replace("_", " "), f"{len(names):,}", some(names)) for kind, names in changes.items() if names]
     say([f"{old.uri} to {new.uri}" + ("" if lines else ": no difference"), *table(lines)])
@@ -58,9 +58,9 @@ def diff(before: str, after: str, as_json: bool) -> None:
 @click.argument("name")
 @click.option("--delete", is_flag=True, help="Delete the tag.")
 @json_option
-def tag(uri: str, name: str, delete: bool, as_json: bool) -> None:
+def tag(uri: str, name: str, delete: bool) -> None:
     """Name a version, so that it opens as URI@NAME and gc keeps it."""
-    from latentmill.store.tags import delete_tag, set_tag
+    from latentmill.store.marks import delete_tag, set_tag
     from latentmill.store.version import split_uri
 
     folder, selector = split_uri(uri)
@@ -70,8 +70,7 @@ def tag(uri: str, name: str, delete: bool, as_json: bool) -> None:
     else:
         version = set_tag(folder, selector, name)
     say([f"{folder.uri}@{name} is " + (f"v{version}." if version else "deleted.")], err=True)
-    if as_json:
-        click.echo(json.dumps({"tag": name, "version": version}))
+    print_json({"tag": name, "version": version})
 
 
 @click.command()
@@ -87,9 +86,8 @@ def tag(uri: str, name: str, delete: bool, as_json: bool) -> None:
 )
 @click.option("--dry-run", is_flag=True, help="Say what would be removed. Write nothing.")
 @json_option
-def gc(uri: str, keep: int, keep_days: float, dry_run: bool, as_json: bool) -> None:
+def gc(uri: str, keep: int, keep_days: float, dry_run: bool) -> None:
     """Remove old untagged versions, and files that crashed runs left behind."""
-    from latentmill.core.errors import JobError
     from latentmill.store.gc import collect
     from latentmill.store.version import split_uri
 
@@ -100,16 +98,14 @@ def gc(uri: str, keep: int, keep_days: float, dry_run: bool, as_json: bool) -> N
     removed, kept = (some(f"v{number}" for number in numbers[::-1]) for numbers in (result.removed, result.kept))
     files = _files(result.files, result.bytes)
     say([f"{'Would remove' if dry_run else 'Removed'} {files}. Versions removed: {removed}. Kept: {kept}."], err=True)
-    if as_json:
-        click.echo(json.dumps(asdict(result)))
+    print_json(asdict(result))
 
 
 @click.command()
 @click.argument("uri")
 @json_option
-def compact(uri: str, as_json: bool) -> None:
+def compact(uri: str) -> None:
     """Publish the same values again, without mostly dead or tiny shard files. Nothing is encoded."""
-    from latentmill.core.errors import JobError
     from latentmill.store import compaction
     from latentmill.store.version import split_uri
 
@@ -120,13 +116,10 @@ def compact(uri: str, as_json: bool) -> None:
     version, after = f"{folder.uri}@v{result.version}", _files(result.files_after, result.bytes_after)
     if result.published:
         before = _files(result.files_before, result.bytes_before)
-        say(
-            [f"Published {version} with {after} in place of {before}.", "`latentmill gc` frees the old ones."], err=True
-        )
+        say([f"Published {version} with {after} in place of {before}. `latentmill gc` frees the old ones."], err=True)
     else:
         say([f"{version} is already compact: {after}."], err=True)
-    if as_json:
-        click.echo(json.dumps(asdict(result)))
+    print_json(asdict(result))
 
 
 def _files(number: int, size: int) -> str:

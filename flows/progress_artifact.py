@@ -12,7 +12,7 @@ from prefect.artifacts import create_progress_artifact, update_progress_artifact
 
 from latentmill.core.messages import count
 from latentmill.fleet.progress import Progress
-from latentmill.flows.failures import Failures
+from latentmill.flows.failures import ShownFailures
 from latentmill.pipeline.planning.plan import Plan
 
 # Each update makes an event on the server, so they grow rarer as the run goes on.
@@ -21,7 +21,7 @@ LOG_SECONDS, LOG_SHARE = 300, 0.1  # the log gets a line after either
 
 
 class ProgressArtifact:
-    def __init__(self, plan: Plan, failures: Failures) -> None:
+    def __init__(self, plan: Plan, failures: ShownFailures) -> None:
         self._plan, self._failures = plan, failures
         self._episodes = count(len(plan.episodes), "episode")
         self._id = cast(UUID, create_progress_artifact(0, description=f"0 of {self._episodes}"))

@@ -1,13 +1,14 @@
-"""Tags: names for versions. gc never removes a tagged version."""
+"""Mark a version in the log: with a tag, which keeps it from gc, or as announced to training."""
 
 import re
+from collections.abc import Callable
 
 from latentmill.core.errors import JobError, NotFoundError
 from latentmill.core.messages import some
 from latentmill.store import log
 from latentmill.store.folder import Folder
 from latentmill.store.records import Entry
-from latentmill.store.version import select
+from latentmill.store.version import Version, select
 
 
 def set_tag(folder: Folder, selector: str | None, name: str) -> int:
@@ -32,3 +33,21 @@ def delete_tag(folder: Folder, name: str) -> None:
         log.append(folder, head, kind="tag", note=f"{name} deleted", tags=tags)
 
     log.at_head(folder, attempt)
+
+
+def announce_newest(folder: Folder, notify: Callable[[Version], None]) -> None:
+    """Call `notify` if the current version has not been announced yet.
+
+    The log entry is written afterwards, so a crash can repeat an announcement but never lose one.
+    """
+    head = log.head(folder)
+    if (version := Version.current(folder, head)) is None or head.announced >= version.manifest.version:
+        return
+    notify(version)
+    number = version.manifest.version
+
+    def record(head: Entry) -> None:
+        if head.announced < number:
+            log.append(folder, head, kind="announce", note=f"v{number}", announced=number)
+
+    log.at_head(folder, record)

@@ -16,12 +16,12 @@ from latentmill.core.text_recipe import TASK_EMBEDDING, TextRecipe
 from latentmill.encoders.models.text_model import TextEncoder
 from latentmill.encoders.weights.text_files import find_text
 from latentmill.pipeline.planning.plan import Plan, TextPlan
-from latentmill.pipeline.text.stored import stored_embeddings
+from latentmill.pipeline.publishing.embeddings import stored_embeddings
 from latentmill.pipeline.worker.worker import Observer, device_for
 from latentmill.store import receipts
 from latentmill.store.folder import Folder, encode_record
 from latentmill.store.records import Receipt
-from latentmill.store.shards import Piece, write_shard
+from latentmill.store.shards import Piece, batched_by_size, write_shard
 from latentmill.validation.checks import check_embeddings
 from latentmill.validation.facts import EmbeddingFacts
 
@@ -50,10 +50,10 @@ class TextWorker:
         """Only the child that claims the text shard fetches the text encoder, so `encode` checks it."""
 
     def prepare_for_retry(self) -> None:
-        """No task is ever blamed for a death."""
+        """Nothing to prepare: a crash is never blamed on a task."""
 
     def close(self) -> None:
-        """No model stays loaded after `encode`."""
+        """Nothing to close: no model stays loaded after `encode`."""
 
     def _encode_tasks(self, name: str, text: TextPlan, tasks: list[str]) -> None:
         started = time.perf_counter()
@@ -65,15 +65,19 @@ class TextWorker:
             )
         encoder = TextEncoder(files, self.device())
         seconds, started = {"loading": time.perf_counter() - started}, time.perf_counter()
-        for embeddings in _in_shard_files(self._observed(encoder.encode(tasks)), text.recipe):
+        encoded = self._as_stored(encoder.encode(tasks), text.recipe.dtype)
+        for batch in batched_by_size(encoded, lambda item: item[1].nbytes, SHARD_BYTES):
             seconds["text"] = time.perf_counter() - started
-            self._check_and_write(name, text.recipe, embeddings, encoder.cut_tasks, seconds)
+            self._check_and_write(name, text.recipe, dict(batch), encoder.cut_tasks, seconds)
             seconds, started = {}, time.perf_counter()
 
-    def _observed(self, encoded: Iterator[tuple[str, np.ndarray]]) -> Iterator[tuple[str, np.ndarray]]:
+    def _as_stored(self, encoded: Iterator[tuple[str, np.ndarray]], dtype: str) -> Iterator[tuple[str, np.ndarray]]:
+        """Cast each embedding to the stored dtype, and report progress after each."""
         self._observe(None)
-        for item in encoded:
-            yield item
+        for task, values in encoded:
+            with np.errstate(over="ignore"):  # the schema reports it
+                stored = values.astype(dtype)
+            yield task, stored
             self._observe(None)
 
     def _check_and_write(
@@ -105,15 +109,3 @@ class TextWorker:
             seconds=seconds,
         )
         folder.write(receipts.receipt_path(stem), encode_record(receipt))
-
-
-def _in_shard_files(encoded: Iterator[tuple[str, np.ndarray]], recipe: TextRecipe) -> Iterator[dict[str, np.ndarray]]:
-    group, size = {}, 0
-    for task, values in encoded:
-        with np.errstate(over="ignore"):  # the schema reports it
-            group[task] = values.astype(recipe.dtype)
-        if (size := size + group[task].nbytes) >= SHARD_BYTES:
-            yield group
-            group, size = {}, 0
-    if group:
-        yield group

@@ -1,1 +1,0 @@
-"""Text embeddings: finding which tasks are new, and encoding them after the frames."""
