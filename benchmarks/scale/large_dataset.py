@@ -23,7 +23,7 @@ from latentmill.pipeline.publishing.column_statistics import BLOCK_RECORDS, MOST
 from latentmill.pipeline.summaries import Summariser, method_for
 from latentmill.store import log, receipts
 from latentmill.store.folder import Folder, encode_record, unique_name
-from latentmill.store.records import Block, Statistics, Summaries
+from latentmill.store.records import Statistics, Summaries, SummaryBlock
 from latentmill.store.table import STAMP_COLUMNS, slices_of, with_slices, write_parquet, write_stamps
 from latentmill.store.version import Version
 
@@ -110,7 +110,7 @@ def _summarise(files: list[dict[str, np.ndarray]]) -> tuple[dict[str, Statistics
             columns[name] = block.summary()
             total.merge(columns[name])
         statistics[name] = total.statistics()
-    blocks = [Block(records=min(size, episodes - start), columns=own) for start, own in by_block.items()]
+    blocks = [SummaryBlock(records=min(size, episodes - start), columns=own) for start, own in by_block.items()]
     return statistics, Summaries(blocks=blocks)
 
 

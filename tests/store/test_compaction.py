@@ -14,11 +14,10 @@ import pytest
 import latentmill
 from latentmill.pipeline.worker import writer
 from latentmill.store import log, repacking
-from latentmill.store.announcements import announce_newest
 from latentmill.store.compaction import compact
 from latentmill.store.folder import Folder
 from latentmill.store.gc import collect
-from latentmill.store.tags import set_tag
+from latentmill.store.marks import announce_newest, set_tag
 from latentmill.store.version import Version
 from support.calls import IDENTITY, LENIENT, SUMS, assert_holds, command, counts, files_below, job, joined, run
 from support.data import draw, draw_many, flip_bit, write_folder, write_folders

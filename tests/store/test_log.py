@@ -13,7 +13,7 @@ from latentmill.filesystems.disk import Disk
 from latentmill.store import history, log
 from latentmill.store.folder import Folder, encode_record, unique_name
 from latentmill.store.gc import collect
-from latentmill.store.tags import set_tag
+from latentmill.store.marks import set_tag
 from latentmill.store.version import Version
 from support.calls import assert_holds, command, job, run
 from support.data import draw_many, flip_bit, write_folders

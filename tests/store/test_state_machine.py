@@ -31,7 +31,7 @@ from latentmill.store import history, log
 from latentmill.store.compaction import compact
 from latentmill.store.folder import Folder
 from latentmill.store.gc import collect
-from latentmill.store.tags import set_tag
+from latentmill.store.marks import set_tag
 from latentmill.store.version import Version
 from support.calls import LENIENT, assert_holds, job, run
 from support.data import draw, write_folder

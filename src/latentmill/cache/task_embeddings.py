@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from latentmill.cache.disk_cache import DiskCache, read_stored
-from latentmill.store.embeddings import read_text_table
 from latentmill.store.folder import Folder
 from latentmill.store.records import Slice, StoredText
+from latentmill.store.table import read_text_table
 from latentmill.store.version import unless_removed
 
 if TYPE_CHECKING:

@@ -69,7 +69,9 @@ def check_parity(version: Version, episodes: int, job_file: str | None) -> Parit
         try:
             again = Version.named(run_job(trial, Request(episodes=tuple(chosen)), Stages(_encode)).datasets[NAME].uri)
         except BlockedError as error:
-            parity.problems.append(f"Encoded again, {str(error).partition('was not published: ')[2]}")
+            failed = error.report.datasets[NAME].failed if error.report else []
+            problems = [f"Encoded again, episode {own['episode']} fails: {own['reason']}" for own in failed]
+            parity.problems += problems or [f"Encoded again, {error.cause}"]
             return parity
         for episode, records in by_episode(again.records).items():
             _compare(parity, episode, _EpisodeInVersion(version, published[episode]), _EpisodeInVersion(again, records))

@@ -180,7 +180,7 @@ class Bucket(ABC):
         if cause is Cause.NO_BUCKET or (cause is Cause.ABSENT and verb == "list"):
             return JobError(f"{uri}: the bucket does not exist. Create it, or correct its name.")
         if cause is Cause.ARCHIVED:
-            return ArchivedError(f"{uri} is archived. Restore it, and then name its episodes with --episodes.")
+            return ArchivedError(f"{uri} is archived. Restore it, and then run again with its episodes named.")
         reason = re.sub(r"\?\S*=[^\s:]*", "", describe(error))  # a URL's query can hold a token
         kind = ForbiddenError if cause is Cause.FORBIDDEN else MachineError
         return kind(f"Cannot {verb} {uri}: {reason}. Check the server, {self.settings_to_check}, then run again.")

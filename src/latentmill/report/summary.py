@@ -9,6 +9,7 @@ from latentmill.core.precision import LEAST_SPEEDUP
 from latentmill.core.report import NO_EPISODES, DatasetReport, RunReport, WorkerReport
 
 MOST_FAILURES_SHOWN = 10
+FULL_LIST = "`latentmill show` or --json"  # where the command line has all failures
 # Each stage's label, and the advice if it took longest. The last two run beside the others.
 _STAGES = {
     "loading": ("loading the model", None),
@@ -37,7 +38,7 @@ def total_time(report: RunReport) -> str:
     return f"Took {report.seconds:,.1f} s{work}."
 
 
-def dataset_summary(dataset: DatasetReport, dry_run: bool) -> Iterator[str]:
+def dataset_summary(dataset: DatasetReport, dry_run: bool, full_list: str = FULL_LIST) -> Iterator[str]:
     counts = {"encoded": dataset.encoded, "reused": dataset.reused, "removed": dataset.removed}
     totals = ", ".join(f"{number:,} {name}" for name, number in (counts | {"failed": len(dataset.failed)}).items())
     if dry_run:
@@ -48,7 +49,7 @@ def dataset_summary(dataset: DatasetReport, dry_run: bool) -> Iterator[str]:
     else:
         state = "unchanged" if NO_EPISODES in dataset.warnings else "up to date"
         yield f"Published {dataset.uri}: {totals}." if dataset.published else f"{dataset.uri} is {state}: {totals}."
-    yield from details(dataset)
+    yield from details(dataset, full_list)
     yield from _devices(dataset.workers)
     if dataset.texts:
         yield f"  Encoded {count(dataset.texts, 'text')}."
@@ -56,11 +57,11 @@ def dataset_summary(dataset: DatasetReport, dry_run: bool) -> Iterator[str]:
         yield from _time_spent(dataset.seconds)
 
 
-def details(dataset: DatasetReport) -> Iterator[str]:
+def details(dataset: DatasetReport, full_list: str = FULL_LIST) -> Iterator[str]:
     for failure in dataset.failed[:MOST_FAILURES_SHOWN]:
         yield f"  Episode {failure['episode']} failed to {failure['stage']}: {failure['reason']}"
     if (rest := len(dataset.failed) - MOST_FAILURES_SHOWN) > 0:
-        yield f"  And {rest:,} more failed. `latentmill show` or --json lists all."
+        yield f"  And {rest:,} more failed. {full_list} lists all."
     yield from _grouped(dataset.deferred, "left for the next run, ")
     yield from (f"  Warning: {warning}" for warning in dataset.warnings)
 

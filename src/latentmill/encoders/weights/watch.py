@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from latentmill.core.errors import JobError
 from latentmill.core.messages import some
+from latentmill.core.report import Fix
 from latentmill.encoders.weights.dependencies import ABSENT, UNWATCHABLE, Dependencies, differing, is_code, is_path
 from latentmill.encoders.weights.factory import forget_bytecode, unload_edited
 from latentmill.encoders.weights.imports import Imports, observer, source_of
@@ -103,7 +104,8 @@ class Watch:
         if gone := sorted(unused - dependencies.states(unused).keys()):
             raise JobError(
                 f"The published latents were made with {some(gone)}, which {socket.gethostname()} lacks. Restore it, "
-                "list it under `unwatched`, or run with --force to encode everything again."
+                "or list it under `unwatched`.",
+                fixes=[Fix("To encode everything again", "force", True)],
             )
 
 
