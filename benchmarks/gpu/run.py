@@ -14,15 +14,15 @@ The patches take 21 GB, and most disks are slower than the GPU, so outputs go to
 python -m benchmarks.gpu.run
 python -m benchmarks.gpu.run --only wan --rounds 3
 
-On a stock GPU image with no network, it needs 48 MB of wheels, and no Prefect, s3fs, zarr or hdf5plugin. The image must
+On a stock GPU image with no network, it needs about 50 MB of wheels, and no Prefect, zarr or hdf5plugin. The image must
 have Python 3.12, torch, transformers, huggingface_hub, safetensors, NumPy, pandas, pyarrow, xarray, h5py, Pillow,
 click, filelock, Jinja2, PyYAML, tqdm, xxhash, regex, requests, typing-inspect, zipp, setuptools and nvidia-ml-py. That
 passes on a CPU with torch 2.11, transformers 5.17, huggingface_hub 1.33 and NumPy 2.5. In a clone with a network:
 
 pip download --dest wheels --constraint constraints.txt --no-deps --only-binary :all: --python-version 3.12 \
     --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
-    annotated-types av datasketches diffusers importlib_metadata lazy-importer pandera pydantic pydantic_core \
-    ruamel.yaml typeguard typing-inspection
+    annotated-types av datasketches diffusers importlib_metadata lazy-importer ml_dtypes pandera pydantic \
+    pydantic_core typeguard typing-inspection
 
 Then copy the clone with wheels/ to the GPU machine, and run there:
 

@@ -39,8 +39,9 @@ from latentmill.filesystems.disk import Disk
 from latentmill.pipeline.worker.ring import Ring
 from latentmill.pipeline.worker.worker import Worker
 from latentmill.sources.filetypes.video import all_frames
+from latentmill.transforms.model_input import ModelInput
+from latentmill.transforms.pixel_steps import run_on_host
 from latentmill.transforms.preprocessing import Preprocessing
-from latentmill.transforms.resize import Resize
 from latentmill.validation.frozen_frames import FrozenFrames
 
 EPISODES, FRAMES, CAMERAS = 8, 300, 3
@@ -57,7 +58,7 @@ THREADS = {
 def decoder_stages(video: Path) -> dict[str, Callable[[], float]]:
     """Each gives the processor seconds that it takes for the video."""
     info, ring = Disk().stat(str(video)), Ring()
-    resizing = Preprocessing(FrameSpec(), Resize((224, 224))).resizing(None)
+    resizing = Preprocessing.of(FrameSpec(), ModelInput((224, 224))).sizing(None)
 
     def timed(work: Callable[[], object]) -> float:
         started = time.process_time()
@@ -83,7 +84,7 @@ def decoder_stages(video: Path) -> dict[str, Callable[[], float]]:
         "Decoding into slots, as planes": lambda: into_slots(allow_yuv=True),
         "Decoding into slots, as RGB": lambda: into_slots(allow_yuv=False),
         "The frozen-frame check": lambda: after_decoding(FrozenFrames().add),
-        "Resizing to 224": lambda: after_decoding(lambda chunk: resizing.on_host(chunk.frames)),
+        "Resizing to 224": lambda: after_decoding(lambda chunk: run_on_host(resizing, chunk.frames)),
     }
 
 

@@ -23,7 +23,7 @@ from latentmill.sources.prefetch import Prefetcher
 LONGEST_SILENCE = 0.1  # seconds, after which a slot is sent even if it is not full
 
 
-class Assignment(NamedTuple):
+class ReadOrder(NamedTuple):
     """Episodes to read. They are neighbours, since those often share a file or a compressed chunk."""
 
     readings: list[Reading]
@@ -94,7 +94,7 @@ class DecodeProcess:
     def __init__(self, connection: Connection, plan: Plan, may_reuse: Collection[str], ring: Ring) -> None:
         self._connection, self._may_reuse, self._ring = connection, may_reuse, ring
         self._reader, self._prefetcher = Reader(plan, may_reuse), Prefetcher()
-        self._orders, self._answers = queue.SimpleQueue[Assignment](), queue.SimpleQueue[Feeds]()
+        self._orders, self._answers = queue.SimpleQueue[ReadOrder](), queue.SimpleQueue[Feeds]()
         self._feeds: Feeds = {}  # of the datasets whose answer is always the same
         self._is_opened = False
 
@@ -136,7 +136,7 @@ class DecodeProcess:
         """On a thread, so that the model's process never waits to send, and the next files are fetched early."""
         try:
             while True:
-                if isinstance(message := self._connection.recv(), Assignment):
+                if isinstance(message := self._connection.recv(), ReadOrder):
                     self._prefetcher.expect(reading.ref for reading in message.readings)
                     self._orders.put(message)
                 else:

@@ -15,7 +15,7 @@ from latentmill.core.machine import cores
 from latentmill.core.subprocesses import DeathError, Subprocess
 from latentmill.pipeline.planning.plan import Plan
 from latentmill.pipeline.worker.chunks import Ask, Chunk, Reading
-from latentmill.pipeline.worker.decode_process import Assignment, Closed, Decoded, DecodeProcess, Opened
+from latentmill.pipeline.worker.decode_process import Closed, Decoded, DecodeProcess, Opened, ReadOrder
 from latentmill.pipeline.worker.memory import budget_bytes
 from latentmill.pipeline.worker.ring import Ring
 
@@ -96,7 +96,7 @@ class Decoders:
             at_work = len(waiting) + sum(bool(each.readings) for each in self._processes)
             threads = min(max(1, self._cores // at_work), MOST_DECODER_THREADS)
             size = min(math.ceil(len(waiting) / (2 * self._cores)), LONGEST_ORDER)
-            order = Assignment([waiting.popleft() for _ in range(size)], threads)
+            order = ReadOrder([waiting.popleft() for _ in range(size)], threads)
             process.child.send(order)
             process.heard_at = process.heard_at if process.readings else time.monotonic()
             process.readings += order.readings
