@@ -11,7 +11,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import latentmill
-from latentmill.transforms.kernels import scale_bytes, scale_floats
+from latentmill.transforms.kernels import torch_uint8, torch_uint8_by_floats
 from support import checkpoints
 from support.calls import job, publish, run
 from support.checkpoints import EXACT, MEAN, SMALL, STD, seeded
@@ -67,7 +67,7 @@ def test_vit_scales_and_crops_as_its_processor_does(tmp_path, size):
     assert_close(cache, through_transformers(weights, frames).pooler_output, 1e-2)
 
 
-@pytest.mark.parametrize("scale", [scale_bytes, scale_floats])
+@pytest.mark.parametrize("scale", [torch_uint8, torch_uint8_by_floats])
 @pytest.mark.parametrize("method", ["bilinear", "bicubic"])
 @pytest.mark.parametrize("size", [(24, 24), (100, 131)])
 def test_resizing_on_each_kind_of_device_follows_pillow(scale, method, size):

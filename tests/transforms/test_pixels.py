@@ -38,7 +38,7 @@ def noise(size):
 @given(SIDES, SIDES)
 def test_lanczos_equals_pillow_on_floats(old, new):
     planes = [Image.fromarray(plane).resize(new[::-1], Image.Resampling.LANCZOS) for plane in noise(old)[0]]
-    np.testing.assert_allclose(Resize(new, "pillow", "lanczos")(torch.tensor(noise(old)))[0], planes, atol=1e-3)
+    np.testing.assert_allclose(Resize(new, "pillow_float", "lanczos")(torch.tensor(noise(old)))[0], planes, atol=1e-3)
 
 
 @settings(max_examples=40)
@@ -47,7 +47,9 @@ def test_lanczos_equals_pillow_on_floats(old, new):
 def test_area_weighs_partial_pixels(sizes):
     old, new = sizes
     fine = noise(old).repeat(new[0], 2).repeat(new[1], 3).reshape(1, 3, new[0], old[0], new[1], old[1])
-    np.testing.assert_allclose(Resize(new, "opencv", "area")(torch.tensor(noise(old))), fine.mean((3, 5)), atol=1e-3)
+    np.testing.assert_allclose(
+        Resize(new, "opencv_float", "area")(torch.tensor(noise(old))), fine.mean((3, 5)), atol=1e-3
+    )
 
 
 @settings(max_examples=60)

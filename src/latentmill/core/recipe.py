@@ -60,7 +60,7 @@ class Recipe(FrameSpec):
     @property
     def depends_on_source(self) -> bool:
         """Whether it has a key that may not fit the source's cameras, frame size, clock or metadata."""
-        return bool(self.crop or self.named_cameras or self.fit == "keep" or self.has_own_timing)
+        return bool(self.crop or self.transforms or self.named_cameras or self.fit == "keep" or self.has_own_timing)
 
     def differences(self, other: "Recipe") -> list[str]:
         """The settings that differ, compared as they are hashed: an option of 1 is neither 1.0 nor true."""

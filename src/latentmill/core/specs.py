@@ -9,6 +9,7 @@ from pydantic import (
     ConfigDict,
     Field,
     FiniteFloat,
+    JsonValue,
     NonNegativeInt,
     PositiveInt,
     SerializerFunctionWrapHandler,
@@ -30,10 +31,10 @@ def as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
-def _as_sides(value: Any) -> tuple[int, int]:
+def as_sides(value: Any, others: str = "") -> tuple[int, int]:
     sides = as_list(value)
     if len(sides) not in (1, 2) or not all(str(side).isdecimal() and 0 < int(side) <= MAX_FRAME_SIDE for side in sides):
-        raise ValueError(f"write [height, width], each from 1 to {MAX_FRAME_SIDE}, a list of such sizes, or `none`")
+        raise ValueError(f"write [height, width], each from 1 to {MAX_FRAME_SIDE}{others}")
     return int(sides[0]), int(sides[-1])
 
 
@@ -42,10 +43,10 @@ def _as_size(value: Any) -> Any:
     if str(value).lower() == "none":
         return "none"
     if not any(isinstance(step, list | tuple) for step in as_list(value)):
-        return _as_sides(value)
+        return as_sides(value, ", a list of such sizes, or `none`")
     first, *later = value
-    steps = [_as_sides(step) if isinstance(step, list | tuple) else _as_sides(step)[0] for step in later]
-    return (_as_sides(first), *steps) if steps else _as_sides(first)
+    steps = [as_sides(step) if isinstance(step, list | tuple) else as_sides(step)[0] for step in later]
+    return (as_sides(first), *steps) if steps else as_sides(first)
 
 
 def _as_box(value: Any) -> Any:
@@ -80,6 +81,8 @@ def _none_if(default: Any) -> AfterValidator:
 Steps = tuple[tuple[int, int] | int, ...]
 Size = Annotated[tuple[int, int] | Literal["none"] | Steps, BeforeValidator(_as_size)]
 Box = Annotated[tuple[NonNegativeInt, NonNegativeInt, PositiveInt, PositiveInt], BeforeValidator(_as_box)]
+Means = Annotated[tuple[FiniteFloat, ...], BeforeValidator(_as_channels)]
+Deviations = Annotated[tuple[Annotated[FiniteFloat, Field(gt=0)], ...], BeforeValidator(_as_channels)]
 Fit = Literal["crop", "stretch", "pad", "keep"]
 Kernel = Literal["bilinear", "bicubic", "nearest", "lanczos", "area"]
 Direction = Literal["leaving", "arriving"]
@@ -117,8 +120,8 @@ class SegmentSpec(Section):
 class NormalizeSpec(Section):
     """For values from 0 to 1."""
 
-    mean: Annotated[tuple[FiniteFloat, ...], BeforeValidator(_as_channels)]
-    std: Annotated[tuple[Annotated[FiniteFloat, Field(gt=0)], ...], BeforeValidator(_as_channels)]
+    mean: Means
+    std: Deviations
 
 
 class AugmentSpec(Section):
@@ -136,6 +139,7 @@ class CameraSpec(Section):
     kernel: Kernel | None = None
     antialias: bool | None = None
     normalize: NormalizeSpec | None = None
+    transforms: tuple[JsonValue, ...] | None = None  # in place of the keys above. `transforms.listed` reads them
 
 
 class FrameSpec(CameraSpec):

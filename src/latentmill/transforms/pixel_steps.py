@@ -5,18 +5,31 @@ never writes into its input.
 """
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Protocol
 
 import numpy as np
+from pydantic import BeforeValidator
 
 from latentmill.core.errors import MisfitError
-from latentmill.core.specs import Kernel
+from latentmill.core.specs import Box, Deviations, Means, as_sides
 
 if TYPE_CHECKING:  # planning reads the steps, and imports no torch
     from torch import Tensor
 
-Sides = tuple[int, int]  # height and width
+Sides = Annotated[tuple[int, int], BeforeValidator(as_sides)]  # height and width
+
+# The modes of each library. The last three are what the short keys use.
+MODES = {
+    "torch": ("nearest", "bilinear", "bicubic", "area"),
+    "torchvision": ("nearest", "bilinear", "bicubic"),
+    "pillow": ("nearest", "bilinear", "bicubic", "lanczos", "box"),
+    "opencv": ("nearest", "bilinear", "bicubic", "area"),
+    "torch_uint8": ("bilinear", "bicubic"),
+    "pillow_float": ("lanczos",),
+    "opencv_float": ("area",),
+}
 
 
 class PixelStep(Protocol):
@@ -52,21 +65,18 @@ def as_bytes(pixels: "Tensor") -> "Tensor":
 
 @dataclass(frozen=True)
 class Crop:
-    top: int
-    left: int
-    height: int
-    width: int
+    box: Box  # top, left, height and width
 
     def __call__(self, pixels: "Tensor") -> "Tensor":
-        rows, columns = pixels.shape[2:]
-        if self.top + self.height > rows or self.left + self.width > columns:
-            height, width = min(self.height, rows), min(self.width, columns)
-            inside = [min(self.top, rows - height), min(self.left, columns - width), height, width]
+        (top, left, height, width), (rows, columns) = self.box, pixels.shape[2:]
+        if top + height > rows or left + width > columns:
+            height, width = min(height, rows), min(width, columns)
+            inside = [min(top, rows - height), min(left, columns - width), height, width]
             raise MisfitError(
-                f"`crop: {[self.top, self.left, self.height, self.width]}` (top, left, height, width) reaches outside "
-                f"frames of {rows} x {columns}. `crop: {inside}` would fit."
+                f"`crop: {list(self.box)}` (top, left, height, width) reaches outside frames of {rows} x {columns}. "
+                f"`crop: {inside}` would fit."
             )
-        return pixels[:, :, self.top : self.top + self.height, self.left : self.left + self.width]
+        return pixels[:, :, top : top + height, left : left + width]
 
 
 @dataclass(frozen=True)
@@ -86,39 +96,77 @@ class Pad:
         return padded
 
 
+def _as_share_or_sides(value: Any) -> Any:
+    with suppress(TypeError, ValueError):
+        if 0 < float(value) <= 1:
+            return float(value)
+    return as_sides(value, ", or a share of each side")
+
+
 @dataclass(frozen=True)
 class CenterCrop:
-    size: Sides
+    size: Annotated[float | tuple[int, int], BeforeValidator(_as_share_or_sides)]  # a float is a share of each side
     # Of an odd margin, torchvision cuts the even half first, and the processors of transformers the smaller half.
     like: Literal["torchvision", "transformers"] = "torchvision"
 
     def __call__(self, pixels: "Tensor") -> "Tensor":
-        pixels, half = Pad(self.size)(pixels), round if self.like == "torchvision" else int
-        top, left = (half((old - new) / 2) for old, new in zip(pixels.shape[2:], self.size, strict=True))
-        return Crop(top, left, *self.size)(pixels)
+        size = self.size
+        height, width = size if isinstance(size, tuple) else (max(1, int(side * size)) for side in pixels.shape[2:])
+        pixels, half = Pad((height, width))(pixels), round if self.like == "torchvision" else int
+        top, left = half((pixels.shape[2] - height) / 2), half((pixels.shape[3] - width) / 2)
+        return Crop((top, left, height, width))(pixels)
+
+
+def _as_side_or_sides(value: Any) -> Any:
+    return as_sides(value) if isinstance(value, list | tuple) and len(value) > 1 else as_sides(value)[0]
 
 
 @dataclass(frozen=True)
 class Resize:
-    size: Sides
-    like: Literal["torch", "torch_uint8", "pillow", "opencv"]
-    mode: Kernel
-    antialias: bool = False
-    fit: Literal["stretch", "cover", "inside"] = "stretch"  # the last two keep the aspect ratio
+    """Equals the library that `like` names. What is None has that library's default."""
+
+    size: Annotated[int | tuple[int, int], BeforeValidator(_as_side_or_sides)]
+    like: str
+    mode: str
+    antialias: bool | None = None
+    align_corners: bool | None = None
+    fit: Literal["stretch", "cover", "inside"] | None = None  # the last two keep the aspect ratio
+
+    def __post_init__(self) -> None:
+        if self.like not in MODES:
+            raise ValueError(f"`like` cannot be {self.like!r}. Choose from: {', '.join(list(MODES)[:4])}")
+        if self.mode not in MODES[self.like]:
+            raise ValueError(f"{self.like} has no mode {self.mode!r}. Choose from: {', '.join(MODES[self.like])}")
+        for key, libraries in (("antialias", ("torch", "torchvision")), ("align_corners", ("torch",))):
+            if getattr(self, key) is not None and self.like not in libraries:
+                raise ValueError(f"{self.like} has no `{key}`. Leave it out")
+            if getattr(self, key) and self.like == "torch" and self.mode in ("nearest", "area"):
+                raise ValueError(f"torch has no `{key}` for {self.mode}. Leave it out")
+        if isinstance(self.size, int) and self.like.startswith("opencv") and not self.fit:
+            raise ValueError("OpenCV takes no single number. Write [height, width], or add `fit: cover`")
 
     def __call__(self, pixels: "Tensor") -> "Tensor":
-        from latentmill.transforms.kernels import resize
+        from latentmill.transforms import kernels
 
         size = self._size_for(*pixels.shape[2:])
-        if not len(pixels):  # `fixed_size` asks only for the shape
+        if not len(pixels):  # only the shape is asked for
             return pixels.new_empty((0, 3, *size))
-        return pixels if size == pixels.shape[2:] else resize(pixels, size, self.like, self.mode, self.antialias)
+        if self.like in ("pillow", "opencv"):
+            pixels = as_bytes(pixels)
+        if size == pixels.shape[2:]:
+            return pixels
+        if self.like not in ("torch", "torchvision"):
+            return kernels.OTHERS[self.like](pixels, size, self.mode)
+        antialias = self.like == "torchvision" if self.antialias is None else self.antialias
+        return kernels.torch_float(pixels, size, self.mode, antialias and self.mode != "nearest", self.align_corners)
 
-    def _size_for(self, rows: int, columns: int) -> Sides:
-        height, width = self.size
-        if self.fit == "stretch":
-            return self.size
-        if (rows * width <= columns * height) == (self.fit == "cover"):
+    def _size_for(self, rows: int, columns: int) -> tuple[int, int]:
+        height, width = (self.size, self.size) if isinstance(self.size, int) else self.size
+        # One number is a square for torch. For torchvision, which also hands it on to Pillow, it is the short side.
+        fit = self.fit or ("cover" if isinstance(self.size, int) and self.like != "torch" else "stretch")
+        if fit == "stretch":
+            return height, width
+        if (rows * width <= columns * height) == (fit == "cover"):
             return height, max(1, columns * height // rows)
         return max(1, rows * width // columns), width
 
@@ -130,9 +178,15 @@ class Clamp:
 
 
 @dataclass(frozen=True)
+class Round:
+    def __call__(self, pixels: "Tensor") -> "Tensor":
+        return as_bytes(pixels)
+
+
+@dataclass(frozen=True)
 class Normalize:
-    mean: tuple[float, ...]  # one value, or one for each channel
-    std: tuple[float, ...]
+    mean: Means  # one value, or one for each channel
+    std: Deviations
 
     def __call__(self, pixels: "Tensor") -> "Tensor":
         from latentmill.transforms.kernels import per_channel

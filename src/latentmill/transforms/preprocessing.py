@@ -23,6 +23,7 @@ from latentmill.transforms.pixel_steps import (
     Pad,
     PixelSteps,
     Resize,
+    Round,
     Sides,
     as_bytes,
     as_floats,
@@ -31,7 +32,7 @@ from latentmill.transforms.pixel_steps import (
 from latentmill.transforms.tile import Tile
 from latentmill.transforms.yuv import yuv_to_rgb
 
-_SIZING = (Crop, Resize, CenterCrop, Pad, Clamp)
+_SIZING = (Crop, Resize, CenterCrop, Pad, Clamp, Round)
 
 
 @dataclass(frozen=True)

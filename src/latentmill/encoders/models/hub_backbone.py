@@ -101,7 +101,7 @@ def load(model: Model) -> Encoder:
         network, missing = from_pretrained(kind, model, optional, trust_remote_code=False)
         if config.get("model_type") in VIDEO_BACKBONES:
             return hub_video.load(model, network)
-        own, prepare = _preprocessing(weights, config, is_resized)
+        own, prepare = _preprocessing(weights, config, recipe)
         # A classifier's checkpoint has no pooler, which would then be random.
         has_pooler = not any("pooler" in name for name in missing)
         vision = getattr(network, "vision_model", network)  # as in CLIP and SigLIP
@@ -120,8 +120,10 @@ def _projection(network: Any, vision: Any) -> nn.Module:
     raise JobError(f"A {type(network).__name__} has no projection to a text space. Set `output: pooled`.")
 
 
-def _preprocessing(weights: Weights, model_config: dict[str, Any], is_resized: bool) -> tuple[ModelInput, nn.Module]:
+def _preprocessing(weights: Weights, model_config: dict[str, Any], spec: FrameSpec) -> tuple[ModelInput, nn.Module]:
     """Our own resizing and normalising, which run on the device, if they match the processor on a test picture."""
+    if spec.transforms is not None:
+        return ModelInput(), nn.Identity()  # the job's list takes the processor's place
     if str(model_config.get("model_type")).startswith("dinov3"):  # its processor needs torchvision
         config = weights.config("preprocessor_config.json")
         return ModelInput.of_processor(config, f"{weights.origin}: preprocessor_config.json"), nn.Identity()
@@ -137,4 +139,4 @@ def _preprocessing(weights: Weights, model_config: dict[str, Any], is_resized: b
         level = ours.new_tensor(normalize_of(config).std).view(-1, 1, 1).mul(255).reciprocal()
         if ours.shape == theirs.shape and ((ours - theirs).abs() < 2.5 * level).all():
             return own, nn.Identity()
-    return ModelInput(takes_bytes=True), OnHost(processor, resizes=not is_resized)
+    return ModelInput(takes_bytes=True), OnHost(processor, resizes=not sets_size(spec))

@@ -16,6 +16,7 @@ from latentmill.encoders.options import Options
 from latentmill.encoders.weights.factory import find_source, hash_other_files
 from latentmill.encoders.weights.files import Weights, locate
 from latentmill.filesystems import connect
+from latentmill.transforms.short_keys import with_plain_transforms
 
 
 def read_draft(job: JobLike) -> Draft:
@@ -79,7 +80,7 @@ def recipe_of(spec: DatasetSpec, job: Job, weights: Weights | None) -> Recipe:
         dtype=spec.dtype or family.dtype,
         precision=spec.precision,
         tolerance=spec.tolerance,
-        **spec.frame_keys,
+        **with_plain_transforms(spec).frame_keys,
         pixels=source.pixels,
         frame_stride=source.frame_stride,
         fps=source.fps,
