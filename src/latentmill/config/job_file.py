@@ -69,11 +69,11 @@ class JobDraft:
         datasets = {name: self._dataset(name, spec, encoders) for name, spec in job.datasets.items()}
         source = job.source.model_copy(update={"path": resolve(job.source.path, self.folder)})
         if problem := source.storage.problem_with(source.path):
-            raise self._error(("source", "storage"), problem)
+            raise self.error(("source", "storage"), problem)
         for name in job.deploy.then.keys() - datasets.keys():
-            raise self._error(("deploy", "then", name), f"is not one of the datasets. {suggest(name, datasets)}")
+            raise self.error(("deploy", "then", name), f"is not one of the datasets. {suggest(name, datasets)}")
         if job.deploy.coordinator in job.deploy.pools:
-            raise self._error(
+            raise self.error(
                 ("deploy", "pools"), "holds the coordinator's pool, which would wait for itself. Rename one."
             )
         resolved = {
@@ -93,17 +93,17 @@ class JobDraft:
             key = problem["loc"]
             if problem["type"] == "extra_forbidden":
                 known = [*_keys(model, key[:-1]), *also_known]
-                raise self._error((*at, *key), f"is not a known key. {suggest(str(key[-1]), known)}") from None
+                raise self.error((*at, *key), f"is not a known key. {suggest(str(key[-1]), known)}") from None
             if problem["type"] == "missing":
-                raise self._error((*at, *key), f"is missing.{_misspelling(key, problem['input'])}") from None
+                raise self.error((*at, *key), f"is missing.{_misspelling(key, problem['input'])}") from None
             key = tuple(part for part in key if not _is_type_name(part))
             shown = "that" if key[:2] == ("source", "storage") else f"{problem['input']!r:.80}"  # it may hold a secret
-            raise self._error((*at, *key), f"cannot be {shown}: {_advice(error)}.") from None
+            raise self.error((*at, *key), f"cannot be {shown}: {_advice(error)}.") from None
 
     def _dataset(self, name: str, spec: DatasetSpec, encoders: Mapping[str, type[Section]]) -> DatasetSpec:
         at = ("datasets", name)
         if spec.encoder not in encoders:
-            raise self._error((*at, "encoder"), f"cannot be {spec.encoder!r}. {suggest(spec.encoder, encoders)}")
+            raise self.error((*at, "encoder"), f"cannot be {spec.encoder!r}. {suggest(spec.encoder, encoders)}")
         options = self._validate(encoders[spec.encoder], spec.model_extra, at, tuple(DatasetSpec.model_fields))
         update = options.model_dump(mode="json")
         if spec.weights:
@@ -122,7 +122,7 @@ class JobDraft:
             return name
         return path if "://" in path else os.path.abspath(path)
 
-    def _error(self, key: Key, message: str) -> JobError:
+    def error(self, key: Key, message: str) -> JobError:
         known = next((key[:size] for size in range(len(key), 0, -1) if key[:size] in self.lines), None)
         line = f", line {self.lines[known]}" if known else ""
         return JobError(f"{self.name}{line}: `{'.'.join(map(str, key))}` {message}")

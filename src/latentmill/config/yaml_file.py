@@ -43,6 +43,7 @@ def parse(data: bytes | str, name: str, at: Key = ()) -> tuple[Any, dict[Key, in
         if isinstance(node, yaml.ScalarNode):
             return None if node.tag == _TAG + "null" else _typed(node) if is_factory_option(key) else node.value
         if isinstance(node, yaml.SequenceNode):
+            lines.update({(*key, index): item.start_mark.line + 1 for index, item in enumerate(node.value)})
             return [plain(item, (*key, index), depth + 1) for index, item in enumerate(node.value)]
         merged, own = _entries(node)
         values: dict[str, Any] = {}

@@ -40,7 +40,7 @@ def pillow(pixels: Tensor, size: Size, mode: str) -> Tensor:
     if pixels.device.type != "cpu":
         return pillow_by_weights(pixels, size, mode)
     pictures = (Image.fromarray(frame) for frame in pixels.permute(0, 2, 3, 1).numpy())
-    scaled = [picture.resize(size[::-1], Image.Resampling[mode.upper()]) for picture in pictures]
+    scaled = [np.asarray(picture.resize(size[::-1], Image.Resampling[mode.upper()])) for picture in pictures]
     return torch.from_numpy(np.stack(scaled)).permute(0, 3, 1, 2)
 
 

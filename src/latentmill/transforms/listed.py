@@ -83,7 +83,7 @@ def _explain(name: str, error: ValidationError) -> str:
 
 def _write(step: Any) -> JsonValue:
     name = next(name for name, kind in STEPS.items() if type(step) is kind)
-    values = _adapter(type(step)).dump_python(step, mode="json", exclude_defaults=True)
+    values = _adapter(STEPS[name]).dump_python(step, mode="json", exclude_defaults=True)
     if not values:
         return name
     first = dataclasses.fields(step)[0].name

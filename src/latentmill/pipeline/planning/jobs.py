@@ -16,6 +16,7 @@ from latentmill.encoders.options import Options
 from latentmill.encoders.weights.factory import find_source, hash_other_files
 from latentmill.encoders.weights.files import Weights, locate
 from latentmill.filesystems import connect
+from latentmill.transforms.listed import TransformError, read_steps
 from latentmill.transforms.short_keys import with_plain_transforms
 
 
@@ -33,6 +34,7 @@ def load_job(job: JobLike, overrides: Mapping[str, Any] | None = None, as_name: 
     for key, value in (overrides or {}).items():
         draft.override(key, value)
     checked = draft.check({name: family.options for name, family in FAMILIES.items()})
+    _check_transforms(draft, checked)
     if as_name is None:
         return checked
     try:
@@ -42,6 +44,17 @@ def load_job(job: JobLike, overrides: Mapping[str, Any] | None = None, as_name: 
     is_alone = len(checked.datasets) == 1
     renamed = {as_name if is_alone else f"{as_name}-{name}": spec for name, spec in checked.datasets.items()}
     return checked.model_copy(update={"datasets": renamed})
+
+
+def _check_transforms(draft: JobDraft, job: Job) -> None:
+    for name, spec in job.datasets.items():
+        cameras = ((("cameras", camera), keys) for camera, keys in (spec.cameras or {}).items())
+        for place, keys in [((), spec), *cameras]:
+            try:
+                read_steps(keys.transforms or ())
+            except TransformError as error:
+                key = ("datasets", name, *place, "transforms", error.position)
+                raise draft.error(key, f"is wrong: {error.problem}.") from None
 
 
 def short_job(source: JobLike, encoder: str | None, weights: Any, to: str | os.PathLike[str] | None) -> dict[str, Any]:
