@@ -1,18 +1,22 @@
 """Describe a version's recipe and fields, for `latentmill show` and the report."""
 
 from collections import Counter
+from typing import Any
 
 import numpy as np
 
 from latentmill.cache.cache import Cache
+from latentmill.cache.pixel_lists import job_form, local_weights, model_input_of
+from latentmill.core.errors import Error
 from latentmill.core.messages import count, some
 from latentmill.store.records import Manifest, Statistics, StoredText
 from latentmill.store.version import Version
+from latentmill.transforms.short_keys import pixel_steps
 
 
 def facts(manifest: Manifest) -> list[tuple[str, str]]:
     recipe = manifest.recipe
-    hidden = {"options", "weights", "revision", "files", "files_hash", "full_scaling"}
+    hidden = {"options", "weights", "revision", "files", "files_hash", "full_scaling", "model_input"}
     settings = recipe.model_dump(exclude_defaults=True, exclude=hidden)
     settings |= {key: value for key, value in recipe.options.items() if value is not None}
     return [
@@ -23,6 +27,24 @@ def facts(manifest: Manifest) -> list[tuple[str, str]]:
         ("computed in", some(manifest.precisions)),
         *([("text", _text_fact(manifest.text))] if manifest.text else []),
     ]
+
+
+def used_transforms(manifest: Manifest) -> tuple[dict[str, Any], list[str]]:
+    """Return the dataset keys that list each camera's transforms, and what those do not tell. Nothing is downloaded."""
+    recipe = manifest.recipe
+    try:
+        own = model_input_of(manifest, local_weights(manifest))
+    except Error as error:
+        return {}, [f"The transforms are not known. {error}"]
+    lists = pixel_steps(recipe, own)
+    keys: dict[str, Any] = {"transforms": job_form(lists[None])}
+    if recipe.special_cameras:
+        cameras = recipe.named_cameras
+        keys["cameras"] = {name: {"transforms": job_form(lists[name])} if name in lists else {} for name in cameras}
+    has_processor = own.takes_bytes and recipe.encoder != "python"
+    return keys, [
+        "The model's own image processor runs after these. A job with `transforms` runs none."
+    ] * has_processor
 
 
 def _text_fact(text: StoredText) -> str:

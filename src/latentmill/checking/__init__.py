@@ -1,1 +1,1 @@
-"""Checks on a published version: `verify`, parity with the source, and the alignment check."""
+"""Checks on a published version: `verify`, parity with the source, `compare`, and the alignment check."""

@@ -14,6 +14,7 @@ from latentmill.pipeline.planning.listing import Listing
 from latentmill.pipeline.planning.plan import DatasetPlan, Plan
 from latentmill.pipeline.worker.pixel_range import Pixels
 from latentmill.pipeline.worker.reader import Reader
+from latentmill.pipeline.worker.selection import select
 from latentmill.sources.read_errors import changed_episodes, classifying_errors
 from latentmill.sources.registry import source_class
 from latentmill.store.records import Entry, EpisodeRecord
@@ -44,6 +45,12 @@ class SourceFrames:
         self._opened.add(ref)
         with classifying_errors(ref):
             return self._source.read(ref)
+
+    def encoded_frames(self, record: EpisodeRecord, episode: Episode) -> Sequence[int]:
+        """Return the numbers of the source frames that were encoded, or none if no clip is the record's."""
+        clips = select(self._version.manifest.recipe, episode).clips
+        spans = (clip.frames for clip in clips if len(clip.frames) == record.length)
+        return next((frames for frames in spans if frames[0] == record.first_frame), ())
 
     def frames(
         self, record: EpisodeRecord, episode: Episode, camera: str, wanted: Sequence[int]

@@ -24,13 +24,15 @@ if TYPE_CHECKING:
 @click.argument("uri")
 @json_option
 def show(uri: str) -> None:
-    """Show a version's recipe, fields, statistics and failed episodes."""
+    """Show a version's recipe, transforms, fields, statistics and failed episodes."""
+    from latentmill.cache.description import used_transforms
     from latentmill.store.version import Version
 
     version = Version.named(uri)
     if wants_json():
         shown = version.manifest.model_dump_json(exclude={"table", "stamps", "receipts"})
-        print_json({"uri": version.uri} | json.loads(shown))
+        keys, notes = used_transforms(version.manifest)
+        print_json({"uri": version.uri} | json.loads(shown) | keys | {"notes": notes})
     else:
         say(describe_version(version))
 
@@ -71,11 +73,13 @@ def report(uri: str, out: str, job: str | None) -> None:
 
 
 def describe_version(version: "Version") -> Iterator[str]:
-    from latentmill.cache.description import facts, field_table, unread_parts
+    from latentmill.cache.description import facts, field_table, unread_parts, used_transforms
+    from latentmill.cache.pixel_lists import yaml_lines
 
     manifest = version.manifest
     yield f"{version.uri}: {count(manifest.episodes, 'episode')}, {count(manifest.frames, 'frame')}"
-    yield from (*table(facts(manifest)), "", *table(field_table(version)))
+    keys, notes = used_transforms(manifest)
+    yield from (*table(facts(manifest)), "", *yaml_lines(keys), *notes, "", *table(field_table(version)))
     if unread := unread_parts(version):
         yield from ("", "Not stored:", *(f"  {note}" for note in unread))
     if manifest.failures:

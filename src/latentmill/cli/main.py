@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from latentmill.cli.compare import compare
 from latentmill.cli.dataset_commands import export, report, show, verify
 from latentmill.cli.demo import demo
 from latentmill.cli.history_commands import compact, diff, gc, show_log, tag
@@ -41,7 +42,11 @@ class CommandGroup(click.Group):
 
 @click.group(
     cls=CommandGroup,
-    commands=[run, estimate, inspect, show, report, export, show_log, diff, tag, gc, compact, verify, deploy, demo],
+    commands=[
+        *(run, estimate, inspect, deploy, demo),
+        *(show, report, export, verify, compare),
+        *(show_log, diff, tag, gc, compact),
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(RELEASE, prog_name="latentmill")

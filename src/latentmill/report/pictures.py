@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from latentmill.cache.live import checked_weights
+from latentmill.cache.pixel_lists import model_input_of
 from latentmill.checking.alignment.signals import motion
 from latentmill.checking.origin import NAME, check_recipe
 from latentmill.checking.sample import MAX_STEPS
@@ -19,7 +19,6 @@ from latentmill.config.job import Job
 from latentmill.core.episode import FrameChunk
 from latentmill.core.errors import ChangedError, Error
 from latentmill.core.messages import count, some
-from latentmill.encoders.encoder import Model
 from latentmill.pipeline.worker.selection import select
 from latentmill.store.records import EpisodeRecord
 from latentmill.store.version import Version
@@ -65,9 +64,7 @@ class Pictures:
         """Return the numbers of the source frames that were encoded, or none if they cannot be shown."""
         if self._source:
             with self._noting_errors(record):
-                clips = select(self._version.manifest.recipe, self._source.open(record)).clips
-                spans = (clip.frames for clip in clips if len(clip.frames) == record.length)
-                return next((frames for frames in spans if frames[0] == record.first_frame), ())
+                return self._source.encoded_frames(record, self._source.open(record))
         return ()
 
     def seen(self, record: EpisodeRecord, camera: str, wanted: Sequence[int]) -> Iterator[np.ndarray]:
@@ -113,14 +110,12 @@ class Pictures:
             self._warnings.append(str(error))
         except Error:
             pass  # the weights or the factory are not on this machine, which is no sign of a change
-        if manifest.recipe.encoder != "python":  # it has no resizing of its own, and a report must not run its code
-            try:
-                weights = checked_weights(manifest, spec.weights, spec.trust_pickle)
-                return Model(manifest.recipe, weights, job.folder).load().input
-            except Error as error:
-                self.is_exact = False
-                self._notes.append(f"The frames are shown without the model's own cropping and resizing. {error}")
-        return ModelInput()
+        try:
+            return model_input_of(manifest, spec.weights, spec.trust_pickle)
+        except Error as error:
+            self.is_exact = False
+            self._notes.append(f"The frames are shown without the model's own cropping and resizing. {error}")
+            return ModelInput()
 
 
 def data_uri(pixels: np.ndarray) -> str:
