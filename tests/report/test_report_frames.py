@@ -10,6 +10,7 @@ import torch
 import latentmill
 from latentmill.checking.source_frames import SourceFrames
 from latentmill.report import decoding
+from latentmill.transforms.model_input import ModelInput
 from support import checkpoints
 from support.calls import SUMS, command, job, run, save_job
 from support.data import draw_many, write_folder, write_folders
@@ -81,13 +82,16 @@ def test_files_that_change_while_they_are_read_give_no_report(tmp_path, out, mon
     assert "changed while the report read them" in result.stderr
 
 
-def test_without_the_weights_the_frames_are_not_called_the_encoders(tmp_path, out):
-    tiny = checkpoints.gaussian(tmp_path / "model")
+@pytest.mark.parametrize("is_recorded", [True, False])
+def test_without_the_weights_the_frames_are_the_encoders_only_if_recorded(tmp_path, out, monkeypatch, is_recorded):
+    if not is_recorded:
+        monkeypatch.setattr(ModelInput, "as_record", lambda self: None)
+    tiny = checkpoints.vq(tmp_path / "model")
     uri = run(job(write_folders(tmp_path / "source", tiny.episodes(3)), out, tiny.dataset)).uri
     shutil.rmtree(tmp_path / "model")
     assert reported(uri, page := tmp_path / "a.html")["warnings"] == []
-    assert "What the encoder saw" not in page.read_text()
-    assert "without the model&#39;s own cropping and resizing" in page.read_text()
+    assert ("What the encoder saw" in page.read_text()) == is_recorded
+    assert ("without the model&#39;s own cropping and resizing" in page.read_text()) != is_recorded
 
 
 def test_the_player_follows_clips_strides_and_rows_and_skips_augmented_views(tmp_path, out):

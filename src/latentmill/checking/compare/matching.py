@@ -60,10 +60,11 @@ def best_match(ours: Rows, given: Given, steps: int | None = None, picks: Sequen
     if given.values.dtype.kind not in "biuf" or given.values.size != steps * ours.values[0].size:
         return None
     clip, step = np.divmod(np.arange(steps) if picks is None else np.array(picks), steps // ours.clips)
+    scalings: list[tuple[str | None, Scaling | None]] = [(None, None), *(ours.scalings or {}).items()]
     matches = (
         _measure(ours.values, arranged[clip, step].reshape(ours.values.shape), given.is_bfloat16, axes, name, scaling)
         for axes, arranged in _arrangements(ours, given.values, steps)
-        for name, scaling in {None: None, **(ours.scalings or {})}.items()
+        for name, scaling in scalings
     )
     return min(matches, key=_implausibility, default=None)
 

@@ -54,13 +54,15 @@ class Search:
         """Pixels are tried without the model. Where they match, only what comes after them is left to try."""
         normalizing = [] if self._trials.takes_bytes else [self._edit(candidates.normalizations)]
         options = candidates.of_options(self._ours.recipe)
-        moves = [candidates.of_frames, *normalizing, *map(self._edit, _EDITS)]
+        usual: list[Move] = [candidates.of_frames, *normalizing, *map(self._edit, _USUAL_EDITS)]
+        rare = [self._edit(edit) for edit in _RARE_EDITS]
         if self._pixels is not None:
-            closest, score = self._best_first(start, moves, self._pixel_probe(), self._score_pixels)
+            closest, score = self._best_first(start, usual, rare, self._pixel_probe(), self._score_pixels)
             if self._key is None or score.excess <= TOLERANCES["float32"]:
-                start, moves = closest, [*normalizing, self._edit(candidates.roundings)]
+                start, usual, rare = closest, [*normalizing, self._edit(candidates.roundings)], []
         if self._key:
-            start, score = self._best_first(start, [options, *moves], self._latent_probe(start), self._score_latents)
+            probe = self._latent_probe(start)
+            start, score = self._best_first(start, [options, *usual], rare, probe, self._score_latents)
         found = self._confirm(start)
         if found.is_match or score.excess > TOLERANCES["float32"]:
             return found
@@ -78,16 +80,24 @@ class Search:
         return Found(candidate, max(errors), is_match, time.monotonic() > self._deadline)
 
     def _best_first(
-        self, start: Candidate, moves: Sequence[Move], probe: Excerpt, score: Callable[[Candidate, Excerpt], Score]
+        self,
+        start: Candidate,
+        usual: list[Move],
+        rare: list[Move],
+        probe: Excerpt,
+        score: Callable[[Candidate, Excerpt], Score],
     ) -> tuple[Candidate, Score]:
-        """Always make the next move from the best candidate that has one left, so a dead end is left again."""
-        scores, next_moves = {start: self._attempt(score, start, probe)}, {start: 0}
+        """Always make the next move from the best candidate that has one left, so a dead end is left again.
+
+        A new candidate goes on with the usual move after the one that made it, and takes the rare ones last.
+        """
+        scores, next_moves = {start: self._attempt(score, start, probe)}, {start: [*usual, *rare]}
         best, idle, tried, seen = start, 0, {start}, {self._fingerprint(start, probe)}
         while next_moves and idle < PATIENCE and scores[best].excess > EXACT:
             parent = min(next_moves, key=scores.__getitem__)
-            move = moves[next_moves[parent]]
-            next_moves[parent] += 1
-            if next_moves[parent] == len(moves):
+            move = next_moves[parent].pop(0)
+            turn = usual.index(move) + 1 if move in usual else 0
+            if not next_moves[parent]:
                 del next_moves[parent]
             for candidate in move(parent):
                 if scores[best].excess <= EXACT or time.monotonic() > self._deadline:
@@ -102,7 +112,7 @@ class Search:
                 idle = 0 if own.error < GAIN * scores[best].error else idle + 1
                 best = min(best, candidate, key=scores.__getitem__)
                 if math.isfinite(own.error):
-                    next_moves[candidate] = 0
+                    next_moves[candidate] = [*usual[turn:], *usual[:turn], *rare]
         return best, scores[best]
 
     def _fingerprint(self, candidate: Candidate, probe: Excerpt) -> object:
@@ -166,13 +176,8 @@ class Search:
         return [size if grid == rows.grid else (grid[0] * cell[0], grid[1] * cell[1]) for grid in grids] or [size]
 
 
-_EDITS: tuple[candidates.Edit, ...] = (
-    candidates.roundings,
-    candidates.kernels,
-    partial(candidates.shapes, are_usual=True),
-    candidates.single_kernels,
-    partial(candidates.shapes, are_usual=False),
-)
+_USUAL_EDITS = (partial(candidates.shapes, are_usual=True), candidates.kernels, candidates.roundings)
+_RARE_EDITS = (candidates.single_kernels, partial(candidates.shapes, are_usual=False))
 
 
 def _score(match: Match | None) -> Score:
