@@ -148,6 +148,7 @@ def _with_kernel(steps: PixelSteps, places: Sequence[int], kernel: Resize) -> Pi
             return replace(kernel, size=(side, side), fit=step.fit or (None if step.like == "torch" else "cover"))
         return replace(kernel, size=step.size, fit=step.fit)
 
-    needless = [at + 1 for at in places if kernel.like in ("pillow", "opencv")]  # these give bytes
-    kept = ((at, step) for at, step in enumerate(steps) if not (at in needless and isinstance(step, Clamp | Round)))
+    gives_bytes, overshoots = kernel.like in ("pillow", "opencv"), kernel.mode in ("bicubic", "lanczos")
+    needless = (Clamp, Round) if gives_bytes else () if overshoots else (Clamp,)
+    kept = ((at, step) for at, step in enumerate(steps) if not (at - 1 in places and isinstance(step, needless)))
     return tuple(swapped(step) if at in places else step for at, step in kept)
