@@ -9,17 +9,8 @@ WEED := .venv/seaweedfs/bin/weed
 AZURITE := .venv/azurite/bin/azurite-blob
 POSTGRES := .venv/postgresql/bin/postgres
 FLOORS ?= .venv-floors
-NOT_CORE := flows report text test_manual.py test_recipes.py training/test_mixing_and_resuming.py \
-	exports/test_webdataset_and_lingbot.py $(addprefix encoders/test_,hub_models.py onnx.py vaes.py)
-# These need a newer transformers or diffusers, h5py (swm_hdf5), or an extra. In the last, PyAV 15's AV1 encoder also
-# rewrites a neighbouring episode.
-NEED_NEWER := (match_the_oracle and (transformers or diffusers)) or (test_weights_load_strictly and encoder.layers) \
-	or ((depend_on_no_batch or within_the_tolerance) and diffusers) \
-	or (test_recipe_facts and (vae or qwen or gains_its_scaling)) or (test_whole_jobs and (vae or know_every_key)) \
-	or (test_video_backbones and not windows_start) \
-	or (test_arguments and (naive_loader or text_is_padded or saved_statistics or a_transform_gets)) \
-	or text_embeddings_are_compacted or text_counts_once or (sample and (swm_hdf5 or umi or mcap)) \
-	or (test_a_change_in_a_packed_file and AV1)
+# One more process than a small machine has cores, since many tests wait for a server. A file's tests stay together.
+PARALLEL := --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 .PHONY: setup demo fleet test test-fast test-clouds test-floors test-postgresql test-slurm lint seaweedfs azurite constraints
 
@@ -38,7 +29,7 @@ fleet: setup seaweedfs
 	$(BIN)/python deployments/local_fleet.py
 
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest $(PARALLEL)
 
 test-fast: setup
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
@@ -47,19 +38,17 @@ test-fast: setup
 test-clouds: setup azurite
 	$(BIN)/pytest --numprocesses 2 --all-clouds -k 'gcs or azure'
 
-# The core tests, on the oldest releases that latentmill allows. It leaves out Prefect's flows and the extras.
-test-floors:
+# The same tests, on the oldest releases that latentmill allows.
+test-floors: seaweedfs azurite
 	test -x $(FLOORS)/bin/pip || $(PYTHON) -m venv $(FLOORS)
-	$(FLOORS)/bin/pip install --quiet --no-compile --constraint constraints-floors.txt --editable '.[gcs,azure]' \
-		diffusers gcp-storage-emulator hypothesis 'moto[server]' psutil pytest pytest-timeout pytest-xdist transformers
-	PATH="$(CURDIR)/$(dir $(WEED)):$(CURDIR)/$(dir $(AZURITE)):$$PATH" $(FLOORS)/bin/pytest --numprocesses 2 --dist loadfile \
-		$(addprefix --ignore tests/,$(NOT_CORE)) -k 'not ($(NEED_NEWER))'
+	$(FLOORS)/bin/pip install --quiet --no-compile --constraint constraints-floors.txt --editable '.[dev]'
+	PATH="$(CURDIR)/$(dir $(WEED)):$(CURDIR)/$(dir $(AZURITE)):$$PATH" $(FLOORS)/bin/pytest $(PARALLEL)
 
 # The fleet's tests, with Prefect's server on PostgreSQL.
 test-postgresql: setup seaweedfs $(POSTGRES)
 	$(BIN)/python deployments/postgresql.py $(dir $(POSTGRES)) $(BIN)/pytest tests/flows/test_fleet.py
 
-$(POSTGRES): | $(INSTALLED)
+$(POSTGRES):
 	micromamba create --yes --quiet --prefix $(CURDIR)/.venv/postgresql --channel conda-forge postgresql=18
 
 # workers.sbatch under a real Slurm. It needs root, and Debian's slurmctld, slurmd, slurm-client, munge and iproute2.
@@ -78,13 +67,13 @@ lint: setup
 # The real S3 server of the tests.
 seaweedfs: $(WEED)
 
-$(WEED): | $(INSTALLED)
+$(WEED):
 	micromamba create --yes --quiet --prefix $(CURDIR)/.venv/seaweedfs --channel conda-forge seaweedfs=4.18
 
 # Microsoft's emulator of Azure Blob Storage, with a Node.js of its own.
 azurite: $(AZURITE)
 
-$(AZURITE): | $(INSTALLED)
+$(AZURITE):
 	micromamba create --yes --quiet --prefix $(CURDIR)/.venv/azurite --channel conda-forge nodejs=22
 	PATH="$(CURDIR)/$(@D):$$PATH" npm install --global --prefix $(CURDIR)/.venv/azurite --ignore-scripts --no-audit \
 		--no-fund --no-update-notifier --loglevel error azurite@3.37.0

@@ -1,9 +1,11 @@
+import gc
 import io
 import os
 import re
+import runpy
 import tempfile
-from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import h5py
 import numpy as np
@@ -11,6 +13,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import services
+
+runpy.run_path(str(Path(__file__).with_name("sitecustomize.py")))  # this process started without it
 
 # Before anything uses Prefect or botocore. No test may reach a real account or report usage.
 _HOME = tempfile.TemporaryDirectory(prefix="latentmill-tests-")
@@ -28,7 +32,7 @@ os.environ |= {
     "HF_HOME": os.environ.get("HF_HOME") or os.path.expanduser("~/.cache/huggingface"),
     "SVT_LOG": "1",  # the AV1 encoder's chatter
     "OMP_WAIT_POLICY": "passive",  # threads that spin would starve the other test process
-    # So that child processes find `support.models`.
+    # So that child processes find `support.models` and sitecustomize.py.
     "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])),
 }
 
@@ -40,13 +44,15 @@ pytest.register_assert_rewrite("support")
 
 from latentmill.cli.drawing import draw_episodes  # noqa: E402
 from support.clouds import Azurite, Gcs, RunningGcs  # noqa: E402
-from support.needs import ROOT  # noqa: E402
+from support.needs import ROOT, lacking  # noqa: E402
 from support.processes import unsupervised  # noqa: E402
 from support.servers import Moto, SeaweedFS  # noqa: E402
 
 SERVERS = {"seaweedfs", "gcs", "azure"}
 # Tests with the `store` fixture that always run on the emulators too. `make test-clouds` runs the others there.
 ON_EVERY_CLOUD = re.compile(r"test_a_killed_run|test_eight_racing|test_gc_spares|test_a_crash_or_a_rival.*-gc-compact")
+# These take minutes. They start first, so that the short files fill the gaps and all processes end together.
+LONGEST = ["test_fleet", "test_disasters", "test_manual", "test_browser", "test_flow", "test_state_machine"]
 
 
 def pytest_addoption(parser):
@@ -56,7 +62,6 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` chooses
 def pytest_collection_modifyitems(config, items):
-    """The fleet's tests take longest and mostly wait, so they start first, and the rest run beside them."""
     for item in list(items):
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
         servers = {value for value in parameters.values() if isinstance(value, str)} & SERVERS
@@ -65,20 +70,27 @@ def pytest_collection_modifyitems(config, items):
         is_on_emulator = "store" in parameters and servers - {"seaweedfs"}
         if is_on_emulator and not (config.getoption("--all-clouds") or ON_EVERY_CLOUD.match(item.name)):
             items.remove(item)
-    items.sort(key=lambda item: item.path.name != "test_fleet.py")
+    items.sort(key=lambda item: LONGEST.index(item.path.stem) if item.path.stem in LONGEST else len(LONGEST))
+    gc.freeze()  # every library is imported by now, and each full collection would scan them for half a second
 
 
 @pytest.fixture(autouse=True)
 def _encode_in_this_process(request):
     """Unless the test is `supervised`. A spy sees nothing of a child, and thousands of forks would take minutes."""
-    with nullcontext() if request.node.get_closest_marker("supervised") else unsupervised():
+    if request.node.get_closest_marker("supervised"):
+        yield
+        return
+    # Only a power cut would show a missing fsync, and waiting for the disk can double a small run's time.
+    with unsupervised(), mock.patch("os.fsync", os.fstat):
         yield
 
 
 def outside_data(name):
-    """It is no part of the repository, so its tests skip without it, also in CI."""
-    if not (folder := ROOT.parent / "shared" / name).is_dir():
-        pytest.skip(f"needs the files in ../shared/{name}")
+    """../shared is no part of the repository, so its tests skip without it, also in CI. If it is there, it is whole."""
+    if not (shared := ROOT.parent / "shared").is_dir():
+        pytest.skip("needs ../shared")
+    if not (folder := shared / name).is_dir():
+        lacking(f"the files in ../shared/{name}")
     return folder
 
 

@@ -25,7 +25,6 @@ PAGE = 1000  # the most names in one reply to a listing, on S3
 
 @pytest.fixture
 def folder(tmp_path, out, monkeypatch):
-    monkeypatch.setattr("os.fsync", lambda descriptor: None)
     run(job(write_folders(tmp_path / "source", EPISODES), out))
     return Folder(str(out / "set"))
 

@@ -62,7 +62,6 @@ class Store(RuleBasedStateMachine):
         self.cleanup.enter_context(mock.patch.object(writer, "MOST_WRITING_THREADS", 1))  # so that moments repeat
         self.cleanup.enter_context(mock.patch.object(history, "SEGMENT_ENTRIES", 2))  # so that the log is trimmed
         self.cleanup.enter_context(mock.patch.object(log, "KEPT_ENTRIES", 2))
-        self.cleanup.enter_context(mock.patch("os.fsync"))
         # A rival runs inside the other's call, so it would wait for Python 3.11's lock on each cached property.
         for member in (member for kind in (Version, Reusable) for member in vars(kind).values()):
             if hasattr(member, "lock"):
