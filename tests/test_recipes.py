@@ -55,19 +55,38 @@ def run_recipe(name, source="source", text=None, sizes=None):
     return [latentmill.open(report.datasets[dataset].uri) for dataset in datasets]
 
 
-def load(heading, index):
-    """The number of windows of the manual's loader, and one of them without the random draws."""
+def loader(heading, **changes):
+    """The manual's `windows` with a seed, and with these arguments changed."""
     sections = (ROOT / "docs/recipes.md").read_text().split("\n## ")
     (own,) = (section for section in sections if section.startswith(heading))
-    code = "".join(re.findall("```python\n(.*?)```", sections[0] + own, re.DOTALL))
-    exec(code, as_written := {})
     with pytest.MonkeyPatch.context() as patch:
         windows = latentmill.Windows
-        patch.setattr(latentmill, "Windows", lambda *a, **k: windows(*a, **k | {"sample": False, "task_dropout": 0}))
-        exec(code, fixed := {})
-    item, batch = fixed["windows"][index], next(iter(torch.utils.data.DataLoader(as_written["windows"], batch_size=2)))
-    assert {key: x.shape for key, x in batch.items()} == {key: (2, *x.shape) for key, x in item.items()}
-    return len(fixed["windows"]), item
+        patch.setattr(latentmill, "Windows", lambda *a, **k: windows(*a, **k | {"seed": 0} | changes))
+        exec("".join(re.findall("```python\n(.*?)```", sections[0] + own, re.DOTALL)), names := {})
+    return names["windows"]
+
+
+def load(heading, index, deviation=None, dropout=0, empty=None):
+    """The number of windows of the manual's loader, and one of them with the means and its own task.
+
+    The loader as it is written must scatter the latents around those means by `deviation`, give the `empty` text's
+    embedding for a share `dropout` of its items, and leave all else as it is.
+    """
+    item, windows = loader(heading, sample=False, task_dropout=0)[index], loader(heading)
+    count = 4000 if deviation is not None or dropout else 100
+    draws = next(iter(torch.utils.data.DataLoader(windows, count, sampler=[index] * count)))
+    assert {key: x.shape for key, x in draws.items()} == {key: (count, *x.shape) for key, x in item.items()}
+    if deviation is not None:
+        noise = (draws.pop("latents") - item["latents"]) / deviation
+        assert noise.mean(0).abs().max() < 6 / count**0.5
+        assert (noise.std(0) - 1).abs().max() < 6 / (2 * count) ** 0.5
+    if dropout:
+        embeddings, _ = draws.pop("task_embedding"), draws.pop("task_mask")
+        is_dropped = (embeddings != item["task_embedding"]).flatten(1).any(1)
+        assert is_dropped.float().mean() == pytest.approx(dropout, abs=4 * (dropout / count) ** 0.5)
+        assert_same(embeddings[is_dropped].unique(dim=0), empty[None])
+    assert [key for key, x in draws.items() if not (x == item[key]).all()] == []
+    return len(windows), item
 
 
 def assert_same(found, expected, tolerance=1e-3):
@@ -142,9 +161,9 @@ def test_lingbot_va():
             assert file["frame_ids"] == ids
             assert_same(file["latent"], scaled[-1].flatten(1).T, 1e-2)  # bfloat16
             assert_same(file["text_emb"], padded, 1e-2)
-    assert_same(torch.load("source/empty_emb.pt"), wan_text(text, "", 512)[1], 1e-2)
+    assert_same(torch.load("source/empty_emb.pt"), empty := wan_text(text, "", 512)[1], 1e-2)
 
-    count, item = load("LingBot-VA", 0)
+    count, item = load("LingBot-VA", 0, dropout=0.1, empty=empty)
     assert (count, item["latents"].shape) == (2, (4, 5, 6, 6))
     assert_same(item["latents"], torch.cat([torch.cat(scaled[1:], -1), scaled[0]], -2)[:, :5])
     assert_same(item["task_embedding"], padded)
@@ -167,8 +186,9 @@ def test_ctrl_world():
     vector = plain_embedding(*text, "stack", 24, projected=True)
     assert_same(cache[0]["task_embedding"], vector)
 
-    count, item = load("Ctrl-World", 5)
     steps = np.clip(5 + np.array([-24, -20, -16, -12, -8, -4, 0, 1, 2, 3, 4]), 0, 6)
+    deviation = torch.cat([each.std for each in posteriors], 2)[steps] * vae.config.scaling_factor
+    count, item = load("Ctrl-World", 5, deviation)
     assert count == 7
     assert_same(item["latents"], torch.cat([each.mean for each in posteriors], 2)[steps] * vae.config.scaling_factor)
     assert_same(item["actions"], by_quantiles(np.column_stack([columns[pose], columns[gripper]]), 1)[3 * steps])
@@ -213,8 +233,13 @@ def test_dino_wm():
     count, item = load("DINO-WM", 1)
     assert (count, item["latents"].shape) == (2, (4, 196, 32))
     assert_same(item["latents"], patches[1:21:5])
-    assert_same(item["actions"], z_scores(actions / 100)[1:21].reshape(4, 10))
+    assert_same(item["actions"], z_scores(actions)[1:21].reshape(4, 10))
     assert_same(item["state"], z_scores(states)[1:21:5])
+
+    # The original divides its actions by 100 before it applies its constants, so `stats` takes 100 times those.
+    mean, std = np.array([0.25, -0.5]), np.array([2, 0.5])
+    stats = {"actions": {"mean": 100 * mean, "std": 100 * std}, "state": cache.stats["state"]}
+    assert_same(loader("DINO-WM", stats=stats)[1]["actions"], ((actions / 100 - mean) / std)[1:21].reshape(4, 10))
 
 
 def test_musubi_tuner(monkeypatch):
@@ -261,7 +286,7 @@ def test_fastwam():
     assert (count, item["latents"].shape, item["task_mask"].tolist()) == (2, (4, 3, 6, 6), [True] * 128)
     assert_same(item["latents"], standardised(posterior.mean, vae.config))
     assert_same(item["task_embedding"], padded)
-    assert_same(item["actions"], z_scores(columns["action"])[1:33])
+    assert_same(item["actions"], z_scores(columns["action"]).clip(-5, 5)[1:33])
     assert_same(item["observation.state"], z_scores(columns["observation.state"])[1::16])
 
 
@@ -270,16 +295,18 @@ def test_genie_envisioner():
     videos, columns = write_robot(ROBOTWIN, 54, (48, 80))
     clips, memory = run_recipe("genie-envisioner", text="model", sizes={(192, 256): [32, 64]})
 
-    scaled = []
+    scaled, deviations = [], []
     for key, camera in zip(ROBOTWIN, clips.cameras, strict=True):
         frames = bilinear(videos[key], (32, 64), antialias=True)
         assert_stored(clips["0#5"], camera, posterior := encode_clip(vae, frames[5::6]))
         scaled.append(standardised(posterior.mean, vae))
+        deviations.append(posterior.std[0] / vae.latents_std.view(-1, 1, 1, 1))
         assert_same(memory[0][f"mu.{camera}"], rows_of(vae.encode(2 * frames[:, :, None] - 1)[0].mean[:, :, 0]))
     tokens = plain_embedding(*text, "stack", 128, masked=False)
     assert_same(clips["0#5"]["task_embedding"], tokens)
 
-    count, item = load("Genie-Envisioner", 5)
+    empty = plain_embedding(*text, "", 128, masked=False)
+    count, item = load("Genie-Envisioner", 5, torch.stack(deviations), dropout=0.06, empty=empty)
     assert (count, item["latents"].shape) == (6, (3, 4, 2, 1, 2))
     assert_same(item["latents"], torch.stack(scaled))
     assert_same(item["task_embedding"], tokens)
@@ -295,7 +322,7 @@ def test_irasim():
 
     assert_stored(cache[0], None, posterior := encode_frames(vae, bilinear(decoded(video), (16, 20), antialias=True)))
 
-    count, item = load("IRASim", 1)
+    count, item = load("IRASim", 1, posterior.std[1:] * 0.13025)
     assert count == 2
     assert_same(item["latents"], posterior.mean[1:] * 0.13025)
     for name in ("state", "continuous_gripper_state"):

@@ -40,9 +40,9 @@ def write_robot(cameras, length, size, shapes=None, **metadata):
     """One LeRobot episode, with a column for each of `shapes`. Returns its decoded videos and its columns."""
     columns = {name: draw_rows(length, *shape) for name, shape in (shapes or {}).items()}
     videos = {name: draw_video(length, size, 4, seed) for seed, name in enumerate(cameras)}
-    root = formats.lerobot_v2(
-        Path("source"), [{"cameras": videos, "actions": (actions := draw_rows(length, 2))}], "h264"
-    )
+    actions = draw_rows(length, 2)
+    actions[length // 2, 0] = 100  # an outlier, without which no clamp would change anything
+    root = formats.lerobot_v2(Path("source"), [{"cameras": videos, "actions": actions}], "h264")
     table = pq.read_table(path := root / "data/chunk-000/episode_000000.parquet")
     for name, values in columns.items():
         table = table.append_column(name, [values.tolist()])
