@@ -41,7 +41,7 @@ def lab(tmp_path_factory):
     job |= {"checks": {"max_failed": 1}, "deploy": {"then": {"discs": "train/model"}}}
     fleet = Fleet(folder, os.environ["AWS_ENDPOINT_URL"])
     try:
-        fleet.environment |= {"PREFECT_WORKER_QUERY_SECONDS": "0.5", "OMP_NUM_THREADS": "1"}
+        fleet.environment |= {"PREFECT_WORKER_QUERY_SECONDS": "1", "OMP_NUM_THREADS": "1"}
         add_training_and_alert(fleet.client)
         assert fleet.call("latentmill", "deploy", save_job(folder / "discs.yaml", job)).returncode == 0
         fleet.server.shorten_starts("latentmill", "gpu")
