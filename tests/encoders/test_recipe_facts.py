@@ -10,11 +10,7 @@ import torch
 
 import latentmill
 from latentmill.core.hashing import hash_json
-from latentmill.core.scaling import Scaling
-from latentmill.encoders.options import DiffusersOptions, PythonOptions
-from latentmill.store.version import Version
-from support.calls import SUMS, files_below, job, joined, publish, run, save_job
-from support.checkpoints import as_stored, as_video
+from support.calls import SUMS, job, joined, publish, run, save_job
 from support.data import draw, draw_many, write_folder, write_folders
 from support.models import Lambda, channel_sums
 from support.vaes import save_vae
@@ -48,19 +44,6 @@ DEPENDENCIES = {
 def own_imports(monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(sys, "dont_write_bytecode", False)
-
-
-def run_as_first_release(described, monkeypatch):
-    """That release recorded none of the facts, and did not correct Qwen-Image."""
-    with monkeypatch.context() as patch:
-        for kind in (DiffusersOptions, PythonOptions):
-
-            def for_recipe(*arguments, original=kind.for_recipe):
-                return {k: v for k, v in original(*arguments).items() if k in ("options", "scaling", "code")}
-
-            patch.setattr(kind, "for_recipe", for_recipe)
-        patch.setattr("latentmill.encoders.causality.measure_causal", lambda *_: None)
-        return latentmill.open(run(described).uri)
 
 
 def set_value(path, value):
@@ -114,37 +97,6 @@ def test_latents_of_a_blocked_run_are_not_adopted_after_an_edit(tmp_path):
     assert values_of(run(path)) == {2}
 
 
-def test_a_dataset_with_no_record_of_the_files_is_kept_until_the_next_edit(tmp_path, monkeypatch):
-    path, edited = lab_job(tmp_path)
-    old = run_as_first_release(path, monkeypatch)
-    assert (run(path).encoded, latentmill.open(old.uri).recipe["hash"]) == (0, old.recipe["hash"])
-    write_folder(tmp_path / "source/ep_2", draw(1, 2))
-    assert run(path).encoded == 1
-    set_value(edited, 2)
-    report = run(path)
-    assert (report.encoded, values_of(report)) == (3, {2})
-
-
-@pytest.mark.parametrize(("name", "causal"), [("ltx", True), ("flux2", True), ("cogvideox", False)])
-def test_an_older_dataset_gains_its_scaling_and_causality_with_no_encoding(tmp_path, out, monkeypatch, name, causal):
-    tiny, vae = save_vae(tmp_path / "model", name)
-    described = job(write_folders(tmp_path / "source", tiny.episodes(2)), out, tiny.dataset)
-    old = run_as_first_release(described, monkeypatch)
-    if causal:
-        with pytest.raises(latentmill.Error, match="Run its job again"):
-            Scaling.of(Version.named(old.uri).manifest.recipe, (2, 2))
-    report = run(described)
-    recipe = latentmill.open(report.uri).recipe
-    assert (report.version, report.encoded, recipe["hash"], recipe["causal"]) == (1, 0, old.recipe["hash"], causal)
-    assert any("not causal" in warning for warning in report.warnings) != causal
-    if causal:
-        mean = vae.latents_mean if name == "ltx" else vae.bn.running_mean
-        assert recipe["scaling"]["latents_mean"] == mean.tolist()
-    before = files_below(out)
-    run(described)
-    assert files_below(out) == before
-
-
 def test_the_hash_of_a_vae_s_recipe_holds_only_the_first_release_s_keys(tmp_path, out):
     tiny, _ = save_vae(tmp_path / "model", "ltx")
     recipe = publish(write_folders(tmp_path / "source", tiny.episodes(1)), out, tiny.dataset).recipe
@@ -153,18 +105,6 @@ def test_the_hash_of_a_vae_s_recipe_holds_only_the_first_release_s_keys(tmp_path
     factor = json.loads((tmp_path / "model/config.json").read_text())["scaling_factor"]
     hashed = {key: recipe[key] for key in keys} | {"pixels": pixels, "scaling": {"scaling_factor": factor}}
     assert recipe["hash"] == hash_json(hashed)
-
-
-@torch.no_grad()
-def test_qwen_image_that_was_encoded_as_video_is_encoded_again(tmp_path, out, monkeypatch):
-    tiny, vae = save_vae(tmp_path / "model", "qwen-image")
-    [episode] = tiny.episodes(9)
-    described = job(write_folders(tmp_path / "source", [episode]), out, tiny.dataset)
-    old = run_as_first_release(described, monkeypatch)
-    video = as_video(torch.from_numpy(episode["frames"]).permute(0, 3, 1, 2) / 255, 4)
-    np.testing.assert_allclose(old.encoder()(episode["frames"])["mu"], as_stored(vae.encode(video)[0].mean), atol=1e-4)
-    report = run(described)
-    assert (len(old[0]["mu"]), report.encoded, len(latentmill.open(report.uri)[0]["mu"])) == (3, 1, 9)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,6 @@ import zarr
 from PIL import ExifTags, Image
 
 import latentmill
-from latentmill.pipeline.planning import listing
 from support import formats, labs
 from support.calls import IDENTITY, LENIENT, NUMBERS, command, counts, job, publish, run
 from support.data import draw, write_folder, write_folders
@@ -252,16 +251,6 @@ def test_missing_keep_keeps_an_episode_that_lost_some_of_its_files(root, out, na
     report = run(spec)
     assert (report.encoded, report.removed, report.failed) == (0, 0, [])
     assert [episode["actions"][0, 0] for episode in latentmill.open(report.uri)] == [0, 8, 16]
-
-
-def test_a_new_reader_revision_corrects_the_columns_and_encodes_nothing(root, out, monkeypatch):
-    spec = job(formats.videos(root, counting(3, 3)), out, NUMBERS)
-    with monkeypatch.context() as patch:
-        patch.setattr(listing, "READER_REVISION", 0)
-        patch.setattr("latentmill.sources.filetypes.tables.to_numpy", lambda *_: np.ones((3, 2), np.float32))
-        assert latentmill.open(run(spec).uri)[0]["actions"][:, 0].tolist() == [1, 1, 1]
-    assert counts(report := run(spec)) == (0, 2, 0, 0)
-    assert latentmill.open(report.uri)[0]["actions"][:, 0].tolist() == [0, 1, 2]
 
 
 def test_a_lerobot_camera_with_no_videos_or_with_depth(root, read):

@@ -116,7 +116,7 @@ def _search_path(folder: str) -> list[str]:
 
 def _is_current(module: ModuleType, path: Path) -> bool:
     """Whether a loaded module ran the file's present content. In a notebook, the file may have been edited since."""
-    if Path(getattr(module, "__file__", None) or "").resolve() != path.resolve():
+    if (file := Path(getattr(module, "__file__", None) or "")) != path and file.resolve() != path.resolve():
         return False
     if path in _executed:
         return _executed[path] == path.read_bytes()
