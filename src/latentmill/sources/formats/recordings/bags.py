@@ -1,14 +1,15 @@
-"""ROS 2 recordings in MCAP. An episode is a file, or a rosbag2 folder, whose recording may be split over several."""
+"""The recording formats. An episode is a file, or a rosbag2 folder, whose recording may be split over several."""
 
 import json
 import posixpath
 import re
+from abc import abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import compress
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import yaml
@@ -18,12 +19,17 @@ from latentmill.core.errors import EpisodeError
 from latentmill.core.messages import natural_key, some
 from latentmill.core.uris import FileInfo
 from latentmill.filesystems import storage_of
+from latentmill.sources import suffixes
 from latentmill.sources.columns import ChosenArrays, Defaults
 from latentmill.sources.damage import explained
 from latentmill.sources.embedded import read_file
-from latentmill.sources.filetypes.mcap_topics import Recording, Topic, topics_in
-from latentmill.sources.filetypes.ros_messages import TopicCamera, column_of, is_camera, is_raw_bayer, joints_of
-from latentmill.sources.filetypes.topic_rows import SECOND, latest, row_times, spread_repeated_stamps
+from latentmill.sources.formats.recordings import containers
+from latentmill.sources.formats.recordings.columns import column_of, joints_of
+from latentmill.sources.formats.recordings.containers import Message, Metadata
+from latentmill.sources.formats.recordings.pictures import PictureCamera, has_pictures, is_raw_bayer
+from latentmill.sources.formats.recordings.rows import SECOND, latest, row_times, spread_repeated_stamps
+from latentmill.sources.formats.recordings.topics import Recording, Topic, topics_in
+from latentmill.sources.formats.recordings.video import VideoTopic, codec_of
 from latentmill.sources.instructions import instruction_keys
 from latentmill.sources.read_errors import require
 from latentmill.sources.source import Evidence, Source, outnumbers_loose_files
@@ -32,20 +38,25 @@ from latentmill.sources.tree import Tree, concurrently, stem
 _BAG_INFO, _BAG_KEY = "metadata.yaml", "rosbag2_bagfile_information"
 _VOTING_BAGS = 5
 _IMAGE_TRANSPORT = re.compile(r"(/(color|rgb))?(/image(_[a-z_]+)?)?(/compressed)?$")
+_VIDEO_TRANSPORT = re.compile(r"/(ffmpeg|foxglove|(compressed_)?video|h26[45])$")
+_EARLY = "They come before the first message of another topic that the job reads."
+_NO_KEY_FRAME = "The recording starts between two key frames, so they cannot be decoded."
 
 
-class McapBags(Source):
-    looks_for = "ROS 2 recordings in .mcap files"
+class _Recordings(Source):
+    file_suffixes: ClassVar[tuple[str, ...]]
     evidence = Evidence.CONTAINER
     doubts = ("The first camera sets the rows, unless the job sets `source.fps`. Order them with `source.cameras`.",)
 
     @staticmethod
-    def recognises(tree: Tree) -> bool:
-        return outnumbers_loose_files(tree, ".mcap")
+    @abstractmethod
+    def container(file: FileInfo) -> Iterator[Message | Metadata]: ...
 
     def episodes(self, tree: Tree) -> Iterator[EpisodeRef]:
         require("mcap_ros2", "mcap", self.spec.path)
+        journals = {file.uri: file for file in tree.ending(".db3-wal", ".db3-journal").values() if file.size}
         refs = sorted(self._bags(tree), key=lambda ref: natural_key(ref.id))
+        refs = [_with_journal_checked(ref, journals) for ref in refs]
         notes = json.dumps(self._joint_orders([ref for ref in refs if self._includes(ref.id)]))
         return (replace(ref, notes=notes) for ref in refs)
 
@@ -57,9 +68,9 @@ class McapBags(Source):
         for ref in refs if wanted else ():
             with suppress(EpisodeError):
                 left = set(wanted)
-                for topic in topics_in(ref.files[0]):
+                for topic in topics_in(ref.files[0], self.container):
                     if (name := topic.name.lstrip("/")) in left:
-                        joints = tuple(joints_of(topic.first))  # first, since the topic may not decode
+                        joints = tuple(joints_of(topic, topic.first))  # first, since the topic may not decode
                         votes[topic.name][joints] += 1
                         if not (left := left - {name}):
                             break
@@ -72,7 +83,7 @@ class McapBags(Source):
         infos = {name: file for name, file in tree.files.items() if posixpath.basename(name) == _BAG_INFO}
         bag_folders = set(map(posixpath.dirname, compress(infos, concurrently(_is_from_rosbag2, infos.values()))))
         bags: dict[str, list[FileInfo]] = defaultdict(list)
-        for name in sorted(tree.named(".mcap"), key=natural_key):
+        for name in sorted(tree.named(*self.file_suffixes), key=natural_key):
             folder = posixpath.dirname(name)
             if folder in bag_folders:
                 bags[folder].append(tree.files[name])
@@ -84,29 +95,34 @@ class McapBags(Source):
     def read(self, ref: EpisodeRef) -> Episode:
         parts = [file for file in ref.files if not file.uri.endswith(_BAG_INFO)]
         custom = _custom_data(ref.files[-1], parts) if len(parts) < len(ref.files) else {}
-        recording = Recording(parts, self._is_wanted)
+        recording = Recording(parts, self.container, self._is_wanted)
         chosen, topics = self._choose(recording.topics, parts[0].uri)
-        for name in {topics[key].name for key in chosen.cameras.values()}:
-            spread_repeated_stamps(recording.topics[name])
+        cameras = dict.fromkeys(topics[key] for key in chosen.cameras.values())
+        videos = {topic.name: VideoTopic(topic, codec) for topic in cameras if (codec := codec_of(topic))}
+        topics |= {key: videos[topic.name].frames for key, topic in topics.items() if topic.name in videos}
+        for topic in {topics[key] for key in chosen.cameras.values()}:
+            spread_repeated_stamps(topic)
         first, fps, max_gap = topics[next(iter(chosen.cameras.values()))], self.spec.fps, self.spec.max_gap
         rows, early = row_times(first, list(topics.values()), fps, max_gap)
         taken = {key: latest(topic, rows, max_gap) for key, topic in topics.items()}
         usual, orders = json.loads(ref.notes), dict[str, list[str]]()
 
         def frames(key: str) -> Camera:
-            return TopicCamera(topics[key], taken[key])
+            video = videos.get(topics[key].name)
+            return video.camera(taken[key]) if video else PictureCamera(topics[key], taken[key])
 
         def column(key: str) -> np.ndarray:
             topic = topics[key]
-            orders[topic.name] = usual.get(topic.name) or joints_of(topic.first)
+            orders[topic.name] = usual.get(topic.name) or joints_of(topic, topic.first)
             return column_of(topic, key.partition(".")[2], taken[key], orders[topic.name])
 
         facts = custom | _metadata(recording)
         episode = chosen.episode(frames, column, metadata=facts, names=lambda key: orders[topics[key].name])
-        reason = "They come before the first message of another topic that the job reads."
+        unread = {f"first frames of {first.name}": _EARLY} if early else {}
+        unread |= {f"first packets of {name}": _NO_KEY_FRAME for name, video in videos.items() if video.lost}
         return replace(
             episode,
-            unread={**episode.unread, **({f"first frames of {first.name}": reason} if early else {})},
+            unread={**episode.unread, **unread},
             metadata={**episode.metadata, **{f"{name}.joints": order for name, order in orders.items() if order}},
             times=np.arange(len(rows)) / fps if fps else (rows - rows[0]) / SECOND,
         )
@@ -116,33 +132,34 @@ class McapBags(Source):
         return [*(self.spec.cameras or {}).values(), *(self.spec.actions or ()), *(self.spec.columns or ())]
 
     def _is_wanted(self, topic: Topic) -> bool:
-        return any(_names(key, topic) for key in self._keys) or (not self.spec.cameras and is_camera(topic))
+        return any(_names(key, topic) for key in self._keys) or (not self.spec.cameras and _is_camera(topic))
 
     def _choose(self, found: Mapping[str, Topic], where: str) -> tuple[ChosenArrays, dict[str, Topic]]:
         """What the job reads, and the topic of each key in it."""
-        cameras = [] if self.spec.cameras else sorted(name for name, topic in found.items() if is_camera(topic))
-        # A Bayer topic beside others is usually the same camera before its conversion.
-        cameras = [name for name in cameras if not is_raw_bayer(found[name])] or cameras
+        usual = [] if self.spec.cameras else _preferred(filter(_is_camera, found.values()))
+        cameras = sorted(topic.name for topic in usual)
         topics = {name: found[name] for name in cameras}
         for key in self._keys:
             matches = [topic for topic in found.values() if _names(key, topic)]
             exact = [topic for topic in matches if topic.name.lstrip("/") == key.partition(".")[0].lstrip("/")]
-            if len(exact or matches) != 1:
+            if len(matches := exact or _preferred(matches)) != 1:
                 listed = some(sorted(topic.name for topic in matches or found.values()), 20)
                 problem = "several topics for" if matches else "no topic"
                 raise EpisodeError(f"{where} has {problem} `{key}`. Choose from: {listed}.")
-            topics[key] = (exact or matches)[0]
+            topics[key] = matches[0]
         if not (cameras or self.spec.cameras):
             listed = some((f"{name} ({_kind(topic)})" for name, topic in sorted(found.items())), 20)
-            raise EpisodeError(f"{where} has no ROS 2 topic of colour pictures. It has: {listed}. Check the recording.")
-        are_short = len(set(map(_short_name, cameras))) == len(cameras)
+            raise EpisodeError(
+                f"{where} has no topic of colour pictures or video. It has: {listed}. Check the recording."
+            )
+        are_short = len(set(map(_short_name, usual))) == len(cameras)
         others = [topic for _, topic in sorted(found.items()) if topic not in topics.values() and not _is_task(topic)]
-        pictures = [topic.name for topic in others if is_camera(topic)]
+        pictures = [topic.name for topic in others if _is_camera(topic)]
         advice = "Name it in `source.actions` or `source.columns` if it holds numbers that you need."
         defaults = Defaults(
-            cameras={_short_name(name) if are_short else name: name for name in cameras},
+            cameras={_short_name(found[name]) if are_short else name: name for name in cameras},
             pictures=pictures,
-            skipped={own.name: f"It is a topic of {_kind(own)}. {advice}" for own in others if not is_camera(own)},
+            skipped={own.name: f"It is a topic of {_kind(own)}. {advice}" for own in others if not _is_camera(own)},
         )
         chosen = defaults.choose(self.spec, topics, where)
         if self.spec.actions is None:
@@ -151,30 +168,90 @@ class McapBags(Source):
         return chosen, topics
 
 
-def _short_name(topic: str) -> str:
-    """`wrist` for /wrist/image_raw/compressed."""
-    return _IMAGE_TRANSPORT.sub("", topic, count=1).strip("/").replace("/", "_") or "frames"
+class McapBags(_Recordings):
+    looks_for = "recordings in .mcap files"
+    file_suffixes = (".mcap",)
+    container = staticmethod(containers.read_mcap)
+
+    @staticmethod
+    def recognises(tree: Tree) -> bool:
+        return outnumbers_loose_files(tree, ".mcap")
+
+
+class RosBags(_Recordings):
+    looks_for = "ROS bags in .bag or .db3 files"
+    file_suffixes = (".bag", ".db3")
+
+    @staticmethod
+    def container(file: FileInfo) -> Iterator[Message]:
+        return containers.read_sqlite_bag(file) if file.uri.lower().endswith(".db3") else containers.read_ros1_bag(file)
+
+    @staticmethod
+    def recognises(tree: Tree) -> bool:
+        return bool(tree.ending(*RosBags.file_suffixes))
+
+    @classmethod
+    def evidence_in(cls, tree: Tree) -> Evidence:
+        """Bags are often kept beside the files that they were converted to, which are then the source."""
+        converted = tree.ending(".mcap", *suffixes.VIDEOS, *suffixes.ARRAYS, *suffixes.PICTURES, *suffixes.HDF5)
+        return cls.evidence if len(tree.ending(*cls.file_suffixes)) > len(converted) else Evidence.NONE
+
+
+def _is_camera(topic: Topic) -> bool:
+    return has_pictures(topic) or codec_of(topic) is not None
+
+
+def _preferred(cameras: Iterable[Topic]) -> list[Topic]:
+    """The cameras of the best kind. A topic of a later kind is usually one of them again, in another form."""
+
+    def rank(topic: Topic) -> tuple[bool, bool, bool]:
+        if codec_of(topic):
+            return True, True, True
+        is_ros2_standard = topic.schema.encoding == "cdr" and topic.schema.name.startswith("sensor_msgs/")
+        return False, not is_ros2_standard, is_raw_bayer(topic)
+
+    ranks = {topic: rank(topic) for topic in cameras}
+    return [topic for topic in ranks if ranks[topic] == min(ranks.values())]
+
+
+def _short_name(camera: Topic) -> str:
+    """`wrist` for /wrist/image_raw/compressed, and for the video /wrist/image_raw/ffmpeg."""
+    name = _VIDEO_TRANSPORT.sub("", camera.name) if codec_of(camera) else camera.name
+    return _IMAGE_TRANSPORT.sub("", name, count=1).strip("/").replace("/", "_") or "frames"
 
 
 def _names(key: str, topic: Topic) -> bool:
     """Whether one of the job's keys, such as `/joint_states.position` or `wrist`, names this topic."""
-    is_short_name = key == _short_name(topic.name) and is_camera(topic)
+    is_short_name = _is_camera(topic) and key == _short_name(topic)
     return is_short_name or key.partition(".")[0].lstrip("/") == topic.name.lstrip("/")
 
 
 def _kind(topic: Topic) -> str:
-    return topic.type if topic.is_ros2 else f"{topic.type}, not in ROS 2's encoding"
+    return topic.schema.name if topic.schema.encoding == "cdr" else f"{topic.schema.name} in {topic.schema.encoding}"
 
 
 def _is_task(topic: Topic) -> bool:
-    return topic.is_ros2 and topic.type == "std_msgs/msg/String" and bool(instruction_keys([topic.name]))
+    is_text = topic.schema.name in ("std_msgs/msg/String", "std_msgs/String")
+    return is_text and bool(instruction_keys([topic.name])) and topic.is_readable
 
 
 def _metadata(recording: Recording) -> dict[str, Any]:
     """The metadata records except rosbag2's own, and the first text on each topic that is named like a task."""
     records = {name: values for name, values in recording.metadata.items() if name != "rosbag2"}
     metadata = {f"{name}.{key}": value for name, values in records.items() for key, value in values.items()}
-    return metadata | {name: topic.first.data for name, topic in recording.topics.items() if _is_task(topic)}
+    return metadata | {name: topic.first["data"] for name, topic in recording.topics.items() if _is_task(topic)}
+
+
+def _with_journal_checked(ref: EpisodeRef, journals: Mapping[str, FileInfo]) -> EpisodeRef:
+    """SQLite keeps its latest changes in a file beside the database, until the recorder closes it."""
+    for file in ref.files:
+        if journal := journals.get(f"{file.uri}-wal") or journals.get(f"{file.uri}-journal"):
+            problem = (
+                f"{file.uri} was not closed: {journal.uri} lies beside it. Wait until it is complete. If its recorder "
+                "was killed, repair it with `sqlite3 <file> vacuum`, and then run `ros2 bag reindex`."
+            )
+            return replace(ref, files=(*ref.files, journal), problem=problem)
+    return ref
 
 
 def _is_from_rosbag2(info: FileInfo) -> bool:
@@ -188,6 +265,8 @@ def _custom_data(info: FileInfo, parts: Sequence[FileInfo]) -> dict[str, Any]:
         bag = yaml.safe_load(read_file(info))[_BAG_KEY]
         listed = set(map(posixpath.basename, bag["relative_file_paths"]))
         custom = {str(key): value for key, value in (bag.get("custom_data") or {}).items()}
+    if str(bag.get("compression_mode")).lower() == "message":
+        raise EpisodeError(f"{info.uri}: the bag's messages are compressed. Unpack them with `ros2 bag convert`.")
     present = {posixpath.basename(file.uri) for file in parts}
     if listed != present:
         problem = "its folder lacks" if listed - present else "it does not list"

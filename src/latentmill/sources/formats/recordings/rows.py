@@ -5,7 +5,7 @@ from collections.abc import Collection
 import numpy as np
 
 from latentmill.core.errors import EpisodeError
-from latentmill.sources.filetypes.mcap_topics import Topic
+from latentmill.sources.formats.recordings.topics import Topic
 
 SECOND = 10**9  # all times are in nanoseconds
 
