@@ -234,16 +234,16 @@ def test_a_topic_in_another_encoding_is_named(tmp_path, read):
     with (tmp_path / "a.mcap").open("wb") as file:
         writer = Writer(file, use_chunking=False, index_types=IndexType.NONE)
         writer.start()
-        writer.add_message(writer.register_channel("/cam", "json", 0), 1, b"{}", 1)
+        writer.add_message(writer.register_channel("/cam", "cbor", 0), 1, b"{}", 1)
         writer.finish()
-    assert "/cam (no schema, not in ROS 2's encoding)" in read(tmp_path).failed["a"]
-    assert "`/cam` is not supported: it is json" in read(tmp_path, cameras="/cam").failed["a"]
+    assert "/cam (no schema in cbor)" in read(tmp_path).failed["a"]
+    assert "`/cam` is not supported: it is cbor" in read(tmp_path, cameras="/cam").failed["a"]
 
 
 def test_an_action_topic_in_another_encoding_fails_its_episode(tmp_path, read):
     with (tmp_path / "run.mcap").open("wb") as file:
         (writer := pytest.importorskip("mcap.writer").Writer(file)).start()
-        channel = writer.register_channel("/command", "json", writer.register_schema("Command", "jsonschema", b"{}"))
+        channel = writer.register_channel("/command", "cbor", writer.register_schema("Command", "cddl", b"{}"))
         writer.add_message(channel, log_time=1, publish_time=1, data=b"[1, 2]")
         writer.finish()
     assert list(read(tmp_path, actions=["/command"]).failed) == ["run"]

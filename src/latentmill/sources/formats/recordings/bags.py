@@ -2,12 +2,12 @@
 
 import json
 import posixpath
-import re
 from abc import abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import compress
 from typing import Any, ClassVar
 
@@ -20,25 +20,22 @@ from latentmill.core.messages import natural_key, some
 from latentmill.core.uris import FileInfo
 from latentmill.filesystems import storage_of
 from latentmill.sources import suffixes
-from latentmill.sources.columns import ChosenArrays, Defaults
 from latentmill.sources.damage import explained
 from latentmill.sources.embedded import read_file
 from latentmill.sources.formats.recordings import containers
+from latentmill.sources.formats.recordings.choice import choose, is_task, is_wanted
 from latentmill.sources.formats.recordings.columns import column_of, joints_of
 from latentmill.sources.formats.recordings.containers import Message, Metadata
-from latentmill.sources.formats.recordings.pictures import PictureCamera, has_pictures, is_raw_bayer
+from latentmill.sources.formats.recordings.pictures import PictureCamera
 from latentmill.sources.formats.recordings.rows import SECOND, latest, row_times, spread_repeated_stamps
-from latentmill.sources.formats.recordings.topics import Recording, Topic, topics_in
+from latentmill.sources.formats.recordings.topics import Recording, topics_in
 from latentmill.sources.formats.recordings.video import VideoTopic, codec_of
-from latentmill.sources.instructions import instruction_keys
 from latentmill.sources.read_errors import require
 from latentmill.sources.source import Evidence, Source, outnumbers_loose_files
 from latentmill.sources.tree import Tree, concurrently, stem
 
 _BAG_INFO, _BAG_KEY = "metadata.yaml", "rosbag2_bagfile_information"
 _VOTING_BAGS = 5
-_IMAGE_TRANSPORT = re.compile(r"(/(color|rgb))?(/image(_[a-z_]+)?)?(/compressed)?$")
-_VIDEO_TRANSPORT = re.compile(r"/(ffmpeg|foxglove|(compressed_)?video|h26[45])$")
 _EARLY = "They come before the first message of another topic that the job reads."
 _NO_KEY_FRAME = "The recording starts between two key frames, so they cannot be decoded."
 
@@ -95,8 +92,8 @@ class _Recordings(Source):
     def read(self, ref: EpisodeRef) -> Episode:
         parts = [file for file in ref.files if not file.uri.endswith(_BAG_INFO)]
         custom = _custom_data(ref.files[-1], parts) if len(parts) < len(ref.files) else {}
-        recording = Recording(parts, self.container, self._is_wanted)
-        chosen, topics = self._choose(recording.topics, parts[0].uri)
+        recording = Recording(parts, self.container, partial(is_wanted, self.spec))
+        chosen, topics = choose(self.spec, recording.topics, parts[0].uri)
         cameras = dict.fromkeys(topics[key] for key in chosen.cameras.values())
         videos = {topic.name: VideoTopic(topic, codec) for topic in cameras if (codec := codec_of(topic))}
         topics |= {key: videos[topic.name].frames for key, topic in topics.items() if topic.name in videos}
@@ -126,46 +123,6 @@ class _Recordings(Source):
             metadata={**episode.metadata, **{f"{name}.joints": order for name, order in orders.items() if order}},
             times=np.arange(len(rows)) / fps if fps else (rows - rows[0]) / SECOND,
         )
-
-    @property
-    def _keys(self) -> list[str]:
-        return [*(self.spec.cameras or {}).values(), *(self.spec.actions or ()), *(self.spec.columns or ())]
-
-    def _is_wanted(self, topic: Topic) -> bool:
-        return any(_names(key, topic) for key in self._keys) or (not self.spec.cameras and _is_camera(topic))
-
-    def _choose(self, found: Mapping[str, Topic], where: str) -> tuple[ChosenArrays, dict[str, Topic]]:
-        """What the job reads, and the topic of each key in it."""
-        usual = [] if self.spec.cameras else _preferred(filter(_is_camera, found.values()))
-        cameras = sorted(topic.name for topic in usual)
-        topics = {name: found[name] for name in cameras}
-        for key in self._keys:
-            matches = [topic for topic in found.values() if _names(key, topic)]
-            exact = [topic for topic in matches if topic.name.lstrip("/") == key.partition(".")[0].lstrip("/")]
-            if len(matches := exact or _preferred(matches)) != 1:
-                listed = some(sorted(topic.name for topic in matches or found.values()), 20)
-                problem = "several topics for" if matches else "no topic"
-                raise EpisodeError(f"{where} has {problem} `{key}`. Choose from: {listed}.")
-            topics[key] = matches[0]
-        if not (cameras or self.spec.cameras):
-            listed = some((f"{name} ({_kind(topic)})" for name, topic in sorted(found.items())), 20)
-            raise EpisodeError(
-                f"{where} has no topic of colour pictures or video. It has: {listed}. Check the recording."
-            )
-        are_short = len(set(map(_short_name, usual))) == len(cameras)
-        others = [topic for _, topic in sorted(found.items()) if topic not in topics.values() and not _is_task(topic)]
-        pictures = [topic.name for topic in others if _is_camera(topic)]
-        advice = "Name it in `source.actions` or `source.columns` if it holds numbers that you need."
-        defaults = Defaults(
-            cameras={_short_name(found[name]) if are_short else name: name for name in cameras},
-            pictures=pictures,
-            skipped={own.name: f"It is a topic of {_kind(own)}. {advice}" for own in others if not _is_camera(own)},
-        )
-        chosen = defaults.choose(self.spec, topics, where)
-        if self.spec.actions is None:
-            reason = "A recording does not say which topics they are. Set `source.actions`, to `none` for plain video."
-            chosen = replace(chosen, unread={"actions": reason, **chosen.unread})
-        return chosen, topics
 
 
 class McapBags(_Recordings):
@@ -197,49 +154,11 @@ class RosBags(_Recordings):
         return cls.evidence if len(tree.ending(*cls.file_suffixes)) > len(converted) else Evidence.NONE
 
 
-def _is_camera(topic: Topic) -> bool:
-    return has_pictures(topic) or codec_of(topic) is not None
-
-
-def _preferred(cameras: Iterable[Topic]) -> list[Topic]:
-    """The cameras of the best kind. A topic of a later kind is usually one of them again, in another form."""
-
-    def rank(topic: Topic) -> tuple[bool, bool, bool]:
-        if codec_of(topic):
-            return True, True, True
-        is_ros2_standard = topic.schema.encoding == "cdr" and topic.schema.name.startswith("sensor_msgs/")
-        return False, not is_ros2_standard, is_raw_bayer(topic)
-
-    ranks = {topic: rank(topic) for topic in cameras}
-    return [topic for topic in ranks if ranks[topic] == min(ranks.values())]
-
-
-def _short_name(camera: Topic) -> str:
-    """`wrist` for /wrist/image_raw/compressed, and for the video /wrist/image_raw/ffmpeg."""
-    name = _VIDEO_TRANSPORT.sub("", camera.name) if codec_of(camera) else camera.name
-    return _IMAGE_TRANSPORT.sub("", name, count=1).strip("/").replace("/", "_") or "frames"
-
-
-def _names(key: str, topic: Topic) -> bool:
-    """Whether one of the job's keys, such as `/joint_states.position` or `wrist`, names this topic."""
-    is_short_name = _is_camera(topic) and key == _short_name(topic)
-    return is_short_name or key.partition(".")[0].lstrip("/") == topic.name.lstrip("/")
-
-
-def _kind(topic: Topic) -> str:
-    return topic.schema.name if topic.schema.encoding == "cdr" else f"{topic.schema.name} in {topic.schema.encoding}"
-
-
-def _is_task(topic: Topic) -> bool:
-    is_text = topic.schema.name in ("std_msgs/msg/String", "std_msgs/String")
-    return is_text and bool(instruction_keys([topic.name])) and topic.is_readable
-
-
 def _metadata(recording: Recording) -> dict[str, Any]:
     """The metadata records except rosbag2's own, and the first text on each topic that is named like a task."""
     records = {name: values for name, values in recording.metadata.items() if name != "rosbag2"}
     metadata = {f"{name}.{key}": value for name, values in records.items() for key, value in values.items()}
-    return metadata | {name: topic.first["data"] for name, topic in recording.topics.items() if _is_task(topic)}
+    return metadata | {name: topic.first["data"] for name, topic in recording.topics.items() if is_task(topic)}
 
 
 def _with_journal_checked(ref: EpisodeRef, journals: Mapping[str, FileInfo]) -> EpisodeRef:

@@ -89,6 +89,9 @@ def read_ros1_bag(file: FileInfo) -> Iterator[Message]:
 
 def read_sqlite_bag(file: FileInfo) -> Iterator[Message]:
     with closing(_connect_to_copy(file) if is_remote(file.uri) else _connect(file.uri)) as database:
+        pages, page_size = (database.execute(f"PRAGMA {name}").fetchone()[0] for name in ("page_count", "page_size"))
+        if file.size < pages * page_size:  # SQLite would read zeros for the rest of the last page
+            raise damaged(file, f"it holds {file.size:,} of its {pages * page_size:,} bytes")
         definitions = {}
         if database.execute("PRAGMA table_info(message_definitions)").fetchall():  # since ROS 2 Iron
             rows = database.execute("SELECT topic_type, encoding, encoded_message_definition FROM message_definitions")

@@ -12,6 +12,7 @@ import numpy as np
 from latentmill.core.errors import EpisodeError
 from latentmill.core.hashing import hash_bytes, hash_json
 from latentmill.sources.filetypes.video_frames import Mirror, VideoFrames
+from latentmill.sources.formats.recordings import h264
 from latentmill.sources.formats.recordings.pictures import data_of, format_of
 from latentmill.sources.formats.recordings.topics import ENCODED_PICTURES, Topic
 from latentmill.sources.limits import check_frame_shape
@@ -44,6 +45,9 @@ class VideoTopic:
             )
         check_frame_shape((first.height, first.width), topic.where)
         self._mirror, self._is_deep_grey = Mirror.of(first), bool(re.fullmatch(r"gray\d+[lb]e", first.format.name))
+        for number in h264.after_gaps(self._packets()) if codec == "h264" else ():
+            if number > first.pts:
+                raise self._undecodable(number)
         numbers = [number for number, _ in self._packets()]
         # B-frames that follow the key frame and are shown before it need the frames before it too.
         self._numbers = [n for n in numbers if n >= first.pts and topic.times[n] >= topic.times[first.pts]]
@@ -76,12 +80,13 @@ class VideoTopic:
 
     def _packets(self) -> Iterator[tuple[int, bytes]]:
         """Each frame's message number and data."""
-        data, start = b"", re.compile(_SLICES.get(self._codec, rb"(?s)."))
+        settings, start = b"", re.compile(_SLICES.get(self._codec, rb"(?s)."))
         for number in range(len(self._topic.logged)):
-            data += (own := data_of(self._topic.message(number)))
-            if start.search(own):
-                yield number, data
-                data = b""
+            if start.search(data := data_of(self._topic.message(number))):
+                yield number, settings + data
+                settings = b""
+            elif data.startswith((b"\0\0\1", b"\0\0\0\1")):
+                settings += data
 
     def _decoded(self) -> Iterator[Any]:
         """The frames from the first key frame on, in the order of showing. A frame's `pts` is its message's number."""
