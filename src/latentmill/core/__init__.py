@@ -1,3 +1,3 @@
 """The nouns that every layer shares. Imports no other layer and no torch."""
 
-RELEASE = "0.1.0"
+RELEASE = "0.2.0"
