@@ -51,7 +51,7 @@ def _read(path, **keys):
             if ref.problem:
                 raise EpisodeError(ref.problem)
             with classifying_errors(ref):
-                episode = source.read(ref)
+                episode = source.read_annotated(ref)
                 cameras = [list(camera.select(range(camera.count))) for camera in episode.cameras.values()]
         except EpisodeError as error:
             result.failed[name] = str(error)

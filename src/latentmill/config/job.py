@@ -42,6 +42,21 @@ def _as_allowed(value: Any) -> Any:
     return [str(item).lower() if isinstance(item, bool) else item for item in as_list(value)]
 
 
+def _as_pattern(value: Any) -> Any:
+    if isinstance(value, dict):  # which is how YAML reads {prompt}
+        raise ValueError('put the pattern in quotes, as in "{column}"')
+    return value
+
+
+def _as_shift(value: Any) -> Any:
+    """A number of rows, or a name. Zero is None, and so changes no stamp."""
+    if re.fullmatch(r"[-+]?[0-9]+", str(value)):
+        return int(value) or None
+    if value is not None and not (isinstance(value, str) and re.match(r"[^\W\d]", value)):
+        raise ValueError("write a whole number of rows, or the name of a metadata column")
+    return value
+
+
 def _as_seconds(value: Any) -> float:
     if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhd]?)", str(value))):
         raise ValueError("write a duration such as 90s, 10m, 2h or 1d")
@@ -82,9 +97,7 @@ Limit = Annotated[str, AfterValidator(_check_limit)]
 Reference = Annotated[
     str, _matching(r"\w+(\.\w+)*(?<!\.py):\w+", "write module:name, such as rules:EPISODE for `EPISODE` in rules.py")
 ]
-SidePattern = Annotated[
-    str, _matching(r".*\{(id|name)\}.*", "put {id} or {name} where the episodes differ, as in '../notes/{id}.json'")
-]
+Pattern = Annotated[Text, BeforeValidator(_as_pattern)]
 PrefectName = Annotated[
     str, _matching(r"(?=.*\S)[^/%&><]+", "Prefect does not allow an empty name, or one with / % & > or <")
 ]
@@ -94,15 +107,19 @@ DeploymentName = Annotated[str, _matching(r"[^/]+/[^/]+", "write flow/deployment
 class SourceSpec(Section):
     path: Text
     format: str = "auto"
+    manifest: Text | None = None
+    annotations: Text | None = None
     include: Names = ("*",)
     exclude: Names = ()
     where: dict[Text, Allowed] | None = None
-    cameras: Annotated[dict[Text, Text], BeforeValidator(_as_cameras), Field(min_length=1)] | None = None
+    cameras: Annotated[dict[Text, Pattern], BeforeValidator(_as_cameras), Field(min_length=1)] | None = None
     actions: Annotated[tuple[str, ...], BeforeValidator(_as_actions)] | None = None
     columns: Names | None = None
-    side_file: SidePattern | None = None
+    side_file: Pattern | None = None
+    task: Pattern | None = None
     pixels: PixelSpec = PixelSpec()
     alignment: Direction | None = None
+    shift_actions: Annotated[int | str | None, BeforeValidator(_as_shift)] = None
     rows_per_frame: PositiveInt = 1
     frame_stride: PositiveInt = 1
     fps: Rate | None = None
@@ -120,10 +137,32 @@ class SourceSpec(Section):
             raise ValueError("`fps` and `frame_stride` both choose frames. Leave one out")
         return fps
 
+    @field_validator("manifest")
+    @classmethod
+    def _without_format(cls, manifest: str | None, info: ValidationInfo) -> str | None:
+        if manifest and info.data.get("format") not in ("auto", "manifest"):
+            raise ValueError("`manifest` and `format` both say what the episodes are. Leave one out")
+        return manifest
+
+    @field_validator("side_file")
+    @classmethod
+    def _differs_between_episodes(cls, pattern: str | None, info: ValidationInfo) -> str | None:
+        if pattern and not re.search(r"\{.+\}" if info.data.get("manifest") else r"\{(id|name)\}", pattern):
+            raise ValueError("put {id} or {name} where the episodes differ, as in '../notes/{id}.json'")
+        if pattern and "*" in pattern.rpartition("/")[0]:
+            raise ValueError("put the `*` in the file's name, as in '{id}/step_*.json'")
+        return pattern
+
+    def listing_settings(self) -> str:
+        """Return all settings but the path, as JSON. A key that is newer than the first release counts only if set."""
+        newer = ("manifest", "annotations", "task", "shift_actions")
+        return self.model_dump_json(exclude={"path", *(key for key in newer if getattr(self, key) is None)})
+
     def reading_settings(self) -> dict[str, Any]:
         """Return the settings that decide what is read from an episode, without those that choose episodes."""
         choice = {"path", "format", "include", "exclude", "min_age", "missing", "storage"}
-        return self.model_dump(mode="json", exclude=choice, exclude_defaults=True)
+        tables = {"manifest", "annotations"}  # an episode's stamp has its own row of each
+        return self.model_dump(mode="json", exclude=choice | tables, exclude_defaults=True)
 
 
 class DatasetSpec(FrameSpec):

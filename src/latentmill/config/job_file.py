@@ -12,7 +12,7 @@ from latentmill.config.job import DatasetSpec, Job, JobFile, Key, is_factory_opt
 from latentmill.core.errors import JobError
 from latentmill.core.messages import suggest
 from latentmill.core.specs import Section
-from latentmill.core.uris import is_hub_id, resolve
+from latentmill.core.uris import absolute, is_hub_id, resolve
 
 MAX_BYTES = 2**20
 
@@ -67,7 +67,10 @@ class JobDraft:
         """Validate the job and resolve its paths. `encoders` maps each encoder to the model of its options."""
         job = self._validate(JobFile, self.values)
         datasets = {name: self._dataset(name, spec, encoders) for name, spec in job.datasets.items()}
-        source = job.source.model_copy(update={"path": resolve(job.source.path, self.folder)})
+        # A version records where its annotations lay, so that path must hold in any working directory.
+        annotations = job.source.annotations and absolute(resolve(job.source.annotations, self.folder))
+        paths = {"path": resolve(job.source.path, self.folder), "annotations": annotations}
+        source = job.source.model_copy(update=paths)
         if problem := source.storage.problem_with(source.path):
             raise self.error(("source", "storage"), problem)
         for name in job.deploy.then.keys() - datasets.keys():

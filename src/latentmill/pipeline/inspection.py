@@ -2,7 +2,7 @@
 
 import re
 import statistics
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
@@ -12,10 +12,11 @@ import yaml
 
 from latentmill.config.job import SourceSpec
 from latentmill.core.episode import Episode, EpisodeRef, role_of
-from latentmill.core.errors import EpisodeError
+from latentmill.core.errors import EpisodeError, SourceError
 from latentmill.core.messages import count, some
 from latentmill.pipeline.planning.listing import Listing
 from latentmill.pipeline.worker.pixel_range import Pixels
+from latentmill.sources.formats.manifests.proposals import likely_manifest
 from latentmill.sources.read_errors import classifying_errors
 from latentmill.sources.registry import candidates, source_class
 from latentmill.sources.source import Evidence
@@ -42,7 +43,19 @@ class Inspection:
 
 
 def inspect(spec: SourceSpec) -> Inspection:
+    """If the source has a table that seems to be its manifest, and the job says nothing else, show it read by that."""
     listing = Listing(spec)
+    is_open = not (spec.manifest or spec.cameras or spec.side_file) and spec.format == "auto"
+    if is_open and Evidence.LAYOUT not in candidates(listing.tree).values() and (keys := likely_manifest(listing.tree)):
+        with suppress(SourceError):  # such as a table that has a row for each frame
+            found = _inspect(Listing(SourceSpec(**keys | spec.model_dump(exclude_defaults=True))))
+            found.doubts.insert(0, f"{keys['manifest']} seems to list the episodes, so the job sets `source.manifest`.")
+            return found
+    return _inspect(listing)
+
+
+def _inspect(listing: Listing) -> Inspection:
+    spec = listing.spec
     refs = list(listing.episodes.values())
     found = Inspection(listing.format, len(refs), [ref.id for ref in refs[:8]], listing.alignment.direction)
     found.unreadable = {ref.id: ref.problem for ref in refs if ref.problem}
@@ -52,7 +65,7 @@ def inspect(spec: SourceSpec) -> Inspection:
         for ref in readable[:: -(-len(readable) // SAMPLED_EPISODES) or 1]:
             try:
                 with classifying_errors(ref):
-                    sample.add(source.read(ref))
+                    sample.add(source.read_annotated(ref))
             except EpisodeError as error:
                 found.unreadable[ref.id] = str(error)
     found.lengths = _length_summary(readable, sample.lengths)

@@ -65,7 +65,7 @@ def assemble(
     pictures = pictures or {}
     rewards = below(content, REWARDS)
     defaults = Defaults(
-        cameras={"frames" if key in _SYNONYMS else key: key for key in pictures or _cameras(content)},
+        cameras={"frames" if key in _SYNONYMS else key: key for key in pictures or usual_cameras(content)},
         actions=usual_actions(content),
         rewards=rewards[0] if len(rewards) == 1 else None,
         columns=[key for key, array in content.items() if key in also_carried or _is_column(array)],
@@ -88,7 +88,7 @@ def assemble(
     return chosen.episode(frames, lambda key: arrays.load(checked(key)), task, metadata=facts)
 
 
-def _cameras(content: Mapping[str, Array]) -> list[str]:
+def usual_cameras(content: Mapping[str, Array]) -> list[str]:
     for name in FRAME_NAMES:
         keys = below(content, [name])
         if found := [key for key in keys if is_image(content[key].shape) or (key == name and name in FRAME_NAMES[:2])]:

@@ -58,10 +58,10 @@ def unread_file_warnings(
     if links:
         yield f"Not read: {_listed(links, 'broken link')}. Mount or restore the targets."
     for _, names in sorted(by_suffix.items()):
-        yield (
-            f"Not read: {_listed(names, 'file')}. The `{format}` format finds no episode for such a file. "
-            "Check `source.format`, or list it under `source.exclude`."
-        )
+        cause = f"The `{format}` format finds no episode for such a file. Check `source.format`"
+        if spec.manifest:
+            cause = f"No row of {spec.manifest} names such a file. Add one"
+        yield f"Not read: {_listed(names, 'file')}. {cause}, or list it under `source.exclude`."
 
 
 def _left_out_by(spec: SourceSpec) -> tuple[str, ...]:

@@ -41,6 +41,7 @@ FORMATS = {
     "numbered": "latentmill.sources.formats.array_files.sequences:Numbered",
     "navdreams": "latentmill.sources.formats.array_files.sequences:NavDreams",
     "episodes": "latentmill.sources.formats.array_files.per_episode:Episodes",
+    "manifest": "latentmill.sources.formats.manifests.manifest:Manifest",
 }
 ENTRY_POINTS = "latentmill.sources"
 
@@ -70,6 +71,8 @@ def detect(spec: SourceSpec, tree: Tree, recorded: Collection[str] = ()) -> str:
 
     Episode ids depend on the format, so a recorded one is kept for as long as it recognises the files.
     """
+    if spec.manifest:
+        return "manifest"
     if spec.format != "auto":
         return spec.format
     kept = sorted(name for name in set(recorded) & formats().keys() if source_class(name).recognises(tree))

@@ -12,6 +12,7 @@ from latentmill.core.specs import Direction
 from latentmill.core.uris import absolute
 from latentmill.filesystems import use_settings
 from latentmill.sources import suffixes
+from latentmill.sources.annotations import annotated
 from latentmill.sources.inclusion import Choice
 from latentmill.sources.tree import Tree
 
@@ -74,6 +75,10 @@ class Source(ABC):
         Several processes read at once, each with a Source of its own. Frames are read later, possibly after `read` has
         opened other episodes.
         """
+
+    def read_annotated(self, ref: EpisodeRef) -> Episode:
+        """`read`, with `source.annotations` and `source.task` applied. No format overrides it."""
+        return annotated(self.read(ref), ref, self.spec.task)
 
     def close(self) -> None:
         self._last_opened = None

@@ -1,6 +1,7 @@
 """The files of a source, found by listing it once, and helpers that turn them into episodes."""
 
 import posixpath
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -11,11 +12,12 @@ from typing import TypeVar
 from latentmill.config.job import SourceSpec
 from latentmill.core.episode import EpisodeRef
 from latentmill.core.errors import EpisodeError, Error, JobError, SourceError
-from latentmill.core.uris import FileInfo, resolve
+from latentmill.core.uris import FileInfo, absolute, resolve
 from latentmill.filesystems import storage_of, use_settings
 from latentmill.filesystems.base import CONCURRENT_REQUESTS
 from latentmill.filesystems.disk import Disk
 from latentmill.sources import suffixes
+from latentmill.sources.file_finder import WILDCARD, FileFinder
 
 _ZARR_METADATA = "/.zarray"  # the only hidden file that is listed
 
@@ -42,12 +44,15 @@ class Tree:
                 raise JobError(f"The source {path} does not exist, or holds no files. Check the path and its mount.")
             shown = (name for name in files if "/." not in ("/" + name).removesuffix(_ZARR_METADATA))
             tree = cls({name: files[name] for name in shown}, is_one_file=False)
+            if spec.annotations:  # which may lie in the source, and must not pass for a side file
+                tree.files.pop(absolute(spec.annotations).removeprefix(absolute(path).rstrip("/") + "/"), None)
         tree.beside.update((resolve(file.uri), file) for file in tree._side_files(spec))
         return tree
 
     def side_file_of(self, spec: SourceSpec, episode: str) -> str:
-        """The URI that `source.side_file` gives for an episode."""
+        """The URI that `source.side_file` gives for an episode, as a FileFinder takes it."""
         folder, pattern = self._split_side_file(spec)
+        pattern = pattern.replace("*", WILDCARD)
         # Fill in the id before normalising the path, or a `..` after `{id}` would remove it.
         return resolve("./" + pattern.replace("{id}", episode).replace("{name}", posixpath.basename(episode)), folder)
 
@@ -80,22 +85,31 @@ class Tree:
         return resolve(pattern[:cut] or ".", base), pattern[cut:]
 
     def _side_files(self, spec: SourceSpec) -> Iterable[FileInfo]:
+        if spec.manifest:  # its rows say where they lie
+            return []
         if spec.path.endswith(".lance"):  # its videos and metadata are tables beside it
             return [file for kind in ("videos", "episodes") for file in _walk(f"{stem(spec.path)}_{kind}.lance")]
         if self.is_one_file and self.ending(*suffixes.HDF5):  # ManiSkill's metadata
             return _existing([stem(spec.path) + ".json"])
-        if not spec.side_file:
-            is_one_video = self.is_one_file and self.ending(*suffixes.VIDEOS) and spec.actions != ()
-            return _existing(stem(spec.path) + suffix for suffix in suffixes.SIDE_FILES if is_one_video)
+        named = self._named_side_files(spec) if spec.side_file else []
+        if not (self.is_one_file and self.ending(*suffixes.VIDEOS)):
+            return named
+        usual = () if spec.side_file or spec.actions == () else suffixes.SIDE_FILES
+        return [*named, *_existing(stem(spec.path) + suffix for suffix in (*usual, suffixes.CAPTION))]
+
+    def _named_side_files(self, spec: SourceSpec) -> list[FileInfo]:
         folder, pattern = self._split_side_file(spec)
         if ".." not in pattern.split("/"):
-            return (file for file in _walk(folder) if file.uri.endswith(pattern.rpartition("}")[2]))
-        # How far `..` climbs depends on the id, which is a video's path or its folder. So look each one up.
+            ending = re.split("[}*]", pattern)[-1]
+            return [file for file in _walk(folder) if file.uri.endswith(ending)]
+        # How far `..` climbs depends on the id, which is a file's path or its folder. So look each one up.
         videos = self.named(*suffixes.VIDEOS)
-        uris = {self.side_file_of(spec, id_of(name)) for name in videos for id_of in (stem, posixpath.dirname)}
-        listed, root = {resolve(file.uri): file for file in self.files.values()}, resolve(spec.path) + "/"
-        outside = (uri for uri in uris - listed.keys() if not uri.startswith(root))
-        return [*(listed[uri] for uri in uris & listed.keys()), *_existing(outside)]
+        ids = {*map(stem, videos or self.ending(*suffixes.ARRAYS)), *map(posixpath.dirname, videos or self.files)}
+        uris, root = {self.side_file_of(spec, name) for name in ids}, resolve(spec.path) + "/"
+        listed, outside = FileFinder(self.files.values()), FileFinder((), looks_further=True)
+        return [
+            file for uri in uris for file in listed.find(uri) or ([] if uri.startswith(root) else outside.find(uri))
+        ]
 
 
 def part(

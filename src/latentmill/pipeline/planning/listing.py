@@ -20,7 +20,9 @@ from latentmill.core.hashing import hash_bytes, hash_json
 from latentmill.core.messages import count, natural_key, some
 from latentmill.filesystems import pin
 from latentmill.filesystems.disk import BROKEN_LINK
+from latentmill.sources.annotations import with_annotations
 from latentmill.sources.damage import broken_link
+from latentmill.sources.filetypes.episode_tables import find_table
 from latentmill.sources.inclusion import Choice, unread_file_warnings
 from latentmill.sources.registry import FORMATS, detect, source_class
 from latentmill.sources.source import Source
@@ -38,6 +40,7 @@ class Listing:
         self.spec, self.is_included = spec, Choice(spec)
         self.commit = pin(spec.path)  # of a source on the Hub
         self.tree = Tree.scan(spec)
+        self._annotations = find_table(spec.annotations, "source.annotations") if spec.annotations else None
         self._listed_at = time.time()
         self.recorded_formats: set[str] = set()  # of the published datasets. Add them before `format` is used
         self.warnings: list[str] = []  # filled in when `episodes` is first used
@@ -50,7 +53,10 @@ class Listing:
         files = sorted(
             f"{name}\0{file.stamp}\0{file.inode}" for name, file in (self.tree.files | self.tree.beside).items()
         )
-        text = "\0".join([RELEASE, str(READER_REVISION), self.spec.model_dump_json(exclude={"path"}), *files])
+        files += [f"{file.stamp}\0{file.inode}" for file in [self._annotations] if file]
+        if self.spec.manifest:  # it may lie outside the source, and so may the files that it names
+            files.append(hash_json([self.stamps, self.warnings]))
+        text = "\0".join([RELEASE, str(READER_REVISION), self.spec.listing_settings(), *files])
         return hash_bytes(text.encode(errors="surrogateescape"))
 
     @cached_property
@@ -65,9 +71,10 @@ class Listing:
     @cached_property
     def file_stamps(self) -> dict[str, str]:
         """A stamp for each file, if the format's files are independent. It covers all that its episodes' stamps do."""
-        if self.tree.is_one_file or self.tree.beside or not source_class(self.format).has_independent_files:
+        reads_other_files = self.tree.beside or self._annotations
+        if self.tree.is_one_file or reads_other_files or not source_class(self.format).has_independent_files:
             return {}
-        settings = f"{RELEASE} {READER_REVISION} {self.format} {self.spec.model_dump_json(exclude={'path'})}"
+        settings = f"{RELEASE} {READER_REVISION} {self.format} {self.spec.listing_settings()}"
         return {name: hash_json([settings, name, file.stamp, file.inode]) for name, file in self.tree.files.items()}
 
     def skipping(self, file_stamps: Collection[str]) -> "Listing":
@@ -90,7 +97,12 @@ class Listing:
         self.warnings = list(source.warnings)
         if self.format in FORMATS:  # a plugin may use files that it does not list
             self.warnings += unread_file_warnings(tree, self.spec, self.format, refs, source.known_files)
-        included = [_with_links_checked(ref) for ref in refs if self.is_included(ref.id)]
+        if self._annotations:
+            refs, warnings = with_annotations(refs, self._annotations, self.spec)
+            self.warnings += warnings
+        included = [ref for ref in refs if self.is_included(ref.id)]
+        if not self.spec.manifest:  # which names its missing files itself
+            included = list(map(_with_links_checked, included))
         _check_ids(included, self.spec.path)
         if self.spec.missing == "keep" and (gone := [ref for ref in included if ref.files_missing]):
             self.warnings.append(
@@ -160,7 +172,9 @@ def _with_links_checked(ref: EpisodeRef) -> EpisodeRef:
 def _stamp(ref: EpisodeRef, root: str, settings: str) -> str:
     # File names are included because they decide which file is which camera, frame or column.
     files = [(file.uri.removeprefix(root), file.stamp, file.inode) for file in ref.files]
-    return hash_bytes(f"{settings} {ref.at} {files}{ref.notes}{bool(ref.problem)}".encode())
+    annotations = "" if ref.problem else ref.annotations  # a failure stays the same failure
+    text = f"{settings} {ref.at} {files}{ref.notes}{bool(ref.problem)}{annotations}"
+    return hash_bytes(text.encode(errors="backslashreplace"))
 
 
 def _check_ids(refs: list[EpisodeRef], path: str) -> None:

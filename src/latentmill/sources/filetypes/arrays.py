@@ -127,6 +127,20 @@ def read_torch(info: FileInfo, trust_pickle: bool) -> Any:
             raise _needs_pickle(info.uri) from None
 
 
+def read_pickle(info: FileInfo, name: str, trust_pickle: bool) -> dict[str, Array]:
+    if not trust_pickle:
+        raise _needs_pickle(info.uri)
+    with explained(info), open_file(info) as file:
+        return flatten(_without_object_arrays(pickle.load(file)), name)
+
+
+def _without_object_arrays(value: Any) -> Any:
+    """Recorders often collect numbers in arrays of Python objects."""
+    if isinstance(value, Mapping):
+        return {key: _without_object_arrays(item) for key, item in value.items()}
+    return value.tolist() if isinstance(value, np.ndarray) and value.dtype.hasobject else value
+
+
 def flatten(value: Any, name: str = "") -> dict[str, Array]:
     """Convert nested tensors, dicts and lists to arrays with dotted names. A list of dicts gives a dict of arrays."""
     if isinstance(value, Mapping):

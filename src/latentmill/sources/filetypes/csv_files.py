@@ -20,9 +20,9 @@ UNDECODED = "\N{REPLACEMENT CHARACTER}"  # stands for bytes that are not UTF-8
 _DELIMITERS = "\t;,|"  # the first of these that the header has outside quotes
 _NUMERIC = (pa.int64(), pa.float64())
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|nan|[-+]?inf", re.IGNORECASE)
-_MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 _EMPTY_ROW = re.compile(rf'[{_DELIMITERS}\s"]*')
-_ADVICE = "Save it with one header row that names each column once, and one row of values for each step."
+_ADVICE = "Save it with one header row that names each column once, and a value for each column in every row."
 
 
 def read_cells(info: FileInfo) -> pa.Table:
@@ -139,7 +139,7 @@ def _numbers(lines: list[str], info: FileInfo) -> pa.Table:
     cells = [cell.strip() for column in converted for cell in column.to_pylist() if "," in (cell or "")]
     if not cells:
         return with_points
-    if pa.float64() in kinds or all(map(_MAYBE_THOUSANDS.fullmatch, cells)):
+    if pa.float64() in kinds or all(map(MAYBE_THOUSANDS.fullmatch, cells)):
         advice = "Save the numbers with a decimal point and no thousands separator."
         raise _refusal(info, "has numbers whose commas or points could mark decimals or thousands", cells[0], advice)
     return with_commas

@@ -82,7 +82,7 @@ class EncodedPictures:
 
 
 def frames_of(files: Sequence[FileInfo]) -> EncodedPictures:
-    _check_numbers(files)
+    check_numbers(files)
     head = b""
     for first in (file for file in files[:1] if file.uri.lower().endswith(".png")):
         with explained(first), open_file(first) as stream:
@@ -120,9 +120,14 @@ def _scaled(data: bytes, white: int, info: dict[Any, Any]) -> Any:
     return image
 
 
-def _check_numbers(files: Sequence[FileInfo]) -> None:
+def number_of(file: FileInfo) -> int:
+    """The last number in its path, or 0."""
+    return int(["0", *re.findall("[0-9]+", stem(file.uri))][-1])
+
+
+def check_numbers(files: Sequence[FileInfo]) -> None:
     """Refuse a gap in consecutive numbers. Counting rows would miss one lost frame, since T - 1 actions also fit."""
-    numbers = [int(re.findall("[0-9]+", stem(file.uri))[-1]) for file in files]
+    numbers = list(map(number_of, files))
     steps = [after - before for before, after in pairwise(numbers)]
     if 2 * steps.count(1) >= len(steps):
         for index, step in enumerate(steps):

@@ -27,13 +27,13 @@ def read_text(info: FileInfo, errors: str = "strict") -> str:
         raise EpisodeError(f"{info.uri} is not UTF-8 text, at byte {error.start:,}. Save it as UTF-8.") from None
 
 
-def read_json(info: FileInfo) -> Any:
-    """A file of JSON lines gives a list."""
+def read_json(info: FileInfo, **options: Any) -> Any:
+    """A file of JSON lines gives a list. The `options` are those of `json.loads`."""
     text = read_text(info)
     try:
         if info.uri.lower().endswith(".jsonl"):
-            return [json.loads(line) for line in text.replace("\r", "\n").split("\n") if line.strip()]
-        return json.loads(text)
+            return [json.loads(line, **options) for line in text.replace("\r", "\n").split("\n") if line.strip()]
+        return json.loads(text, **options)
     except (ValueError, RecursionError) as error:
         raise damaged(info, f"it is not valid JSON ({describe(error)})") from None
 

@@ -3,17 +3,21 @@
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 
-from latentmill.core.episode import Episode, EpisodeRef
+from latentmill.core.episode import Camera, Episode, EpisodeRef
 from latentmill.core.errors import EpisodeError
 from latentmill.core.messages import some
 from latentmill.core.uris import FileInfo
-from latentmill.sources.assemble import FRAME_NAMES, assemble, read_folder, wanted_files
+from latentmill.sources.assemble import FRAME_NAMES, assemble, read_folder, usual_cameras, wanted_files
+from latentmill.sources.file_finder import as_written
 from latentmill.sources.filetypes import arrays, images, picture_names
+from latentmill.sources.filetypes.arrays import Array
 from latentmill.sources.formats.video_folders import minerl
+from latentmill.sources.formats.video_folders.side_files import SideFiles, read_side_files
+from latentmill.sources.formats.video_folders.videos import with_side_data
 from latentmill.sources.source import Evidence, Source
 from latentmill.sources.tree import Tree, by_folder, stem
 
@@ -34,6 +38,20 @@ class Episodes(Source):
         )
 
     def episodes(self, tree: Tree) -> Iterator[EpisodeRef]:
+        if not self.spec.side_file:
+            return self._without_side_files(tree)
+        finder = SideFiles(tree, self.spec)
+        return (self._with_side_files(ref, finder.of(ref.id, True), tree) for ref in self._without_side_files(tree))
+
+    def _with_side_files(self, ref: EpisodeRef, side_files: list[FileInfo], tree: Tree) -> EpisodeRef:
+        """They come last, and `notes` says how many they are."""
+        if not side_files:
+            lacking = as_written(tree.side_file_of(self.spec, ref.id))
+            problem = f"It has no side file, {lacking}. Restore it, or check `source.side_file`."
+            return replace(ref, problem=ref.problem or problem, files_missing=True)
+        return replace(ref, files=(*ref.files, *side_files), notes=str(len(side_files)))
+
+    def _without_side_files(self, tree: Tree) -> Iterator[EpisodeRef]:
         with_arrays = {posixpath.dirname(name) for name in tree.files if _is_array_of_an_episode(name)}
         owners = {posixpath.dirname(name): _owner(name, with_arrays) for name in tree.files if images.is_frame(name)}
         whole_files = [name for name in tree.ending(".pt") if posixpath.dirname(name) not in with_arrays]
@@ -61,12 +79,25 @@ class Episodes(Source):
             yield ref
 
     def read(self, ref: EpisodeRef) -> Episode:
+        side_files = ref.files[len(ref.files) - int(ref.notes or 0) :]
+        content, where, pictures = self._contents(ref, frozenset(side_files))
+        if not side_files:
+            return assemble(self.spec, content, where, pictures)
+        side = read_side_files(side_files, ref.id, self.spec)
+        side.columns = content | side.columns
+        lengths = [own().count for own in pictures.values()] or [len(content[key]) for key in usual_cameras(content)]
+        return with_side_data(self.spec, pictures, min(lengths, default=0), side, side_files[0].uri)
+
+    def _contents(
+        self, ref: EpisodeRef, side_files: frozenset[FileInfo]
+    ) -> tuple[dict[str, Array], str, Mapping[str, Callable[[], Camera]]]:
+        """The episode's own arrays, where they lie, and its cameras of pictures."""
         first = ref.files[0]
         if ref.at == (_WHOLE_FILE,):
             content = arrays.read_arrays(first, "", self.spec.trust_pickle)
-            return assemble(self.spec, {name or "frames": array for name, array in content.items()}, first.uri)
+            return {name or "frames": array for name, array in content.items()}, first.uri, {}
         folder = first.uri.rsplit("/", ref.at[0] + 1)[0]
-        files = {file.uri.removeprefix(folder + "/"): file for file in ref.files}
+        files = {file.uri.removeprefix(folder + "/"): file for file in ref.files if file not in side_files}
         cameras = _picture_cameras({name: file for name, file in files.items() if images.is_frame(name)})
         if not self.spec.cameras and len({posixpath.dirname(file[0].uri) for file in cameras.values()}) < len(cameras):
             raise EpisodeError(f"{folder} holds several series of pictures: {some(cameras)}. Set `source.cameras`.")
@@ -74,7 +105,7 @@ class Episodes(Source):
         if (steps := minerl.steps(content)) is not None and "frames" in content:
             content["frames"] = content["frames"][-steps - 1 :]
         pictures = {name: partial(images.frames_of, series) for name, series in cameras.items()}
-        return assemble(self.spec, minerl.renamed(content), folder, pictures)
+        return minerl.renamed(content), folder, pictures
 
     def _may_hold_frames(self, name: str) -> bool:
         if images.is_frame(name) or name.split(".")[0].lower() in FRAME_NAMES:

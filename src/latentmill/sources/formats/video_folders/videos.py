@@ -16,6 +16,7 @@ from latentmill.core.uris import FileInfo
 from latentmill.sources import suffixes
 from latentmill.sources.assemble import assemble
 from latentmill.sources.columns import ACTIONS, REWARDS, below, is_image
+from latentmill.sources.file_finder import as_written
 from latentmill.sources.filetypes import images, video
 from latentmill.sources.filetypes.arrays import Array, load
 from latentmill.sources.formats.video_folders import minerl
@@ -85,9 +86,10 @@ class Videos(Source):
                 problem = f"{posixpath.dirname(first)} has no video `{absent[0]}`. Restore it, or set `source.cameras`."
             elif is_needed and not side_files[episode]:
                 lacking = tree.side_file_of(self.spec, episode) if self.spec.side_file else "unlike most other videos"
-                problem = f"{first} has no side file, {lacking}. Restore it, or check `source.side_file`."
+                problem = f"{first} has no side file, {as_written(lacking)}. Restore it, or check `source.side_file`."
             used = {name: cameras[name] for name in expected if name in cameras} or cameras
-            files, notes = (*used.values(), *side_files[episode]), json.dumps(list(used))
+            beside = dict.fromkeys([*side_files[episode], *finder.caption_of(episode)])
+            files, notes = (*used.values(), *beside), json.dumps(list(used))
             yield EpisodeRef(self._id(episode), files, problem=problem, notes=notes, files_missing=bool(problem))
 
     def _check_no_actions_are_missed(self, tree: Tree, side_files: Mapping[str, list[FileInfo]]) -> None:
@@ -148,8 +150,14 @@ def with_side_data(
     rows = {key: array for key, array in content.items() if key not in short}
     lists = {key: items for key, items in side.lists.items() if len(items) < least_rows and key not in asked}
     wordings = {key: load(content[key]) for key in instruction_keys(short) if key not in skipped}
-    metadata = side.attributes | wordings | lists
+    metadata = ({"caption": side.caption} if side.caption else {}) | side.attributes | wordings | lists
     episode = assemble(spec, rows, where, cameras, skipped=side.skipped | skipped, metadata=metadata)
+    episode = replace(episode, task=episode.task or side.caption)
+    if side.starts_at_one and spec.alignment is None and frames - 1 in map(len, episode.columns.values()):
+        raise EpisodeError(
+            f"{where} is the first of {frames - 1} files for {frames} frames, so the file with the number 0 may be "
+            "lost. Restore it, or say which row this one is with `source.alignment`."
+        )
     if spec.actions is None and "actions" not in map(role_of, episode.columns):
         numeric = [key for key, array in rows.items() if _is_numeric(array) and (cameras or not is_image(array.shape))]
         episode = _without_actions(episode, numeric, where)

@@ -1,0 +1,1 @@
+"""Sources whose episodes a manifest lists."""
