@@ -158,7 +158,7 @@ def _worker_commands(client: SyncPrefectClient, pool: str, slots: int | None) ->
 
 
 def _unshared(job: Job) -> Iterator[str]:
-    paths = {"source": job.source.path, "store": job.store}
+    paths = {"source": job.source.path, "store": job.store, "annotations": job.source.annotations or ""}
     for name, spec in job.datasets.items():
         paths[f"weights of {name}"] = spec.weights or ""
         if factory := getattr(spec, "factory", None):

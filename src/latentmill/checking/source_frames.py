@@ -43,7 +43,7 @@ class SourceFrames:
             raise ChangedError(f"Episode {ref.id} has changed in the source.")
         self._opened.add(ref)
         with classifying_errors(ref):
-            return self._source.read(ref)
+            return self._source.read_annotated(ref)
 
     def frames(
         self, record: EpisodeRecord, episode: Episode, camera: str, wanted: Sequence[int]

@@ -31,6 +31,8 @@ class ExportedVersion:
         self.manifest = self._version.manifest
         self.records = self._version.records
         self.cache = Cache(self._version)
+        if self.manifest.source_settings.get("shift_actions") and layout != "webdataset":
+            raise self.refusal("needs an action for every transition, and `source.shift_actions` leaves some without")
         if len(self.cache.cameras) > 1 and layout not in MANY_CAMERA_LAYOUTS:
             raise self.refusal(f"holds one camera, not {some(self.cache.cameras)}. Choose one in `source.cameras`")
 

@@ -98,7 +98,7 @@ class Windows(TrainingDataset):
         self.episode_ids: list[str] = index.column("id")[is_used].tolist()
         self._episode_numbers = is_used.cumsum() - 1
         self.too_short: list[str] = index.column("id")[is_chosen & (self._index.counts == 0)].tolist()
-        self._report_short(index.transitions[is_chosen])
+        self._report_short(reader.transitions[is_chosen])
         _check_context(reader, self._index.counts, allow_non_causal)
 
         self._steps = expand(

@@ -46,6 +46,15 @@ class SourceRows:
     def at(self, kind: Kind, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
         return self._tables[kind][self._first[episodes, None] + steps]
 
+    def steps_within(self, first_row: np.ndarray, end_row: np.ndarray, transitions: np.ndarray) -> np.ndarray:
+        """Each episode's first and last step, [2, E], between which all transitions have these rows."""
+        table, steps = self._tables["rows"], np.stack([np.zeros_like(transitions), transitions])
+        is_short = (table[self._first] < first_row) | (table[self._first + transitions] > end_row)
+        for episode in np.flatnonzero(is_short):
+            rows = table[self._first[episode] :][: transitions[episode] + 1]
+            steps[:, episode] = rows.searchsorted(first_row[episode]), rows.searchsorted(end_row[episode], "right") - 1
+        return steps
+
     def most_rows(self, name: str, span: int) -> int:
         """The most rows that lead from a step to the one `span` later."""
         gaps = sorted(set().union(*self._gaps))
@@ -71,13 +80,13 @@ class FieldWindow:
         series: Series,
         kind: Kind,
         source_rows: SourceRows | None,  # only columns need it
-        transitions: np.ndarray,
+        bounds: np.ndarray,  # [2, E]: the first and the last step of each episode that may be read
         offsets: np.ndarray,
         span: int = 1,
         pad: bool = False,
     ) -> None:
         self.series, self.kind, self.offsets = series, kind, offsets
-        self._source_rows, self._transitions, self._span, self._pad = source_rows, transitions, span, pad
+        self._source_rows, (self._first, self._last), self._span, self._pad = source_rows, bounds, span, pad
         self._width = source_rows.most_rows(name, span) if source_rows and kind == "rows" else 1
         self.rows = len(offsets) * self._width
         self._shape = (len(offsets), self._width) if self._width > 1 else (len(offsets),)
@@ -85,6 +94,10 @@ class FieldWindow:
         is_adjacent = bool((np.diff(offsets) == (span if kind == "rows" else 1)).all())
         skips_frames = source_rows is not None and kind == "frames" and not source_rows.takes_every_frame
         self._is_one_run = is_adjacent and not (self._marks_padding or skips_frames)
+
+    @property
+    def transitions(self) -> np.ndarray:
+        return self._last - self._first
 
     @property
     def last_step(self) -> int:
@@ -106,12 +119,15 @@ class FieldWindow:
 
     def read_step(self, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
         """One row for each episode, [B, ...]: that of the step, or of the last step if the episode ends before it."""
-        last = self._transitions[episodes] - (self.kind == "rows")
-        return self.series.gather(episodes, self._rows_at(episodes, steps.clip(0, last)[:, None]))
+        last = self._last[episodes] - (self.kind == "rows")
+        return self.series.gather(episodes, self._rows_at(episodes, steps.clip(self._first[episodes], last)[:, None]))
 
     def read_episode(self, episode: int) -> np.ndarray:
         """The row of each of an episode's steps, or the first row of each of its transitions."""
-        episodes, steps = np.array([episode]), np.arange(self._transitions[episode] + (self.kind != "rows"))
+        episodes, steps = (
+            np.array([episode]),
+            np.arange(self._first[episode], self._last[episode] + (self.kind != "rows")),
+        )
         return self.series.gather(episodes, self._rows_at(episodes, steps[None]))
 
     def _rows_at(self, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
@@ -119,14 +135,13 @@ class FieldWindow:
 
     def _all_rows(self, episodes: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
         """Padding repeats the nearest row."""
-        last = self._transitions[episodes, None]
-        inside = steps.clip(0, last) if self._pad else steps
+        first, last = self._first[episodes, None], self._last[episodes, None]
+        inside = steps.clip(first, last) if self._pad else steps
         rows = self._rows_at(episodes, inside)
         if self.kind != "rows":
             return rows, inside != steps if self._pad else None
         rows = rows[..., None] + np.arange(self._width)
         if not self._marks_padding:
             return rows, None
-        ends = self._rows_at(episodes, (steps + self._span).clip(0, last))[..., None]
-        first = self._rows_at(episodes, np.zeros_like(last))[..., None]
-        return np.maximum(np.minimum(rows, ends - 1), first), rows >= ends
+        ends = self._rows_at(episodes, (steps + self._span).clip(first, last))[..., None]
+        return np.maximum(np.minimum(rows, ends - 1), self._rows_at(episodes, first)[..., None]), rows >= ends

@@ -22,6 +22,8 @@ class WindowReader:
         self, index: EpisodeIndex, selection: FieldSelection, shape: WindowShape, goal: Sequence[int] | None = None
     ) -> None:
         self.index, self.selection, self._shape = index, selection, shape
+        self._bounds = self._steps_with(selection.kinds)
+        self.transitions: np.ndarray = self._bounds[1] - self._bounds[0]  # that have a row in every field
         self.fields = {name: self._selected(name, kind) for name, kind in selection.kinds.items()}
         self.origins: dict[str, FieldWindow] = {}  # for each relative field, the field that is subtracted from it
         self._goal = goal
@@ -55,12 +57,14 @@ class WindowReader:
         self.index.maps.fetch_if_they_fit(set(np.unique(files).tolist()))
 
     def windows(self, is_chosen: np.ndarray) -> WindowIndex:
-        transitions = self.index.transitions
+        transitions = self.transitions
         usable = np.where(is_chosen & (transitions >= self.least_transitions), transitions, -1)
-        return WindowIndex(usable, self._before + self._after, self._shape.hop, self._before)
+        return WindowIndex(usable, self._before + self._after, self._shape.hop, self._bounds[0] + self._before)
 
     def add_origin(self, name: str, origin: str) -> None:
         kind = self.index.kind(origin, self.selection.needed)
+        if (self._steps_with({**self.selection.kinds, origin: kind}) != self._bounds)[:, self.selection.needed].any():
+            raise JobError(f"`{origin}` lacks some rows, since it was shifted. Add it to the `fields`.")
         self.origins[name] = self.fields.get(origin) or self._window(origin, kind, np.zeros(1, np.int64))
 
     def read(self, episodes: np.ndarray, starts: np.ndarray, draws: Draws) -> Batch:
@@ -105,7 +109,15 @@ class WindowReader:
 
     def _window(self, name: str, kind: Kind, offsets: np.ndarray, span: int = 1) -> FieldWindow:
         index, rows = self.index, self._source_rows if kind in ("frames", "rows") else None
-        return FieldWindow(name, index.series(name), kind, rows, index.transitions, offsets, span, self._shape.pad)
+        return FieldWindow(name, index.series(name), kind, rows, self._bounds, offsets, span, self._shape.pad)
+
+    def _steps_with(self, kinds: Mapping[str, Kind]) -> np.ndarray:
+        """Each episode's first and last step, [2, E], without the ends that `shift_actions` left with no actions."""
+        transitions = self.index.transitions
+        if not (stored := [self.index.stored_rows(name) for name, kind in kinds.items() if kind == "rows"]):
+            return np.stack([np.zeros_like(transitions), transitions])
+        firsts, ends = zip(*stored, strict=True)
+        return self._source_rows.steps_within(np.max(firsts, 0), np.min(ends, 0), transitions)
 
     @cached_property
     def _source_rows(self) -> SourceRows:
