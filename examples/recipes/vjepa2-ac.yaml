@@ -1,5 +1,9 @@
 # V-JEPA 2-AC on raw DROID. Its loader is in docs/recipes.md.
 #
+# The original trains on the `target_encoder` of vitg.pt. The models for transformers were converted from its `encoder`,
+# so this job runs the repository's own class. Clone facebookresearch/vjepa2, install timm, which it imports, and
+# download vitg.pt from the link in its README.
+#
 # Differs: the original finds the left camera in each episode's JSON file, and here you list the serial numbers in
 # `source.include`. The last layer norm is in the loader and not in the stored latents.
 #
@@ -15,13 +19,19 @@ source:
 store: ../../out
 datasets:
   vjepa2-ac:
-    encoder: transformers
-    weights: facebook/vjepa2-vitg-fpc64-256
-    output: patches
+    encoder: python
+    class: src.models.vision_transformer:vit_giant_xformers
+    code: ../../third_party/vjepa2
+    options: {img_size: 256, num_frames: 512, tubelet_size: 2, use_rope: true, uniform_power: true}
+    weights: ../../checkpoints/vitg.pt
+    weights_key: target_encoder
+    unused_weights: [pos_embed]   # the model has rotary positions
+    time_stride: 2
+    first_step_frames: 2
+    each_frame: true              # each frame is shown twice, as a clip of its own
+    axes: {input: bcthw, output: b(thw)c}
     precision: float32
-    each_frame: true
-    crop: [0, 154, 720, 972]   # of 720 × 1280: the centre, with an aspect ratio of 1.35
-    resize: [256, 256]
-    fit: stretch
-    kernel: bilinear
-    antialias: false
+    transforms:
+      - crop: [0, 154, 720, 972]   # of 720 × 1280: the centre, with an aspect ratio of 1.35
+      - resize: {size: [256, 256], like: torch, mode: bilinear}
+      - normalize: {mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225]}

@@ -197,3 +197,18 @@ def test_a_sharded_checkpoint_is_hashed_whole(tmp_path, out):
     shard = max(weights.glob("model-*.safetensors"))
     save_file({name: tensor + 1 for name, tensor in load_file(shard).items()}, shard, {"format": "pt"})
     assert publish(*arguments).recipe["hash"] != before.recipe["hash"]
+
+
+@torch.no_grad()
+def test_like_torch_hub_resizes_dinov2_s_positions_by_a_factor(tmp_path):
+    model = seeded(transformers.Dinov2Model, transformers.Dinov2Config(image_size=70, patch_size=14, **SMALL))
+    model.save_pretrained(tmp_path / "model")
+    (tmp_path / "model/preprocessor_config.json").write_text("{}")
+    frames, dataset = scenes(2, (28, 42)), {"encoder": "vit", "weights": tmp_path / "model", "output": "patches"}
+    dataset["transforms"] = ["clamp"]
+    caches = encode(tmp_path, frames, plain=dataset, hub=dataset | {"like": "torch_hub"})
+    pixels = torch.from_numpy(frames).permute(0, 3, 1, 2) / 255
+    plain, hub = model(pixels).last_hidden_state, checkpoints.like_torch_hub(model)(pixels).last_hidden_state
+    assert (plain - hub).abs().max() > 0.01
+    np.testing.assert_allclose(caches["plain"][0]["latents"], plain[:, 1:], atol=1e-4)
+    np.testing.assert_allclose(caches["hub"][0]["latents"], hub[:, 1:], atol=1e-4)

@@ -11,7 +11,8 @@ import numpy as np
 
 from latentmill.core.episode import FrameChunk
 from latentmill.core.errors import ChangedError, JobError
-from latentmill.core.hashing import hash_bytes
+from latentmill.core.messages import some
+from latentmill.core.recipe import Recipe
 from latentmill.core.uris import resolve
 from latentmill.encoders.encoder import Model
 from latentmill.encoders.families import FAMILIES
@@ -19,7 +20,6 @@ from latentmill.encoders.runtime.devices import choose_device
 from latentmill.encoders.runtime.precision import native_precisions
 from latentmill.encoders.runtime.runner import Runner
 from latentmill.encoders.weights.dependencies import UNWATCHABLE, Dependencies, differing
-from latentmill.encoders.weights.factory import find_source, hash_other_files
 from latentmill.encoders.weights.files import Weights, locate
 from latentmill.store.records import Manifest
 from latentmill.transforms.framing import Framed, each_framed
@@ -36,8 +36,8 @@ class LiveEncoder:
                 f"This version's `{recipe.encoder}` encoder is not this latentmill's, so their latents would differ. "
                 f"Install latentmill {manifest.release}, or run the job again."
             )
-        if recipe.encoder == "python":
-            _check_factory(manifest, trust)
+        if dependencies := Dependencies.of(recipe, manifest.job_folder):
+            _check_code(dependencies, recipe, trust)
         self._device = choose_device(None if device is None else str(device))
         # Any arithmetic that `auto` chose is within its tolerance of float32.
         is_native = recipe.precision in native_precisions(self._device)
@@ -104,16 +104,16 @@ def _example(cameras: list[str]) -> str:
     return "{" + ", ".join(f"{camera!r}: frames" for camera in cameras) + "}"
 
 
-def _check_factory(manifest: Manifest, trust: bool) -> None:
-    factory = manifest.recipe.options["factory"]
+def _check_code(dependencies: Dependencies, recipe: Recipe, trust: bool) -> None:
     if not trust:
-        raise JobError(f"This version's encoder is the Python code {factory}. To run it, pass `trust=True`.")
-    if hash_bytes((source := find_source(factory, manifest.job_folder)).read_bytes()) != manifest.recipe.code:
+        names = some(dependencies.references)
+        raise JobError(f"This version's encoder runs the Python code {names}. To run it, pass `trust=True`.")
+    if dependencies.hash_model() != recipe.code:
+        source = dependencies.find_source(dependencies.references[0])
         raise ChangedError(f"{source} has changed since this version was encoded. Restore it, or run the job again.")
-    files = hash_other_files(factory, manifest.recipe.options["options"], manifest.job_folder)
-    recorded = manifest.recipe.files or {}
+    recorded = recipe.files or {}
     keys = (key for key, state in recorded.items() if state != UNWATCHABLE)
-    files = Dependencies(factory, manifest.recipe.options["options"], manifest.job_folder).states(keys) | files
+    files = dependencies.states(keys) | dependencies.hash_files()
     changed = differing(recorded, files)
     for key in (key for key in changed if key.startswith("library ")):  # a robot rarely has the cluster's versions
         warnings.warn(f"This version was encoded with the {key} {recorded[key]}, not {files[key]}.", stacklevel=4)

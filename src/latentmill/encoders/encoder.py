@@ -1,20 +1,26 @@
 """`Model` says what to load, and `Encoder` is the loaded network with the facts needed to run it."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from importlib import import_module
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from latentmill.core.alignment import latent_steps
-from latentmill.core.errors import JobError
+from latentmill.core.errors import JobError, MachineError, describe
 from latentmill.core.recipe import Recipe
 from latentmill.encoders.families import FAMILIES
+from latentmill.encoders.weights.dependencies import code_path
+from latentmill.encoders.weights.factory import import_callable
 from latentmill.encoders.weights.files import Weights
 from latentmill.transforms.model_input import ModelInput
 from latentmill.transforms.preprocessing import Preprocessing
+from latentmill.transforms.short_keys import calls_in
 
 
 @dataclass(frozen=True)
@@ -91,6 +97,27 @@ class EachFrame(nn.Module):
         return {name: torch.cat([step[name] for step in steps]) for name in steps[0]}
 
 
+@contextmanager
+def running_own_code(what: str, fix: str) -> Iterator[None]:
+    """Turn whatever a user's code raises while it loads into an error that names it."""
+    try:
+        yield
+    except JobError:
+        raise
+    except torch.OutOfMemoryError as error:
+        raise MachineError(
+            f"{what} ran out of memory: {describe(error)}. Stop the other processes that use the GPU, and run again."
+        ) from error
+    except SystemExit as error:
+        raise JobError(f"{what} called sys.exit({error.code!r}). {fix}.") from error
+    except ModuleNotFoundError as error:
+        raise JobError(
+            f"{what} raised ModuleNotFoundError: {error}. Install it, or set `code` to its folder."
+        ) from error
+    except Exception as error:
+        raise JobError(f"{what} raised {type(error).__name__}: {describe(error)}. {fix}.") from error
+
+
 @dataclass(frozen=True)
 class Model:
     """Which model to load."""
@@ -106,10 +133,17 @@ class Model:
         return self.found
 
     def load(self) -> Encoder:
-        encoder = self._import(FAMILIES[self.recipe.encoder].module).load(self)
+        """Runs any code of the user's that the recipe names."""
+        functions = {}
+        for call in calls_in(self.recipe):
+            with running_own_code(f"Importing {call}", "Mend it"):
+                functions[call] = self.import_own(call)
+        encoder = self.load_network()
+        if functions:  # like a user's model, they may keep state
+            encoder = replace(encoder, input=replace(encoder.input, functions=functions), reentrant=False)
         if not self.recipe.named_cameras:  # those may have sizes of their own
             size, own = Preprocessing.of(self.recipe, encoder.input).fixed_size(), encoder.input
-            if own.is_only_size and size != own.size:
+            if own.is_only_size and size != own.size and (size or not functions):
                 raise JobError(
                     f"The `{self.recipe.encoder}` encoder takes only frames of {own.size}. Leave `resize` out."
                 )
@@ -125,6 +159,13 @@ class Model:
         if self.recipe.condition == "first_frame" and not encoder.time_stride:
             raise JobError("`condition: first_frame` needs a model that encodes whole clips. Set `condition: frame`.")
         return encoder
+
+    def load_network(self) -> Encoder:
+        """The family's model alone. No `call` among the transforms is imported."""
+        return self._import(FAMILIES[self.recipe.encoder].module).load(self)
+
+    def import_own(self, reference: str) -> Callable[..., Any]:
+        return import_callable(reference, self.folder, code_path(self.recipe.code_folder, self.folder))
 
     def load_decoder(self) -> nn.Module:
         """For weights in diffusers' format: a module from latents [steps, C, h, w] to its input, [T, 3, H, W]."""

@@ -12,9 +12,8 @@ from latentmill.encoders.options import (
     TransformersOptions,
     VitOptions,
 )
-from latentmill.encoders.weights.files import WeightFiles
+from latentmill.encoders.weights.files import CHECKPOINTS, WeightFiles
 
-_CHECKPOINTS = ("*.safetensors", "*.pt", "*.pth", "*.ckpt")
 _CONFIGS = ("config.json", "preprocessor_config.json")
 _DIFFUSERS = "diffusion_pytorch_model"
 
@@ -29,19 +28,19 @@ class Family:
 
 
 FAMILIES = {
-    "lewm": Family("lewm", WeightFiles(_CHECKPOINTS, ("config.json",))),
+    "lewm": Family("lewm", WeightFiles(CHECKPOINTS, ("config.json",))),
     "vit": Family("vit", WeightFiles(("model.safetensors", "pytorch_model.bin"), _CONFIGS), VitOptions),
     "cosmos": Family(
         "cosmos",
         WeightFiles(
-            ("encoder.jit", f"{_DIFFUSERS}.safetensors", f"vae/{_DIFFUSERS}.safetensors", *_CHECKPOINTS),
+            ("encoder.jit", f"{_DIFFUSERS}.safetensors", f"vae/{_DIFFUSERS}.safetensors", *CHECKPOINTS),
             ("config.json",),
         ),
         CosmosOptions,
     ),
     "navdreams": Family("navdreams", WeightFiles(("*",)), NavDreamsOptions, dtype="float32"),
-    "gaussian": Family("gaussian", WeightFiles(_CHECKPOINTS), dtype="float32"),
-    "vq": Family("vq", WeightFiles(_CHECKPOINTS)),
+    "gaussian": Family("gaussian", WeightFiles(CHECKPOINTS), dtype="float32"),
+    "vq": Family("vq", WeightFiles(CHECKPOINTS)),
     "transformers": Family(
         "hub_backbone",
         WeightFiles(

@@ -10,6 +10,7 @@ from pydantic import JsonValue, TypeAdapter, ValidationError
 from latentmill.core.errors import JobError
 from latentmill.core.messages import suggest
 from latentmill.transforms.pixel_steps import (
+    Call,
     CenterCrop,
     Clamp,
     Crop,
@@ -29,6 +30,7 @@ STEPS: dict[str, type] = {
     "clamp": Clamp,
     "round": Round,
     "normalize": Normalize,
+    "call": Call,
 }
 
 
@@ -82,7 +84,7 @@ def _explain(name: str, error: ValidationError) -> str:
 
 
 def _write(step: Any) -> JsonValue:
-    name = next(name for name, kind in STEPS.items() if type(step) is kind)
+    name = next(name for name, kind in STEPS.items() if isinstance(step, kind))
     values = _adapter(STEPS[name]).dump_python(step, mode="json", exclude_defaults=True)
     if not values:
         return name

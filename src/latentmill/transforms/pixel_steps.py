@@ -4,15 +4,16 @@ Pixels are RGB [B, 3, H, W]: uint8 from 0 to 255, or floats with black at 0 and 
 never writes into its input.
 """
 
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Protocol
 
 import numpy as np
-from pydantic import BeforeValidator
+from pydantic import AfterValidator, BeforeValidator
 
-from latentmill.core.errors import MisfitError
+from latentmill.core.errors import JobError, MisfitError
 from latentmill.core.specs import Box, Deviations, Means, as_sides
 
 if TYPE_CHECKING:  # planning reads the steps, and imports no torch
@@ -197,3 +198,42 @@ class Normalize:
 
     def undo(self, pixels: "Tensor") -> "Tensor":
         return pixels * pixels.new_tensor(self.std).view(-1, 1, 1) + pixels.new_tensor(self.mean).view(-1, 1, 1)
+
+
+def _check_reference(reference: str) -> str:
+    if not re.fullmatch(r"\w+(\.\w+)*:\w+", reference) or ".py:" in reference:
+        raise ValueError("write module:name, such as my_model:load for `load` in my_model.py")
+    return reference
+
+
+Reference = Annotated[str, AfterValidator(_check_reference)]
+
+
+@dataclass(frozen=True)
+class Call:
+    """A user's function, by its name alone, so that reading a list runs no code. `Model.load` imports it."""
+
+    function: Reference
+
+    def __call__(self, pixels: "Tensor") -> "Tensor":
+        raise JobError(f"The transform {self.function} is Python code. To run it, give --job or `trust=True`.")
+
+
+@dataclass(frozen=True)
+class ImportedCall(Call):
+    imported: Callable[["Tensor"], Any]
+
+    def __call__(self, pixels: "Tensor") -> "Tensor":
+        import torch
+
+        # A plain copy, since the function may write into it, or call `view`.
+        result = self.imported(as_floats(pixels).clone(memory_format=torch.contiguous_format))
+        if not isinstance(result, torch.Tensor):
+            found = f"a {type(result).__name__}"
+        elif result.ndim != 4 or result.shape[:2] != pixels.shape[:2] or not result.is_floating_point():
+            found = f"{result.dtype} {tuple(result.shape)}"
+        else:
+            return result.float()
+        raise JobError(
+            f"The transform {self.function} returned {found} for {tuple(pixels.shape)}. Return floats (B, 3, H, W)."
+        )

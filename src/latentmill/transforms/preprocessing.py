@@ -16,6 +16,7 @@ from latentmill.transforms.augment import View
 from latentmill.transforms.framing import Framing, Packed
 from latentmill.transforms.model_input import ModelInput
 from latentmill.transforms.pixel_steps import (
+    Call,
     CenterCrop,
     Clamp,
     Crop,
@@ -76,12 +77,20 @@ class Preprocessing:
     def changes_size(self) -> bool:
         return any(map(self.sizing, self.steps))
 
+    def for_decoders(self) -> "Preprocessing":
+        """Only the steps that a decode process runs, so that none of the user's code is sent there."""
+        return replace(self, steps={camera: self.sizing(camera) for camera in self.steps})
+
     def normalizing(self, camera: str | None) -> tuple[Normalize, ...]:
         return tuple(step for step in self._steps(camera) if isinstance(step, Normalize))
 
     def for_viewing(self) -> "Preprocessing":
-        """The same, with bytes that show the model's input as a picture."""
-        steps = {camera: tuple(s for s in own if not isinstance(s, Normalize)) for camera, own in self.steps.items()}
+        """The same, with bytes that show the model's input as a picture. A `call` that was not imported is skipped."""
+
+        def is_shown(step: object) -> bool:
+            return type(step) not in (Normalize, Call)
+
+        steps = {camera: tuple(filter(is_shown, own)) for camera, own in self.steps.items()}
         return replace(self, steps=steps, gives_bytes=True)
 
     def fixed_size(self) -> Sides | None:
@@ -117,6 +126,8 @@ class Preprocessing:
 
 def _fixed_size(steps: PixelSteps) -> Sides | None:
     """The size that the steps give both a wide and a tall picture. An empty batch shows it at no cost."""
+    # A user's function may not take an empty batch, and may return any size. So only the steps after it count.
+    steps = tuple(takewhile(lambda step: not isinstance(step, Call), reversed(steps)))[::-1]
     long, short = MAX_FRAME_SIDE, MAX_FRAME_SIDE // 2
     with suppress(MisfitError):
         wide, tall = (run(steps, torch.empty(0, 3, *size)).shape for size in ((short, long), (long, short)))

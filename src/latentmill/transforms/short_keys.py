@@ -8,7 +8,18 @@ from latentmill.core.recipe import Recipe
 from latentmill.core.specs import CameraSpec, FrameSpec
 from latentmill.transforms.listed import read_steps, write_steps
 from latentmill.transforms.model_input import ModelInput
-from latentmill.transforms.pixel_steps import CenterCrop, Clamp, Crop, Normalize, Pad, PixelStep, PixelSteps, Resize
+from latentmill.transforms.pixel_steps import (
+    Call,
+    CenterCrop,
+    Clamp,
+    Crop,
+    ImportedCall,
+    Normalize,
+    Pad,
+    PixelStep,
+    PixelSteps,
+    Resize,
+)
 from latentmill.transforms.time_steps import Clips, Rate, Segments, Stride, TimeStep
 
 
@@ -49,6 +60,12 @@ def with_plain_transforms(spec: FrameSpec) -> FrameSpec:
     return plain(spec).model_copy(update={"cameras": cameras})
 
 
+def calls_in(spec: FrameSpec) -> tuple[str, ...]:
+    """The `module:function` of each `call`, of any camera."""
+    steps = (step for keys in (spec, *spec.special_cameras.values()) for step in read_steps(keys.transforms or ()))
+    return tuple(dict.fromkeys(step.function for step in steps if isinstance(step, Call)))
+
+
 def sets_size(spec: FrameSpec) -> bool:
     """Whether the job, and not the model, decides how large the model's input is."""
     every = (spec, *spec.special_cameras.values())
@@ -66,7 +83,10 @@ def _steps(keys: CameraSpec, model: ModelInput) -> PixelSteps:
             "`normalize` does not fit a model that takes bytes and normalises them itself. Leave `normalize` out, "
             "or use a `python` encoder with `input: float`."
         )
-    return steps
+    imported: dict[PixelStep, PixelStep] = {
+        Call(name): ImportedCall(name, own) for name, own in model.functions.items()
+    }
+    return tuple(imported.get(step, step) if isinstance(step, Call) else step for step in steps)
 
 
 def _expand(keys: CameraSpec, model: ModelInput) -> Iterator[PixelStep]:

@@ -7,28 +7,36 @@ import torch
 from torch import Tensor, nn
 
 from latentmill.core.alignment import latent_steps
-from latentmill.core.errors import JobError, MachineError, describe
-from latentmill.encoders.encoder import Encoder, Model
+from latentmill.core.errors import JobError
+from latentmill.encoders.axes import Axes, arranged, as_steps
+from latentmill.encoders.encoder import Encoder, Model, running_own_code
+from latentmill.encoders.models.results import follow, summary
 from latentmill.encoders.options import PythonOptions
-from latentmill.encoders.weights.factory import import_factory
+from latentmill.encoders.weights.state_dicts import load_strictly
 from latentmill.transforms.model_input import ModelInput
 
 
 class FrameModel(nn.Module):
     def __init__(self, module: nn.Module, options: PythonOptions) -> None:
         super().__init__()
-        self.module = module
-        self.options = options
+        self.module, self.options, self.axes = module, options, options.axes or Axes()
+        usual = "bthwc" if options.input == "uint8" else "bcthw"
+        self.input_axes = self.axes.input or (usual if options.time_stride else usual.replace("t", ""))
         # Convolutions are faster with the channels last in memory, but GroupNorm on the CPU is less accurate there.
         kinds = {type(layer) for layer in module.modules()}
         self.channels_last = self.spares_input = False
-        if nn.Conv2d in kinds and nn.GroupNorm not in kinds and options.input == "float" and not options.time_stride:
+        if nn.Conv2d in kinds and nn.GroupNorm not in kinds and options.input == "float" and self.input_axes == "bchw":
             self._lay_out(channels_last=True)
 
     def forward(self, frames: Tensor) -> dict[str, Tensor]:
-        if self.options.input == "uint8":
-            return self._call_on_bytes(frames.permute(0, 2, 3, 1).contiguous())
-        return self._call_on_floats(frames)
+        outputs = self._call_on_frames(frames)
+        return self._as_steps(outputs, frames, {"b": len(frames)}) if self.axes.output else outputs
+
+    def _call_on_frames(self, frames: Tensor) -> dict[str, Tensor]:
+        inputs = arranged(frames, self.input_axes)
+        return (
+            self._call_on_bytes(inputs.contiguous()) if self.options.input == "uint8" else self._call_on_floats(inputs)
+        )
 
     def _call_on_bytes(self, frames: Tensor) -> dict[str, Tensor]:
         """A module that writes into its input gets a copy, since a failure or an overflow needs the frames again."""
@@ -55,15 +63,48 @@ class FrameModel(nn.Module):
                 layer.to(memory_format=torch.channels_last if channels_last else torch.contiguous_format)  # type: ignore[call-overload]
 
     def call(self, inputs: Tensor) -> dict[str, Tensor]:
-        result = self.module(inputs)
-        outputs = dict(result) if isinstance(result, Mapping) else {"latents": result}
+        method, take = self.options.method, self.options.take
+        result = (follow(self.module, method) if method else self.module)(inputs)
+        if isinstance(take, dict):
+            outputs = {name: self._take(result, path) for name, path in take.items()}
+        elif take:
+            outputs = {"latents": self._take(result, take)}
+        else:
+            outputs = dict(result) if isinstance(result, Mapping) else {"latents": result}
         if not outputs or not all(isinstance(name, str) and isinstance(x, Tensor) for name, x in outputs.items()):
             raise JobError(
-                f"The model of {self.options.factory} returned a {type(result).__name__}. "
-                "Return a tensor, or a dict of tensors by name."
+                f"The model of {self.options.reference} returned {summary(result)}. "
+                "Choose a tensor with `take`, or return a tensor or a dict of tensors by name."
             )
         # A copy, since a module may write into the same buffer again.
         return {name: _copy(output) for name, output in outputs.items()}
+
+    def _take(self, result: Any, path: str) -> Tensor:
+        try:
+            if isinstance(found := follow(result, path), Tensor):
+                return found
+            problem = f"that is {summary(found)}"
+        except LookupError as error:
+            problem = str(error)
+        raise JobError(
+            f"`take: {path}` is no tensor in the result of {self.options.reference}: {problem}. Mend `take`."
+        )
+
+    def _as_steps(self, outputs: dict[str, Tensor], frames: Tensor, sizes: dict[str, int]) -> dict[str, Tensor]:
+        given, steps = self.axes.output, {}
+        axes = given if isinstance(given, dict) else dict.fromkeys(outputs, str(given))
+        if axes.keys() != outputs.keys():
+            raise JobError(f"`axes.output` names {list(axes)}, but the fields are {list(outputs)}. Name each of them.")
+        for name, output in outputs.items():
+            try:
+                steps[name] = as_steps(output, axes[name], sizes, (frames.shape[2], frames.shape[3]))
+            except ValueError as error:
+                raise JobError(
+                    f"{self.options.reference} returned `{name}` of shape {tuple(output.shape)} for an input of "
+                    f"{tuple(arranged(frames, self.input_axes).shape)}. That is not `{axes[name]}`: {error}. "
+                    f"Check `axes`{' and `time_stride`' if 't' in sizes else ''}."
+                ) from None
+        return steps
 
 
 class VideoModel(FrameModel):
@@ -73,23 +114,20 @@ class VideoModel(FrameModel):
         self.time_axes: dict[str, int] = {}
 
     def forward(self, frames: Tensor, state: Any = None) -> dict[str, Tensor]:
-        outputs = self._call_on_video(frames)
+        outputs = self._call_on_frames(frames)
+        steps = latent_steps(len(frames), self.time_stride, self.options.first_step_frames or 1)
+        if self.axes.output:
+            return self._as_steps(outputs, frames, {"b": 1, "t": steps})
         if outputs.keys() - self.time_axes.keys():
-            self.time_axes |= self._find_time_axes(frames, outputs)
+            self.time_axes |= self._find_time_axes(frames, outputs, steps)
         axes = self.time_axes
         return {name: x[0].movedim(axes[name] - 1, 0) if axes[name] else x for name, x in outputs.items()}
 
-    def _call_on_video(self, frames: Tensor) -> dict[str, Tensor]:
-        if self.options.input == "uint8":
-            return self._call_on_bytes(frames.permute(0, 2, 3, 1)[None].contiguous())
-        return self.call(frames.transpose(0, 1)[None].clone(memory_format=torch.contiguous_format))
-
-    def _find_time_axes(self, frames: Tensor, outputs: dict[str, Tensor]) -> dict[str, int]:
-        """The axis that has T_lat steps. Where that does not settle it, the one that grows with the video."""
-        steps = latent_steps(len(frames), self.time_stride)
+    def _find_time_axes(self, frames: Tensor, outputs: dict[str, Tensor], steps: int) -> dict[str, int]:
+        """The axis that has `steps` entries. Where that does not settle it, the one that grows with the video."""
         found = {name: [axis for axis, size in enumerate(x.shape) if size == steps] for name, x in outputs.items()}
         if any(len(axes) != 1 for axes in found.values()):
-            longer = self._call_on_video(torch.cat([frames, frames[-1:].expand(self.time_stride, -1, -1, -1)]))
+            longer = self._call_on_frames(torch.cat([frames, frames[-1:].expand(self.time_stride, -1, -1, -1)]))
             found = {
                 name: [axis for axis, size in enumerate(x.shape) if size != longer[name].shape[axis]]
                 for name, x in outputs.items()
@@ -97,7 +135,7 @@ class VideoModel(FrameModel):
         for name, axes in found.items():
             if len(axes) != 1:
                 raise JobError(
-                    f"{self.options.factory} returned `{name}` of shape {tuple(outputs[name].shape)} for "
+                    f"{self.options.reference} returned `{name}` of shape {tuple(outputs[name].shape)} for "
                     f"{len(frames)} frames, with no axis for its {steps} steps. Check `time_stride`."
                 )
         return {name: axes[0] for name, axes in found.items()}
@@ -112,24 +150,42 @@ def _copy(tensor: Tensor) -> Tensor:
 
 def load(model: Model) -> Encoder:
     options = PythonOptions.model_validate(model.recipe.options)
-    try:
-        path = str(model.found.path) if model.found else None
-        module = import_factory(options.factory, model.folder)(path, **options.options)
-    except JobError:
-        raise
-    except torch.OutOfMemoryError as error:
-        raise MachineError(
-            f"The factory {options.factory} ran out of memory: {describe(error)}. Stop the other processes that use "
-            "the GPU, and run again."
-        ) from error
-    except SystemExit as error:
-        raise JobError(f"The factory {options.factory} called sys.exit({error.code!r}). Return a module.") from error
-    except Exception as error:
-        cause = f"{type(error).__name__}: {describe(error)}"
-        raise JobError(f"The factory {options.factory} raised {cause}. Mend it, or its `options`.") from error
-    if not isinstance(module, nn.Module):
-        raise JobError(f"The factory {options.factory} returned a {type(module).__name__}. Return a torch.nn.Module.")
-    stride = options.time_stride
+    module, stride = _build(model, options), options.time_stride
+    _check_method(module, options)
     wrapper = VideoModel(module, options, stride) if stride else FrameModel(module, options)
-    # One call at a time, since a module may keep state in attributes or hooks.
-    return Encoder(wrapper, ModelInput(takes_bytes=options.input == "uint8"), reentrant=False, time_stride=stride)
+    return Encoder(
+        wrapper,
+        ModelInput(takes_bytes=options.input == "uint8"),
+        grids=any("h" in axes for axes in wrapper.axes.outputs),
+        reentrant=False,  # a module may keep state in attributes or hooks
+        time_stride=stride,
+        first_step_frames=options.first_step_frames or 1,
+    )
+
+
+def _build(model: Model, options: PythonOptions) -> nn.Module:
+    what = f"The {'factory' if options.factory else 'class'} {options.reference}"
+    path = str(model.found.path) if model.found else None
+    with running_own_code(what, "Mend it, or its `options`"):
+        module = model.import_own(options.reference)(*([path] if options.factory else []), **options.options)
+    if not isinstance(module, nn.Module):
+        raise JobError(f"{what} returned a {type(module).__name__}. Return a torch.nn.Module.")
+    if options.class_name and model.found:
+        load_strictly(module, model.found, options.weights_key, options.unused_weights or ())
+    elif options.class_name and list(module.parameters()):
+        raise JobError(f"{what} has parameters, which would stay random. Add `weights`, or load them in a `factory`.")
+    return module
+
+
+def _check_method(module: nn.Module, options: PythonOptions) -> None:
+    if not options.method:
+        if type(module).forward is nn.Module.forward and "forward" not in vars(module):
+            raise JobError(f"The model of {options.reference} has no `forward`. It is {summary(module)}. Set `method`.")
+        return
+    try:
+        if callable(found := follow(module, options.method)):
+            return
+        problem = f"that is {summary(found)}"
+    except LookupError as error:
+        problem = str(error)
+    raise JobError(f"`method: {options.method}` is no method of {options.reference}: {problem}. Mend `method`.")

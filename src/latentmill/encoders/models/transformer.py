@@ -115,8 +115,10 @@ class Block(nn.Module):
 
 
 class VisionTransformer(nn.Module):
-    def __init__(self, checkpoint: Checkpoint, prefix: str, shape: Architecture) -> None:
+    def __init__(self, checkpoint: Checkpoint, prefix: str, shape: Architecture, offset: float = 0) -> None:
+        """With an `offset`, positions are resized by the factor (side + offset) / their own side, and not to a size."""
         super().__init__()
+        self.offset = offset
         width, self.patch = shape.hidden_size, shape.patch_size
         if width % shape.num_attention_heads:
             raise checkpoint.error(f"{shape.num_attention_heads} heads do not divide its width of {width}")
@@ -165,8 +167,10 @@ class VisionTransformer(nn.Module):
             return self.positions
         if (height, width) not in self._resized_positions:
             image = self.positions.unflatten(1, (self.side, self.side)).permute(0, 3, 1, 2)
+            factors = [(side + self.offset) / self.side for side in (height, width)]
+            size, scale = (None, factors) if self.offset else ((height, width), None)
             # On the CPU and copied back, so that every CUDA stream finds it complete.
-            image = F.interpolate(image.cpu(), (height, width), mode="bicubic", antialias=self.antialias)
+            image = F.interpolate(image.cpu(), size, scale, mode="bicubic", antialias=self.antialias)
             self._resized_positions[height, width] = image.flatten(2).mT.contiguous().to(self.positions.device)
         return self._resized_positions[height, width]
 

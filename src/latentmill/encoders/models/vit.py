@@ -5,10 +5,13 @@ from typing import Any
 from pydantic import ValidationError
 from torch import Tensor, nn
 
+from latentmill.core.errors import JobError
 from latentmill.encoders.encoder import Encoder, Model
 from latentmill.encoders.models.transformer import BATCH_PIXELS, Architecture, VisionTransformer
 from latentmill.encoders.weights.checkpoint import Checkpoint
 from latentmill.transforms.model_input import ModelInput
+
+_HUB_OFFSET = 0.1
 
 
 class Vit(nn.Module):
@@ -31,7 +34,12 @@ def load(model: Model) -> Encoder:
     shape = architecture({"model_type": None} | config, checkpoint)
     processor = weights.config("preprocessor_config.json")
     prefix = checkpoint.prefix_of("embeddings.cls_token")
-    backbone = VisionTransformer(checkpoint, prefix, shape)
+    like_hub = recipe.options.get("like") == "torch_hub"
+    if like_hub and shape.model_type == "vit":
+        raise JobError(f"`like: torch_hub` is for DINOv2, and {weights.origin} is a plain ViT. Leave `like` out.")
+    # With registers, torch.hub's models resize their positions as transformers does.
+    offset = _HUB_OFFSET if like_hub and shape.model_type == "dinov2" else 0
+    backbone = VisionTransformer(checkpoint, prefix, shape, offset)
     own = ModelInput.of_processor({"size": shape.image_size} | processor, f"{weights.origin}: preprocessor_config.json")
     output = recipe.options["output"]
     vit = Vit(backbone, output)

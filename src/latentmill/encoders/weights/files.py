@@ -7,7 +7,7 @@ import os
 import posixpath
 import zipfile
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,8 @@ from latentmill.core.uris import FileInfo, is_hub_id, is_remote
 from latentmill.filesystems import connect
 from latentmill.filesystems.base import ArchivedError
 from latentmill.filesystems.disk import Disk
+
+CHECKPOINTS = ("*.safetensors", "*.pt", "*.pth", "*.ckpt")
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,14 @@ def locate(origin: str, wanted: WeightFiles, subfolder: str | None = None, trust
     # The tensors' file name is left out, since a renamed checkpoint is the same checkpoint.
     hashes = json.dumps({"" if name == main else name: sha256_of(info) for name, info in files.items()}, sort_keys=True)
     return Weights(origin, Path(folder, main), hashlib.sha256(hashes.encode()).hexdigest(), trust_pickle)
+
+
+def only_checkpoint(weights: Weights) -> Weights:
+    """For weights that may be a whole folder: its one checkpoint."""
+    if not weights.path.is_dir():
+        return weights
+    names = list_files(str(weights.path), deep=False)
+    return replace(weights, path=weights.path / _choose(names, WeightFiles((*CHECKPOINTS, "*.bin")), weights.origin))
 
 
 def _select(place: str, wanted: WeightFiles, origin: str) -> tuple[str, str, dict[str, FileInfo]]:

@@ -7,7 +7,7 @@ import importlib.util
 import os
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
 from pathlib import Path
@@ -24,9 +24,11 @@ observer: ContextVar["Imports | None"] = ContextVar("observer", default=None)
 class Imports:
     """Collects what the user's code imports on a thread whose `observer` it is."""
 
-    def __init__(self, factory: str, folder: str) -> None:
-        self._package, self._folder = factory.partition(":")[0].partition(".")[0], os.path.abspath(folder)
-        self.names = {factory.partition(":")[0]}  # some are functions or classes, not modules
+    def __init__(self, entries: Iterable[str], folders: Iterable[str]) -> None:
+        """`entries` are each `module:name` that the job names, and `folders` hold the user's code."""
+        self.names = {entry.partition(":")[0] for entry in entries}  # later ones may be functions or classes
+        self._packages = {name.partition(".")[0] for name in self.names}
+        self._folders = [os.path.abspath(folder) for folder in folders]
         self.scripts: set[str] = set()  # the files that were run, with or without an entry in sys.modules
         _install_hooks()
 
@@ -35,7 +37,7 @@ class Imports:
         top = name.partition(".")[0]
         if not file or file.startswith("<") or top == "latentmill":
             return False
-        return top == self._package if is_installed(file) else not file.startswith(_STANDARD_LIBRARY)
+        return top in self._packages if is_installed(file) else not file.startswith(_STANDARD_LIBRARY)
 
     def loaded_own(self) -> dict[str, Path]:
         """The source file of each of the user's modules in this process, among its thousands of others."""
@@ -64,7 +66,7 @@ class Imports:
     def note_by_name(self, module: ModuleType, caller: FrameType) -> None:
         """A library such as Hydra may also import the user's module for them."""
         name, file = getattr(module, "__name__", ""), source_of(module)
-        is_beside_job = file and file.is_relative_to(self._folder) and self.is_own(name, str(file))
+        is_beside_job = file and any(map(file.is_relative_to, self._folders)) and self.is_own(name, str(file))
         if is_beside_job or self.is_called_by_own(caller):
             self.names.add(name)
 

@@ -1,4 +1,4 @@
-"""Record what a user's model really depends on, in the process that loads and runs it."""
+"""Record what a user's model and transforms really depend on, in the process that loads and runs them."""
 
 import functools
 import os
@@ -6,9 +6,10 @@ import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from latentmill.core.errors import JobError
 from latentmill.core.messages import some
@@ -27,7 +28,7 @@ _PLUMBING |= {"packaging", "requests", "tqdm", "rich", "loguru", "wandb", "tenso
 
 
 class Watch:
-    """With no `dependencies`, as for a built-in encoder, it records nothing."""
+    """With no `dependencies`, as for a built-in encoder with no `call`, it records nothing."""
 
     def __init__(self, dependencies: Dependencies | None, planned: Mapping[str, str] | None) -> None:
         self._dependencies, self._planned = dependencies, planned or {}
@@ -41,24 +42,21 @@ class Watch:
         """Load the encoder, and go on watching whenever it is called."""
         if (dependencies := self._dependencies) is None:
             return load()
-        imports = Imports(dependencies.factory, dependencies.folder)
+        imports = Imports(dependencies.references, {dependencies.folder, dependencies.code or dependencies.folder})
         unload_edited(imports.loaded_own())
         for file in filter(None, map(dependencies.source_of, self._planned)):
             forget_bytecode(file)
         paths = filter(is_path, self._planned)
         self._paths_before = dependencies.states(key for key in paths if self._planned[key] != UNWATCHABLE)
-        observer.set(imports)
-        try:
-            encoder = load()
-        finally:
-            observer.set(None)
-        imports.names.update(kind.__module__ for layer in encoder.model.modules() for kind in type(layer).__mro__)
-        encoder.model.register_forward_pre_hook(lambda *_: _observe(imports))
-        encoder.model.register_forward_hook(lambda *_: _observe(None), always_call=True)
+        encoder = _observed(imports, load)
+        if dependencies.model:
+            imports.names.update(kind.__module__ for layer in encoder.model.modules() for kind in type(layer).__mro__)
+            encoder.model.forward = functools.partial(_observed, imports, encoder.model.forward)
+        functions = {name: functools.partial(_observed, imports, own) for name, own in encoder.input.functions.items()}
         self._imports = imports
         self._note_code(dependencies, imports)
         self._check_none_is_gone(dependencies)
-        return encoder
+        return replace(encoder, input=replace(encoder.input, functions=functions))
 
     def files(self) -> dict[str, str]:
         """For a receipt: the state of all that the model has used so far, as it was when first used."""
@@ -109,8 +107,12 @@ class Watch:
             )
 
 
-def _observe(imports: Imports | None) -> None:
-    observer.set(imports)  # a hook that returned the token would replace the model's input
+def _observed(imports: Imports, function: Callable[..., Any], *arguments: Any) -> Any:
+    observer.set(imports)
+    try:
+        return function(*arguments)
+    finally:
+        observer.set(None)
 
 
 def _libraries(name: str, file: str) -> Iterator[str]:

@@ -11,10 +11,11 @@ from latentmill.encoders.weights.watch import Watch
 from latentmill.pipeline.planning.jobs import options_of
 from latentmill.pipeline.planning.plan import Plan
 from latentmill.store.records import Receipt
+from latentmill.transforms.short_keys import calls_in
 
 
 def dependencies_of(spec: DatasetSpec, job: Job) -> Dependencies | None:
-    return options_of(spec).dependencies(job.folder)
+    return options_of(spec).dependencies(job.folder, calls_in(spec))
 
 
 def watch_of(plan: Plan, name: str) -> Watch:
