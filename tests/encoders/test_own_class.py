@@ -292,3 +292,12 @@ def test_a_folder_s_one_checkpoint_may_hold_tied_weights_once():
     save_file({}, "clone/ema.safetensors")
     with pytest.raises(JobError, match="several checkpoints"):
         load_strictly(other, folder, None, [])
+
+
+def test_two_repositories_with_the_same_module_names_share_a_job(model):
+    shutil.copytree("clone", "fork")
+    Path("fork/lab_models/layers.py").write_text("GAIN = 1.5\n")
+    datasets = {"clone": VAE, "fork": VAE | {"code": "fork"}}
+    latentmill.run({"source": {"path": "source"}, "store": "out", "datasets": datasets})
+    for name, gain in (("clone", 1), ("fork", 3)):
+        np.testing.assert_allclose(latentmill.open(f"out/{name}")[0]["latents"], gain * model["features"], atol=1e-5)
