@@ -22,7 +22,7 @@ def job_of(version: Version, path: str | None) -> Job:
             job = job.model_copy(update={"source": job.source.model_copy(update={"format": manifest.source_format})})
         return job.model_copy(update={"datasets": {NAME: job.datasets.get(name) or next(iter(job.datasets.values()))}})
     settings = manifest.recipe.model_dump(include={"encoder", "dtype", "precision", "tolerance"})
-    settings |= manifest.recipe.frame_keys
+    settings |= manifest.recipe.frame_keys | {"code": manifest.recipe.code_folder}
     options = {key: value for key, value in manifest.recipe.options.items() if key != "trust_pickle"}
     dataset = options | settings | {"weights": manifest.weights, "subfolder": manifest.subfolder}
     source = manifest.source_settings | {

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from latentmill.core.errors import EpisodeError, MachineError, describe
+from latentmill.core.errors import EpisodeError, MachineError, MisfitError, ModelError, describe
 from latentmill.core.precision import Precision
 from latentmill.core.recipe import Recipe
 from latentmill.encoders.encoder import Encoder
@@ -86,7 +86,19 @@ class Runner:
         return {name: np.concatenate([part[name].values for part in parts]) for name in parts[0]}
 
     def check_fit(self, frames: np.ndarray, framing: Framing) -> None:
-        """Raises MisfitError if the pixel keys, or the model, cannot take frames like these. The model is not run."""
+        """Raises MisfitError if the pixel keys, or the model, cannot take frames like these.
+
+        The model is run only where nothing else can tell: if the job describes it, or has a `call` transform.
+        """
+        encoder, clip = self.encoder, self.recipe.clip
+        if self.recipe.describes_model or encoder.input.functions:
+            two_steps = encoder.first_step_frames + (encoder.time_stride or 1)
+            length = clip.frames if clip and encoder.time_stride else two_steps
+            try:
+                self.encode(frames[:1].repeat(length, 0), {}, framing)
+            except ModelError as error:
+                keys = "`method`, `axes`, `clip` and `transforms`" if self.recipe.describes_model else "each `call`"
+                raise MisfitError(f"{error} Also check {keys}.") from None
         self.forward.transform(torch.tensor(frames[:1]), framing)
 
     def share_cores(self) -> None:

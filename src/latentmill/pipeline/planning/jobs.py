@@ -18,7 +18,7 @@ from latentmill.encoders.weights.factory import find_source, hash_other_files
 from latentmill.encoders.weights.files import Weights, locate
 from latentmill.filesystems import connect
 from latentmill.transforms.listed import TransformError, read_steps
-from latentmill.transforms.short_keys import with_plain_transforms
+from latentmill.transforms.short_keys import calls_in, with_plain_transforms
 
 
 def read_draft(job: JobLike) -> JobDraft:
@@ -92,7 +92,7 @@ def recipe_of(spec: DatasetSpec, job: Job, weights: Weights | None) -> Recipe:
         encoder=spec.encoder,
         revision=family.revision,
         weights=weights.sha256 if weights else None,
-        **options_of(spec).for_recipe(weights, job.folder),
+        **options_of(spec).for_recipe(weights, job.folder, calls_in(spec)),
         dtype=spec.dtype or family.dtype,
         precision=spec.precision,
         tolerance=spec.tolerance,
