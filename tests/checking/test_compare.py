@@ -284,6 +284,18 @@ def test_a_python_encoder_runs_only_with_its_job(mill):
     assert mill.assert_mended(script, "--job", mill.job) == {"transforms": [{"normalize": {"mean": 0.5, "std": 0.5}}]}
 
 
+def test_a_call_runs_only_with_its_job_and_stays_in_the_list(mill, tmp_path):
+    (tmp_path / "darken.py").write_text("def square(pixels):\n    return pixels**2\n")
+    mill.publish(THUMBNAIL | {"transforms": [{"call": "darken:square"}]}, episodes(2))
+
+    def script(frames):
+        return {"pixels": 2 * lab.floats(frames) ** 2 - 1}
+
+    assert "give --job" in mill.command(script).stderr
+    assert "darken:square" in command("show", mill.uri).stdout
+    assert mill.assert_mended(script, "--job", mill.job)["transforms"][0] == {"call": "darken:square"}
+
+
 def test_pixels_may_be_bytes_or_not_yet_normalised(mill):
     mill.publish(THUMBNAIL | {"normalize": {"mean": 0.5, "std": 0.5}}, episodes(2))
     assert mill.compare(lambda frames: {"pixels": frames})["equal"]

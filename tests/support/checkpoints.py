@@ -57,6 +57,21 @@ def seeded(make, *arguments, **options):
     return model
 
 
+def like_torch_hub(model):
+    """Make a Dinov2Model resize its positions by the factor (side + 0.1) / their own side, as torch.hub's does."""
+    positions, patch = model.embeddings.position_embeddings, model.config.patch_size
+    side = model.config.image_size // patch
+
+    def resized(tokens, height, width):
+        grid = positions[:, 1:].mT.unflatten(2, (side, side))
+        factors = [(pixels // patch + 0.1) / side for pixels in (height, width)]
+        grid = nn.functional.interpolate(grid, scale_factor=factors, mode="bicubic")
+        return torch.cat([positions[:, :1], grid.flatten(2).mT], 1)
+
+    model.embeddings.interpolate_pos_encoding = resized
+    return model
+
+
 def _made(folder):
     folder.mkdir(parents=True, exist_ok=True)
     return folder

@@ -14,7 +14,7 @@ def torchvision_functional():
     switch to torchvision if it found it."""
     folder = ROOT / ".venv/oracles/torchvision"
     if not folder.is_dir():
-        lacking("torchvision: run `make oracles`")
+        lacking("torchvision: run `make setup`")
     sys.modules["torchvision_oracle"] = package = ModuleType("torchvision_oracle")
     package.__path__ = [str(folder)]
     return import_module("torchvision_oracle.transforms.functional")

@@ -16,6 +16,7 @@ from latentmill.transforms.framing import TILED
 from latentmill.transforms.model_input import VAE_INPUT
 from latentmill.transforms.pixel_steps import as_bytes, run
 from latentmill.transforms.preprocessing import Preprocessing
+from latentmill.transforms.short_keys import calls_in
 
 
 class Decoder:
@@ -27,6 +28,8 @@ class Decoder:
             )
         if recipe.options.get("pool_tokens"):
             raise JobError("Pooled latents cannot be decoded. Encode the dataset without `pool_tokens`.")
+        if calls := calls_in(recipe):
+            raise JobError(f"The decoder cannot undo the transform {calls[0]}. Decode with the VAE itself.")
         preprocessing = Preprocessing.of(recipe, VAE_INPUT)
         cameras = recipe.named_cameras or [field.camera for field in manifest.fields.values() if field.camera]
         self._normalize = {camera: preprocessing.normalizing(camera) for camera in cameras}

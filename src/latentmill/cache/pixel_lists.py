@@ -39,7 +39,7 @@ def model_input_of(manifest: Manifest, weights: str | None, trust: bool = False)
     from latentmill.cache.live import checked_weights
     from latentmill.encoders.encoder import Model
 
-    return Model(recipe, checked_weights(manifest, weights, trust), manifest.job_folder).load().input
+    return Model(recipe, checked_weights(manifest, weights, trust), manifest.job_folder).load_network().input
 
 
 def local_weights(manifest: Manifest) -> str | None:

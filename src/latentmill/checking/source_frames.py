@@ -44,7 +44,7 @@ class SourceFrames:
             raise ChangedError(f"Episode {ref.id} has changed in the source.")
         self._opened.add(ref)
         with classifying_errors(ref):
-            return self._source.read(ref)
+            return self._source.read_annotated(ref)
 
     def encoded_frames(self, record: EpisodeRecord, episode: Episode) -> Sequence[int]:
         """Return the numbers of the source frames that were encoded, or none if no clip is the record's."""

@@ -99,7 +99,8 @@ class Alignment:
         rate = 1 if column.follows == "frames" else self.rows_per_frame
         start, stop = frames[0] * rate, (frames[-1] + 1) * rate
         first = max(start, column.first_row)
-        return Column(column.values[first - column.first_row : stop - column.first_row], first - start, column.follows)
+        values = column.values[first - column.first_row : max(stop - column.first_row, 0)]
+        return Column(values, first - start, column.follows)
 
 
 def _holds_nan(row: np.ndarray) -> bool:

@@ -25,6 +25,7 @@ class EpisodeRef:
     problem: str | None = None  # why it cannot be read, if the listing knows that
     notes: str = ""  # whatever else `read` needs from the listing. Changing it changes the episode's stamp
     files_missing: bool = False  # the `problem` is that files it needs are gone, so `missing: keep` applies
+    annotations: str = ""  # its row of `source.annotations`, as JSON. The listing adds it, and no format does
 
 
 @dataclass(frozen=True)

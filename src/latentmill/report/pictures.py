@@ -25,6 +25,7 @@ from latentmill.store.version import Version
 from latentmill.transforms.framing import framed
 from latentmill.transforms.model_input import ModelInput
 from latentmill.transforms.preprocessing import Preprocessing
+from latentmill.transforms.short_keys import calls_in
 
 MAX_LOSSLESS_PIXELS = 128 * 128
 
@@ -110,6 +111,9 @@ class Pictures:
             self._warnings.append(str(error))
         except Error:
             pass  # the weights or the factory are not on this machine, which is no sign of a change
+        if calls := calls_in(manifest.recipe):
+            self.is_exact = False
+            self._notes.append(f"The frames are shown without {some(calls)}, since a report runs none of your code.")
         try:
             return model_input_of(manifest, spec.weights, spec.trust_pickle)
         except Error as error:

@@ -32,7 +32,8 @@ FORMATS = {
     "swm_lance": "latentmill.sources.formats.swm.in_lance:SwmLance",
     "swm_folder": "latentmill.sources.formats.swm.in_folders:SwmFolder",
     "webdataset": "latentmill.sources.formats.webdataset_tars:WebDataset",
-    "mcap": "latentmill.sources.formats.mcap_bags:McapBags",
+    "mcap": "latentmill.sources.formats.recordings.bags:McapBags",
+    "rosbag": "latentmill.sources.formats.recordings.bags:RosBags",
     "vpt": "latentmill.sources.formats.video_folders.vpt:Vpt",
     "camera_folders": "latentmill.sources.formats.video_folders.videos:CameraFolders",
     "videos": "latentmill.sources.formats.video_folders.videos:Videos",
@@ -41,6 +42,7 @@ FORMATS = {
     "numbered": "latentmill.sources.formats.array_files.sequences:Numbered",
     "navdreams": "latentmill.sources.formats.array_files.sequences:NavDreams",
     "episodes": "latentmill.sources.formats.array_files.per_episode:Episodes",
+    "manifest": "latentmill.sources.formats.manifests.manifest:ManifestSource",
 }
 ENTRY_POINTS = "latentmill.sources"
 
@@ -70,6 +72,8 @@ def detect(spec: SourceSpec, tree: Tree, recorded: Collection[str] = ()) -> str:
 
     Episode ids depend on the format, so a recorded one is kept for as long as it recognises the files.
     """
+    if spec.manifest:
+        return "manifest"
     if spec.format != "auto":
         return spec.format
     kept = sorted(name for name in set(recorded) & formats().keys() if source_class(name).recognises(tree))

@@ -18,6 +18,7 @@ from latentmill.core.specs import PixelSpec
 from latentmill.store.records import EpisodeRecord
 from latentmill.store.version import Version
 from latentmill.transforms.rgb import to_rgb
+from latentmill.transforms.short_keys import calls_in
 
 
 @dataclass(frozen=True)
@@ -48,9 +49,7 @@ class Ours:
 
     def check_may_run(self, with_model: bool) -> None:
         """Code that only a manifest names is never run."""
-        lists = (keys.transforms or () for keys in (self.recipe, *self.recipe.special_cameras.values()))
-        has_call = any(isinstance(item, dict) and "call" in item for items in lists for item in items)
-        if not self._has_job_file and (has_call or (with_model and self.recipe.encoder == "python")):
+        if not self._has_job_file and (calls_in(self.recipe) or (with_model and self.recipe.encoder == "python")):
             raise JobError(f"{self.version.uri} was encoded by Python code of its job. To run it, give --job.")
 
     def stored_name(self, case: Case, key: str) -> str | None:

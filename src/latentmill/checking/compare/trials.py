@@ -17,13 +17,14 @@ from latentmill.checking.origin import NAME, check_recipe
 from latentmill.core.episode import FrameChunk
 from latentmill.core.recipe import Recipe
 from latentmill.core.specs import CameraSpec
-from latentmill.encoders.encoder import Model
+from latentmill.encoders.encoder import Model, running_own_code
 from latentmill.encoders.runtime.devices import choose_device
 from latentmill.encoders.runtime.runner import Runner
 from latentmill.transforms.framing import Framed, framed
 from latentmill.transforms.listed import write_steps
-from latentmill.transforms.pixel_steps import PixelSteps
+from latentmill.transforms.pixel_steps import Call, ImportedCall, PixelSteps
 from latentmill.transforms.preprocessing import Preprocessing
+from latentmill.transforms.short_keys import calls_in
 
 _FRAMES_AT_ONCE = 16  # a resize makes floats of the source's size
 
@@ -133,10 +134,22 @@ class Trials:
         return recipe.model_copy(update=dict.fromkeys(CameraSpec.model_fields) | listed | exact | cameras)
 
     def _with_lists(self, candidate: Candidate, case: Case, gives_bytes: bool) -> Preprocessing:
-        lists = dict(zip(self.ours.source_cameras(case.camera), candidate.lists, strict=True))
+        lists = dict(zip(self.ours.source_cameras(case.camera), map(self._imported, candidate.lists), strict=True))
         is_own = candidate.lists == self.own(case.camera).lists
         others = self._preprocessing.steps[None] if is_own and self.ours.recipe.tile else candidate.lists[0]
         return replace(self._preprocessing, steps={None: others, **lists}, gives_bytes=gives_bytes)
+
+    def _imported(self, steps: PixelSteps) -> PixelSteps:
+        return tuple(self._calls[step.function] if isinstance(step, Call) else step for step in steps)
+
+    @cached_property
+    def _calls(self) -> dict[str, ImportedCall]:
+        self.ours.check_may_run(with_model=False)
+        model, calls = Model(self.ours.recipe, None, self.ours.job.folder), {}
+        for name in calls_in(self.ours.recipe):
+            with running_own_code(f"Importing {name}", "Mend it"):
+                calls[name] = ImportedCall(name, model.import_own(name))
+        return calls
 
     def _framed(self, candidate: Candidate, case: Case, numbers: Sequence[int] | np.ndarray) -> Framed:
         cameras = self.ours.source_cameras(case.camera)

@@ -56,7 +56,7 @@ def _open(plan: Plan, refs: list[EpisodeRef], problems: dict[str, str]) -> dict[
         for ref in refs:
             try:
                 with classifying_errors(ref):
-                    episode = source.read(ref)
+                    episode = source.read_annotated(ref)
                     frames = max(camera.count for camera in episode.cameras.values())
                 if frames and matches(storable(episode.metadata)[0], plan.job.source.where or {}):
                     lengths[ref.id] = frames

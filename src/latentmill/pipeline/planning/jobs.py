@@ -5,11 +5,12 @@ import posixpath
 from collections.abc import Mapping
 from typing import Any
 
-from latentmill.config.job import DatasetSpec, Job, check_name
+from latentmill.config.job import DatasetSpec, Job, Key, check_name
 from latentmill.config.job_file import MAX_BYTES, JobDraft, JobLike
 from latentmill.core.errors import JobError
 from latentmill.core.hashing import hash_bytes, hash_json
 from latentmill.core.recipe import Recipe
+from latentmill.core.specs import CameraSpec
 from latentmill.core.uris import resolve
 from latentmill.encoders.families import FAMILIES
 from latentmill.encoders.options import Options
@@ -17,7 +18,7 @@ from latentmill.encoders.weights.factory import find_source, hash_other_files
 from latentmill.encoders.weights.files import Weights, locate
 from latentmill.filesystems import connect
 from latentmill.transforms.listed import TransformError, read_steps
-from latentmill.transforms.short_keys import with_plain_transforms
+from latentmill.transforms.short_keys import calls_in, with_plain_transforms
 
 
 def read_draft(job: JobLike) -> JobDraft:
@@ -47,14 +48,16 @@ def load_job(job: JobLike, overrides: Mapping[str, Any] | None = None, as_name: 
 
 
 def _check_transforms(draft: JobDraft, job: Job) -> None:
+    def check(place: Key, keys: CameraSpec) -> None:
+        try:
+            read_steps(keys.transforms or ())
+        except TransformError as error:
+            raise draft.error((*place, "transforms", error.position), f"is wrong: {error.problem}.") from None
+
     for name, spec in job.datasets.items():
-        cameras = ((("cameras", camera), keys) for camera, keys in (spec.cameras or {}).items())
-        for place, keys in [((), spec), *cameras]:
-            try:
-                read_steps(keys.transforms or ())
-            except TransformError as error:
-                key = ("datasets", name, *place, "transforms", error.position)
-                raise draft.error(key, f"is wrong: {error.problem}.") from None
+        check(("datasets", name), spec)
+        for camera, keys in (spec.cameras or {}).items():
+            check(("datasets", name, "cameras", camera), keys)
 
 
 def short_job(source: JobLike, encoder: str | None, weights: Any, to: str | os.PathLike[str] | None) -> dict[str, Any]:
@@ -89,7 +92,7 @@ def recipe_of(spec: DatasetSpec, job: Job, weights: Weights | None) -> Recipe:
         encoder=spec.encoder,
         revision=family.revision,
         weights=weights.sha256 if weights else None,
-        **options_of(spec).for_recipe(weights, job.folder),
+        **options_of(spec).for_recipe(weights, job.folder, calls_in(spec)),
         dtype=spec.dtype or family.dtype,
         precision=spec.precision,
         tolerance=spec.tolerance,
