@@ -137,7 +137,7 @@ class Trials:
         lists = dict(zip(self.ours.source_cameras(case.camera), map(self._imported, candidate.lists), strict=True))
         is_own = candidate.lists == self.own(case.camera).lists
         others = self._preprocessing.steps[None] if is_own and self.ours.recipe.tile else candidate.lists[0]
-        return replace(self._preprocessing, steps={None: others, **lists}, gives_bytes=gives_bytes)
+        return replace(self._preprocessing, steps={None: self._imported(others), **lists}, gives_bytes=gives_bytes)
 
     def _imported(self, steps: PixelSteps) -> PixelSteps:
         return tuple(self._calls[step.function] if isinstance(step, Call) else step for step in steps)
