@@ -87,7 +87,7 @@ class Cache:
         `causal` is None for a video model that has not been probed.
         """
         recipe = self._manifest.recipe
-        return recipe.model_dump(mode="json", exclude={"full_scaling", "files_hash"}) | {
+        return recipe.model_dump(mode="json", exclude={"full_scaling", "files_hash", "model_input"}) | {
             "scaling": recipe.full_scaling or recipe.scaling,
             "causal": recipe.causal if is_video(self._version) else True,
             "hash": recipe.hash,

@@ -9,7 +9,7 @@ from latentmill.core.hashing import hash_json
 from latentmill.core.precision import Precision
 from latentmill.core.specs import FrameSpec, PixelSpec
 
-_FACTS = {"files", "full_scaling", "causal", "code_folder"}  # recorded, and left out of the hash
+_FACTS = {"files", "full_scaling", "causal", "code_folder", "model_input"}  # recorded, and left out of the hash
 
 
 class Recipe(FrameSpec):
@@ -37,6 +37,7 @@ class Recipe(FrameSpec):
     code_folder: str | None = None  # the dataset's `code`, from the job file's folder
     full_scaling: dict[str, Any] | None = None  # `scaling`, with the constants that the config lacks
     causal: bool | None = None  # for a video model: whether no latent step depends on later frames
+    model_input: dict[str, Any] | None = None  # the model's own preprocessing, as a worker found it
 
     @property
     def hash(self) -> str:
@@ -92,6 +93,7 @@ class Recipe(FrameSpec):
             "files_hash": published.files_hash,
             "files": {**recorded, **own, **others} or None,
             "causal": self.causal if published.causal is None else published.causal,
+            "model_input": published.model_input,
         }
         return self.model_copy(update=kept)
 

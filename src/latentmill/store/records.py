@@ -177,6 +177,7 @@ class Receipt(Record):
     worker: str | None = None  # its name and host
     trials: list[PrecisionTrial] = []
     causal: bool | None = None  # what the probe of a video model found
+    model_input: dict[str, Any] | None = None  # as in the recipe
     files: dict[str, str] = {}  # what a `python` model was seen to depend on, as in the recipe
     embeddings: dict[str, Slice] = {}  # by task. Such a receipt has the text recipe's hash, and no outcomes
     cut_tasks: dict[str, int] = {}  # those of them that are longer than `max_length`, and their tokens

@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from pydantic import TypeAdapter
+
 from latentmill.core.errors import JobError
 from latentmill.core.specs import Fit
 from latentmill.transforms.pixel_steps import Normalize, Sides
@@ -27,6 +29,14 @@ class ModelInput:
     functions: Mapping[str, Callable[..., Any]] = field(
         default_factory=dict, compare=False
     )  # of each `call`, if loaded
+
+    def as_record(self) -> dict[str, Any]:
+        """For a manifest, so that the transforms can be listed without the weights."""
+        return TypeAdapter(ModelInput).dump_python(self, mode="json", exclude={"functions"})
+
+    @classmethod
+    def of_record(cls, record: dict[str, Any]) -> "ModelInput":
+        return TypeAdapter(cls).validate_python(record)
 
     @classmethod
     def of_processor(cls, config: dict[str, Any], name: str) -> "ModelInput":

@@ -59,6 +59,8 @@ def observed_recipe(plan: Plan, name: str, receipts: Collection[Receipt]) -> Rec
     recipe = dataset.recipe
     if probes := [receipt.causal for receipt in receipts if receipt.causal is not None]:
         recipe = recipe.model_copy(update={"causal": all(probes)})
+    if inputs := [receipt.model_input for receipt in receipts if receipt.model_input is not None]:
+        recipe = recipe.model_copy(update={"model_input": inputs[0]})
     if dependencies is None:
         return recipe
     outdated = dataset.inherited_files if any(receipt.files for receipt in receipts) else ()

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from functools import cached_property, partial
 from itertools import chain
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from latentmill.core.episode import EpisodeRef
 from latentmill.core.errors import EpisodeError, JobError, MachineError, MisfitError, ModelError
@@ -42,6 +42,7 @@ class DatasetModel:
         self.clock, self.watch = Clock(), watch_of(plan, name)
         self.report: WorkerReport | None = None  # once it is calibrated
         self.causal: bool | None = None  # once a video model is probed
+        self.input_record: dict[str, Any] | None = None  # once it is loaded
         self._plan, self._device, self._batch_size = plan, device, batch_size
         self._failures: int | None = 0  # None once it has succeeded
 
@@ -64,6 +65,7 @@ class DatasetModel:
 
         job, clip = self._plan.job, self.recipe.clip
         encoder = self.watch.load(Model(self.recipe, self.weights, job.folder).load)
+        self.input_record = encoder.input.as_record()
         batch_size = self._batch_size or getattr(job.datasets[self.name], "chunk_frames", None)
         sends_twice = clip or self.recipe.segments or self.recipe.augment or self.recipe.condition
         is_only_reader = len(self._plan.datasets) == 1 and not sends_twice
