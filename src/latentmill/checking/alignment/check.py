@@ -6,18 +6,20 @@ by a row, as a real robot or camera does, but it cannot come first.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from statistics import mode
 
 import numpy as np
 
-from latentmill.checking.alignment.correlation import Profile, correlate, rows_at
+from latentmill.checking.alignment.correlation import MAX_SHIFT, Profile, correlate, rows_at
+from latentmill.checking.alignment.episodes import EXACT, Timer, shifts_of
 from latentmill.checking.alignment.finding import Comparison, ShiftEvidence
 from latentmill.checking.alignment.regression import MIN_SHARE, regress
 from latentmill.checking.alignment.signals import command_speeds, side_by_side, speeds, without_feedback
 from latentmill.checking.sample import SampledEpisode
 from latentmill.core.alignment import Alignment
+from latentmill.core.messages import count, some
 from latentmill.store.records import EpisodeRecord
 
-EXACT = 0.9  # only a simulator's state correlates so well with its actions, and a simulator has no delay
 MAX_MOTION_FRAMES = 1500
 
 Motion = Callable[[EpisodeRecord], np.ndarray | None]  # the change between source frames, as [frames - 1, cameras]
@@ -27,8 +29,9 @@ Motion = Callable[[EpisodeRecord], np.ndarray | None]  # the change between sour
 class AlignmentCheck:
     verdict: str
     shares: dict[int, float]  # for each shift, the share of the latents' held-out error that the actions remove
-    best: int | None = None  # the shift that was found: 0 if the actions are aligned, and None if that is unknown
+    best: int | None = None  # the commonest shift that was found: 0 if there is none, and None if that is unknown
     evidence: list[ShiftEvidence] = field(default_factory=list)
+    shifted: dict[str, int] = field(default_factory=dict)  # the rows by which single episodes' actions are late
 
 
 def check_alignment(sample: Sequence[SampledEpisode], alignment: Alignment, motion: Motion) -> AlignmentCheck:
@@ -46,7 +49,42 @@ def check_alignment(sample: Sequence[SampledEpisode], alignment: Alignment, moti
     delay = sum(min(each.best or 0, 0) for each in (state, frames) if states and not each.is_alarm)
     latents = _against_latents(sample, actions, alignment, usual=range(delay, 1))
     verdict, best = _verdict(state, frames, latents)
-    return AlignmentCheck(verdict, latents.scores, best, [state, frames, latents])
+    shifts = _episode_shifts(sample, actions, states, alignment)
+    shifted = {episode: rows for episode, rows in shifts.items() if rows}
+    if shifted and len(set(shifts.values())) > 1:  # no single shift mends these, whatever they show together
+        verdict, best = _some_are_shifted(shifted), mode(shifted.values())
+    checked = (
+        f"Checked: {count(len({each.record.episode for each in sample}), 'episode')} together and {len(shifts):,} "
+        f"singly, for shifts of up to {MAX_SHIFT} rows. `latentmill audit` reads every episode."
+    )
+    return AlignmentCheck(f"{verdict} {checked}", latents.scores, best, [state, frames, latents], shifted)
+
+
+def _episode_shifts(
+    sample: Sequence[SampledEpisode], actions: list[str], states: list[str], alignment: Alignment
+) -> dict[str, int]:
+    """Return the shift of each source episode for which it can be told."""
+    if not states:
+        return {}
+    commands, measured = _leaving(sample, actions, alignment), side_by_side(sample, states)
+    if isinstance(timer := Timer.fit(commands, measured), str):
+        return {}
+    shifts = shifts_of(list(map(timer.peak, commands, measured)))
+    return {each.record.episode: rows for each, rows in zip(sample, shifts, strict=True) if rows is not None}
+
+
+def _some_are_shifted(shifted: dict[str, int]) -> str:
+    return (
+        f"The actions are shifted in {count(len(shifted), 'episode')}: {named_shifts(shifted)}. To move them back, "
+        "write audit.csv with `latentmill audit`, and set `source.annotations: audit.csv` and "
+        "`source.shift_actions: shift`."
+    )
+
+
+def named_shifts(shifted: dict[str, int]) -> str:
+    return some(
+        f"{episode} ({count(abs(rows), 'row')} {'late' if rows > 0 else 'early'})" for episode, rows in shifted.items()
+    )
 
 
 def _verdict(state: ShiftEvidence, frames: ShiftEvidence, latents: ShiftEvidence) -> tuple[str, int | None]:

@@ -10,14 +10,15 @@ from statistics import NormalDist
 
 import numpy as np
 
-SHIFTS = tuple(range(-5, 6))
+from latentmill.checking.alignment.whitening import Whitening
+
+MAX_SHIFT = 12
+SHIFTS = tuple(range(-MAX_SHIFT, MAX_SHIFT + 1))
 MIN_TRANSITIONS = 100
-_ORDER = 4  # how many earlier values predict the next one
-_KEPT = 0.97  # the share of values that are no outliers
 _CHANCE = 1e-3  # that any pair of unrelated columns passes as related
-_MAX_AUTOCORRELATION = 0.3  # of a whitened column. One with more is periodic or too smooth to time anything
 _MIN_LEAD, _WIDE_LEAD = 1.25, 2  # the factors by which the peak must beat other shifts
 _MIN_ERRORS = 2  # and the standard errors
+_MIN_ERRORS_ALONE, _MIN_SCORE = 2.5, 4  # for one episode's peak: the standard errors over other shifts, and over zero
 _MIN_EARLY = 0.3  # the correlation that an early peak needs. Under it, sensor noise hides where a response starts
 
 
@@ -40,6 +41,18 @@ class Profile:
         is_strong = means.max() > max(least, -_MIN_LEAD * means.min())
         return peak if is_strong and all(self._beats(peak, *rival) for rival in rivals) else None
 
+    def only_peak(self) -> int | None:
+        """Return the best shift, if it is no accident and clearly beats every other, also its neighbours."""
+        means = self.products.mean(1)
+        at = int(means.argmax())
+        errors = (self.products - self.products[at]).std(1) / np.sqrt(self.products.shape[1])
+        leads = np.where(np.abs(np.arange(len(SHIFTS)) - at) > 2, _WIDE_LEAD, _MIN_LEAD)
+        beaten = means[at] > np.maximum(leads * means, means + _MIN_ERRORS_ALONE * errors)
+        is_strong = means[at] > -_MIN_LEAD * means.min() and self.products[at].sum() > _MIN_SCORE * np.linalg.norm(
+            self.products[at]
+        )
+        return SHIFTS[at] if is_strong and beaten.sum() == len(SHIFTS) - 1 and 0 < at < len(SHIFTS) - 1 else None
+
     def _beats(self, shift: int, other: int, factor: float) -> bool:
         own, rival = (self.products[SHIFTS.index(each)] for each in (shift, other))
         error = (own - rival).std() / np.sqrt(len(own))
@@ -53,28 +66,37 @@ def correlate(causes: Sequence[np.ndarray], effects: Sequence[np.ndarray], rate:
     positive correlation counts: a negative one comes from a controller that corrects the state. Without a result,
     return what is missing.
     """
-    causes, effects = _whitened(causes, rate), _whitened(effects, 1)
+    causes = list(map(Whitening.fit(causes, rate), causes))
+    effects = list(map(Whitening.fit(effects), effects))
+    if isinstance(pairs := related_columns(causes, effects, rate), str):
+        return pairs
+    effect, products = np.nan_to_num(np.concatenate(effects)), []
+    cause, rows = _at_each_shift(causes, effects, rate)
+    for peak, best, column in pairs:
+        x, y = cause[rows, best], effect[:, column]
+        scale = np.sqrt(np.square(x[peak][y != 0]).sum() * np.square(y[x[peak] != 0]).sum()) / len(y)
+        products.append(x * y / scale)
+    return Profile(np.mean(products, axis=0))
+
+
+def related_columns(
+    causes: Sequence[np.ndarray], effects: Sequence[np.ndarray], rate: int = 1
+) -> list[tuple[int, int, int]] | str:
+    """Pair whitened columns, as (the peak's place in SHIFTS, cause, effect). Without a pair, return what is missing."""
     effect = np.concatenate(effects)
     if (transitions := int(np.isfinite(effect).any(1).sum())) < MIN_TRANSITIONS:
         return too_few(transitions)
     effect = np.nan_to_num(effect)
-    shifted = [
-        np.concatenate([rows_at(own, rate * np.arange(len(e)) + shift) for own, e in zip(causes, effects, strict=True)])
-        for shift in SHIFTS
-    ]
-    cause = np.nan_to_num(shifted)  # [shifts, transitions, A]
+    joined, rows = _at_each_shift(causes, effects, rate)
+    shifted = (joined[own].T for own in rows)
     # Dividing by the products' own spread keeps a few jumps that happen to coincide from looking significant.
-    scores = (cause.swapaxes(1, 2) @ effect) / np.sqrt(np.square(cause).swapaxes(1, 2) @ np.square(effect) + 1e-30)
+    scores = np.array([cause @ effect / np.sqrt(np.square(cause) @ np.square(effect) + 1e-30) for cause in shifted])
     needed = -NormalDist().inv_cdf(_CHANCE / scores.size)
-    pairs = []
-    for column in np.flatnonzero(scores.max((0, 1)) > needed):
-        peak, best = np.unravel_index(scores[..., column].argmax(), scores.shape[:2])
-        x, y = cause[:, :, best], effect[:, column]
-        scale = np.sqrt(np.square(x[peak][y != 0]).sum() * np.square(y[x[peak] != 0]).sum()) / len(y)
-        pairs.append(x * y / scale)
-    if not pairs:
-        return f"in {transitions:,} transitions, no sudden move in one shows in the other. It takes more such moves"
-    return Profile(np.mean(pairs, axis=0))
+    pairs = [
+        (*divmod(int(scores[..., column].argmax()), scores.shape[1]), int(column))
+        for column in np.flatnonzero(scores.max((0, 1)) > needed)
+    ]
+    return pairs or f"in {transitions:,} transitions, no sudden move in one shows in the other. It takes more such moves"
 
 
 def too_few(transitions: int) -> str:
@@ -87,31 +109,13 @@ def rows_at(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
     return padded[np.where((rows >= 0) & (rows < len(values)), rows, -1)]
 
 
-def _whitened(episodes: Sequence[np.ndarray], stride: int) -> list[np.ndarray]:
-    """Return each column's error under an autoregression on every `stride`-th earlier row."""
-    lagged = np.concatenate(
-        [np.stack([rows_at(e, np.arange(len(e)) - n * stride) for n in range(_ORDER + 1)], -1) for e in episodes]
-    )
-    errors = np.full(lagged.shape[:2], np.nan)
-    for column in range(lagged.shape[1]):
-        known = np.isfinite(lagged[:, column]).all(1)
-        if known.sum() > 2 * _ORDER:
-            errors[known, column] = _prediction_errors(lagged[known, column], stride)
-    return np.split(errors, np.cumsum([len(episode) for episode in episodes])[:-1])
-
-
-def _prediction_errors(lagged: np.ndarray, stride: int) -> np.ndarray:
-    """`lagged` is [n, 1 + order]: each value, followed by those before it. A useless column gives zeros."""
-    centred = lagged - lagged.mean(0)
-    past = np.column_stack([centred[:, 1:], np.ones(len(lagged))])
-    # The largest jumps are left out of the fit, and the largest errors are clipped, so that no reset or glitch decides.
-    jumps = np.abs(np.diff(lagged)).max(1)
-    calm = jumps <= np.quantile(jumps, _KEPT)
-    errors = centred[:, 0] - past @ np.linalg.lstsq(past[calm], centred[calm, 0], rcond=None)[0]
-    limit = np.quantile(np.abs(errors), _KEPT)
-    if limit <= 1e-6 * np.abs(lagged).max():  # only rounding is left
-        return np.zeros(len(errors))
-    errors = errors.clip(-limit, limit)
-    errors = (errors - errors.mean()) / errors.std()
-    echoes = (errors[n:] @ errors[:-n] / len(errors) for n in range(stride, 2 * _ORDER * stride + 1, stride))
-    return errors * (max(map(abs, echoes)) < _MAX_AUTOCORRELATION)
+def _at_each_shift(
+    causes: Sequence[np.ndarray], effects: Sequence[np.ndarray], rate: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Join the causes, with zeros for what is missing. Also return each transition's row, as [shifts, transitions]."""
+    rows, start = [], 0
+    for cause, effect in zip(causes, effects, strict=True):
+        own = rate * np.arange(len(effect)) + np.array(SHIFTS)[:, None]
+        rows.append(np.where((own >= 0) & (own < len(cause)), start + own, -1))
+        start += len(cause)
+    return np.nan_to_num(np.vstack([*causes, np.zeros(causes[0].shape[1])])), np.hstack(rows)

@@ -47,12 +47,17 @@ class Comparison:
         else:
             figures = f"the correlation with the {self.effect} is {scores[best]:.2f}, and as stored {scores[0]:.2f}"
         timing = "late" if best > 0 else "early"
-        return f"{subject} {amount} {timing}: at a shift of {best:+d} {figures}. {self._advice(best)}."
+        return f"{subject} {amount} {timing}: at a shift of {best:+d} {figures}. {self._advice(best, usual)}."
 
-    def _advice(self, best: int) -> str:
-        other = {("leaving", 1): "arriving", ("arriving", -1): "leaving"}.get((self.direction, best))
-        if other and self.cause == "actions":
-            return f"Try `source.alignment: {other}`"
-        if best > 0:
-            return "Check the recorder"
-        return f"Check the recorder, or whether the {'camera' if self.cause == 'state' else 'robot'} lags that much"
+    def _advice(self, best: int, usual: range) -> str:
+        key = f"`source.shift_actions: {best}`"
+        if self.cause == "state":
+            lag = ", unless the camera lags that much" * (best < 0)
+            return f"Export the table and the video again so that their rows match{lag}. {key} moves only the actions"
+        if other := {("leaving", 1): "arriving", ("arriving", -1): "leaving"}.get((self.direction, best)):
+            advice = f"Set `source.alignment: {other}`, or {key}"
+        else:
+            advice = f"Set {key}"
+        if usual.start < 0:
+            advice += f", or {best + 1} if the robot responds a row after its command"
+        return advice + ". If the robot itself lags that much, leave them as they are" * (best < 0)
