@@ -10,7 +10,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from latentmill.checking.alignment.check import EXACT, check_alignment
+from latentmill.checking.alignment.check import check_alignment
+from latentmill.checking.alignment.episodes import EXACT, Timer, shifts_of
 from latentmill.checking.origin import job_of
 from latentmill.checking.sample import sample_of, state_names
 from latentmill.core.alignment import Alignment
@@ -27,6 +28,11 @@ SEEDS = st.integers(0, 10**6)
 def checked(episodes, rows=0, direction="leaving"):
     shifted = [episode | {"actions": later(episode["actions"], rows)} for episode in episodes]
     return check_alignment(sample_from(shifted), Alignment(direction), lambda record: None)
+
+
+def simulated(episodes):
+    actions = np.random.default_rng(0).normal(size=(episodes, 80, 2))
+    return [{"actions": own, "state": own.cumsum(0) - own} for own in actions]
 
 
 @pytest.mark.parametrize(
@@ -81,6 +87,35 @@ def test_a_shift_of_two_rows_is_found_in_jittery_moves(seed, rows):
     assert checked(robot(seed, "jitter"), rows).best in (rows, rows - 1)  # the robot may add a row of its own
 
 
+@pytest.mark.parametrize("rows", [-8, 8])
+def test_a_long_shift_is_named_with_its_remedy(rows):
+    found = checked(simulated(6), rows)
+    assert found.best == rows
+    assert f"Set `source.shift_actions: {rows}`." in found.verdict
+
+
+def test_a_few_shifted_episodes_are_named():
+    episodes = simulated(8)
+    for number, rows in ((2, 2), (5, -8)):
+        episodes[number]["actions"] = later(episodes[number]["actions"], rows)
+    found = checked(episodes)
+    assert (found.shifted, bool(found.best)) == ({"2": 2, "5": -8}, True)
+    assert re.match(
+        r".*2 \(2 rows late\), 5 \(8 rows early\).*shift_actions: shift.*8 episodes together", found.verdict
+    )
+
+
+@given(SEEDS, st.sampled_from(MOVES), st.sampled_from(["target", "relative", "correcting", "unrelated"]))
+def test_an_episode_gets_its_own_shift_or_none(seed, moves, control):
+    episodes = robot(seed, moves, control) * 2
+    planted = [0] * (len(episodes) - 1) + [2 if seed % 2 else -2]
+    actions = [later(each["actions"], rows).astype(float) for each, rows in zip(episodes, planted, strict=True)]
+    states = [each["state"].astype(float) for each in episodes]
+    timer = Timer.fit(actions, states)
+    found = [None] * len(planted) if isinstance(timer, str) else shifts_of(list(map(timer.peak, actions, states)))
+    assert all(own in (None, rows) for own, rows in zip(found, planted, strict=True))
+
+
 @pytest.mark.parametrize("rows", [-2, 2])
 def test_a_table_that_is_shifted_against_its_frames_is_named(tmp_path, discs, rows):
     tables = [{"actions": e["actions"], "state": e["actions"].cumsum(0) - e["actions"]} for e in discs]
@@ -117,7 +152,8 @@ def planted(source, out, **keys):
 @pytest.mark.parametrize("shift", [later, lambda values, rows: np.roll(values, rows, 0)], ids=["padded", "rolled"])
 def test_real_pusht(real, out, shift):
     check = planted(real / "zarr_pusht_3ep", out)
-    assert check(0).verdict == "The actions are aligned with the state and the frames."
+    assert check(0).verdict.startswith("The actions are aligned with the state and the frames. Checked: 3 episodes")
+    assert check(8).best == 8
     assert [check(rows, shift=shift).best for rows in (-2, -1, 1, 2)] == [-2, -1, 1, 2]
     for rows in (-2, 2):  # the whole table against the frames
         found = check(rows, ("actions", "column"), shift)

@@ -96,7 +96,9 @@ def related_columns(
         (*divmod(int(scores[..., column].argmax()), scores.shape[1]), int(column))
         for column in np.flatnonzero(scores.max((0, 1)) > needed)
     ]
-    return pairs or f"in {transitions:,} transitions, no sudden move in one shows in the other. It takes more such moves"
+    return (
+        pairs or f"in {transitions:,} transitions, no sudden move in one shows in the other. It takes more such moves"
+    )
 
 
 def too_few(transitions: int) -> str:

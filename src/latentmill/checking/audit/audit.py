@@ -49,7 +49,9 @@ def _audit(version: Version, rule: IdleRule, progress: bool) -> Audit:
         sample = sample_from(episodes)
         channels, cameras = typical_channels(sample, episodes), typical_cameras(sample)
         idle, grouper = IdleFinder(rule, episodes, channels, cameras), Grouper(episodes, channels, sample)
-        scorer, timer = OutlierScorer(episodes, channels, cameras, sample, idle), _timer(episodes, sample)
+        scorer = OutlierScorer(episodes, channels, cameras, sample, idle)
+        # Another robot's episode would spoil what the timer learns.
+        timer = _timer(episodes, [own for own in sample if scorer(own, idle.idle_rows(own)).score < 1] or sample)
         setting = version.manifest.source_settings.get("shift_actions")
         rows, peaks = [], []
         for episode in episodes:

@@ -6,9 +6,10 @@ from latentmill.checking.audit.reading import Episode, Episodes
 from latentmill.checking.audit.typical import Channels, spread
 
 # How far apart the latents may lie, as a multiple of their spread within the episode. A hand or a sensor leaves a
-# tremor that no other episode has, so the latents need only confirm it. A script repeats, so there they must decide.
-_WITH_TREMOR, _WITHOUT_TREMOR = 1.5, 0.3
-_MIN_CORRELATION = 0.5  # of the two paths that the latents take
+# tremor that no other episode has, so the latents need only confirm it, and a codec can move them far. A script
+# repeats, so there they must decide.
+_SCRIPTED, _SAME_ACTIONS, _SAME_ACTIONS_AND_STATE = 0.3, 1.5, 6
+_MIN_CORRELATION = 0.3  # of the two paths that the latents take
 _MIN_TREMOR = 0.3  # a channel's fourth differences, over its first
 _SAME_TREMOR, _ROUNDING = 0.05, 1e-4  # by how much equal columns differ: of those fourth differences, and of the scale
 _MIN_SHARED = 0.5  # of the shorter episode
@@ -20,6 +21,7 @@ class CopyTest:
     def __init__(self, episodes: Episodes, channels: Channels) -> None:
         self._compared = episodes.mask([*episodes.actions, *episodes.states])
         self._scale, self._is_float = channels.scale[self._compared], episodes.is_float[self._compared]
+        self._is_action = episodes.mask(episodes.actions)[self._compared]
         self._rate = episodes.alignment.rows_per_frame
 
     def __call__(self, first: Episode, second: Episode, offset: int) -> bool:
@@ -27,20 +29,25 @@ class CopyTest:
         start, end = max(0, -offset), min(len(first.values), len(second.values) - offset)
         if end - start < max(_MIN_ROWS, _MIN_SHARED * min(len(first.values), len(second.values))):
             return False
-        own, other = first.values[start:end, self._compared], second.values[start + offset : end + offset, self._compared]
+        own, other = (
+            first.values[start:end, self._compared],
+            second.values[start + offset : end + offset, self._compared],
+        )
         other = np.where(np.isnan(own), np.nan, other)
         speed, tremor = (_median_size(np.diff(other, order, axis=0)) for order in (1, 4))
         allowed = _SAME_TREMOR * tremor * self._is_float + _ROUNDING * np.nan_to_num(self._scale, posinf=0)
         if (np.nansum(np.abs(own - other), 0) > allowed * len(own)).any():
             return False
-        has_tremor = ((tremor > _MIN_TREMOR * speed) & (speed > 0) & self._is_float).any()
+        trembles = (tremor > _MIN_TREMOR * speed) & (speed > _ROUNDING * self._scale) & self._is_float
+        limit = _SCRIPTED
+        if trembles[self._is_action].any():
+            limit = _SAME_ACTIONS_AND_STATE if trembles[~self._is_action].any() else _SAME_ACTIONS
         nudges = [0] if speed.any() else range(-_SEARCH, _SEARCH + 1)
-        limit = _WITH_TREMOR if has_tremor else _WITHOUT_TREMOR
         return any(_look_alike(first, second, offset // self._rate + nudge, limit) for nudge in nudges)
 
-    def reach(self, episode: Episode, is_timed: bool) -> float:
+    def reach(self, episode: Episode, has_columns: bool) -> float:
         """About the largest distance between a step's sketch and that of a copy."""
-        limit = _WITH_TREMOR if is_timed else _WITHOUT_TREMOR
+        limit = _SAME_ACTIONS_AND_STATE if has_columns else _SCRIPTED
         return limit * spread(episode.picture) + (len(episode.frames) < episode.length) * _step_size(episode.picture)
 
 

@@ -19,7 +19,7 @@ from latentmill.core.hashing import hash_bytes
 MOMENTS = 10  # a copy of half an episode shares none of them once in a thousand times
 _KEY, _LOOK = 8, 16  # the numbers that stand for a moment's columns, and for its picture
 _SAME_KEY = 0.01  # the distance up to which columns count as equal, in their scales
-_KEY_WEIGHT = 30  # in the index, where the usual spread of an episode's pictures is 1
+_KEY_WEIGHT = 200  # in the index, where the usual spread of an episode's pictures is 1
 _NEIGHBOURS = 6
 _MOST_MISSES = 6  # two episodes that have each failed so many comparisons are not read again for another
 
@@ -63,7 +63,7 @@ class Grouper:
             steps = looks[:, :MOMENTS].argmax(0)
             rows = episode.frames[steps] * self._rate
         self._vectors[:, place, _KEY:], self._rows[:, place] = looks[steps], rows
-        self._reach[place] = 2 * self._test.reach(episode, is_timed=bool(len(moves))) / self._unit
+        self._reach[place] = 2 * self._test.reach(episode, has_columns=bool(len(moves))) / self._unit
 
     def groups(self) -> list[str]:
         """Return each episode's group. Without faiss, only exact copies share one."""

@@ -9,7 +9,7 @@ from latentmill.checking.audit.typical import Camera, Channels, held
 
 Ranges = list[tuple[int, int]]  # the end is exclusive
 
-# A channel stands still while it stays within a band. That is as wide as its noise, within these multiples of its speed.
+# A channel stands still while it stays in a band as wide as its noise, but within these multiples of its speed.
 _NARROWEST, _WIDEST = 0.1, 0.6
 _NOISE_BAND = 6  # deviations
 _STILL_PICTURE = 0.5  # of a camera's usual change

@@ -10,7 +10,7 @@ from latentmill.checking.audit.reading import Episode, Episodes
 from latentmill.checking.audit.typical import Camera, Channels
 
 # The limits, as multiples of what is typical.
-_SPIKE = 4  # an episode's largest change
+_SPIKE, _FEEBLE = 5, 1 / 30  # an episode's largest change
 _FAR_VALUES = 8  # a channel's scale
 _FAR_PICTURE = 4  # a camera's scale
 _FREEZE = 3  # an episode's longest freeze
@@ -63,6 +63,11 @@ class OutlierScorer:
             distances[far] / _FAR_VALUES,
             f"{self._name(episode, far)} averages {means[far]:.4g}, and in most episodes {typical.centre[far]:.4g}",
         )
+        changes = np.fmax.reduce(np.abs(values[1:] - values[:-1]), 0, initial=0) / typical.jump
+        if np.isfinite(typical.jump[self._is_scored]).any() and (counts > 1).any():
+            share = max(changes[self._is_scored].max(), 0.001)
+            why = f"the robot hardly moves: no channel ever changes by more than {share:.1%} of what is usual"
+            yield Oddity(_FEEBLE / share, why)
 
     def _of_cameras(self, episode: Episode, is_idle: np.ndarray) -> Iterator[Oddity]:
         for name, typical in self._cameras.items():

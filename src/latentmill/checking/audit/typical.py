@@ -21,7 +21,7 @@ class Channels:
     centre: np.ndarray  # of an episode's values
     scale: np.ndarray  # their deviation within an episode, or that of the centres if it is more. Never 0
     speed: np.ndarray  # the RMS change from row to row, in the episodes where there is any
-    jump: np.ndarray  # an episode's largest change. Never 0
+    jump: np.ndarray  # an episode's largest change, as the upper quartile. Never 0
     noise: np.ndarray  # the deviation of the sensor's noise, at most
     is_noise: np.ndarray  # whether it only jitters, while others of its column go somewhere
 
@@ -61,7 +61,8 @@ def typical_channels(sample: Sequence[Episode], episodes: Episodes) -> Channels:
         # For white noise, the median size of a second difference is 1.65 deviations.
         noise = _median(each(lambda x: np.nanmedian(np.abs(np.diff(x, 2, axis=0)), 0))) / 1.65
         centre, deviation = _median(centres), _median(np.where(deviations > 0, deviations, np.nan))
-        speed, jump = (_median(np.where(sizes > 0, sizes, np.nan)) for sizes in (speeds, jumps))
+        speed = _median(np.where(speeds > 0, speeds, np.nan))
+        jump = np.nanquantile(np.where(jumps > 0, jumps, np.nan), 0.75, axis=0, method="lower")
         scale = np.maximum(deviation, 1.48 * _median(np.abs(centres - centre)))
     jitters = (speed > deviation) & episodes.is_float  # for white noise it is 1.41 deviations
     is_noise = np.zeros(len(speed), bool)
