@@ -46,8 +46,11 @@ class Profile:
         means = self.products.mean(1)
         at = int(means.argmax())
         errors = (self.products - self.products[at]).std(1) / np.sqrt(self.products.shape[1])
-        leads = np.where(np.abs(np.arange(len(SHIFTS)) - at) > 2, _WIDE_LEAD, _MIN_LEAD)
-        beaten = means[at] > np.maximum(leads * means, means + _MIN_ERRORS_ALONE * errors)
+        later = np.arange(len(SHIFTS)) - at
+        leads = np.where(np.abs(later) > 2, _WIDE_LEAD, _MIN_LEAD)
+        # A real robot's response starts suddenly and fades slowly, so the two shifts before the peak may come close.
+        margins = np.where(np.isin(later, (-2, -1)), 1, _MIN_ERRORS_ALONE) * errors
+        beaten = means[at] > np.maximum(leads * means, means + margins)
         is_strong = means[at] > -_MIN_LEAD * means.min() and self.products[at].sum() > _MIN_SCORE * np.linalg.norm(
             self.products[at]
         )
@@ -82,7 +85,7 @@ def correlate(causes: Sequence[np.ndarray], effects: Sequence[np.ndarray], rate:
 def related_columns(
     causes: Sequence[np.ndarray], effects: Sequence[np.ndarray], rate: int = 1
 ) -> list[tuple[int, int, int]] | str:
-    """Pair whitened columns, as (the peak's place in SHIFTS, cause, effect). Without a pair, return what is missing."""
+    """Return pairs as (the peak's place in SHIFTS, cause, effect), the strongest first, or else what is missing."""
     effect = np.concatenate(effects)
     if (transitions := int(np.isfinite(effect).any(1).sum())) < MIN_TRANSITIONS:
         return too_few(transitions)
@@ -92,10 +95,10 @@ def related_columns(
     # Dividing by the products' own spread keeps a few jumps that happen to coincide from looking significant.
     scores = np.array([cause @ effect / np.sqrt(np.square(cause) @ np.square(effect) + 1e-30) for cause in shifted])
     needed = -NormalDist().inv_cdf(_CHANCE / scores.size)
-    pairs = [
-        (*divmod(int(scores[..., column].argmax()), scores.shape[1]), int(column))
-        for column in np.flatnonzero(scores.max((0, 1)) > needed)
-    ]
+    pairs, strengths = [], scores.max((0, 1))
+    for column in np.argsort(-strengths)[: (strengths > needed).sum()]:
+        peak, cause = divmod(int(scores[..., column].argmax()), scores.shape[1])
+        pairs.append((peak, cause, int(column)))
     return (
         pairs or f"in {transitions:,} transitions, no sudden move in one shows in the other. It takes more such moves"
     )

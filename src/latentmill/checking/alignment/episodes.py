@@ -46,6 +46,7 @@ class Timer:
         pairs = related_columns([of_actions(own) * is_own for own in actions], [of_states(own)[1:] for own in states])
         if isinstance(pairs, str):
             return pairs
+        pairs = [pair for pair in pairs if pair[0] == pairs[0][0]]  # a pair with another delay would blur the peak
         return cls(of_actions, of_states, [pair[1] for pair in pairs], [pair[2] for pair in pairs])
 
     def peak(self, actions: np.ndarray, state: np.ndarray) -> Peak | None:

@@ -54,7 +54,7 @@ class Episodes:
         numeric = [
             name
             for name, field in fields.items()
-            if field.role in ("actions", "column") and field.dtype not in TEXT_DTYPES and math.prod(field.shape)
+            if field.role in ("actions", "column") and field.dtype not in TEXT_DTYPES and 0 not in field.shape
             if not field.camera and slices_of(version.table, name)["follows"].null_count < len(version.table)
         ]
         if wrong := [name for name in more_fields if name not in numeric]:
