@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from latentmill.cli.audit import audit
 from latentmill.cli.compare import compare
 from latentmill.cli.dataset_commands import export, report, show, verify
 from latentmill.cli.demo import demo
@@ -52,6 +53,9 @@ class CommandGroup(click.Group):
 @click.version_option(RELEASE, prog_name="latentmill")
 def cli() -> None:
     """Encode video episodes once with a frozen encoder, and publish validated latent datasets."""
+
+
+cli.add_command(audit)
 
 
 def main() -> None:
