@@ -1,6 +1,7 @@
 """Checks of single arguments."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any, TypeVar
 
@@ -10,6 +11,8 @@ from latentmill.core.errors import JobError
 from latentmill.training.frameworks import NumPy
 
 T = TypeVar("T")
+
+_RESERVED_KEYS = re.compile(r"episode|start|steps|task_embedding|task_mask|latents(\..*)?")
 
 
 def check_positive(**sizes: Any) -> None:
@@ -38,6 +41,19 @@ def field_names(name: str, value: Any) -> list[str]:
     if not all(isinstance(own, str) for own in names):
         raise JobError(f'`{name}` cannot be {value!r}. Give a list of fields, such as ["actions"].')
     return names
+
+
+def column_name(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise JobError(f"`{name}` cannot be {value!r:.80}. Give the name of a column of `cache.episodes`.")
+    return value
+
+
+def check_new_keys(name: str, keys: Iterable[str], taken: Collection[str]) -> None:
+    """Refuse the keys that an argument adds to a window, if a window has other things under them."""
+    for key in keys:
+        if not isinstance(key, str) or key in taken or _RESERVED_KEYS.fullmatch(key):
+            raise JobError(f"`{name}` cannot add {key!r} to a window, which uses that key itself. Use another name.")
 
 
 def by_field(name: str, value: Mapping[str, T] | None) -> Mapping[str, T]:

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-Batch = dict[str, Any]  # arrays or tensors, with the windows on the first axis
+Batch = dict[str, Any]  # arrays, tensors or lists of text, with the windows on the first axis
 
 
 class WindowIndex:
     """Numbers the windows of all episodes in order. Its memory grows with the episodes, and not with the windows."""
 
-    def __init__(self, transitions: np.ndarray, span: int, hop: int, first_start: int = 0) -> None:
+    def __init__(self, transitions: np.ndarray, span: int, hop: int) -> None:
         self.counts = np.maximum(0, (transitions - span) // hop + 1)
         self.firsts = np.concatenate([[0], np.cumsum(self.counts)])
-        self._hop, self._first_start = hop, first_start
+        self._hop = hop
 
     def __len__(self) -> int:
         return int(self.firsts[-1])
@@ -25,7 +25,7 @@ class WindowIndex:
         """Return each window's episode, and the latent step at which it starts."""
         wanted = checked_indices(indices, len(self))
         episodes = np.searchsorted(self.firsts, wanted, side="right") - 1
-        return episodes, self._first_start + (wanted - self.firsts[episodes]) * self._hop
+        return episodes, (wanted - self.firsts[episodes]) * self._hop
 
 
 def checked_indices(indices: Sequence[int] | np.ndarray, length: int) -> np.ndarray:

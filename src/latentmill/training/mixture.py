@@ -21,6 +21,7 @@ from latentmill.training.window_dataset import Windows
 from latentmill.training.windows.combining import MAY_DIFFER_IN_MIXTURE, channel_order, check_same_encoder
 
 _MAX_LENGTH = 2**31  # so that the product of two indices fits in 64 bits
+_GOLDEN_RATIO = (math.sqrt(5) - 1) / 2  # its multiples spread most evenly
 
 
 class Mixture(TrainingDataset):
@@ -50,7 +51,9 @@ class Mixture(TrainingDataset):
         self._firsts = _shares(sizes if weights is None else weights, len(sizes), length)
         random = np.random.default_rng(self._noise.entropy)
         self._interleave, *self._shuffles = (_Permutation(size, random) for size in (length, *sizes))
+        self._offset = random.random()
         examples = [own._load(np.zeros(1, np.int64), self._noise.draws(0)) for own in datasets]
+        self._texts = [name for name in examples[0] if all(isinstance(own.get(name), list) for own in examples)]
         self._shapes, self._padded = self._common_shapes(examples)
 
     def __len__(self) -> int:
@@ -64,17 +67,27 @@ class Mixture(TrainingDataset):
         numbers = np.searchsorted(self._firsts, slots, side="right") - 1
         zeros, convert = self._framework.zeros, self._framework.convert
         batch = {name: zeros((len(slots), *shape), like) for name, (shape, like) in self._shapes.items()}
+        texts = {name: np.empty(len(slots), object) for name in self._texts}
         for number in np.unique(numbers).tolist():
             own, (first, stop) = np.flatnonzero(numbers == number), self._firsts[number : number + 2].tolist()
             # Each epoch goes on where the last one stopped, so a large dataset with a small share is all seen in time.
-            windows = self._shuffles[number](slots[own] - first + draws.epoch * (stop - first))
+            windows = self._windows(number, slots[own] - first + draws.epoch * (stop - first))
             part = self.datasets[number]._load(windows, draws)
+            for name in texts:
+                texts[name][own] = part.pop(name)
             for name in self._padded:
                 if f"{name}_mask" not in part:
                     part[f"{name}_mask"] = convert(np.ones(part[name].shape, bool))
             for name, values in part.items():
                 batch[name][(convert(own), *map(slice, values.shape[1:]))] = values
-        return batch | {"dataset": convert(numbers)}
+        return batch | {name: values.tolist() for name, values in texts.items()} | {"dataset": convert(numbers)}
+
+    def _windows(self, number: int, taken: np.ndarray) -> np.ndarray:
+        """The windows that a dataset gives after so many have been `taken` from it."""
+        dataset, points = self.datasets[number], self._shuffles[number](taken)
+        if dataset._weights is None:
+            return points
+        return dataset._weights.windows_at(points + (self._offset + taken // len(dataset) * _GOLDEN_RATIO) % 1)
 
     def _order(self) -> PlainOrder:
         return PlainOrder(len(self))
@@ -82,13 +95,17 @@ class Mixture(TrainingDataset):
     def _common_shapes(self, examples: list[Batch]) -> tuple[dict[str, tuple[tuple[int, ...], object]], list[str]]:
         """Each key's shape in one item, with an example of its type. Also the columns that have to be padded."""
         shapes, padded = {}, []
-        keys = dict.fromkeys(name for example in examples for name in example)
+        keys = dict.fromkeys(name for example in examples for name in example if name not in self._texts)
         for name in keys:
             found = [example[name] for example in examples if name in example]
+            if any(isinstance(values, list) for values in found):
+                raise JobError(f"`{name}` is text in only some datasets of the Mixture. Give them the same `metadata`.")
             own = [tuple(values.shape[1:]) for values in found]
             is_mask = name.endswith("_mask") and self._is_column(name.removesuffix("_mask"))
             if len(found) < len(examples) and not (is_mask or name.endswith("_is_pad")):
-                raise JobError(f"Only some datasets of the Mixture have `{name}`. Give them the same `fields`.")
+                raise JobError(
+                    f"Only some datasets of the Mixture have `{name}`. Give them the same `fields` and `metadata`."
+                )
             may_differ = is_mask or self._is_column(name)
             if len({shape[:-1] if may_differ else shape for shape in own}) > 1:
                 raise JobError(f"The datasets of the Mixture differ in the shape of `{name}`: {own}. Make them equal.")
@@ -154,7 +171,7 @@ class _Permutation:
 
     def __init__(self, size: int, random: np.random.Generator) -> None:
         self._size, self._shift = size, int(random.integers(size))
-        self._stride = round(size * (math.sqrt(5) - 1) / 2)  # the golden ratio spreads them best
+        self._stride = round(size * _GOLDEN_RATIO)
         while math.gcd(self._stride, size) != 1:
             self._stride += 1
 

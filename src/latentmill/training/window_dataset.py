@@ -10,17 +10,20 @@ import numpy as np
 from latentmill.cache.cache import Cache, is_video
 from latentmill.core.errors import JobError
 from latentmill.core.messages import count, some
-from latentmill.training.arguments import check_flags, field_names, framework_named
+from latentmill.training.arguments import check_flags, check_new_keys, column_name, field_names, framework_named
 from latentmill.training.batches import Batch
 from latentmill.training.noise import Draws
 from latentmill.training.sampling.epochs import TrainingDataset
 from latentmill.training.sampling.orders import ShardOrder
+from latentmill.training.sampling.weights import WindowWeights, checked_weights
 from latentmill.training.steps.batch_steps import Stats, denormalize, normalizers
 from latentmill.training.steps.expansion import expand
 from latentmill.training.steps.training_statistics import TrainingStatistics
-from latentmill.training.windows.choosing import positions_of, split_episodes
+from latentmill.training.windows.choosing import OWN_SPLITS, positions_of, split_episodes
+from latentmill.training.windows.episode_metadata import MetadataColumn, read_columns
 from latentmill.training.windows.fields import FieldSelection, WindowShape
 from latentmill.training.windows.index import EpisodeIndex
+from latentmill.training.windows.ranges import frame_ranges
 from latentmill.training.windows.window_reader import TaskReader, WindowReader
 
 # Nothing tells whether the episodes were chosen for training or for validation.
@@ -56,7 +59,10 @@ class Windows(TrainingDataset):
         sample: bool = True,
         seed: int | None = None,
         *,
-        split_by: Literal["hash", "source"] | None = None,
+        split_by: str | None = None,
+        ranges: str | Mapping[str, str | Sequence[tuple[int, int]]] | None = None,
+        weights: str | None = None,
+        metadata: Sequence[str] = (),
         offsets: Mapping[str, Iterable[int]] | None = None,
         pad: Literal["repeat"] | None = None,
         goal: tuple[int, int] | None = None,
@@ -83,23 +89,35 @@ class Windows(TrainingDataset):
             raise JobError('`stats` takes the `stats` of other windows or of a cache, or "own".')
         check_flags(sample=sample, scale=scale, allow_non_causal=allow_non_causal)
         fields = None if fields is None else field_names("fields", fields)
+        metadata = field_names("metadata", metadata)
         super().__init__(framework_named(framework), seed)
 
         shape = WindowShape(length, hop, frameskip, offsets, pad)
         index = EpisodeIndex(caches, positions_of(episodes, [own.episode_ids for own in caches]), self._framework)
-        is_chosen, is_training = split_episodes(index, split, split_by, val_fraction)
+        columns = _named_columns(index, split_by, ranges, weights, metadata)
+        groups = None if split_by is None or split_by in OWN_SPLITS else columns[split_by]
+        is_chosen, is_training = split_episodes(index, split, split_by, val_fraction, groups)
         if not is_chosen.any():
             raise JobError("No episode is chosen. Check `episodes`, and `val_fraction` or `split_by` for a split.")
         selection = FieldSelection(index, is_chosen, fields, shape, sample)
-        self._reader = reader = WindowReader(index, selection, shape, goal)
+        given = columns[ranges][index.positions] if isinstance(ranges, str) else ranges
+        frames = None if given is None else frame_ranges(index, given)
+        self._reader = reader = WindowReader(index, selection, shape, goal, frames)
+        check_new_keys("metadata", metadata, [*selection.names, *reader.goals])
+        self._metadata = {name: MetadataColumn(columns[name], index.positions) for name in metadata}
         self._tasks = TaskReader.of(index, fields, task_dropout)
         self._index = reader.windows(is_chosen)
         is_used = self._index.counts > 0
         self.episode_ids: list[str] = index.column("id")[is_used].tolist()
         self._episode_numbers = is_used.cumsum() - 1
-        self.too_short: list[str] = index.column("id")[is_chosen & (self._index.counts == 0)].tolist()
+        is_short = index.transitions < reader.least_transitions
+        self.too_short: list[str] = index.column("id")[is_chosen & is_short].tolist()
         self._report_short(index.transitions[is_chosen])
         _check_context(reader, self._index.counts, allow_non_causal)
+        self._weights: WindowWeights | None = None
+        if weights is not None:
+            by_episode = checked_weights(weights, columns[weights][index.positions], index.column("id"), is_used)
+            self._weights, is_training = WindowWeights(by_episode, self._index.firsts), is_training & (by_episode != 0)
 
         self._steps = expand(
             reader,
@@ -140,19 +158,25 @@ class Windows(TrainingDataset):
         return f"<{count(len(self), 'window')} in {episodes}, with {len(self.too_short):,} more too short>"
 
     def _load(self, indices: np.ndarray, draws: Draws) -> Batch:
-        episodes, starts = self._index.locate(indices)
-        batch = self._reader.read(episodes, starts, draws)
+        places = self._index.locate(indices)
+        batch, episodes = self._reader.read(places, draws), places.episodes
         if self._tasks:
             batch |= self._tasks.read(episodes, draws)
-        batch |= {"episode": self._episode_numbers[episodes], "start": starts}
+        batch |= {name: column.read(episodes) for name, column in self._metadata.items()}
+        batch |= {"episode": self._episode_numbers[episodes], "start": places.starts}
         for step in self._steps:
             batch = step(batch)
         return batch
 
     def _order(self) -> ShardOrder:
-        return ShardOrder(self._index, self._reader.series, self._reader.index.maps)
+        return ShardOrder(self._index, self._reader.series, self._reader.index.maps, self._weights)
 
     def _report_short(self, transitions: np.ndarray) -> None:
+        if not len(self) and len(self.too_short) < len(transitions):
+            raise JobError(
+                f"A window spans {self._reader.least_transitions} transitions, and none lies inside `ranges`, which "
+                'count source frames. Lower `length` or `hop`, or pass `pad="repeat"`.'
+            )
         if not len(self):
             raise JobError(
                 f"A window spans {self._reader.least_transitions} transitions, and the longest episode has "
@@ -161,6 +185,19 @@ class Windows(TrainingDataset):
         if self.too_short:
             message = f"{len(self.too_short):,} of {count(len(transitions), 'episode')} are too short for a window"
             warnings.warn(f"{message}: {some(self.too_short)}.", stacklevel=3)
+
+
+def _named_columns(
+    index: EpisodeIndex, split_by: Any, ranges: Any, weights: Any, metadata: Sequence[str]
+) -> dict[str, np.ndarray]:
+    """The columns of `cache.episodes` that these arguments name, for the whole versions."""
+    arguments = {
+        "split_by": None if split_by in OWN_SPLITS else split_by,
+        "ranges": None if isinstance(ranges, Mapping) else ranges,
+        "weights": weights,
+    }
+    named = {column_name(argument, value): argument for argument, value in arguments.items() if value is not None}
+    return read_columns([part.version.table for part in index.parts], dict.fromkeys(metadata, "metadata") | named)
 
 
 def _check_context(reader: WindowReader, windows: np.ndarray, allow_non_causal: bool) -> None:

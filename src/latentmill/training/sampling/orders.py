@@ -7,10 +7,11 @@ from typing import Protocol
 
 import numpy as np
 
-from latentmill.training.batches import WindowIndex
 from latentmill.training.frameworks import rank_and_world
+from latentmill.training.sampling.weights import WindowWeights
 from latentmill.training.windows.series import Series
 from latentmill.training.windows.shard_maps import ShardMaps
+from latentmill.training.windows.spans import SpanIndex
 
 # A block that has this many groups and this many episodes is mixed well enough, and takes no more.
 ENOUGH_GROUPS, ENOUGH_EPISODES = 64, 1024
@@ -20,6 +21,7 @@ _BLOCKS_IN_DISK_CACHE = 3
 
 class SampleOrder(Protocol):
     block_bytes: int | None  # depends on the machine's disk, so a resumed run takes it from the state
+    weights_hash: str | None  # a run resumes only with the same weights
 
     def blocks(self, seed: list[int], rank: int, share: range) -> Iterator[np.ndarray]:
         """Yield the indices at the positions `share` of an order that all ranks agree on."""
@@ -31,6 +33,7 @@ class PlainOrder:
 
     length: int
     block_bytes: int | None = None
+    weights_hash: str | None = None
 
     def blocks(self, seed: list[int], rank: int, share: range) -> Iterator[np.ndarray]:
         yield np.random.default_rng(seed).permutation(self.length)[share.start : share.stop]
@@ -43,8 +46,11 @@ class ShardOrder:
     once an epoch. Each rank gets its own part of the order.
     """
 
-    def __init__(self, index: WindowIndex, series: Collection[Series], maps: ShardMaps) -> None:
-        self._index = index
+    def __init__(
+        self, index: SpanIndex, series: Collection[Series], maps: ShardMaps, weights: WindowWeights | None = None
+    ) -> None:
+        self._index, self._weights = index, weights
+        self.weights_hash = weights.hash if weights else None
         episodes = np.flatnonzero(index.counts)
         largest = max(series, key=lambda field: field.size[episodes].sum())
         episodes = episodes[np.argsort(largest.file[episodes], kind="stable")]
@@ -57,14 +63,13 @@ class ShardOrder:
         self.block_bytes = maps.limit // _BLOCKS_IN_DISK_CACHE // local_ranks if maps.limit else None
 
     def blocks(self, seed: list[int], rank: int, share: range) -> Iterator[np.ndarray]:
-        order = np.random.default_rng(seed).permutation(len(self._groups))
         random = np.random.default_rng([*seed, 1 + rank])
-        return (random.permutation(np.concatenate(block)) for block in self._blocks(order, share))
+        return (random.permutation(np.concatenate(block)) for block in self._blocks(seed, share))
 
-    def _blocks(self, order: np.ndarray, share: range) -> Iterator[list[np.ndarray]]:
+    def _blocks(self, seed: list[int], share: range) -> Iterator[list[np.ndarray]]:
         block: list[np.ndarray] = []
         size = episodes = 0
-        for group, windows in self._windows_of_this_rank(order, share):
+        for group, windows in self._windows_of_this_rank(seed, share):
             is_enough = len(block) >= ENOUGH_GROUPS and episodes >= ENOUGH_EPISODES
             is_full = self.block_bytes is not None and size + self._group_bytes[group] > self.block_bytes
             if block and (is_enough or is_full):
@@ -75,14 +80,16 @@ class ShardOrder:
             episodes += len(self._groups[group])
         yield block
 
-    def _windows_of_this_rank(self, order: np.ndarray, share: range) -> Iterator[tuple[int, np.ndarray]]:
+    def _windows_of_this_rank(self, seed: list[int], share: range) -> Iterator[tuple[int, np.ndarray]]:
         """Yield each group that this rank reads from, with the indices of the windows that it takes."""
-        passed = 0
+        random, weights, passed = np.random.default_rng(seed), self._weights, 0
+        order, offset = random.permutation(len(self._groups)), random.random()
+        firsts = weights.first_points(offset) if weights else self._index.firsts
         for group in order:
             episodes = self._groups[group]
-            count = int(self._index.counts[episodes].sum())
-            if passed + count > share.start and passed < share.stop:
-                firsts = self._index.firsts
-                windows = np.concatenate([np.arange(firsts[episode], firsts[episode + 1]) for episode in episodes])
-                yield group, windows[max(0, share.start - passed) : share.stop - passed]
+            count = int((firsts[episodes + 1] - firsts[episodes]).sum())
+            if count and passed + count > share.start and passed < share.stop:
+                points = np.concatenate([np.arange(firsts[episode], firsts[episode + 1]) for episode in episodes])
+                points = points[max(0, share.start - passed) : share.stop - passed]
+                yield group, weights.windows_at(points + offset) if weights else points
             passed += count

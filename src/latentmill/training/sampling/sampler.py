@@ -59,6 +59,7 @@ class ResumableSampler:
             "seed": int(self._seed),
             "entropy": str(self._entropy),  # it has 128 bits, more than some checkpoint formats take
             "block_bytes": self._order.block_bytes,
+            "weights": self._order.weights_hash,
             "place": [self._epoch, self._pass, self._position if seen is None else int(seen)],
         }
 
@@ -70,6 +71,8 @@ class ResumableSampler:
                 f"The sampler's state is for {windows:,} windows on {world} ranks, and there are now {self._windows:,} "
                 f"on {self._world}. Open the same version with the same arguments, or start a new epoch."
             )
+        if state.get("weights") != self._order.weights_hash:
+            raise JobError("The sampler's state is for other `weights`. Use the same ones, or start a new epoch.")
         self._seed, self._entropy, self._order.block_bytes = state["seed"], int(state["entropy"]), state["block_bytes"]
         self._epoch, self._pass, self._position = state["place"]
         self._times_set, self._is_resuming, self._is_started = self._noise.epoch[1], True, False

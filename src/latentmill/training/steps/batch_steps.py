@@ -151,7 +151,8 @@ class ToFramework:
     def __call__(self, batch: Batch) -> Batch:
         convert = framework_named(self.framework).convert
         for name in batch:  # in place, so that each copy can use the memory that the last one freed
-            batch[name] = convert(np.ascontiguousarray(batch[name]))
+            if not isinstance(batch[name], list):  # text stays a list, as a DataLoader gives it
+                batch[name] = convert(np.ascontiguousarray(batch[name]))
         return batch
 
 

@@ -23,14 +23,15 @@ _WIDEST_PICTURE = 4  # one side over the other, as for three cameras side by sid
 
 class TrainingStatistics:
     def __init__(self, reader: WindowReader, is_training: np.ndarray, is_split: bool) -> None:
-        self._index, self._reader, self._is_training, self._is_split = reader.index, reader, is_training, is_split
+        self._index, self._reader, self._is_training = reader.index, reader, is_training
+        self._is_whole = reader.index.is_whole and is_training.all() and not (is_split or reader.has_ranges)
 
     def of(self, name: str, method: str, relative: Relative | None, axis: int) -> Mapping[str, Any]:
         """For a stored field. `relative` is its step of that kind, if any, and `axis` has its channels."""
         caches, needs_quantiles = self._index.caches, method == "quantile"
         if needs_quantiles and self._index.field(name).role == "latent":
             raise JobError(f'Latents have no quantiles. Normalise `{name}` with "zscore" or "minmax".')
-        is_published = self._index.is_whole and not self._is_split and relative is None and axis == -1
+        is_published = self._is_whole and relative is None and axis == -1
         if not is_published or (needs_quantiles and len(caches) > 1):
             chunks = self._differences(name, relative) if relative else self._training_rows(name)
             return _measure((np.moveaxis(chunk, axis, -1) for chunk in chunks), needs_quantiles)
@@ -40,21 +41,28 @@ class TrainingStatistics:
 
     def _training_rows(self, name: str) -> Iterator[np.ndarray]:
         """As in the published statistics, each source row counts once, and padding in row 0 is left out."""
-        field, index = self._reader.fields[name], self._index
-        series, skipped = field.series, np.zeros(len(self._is_training), np.int64)
-        episodes = _not_empty(np.flatnonzero(self._is_training & (series.file >= 0)))
-        if series.field.role != "latent":
-            alignments = [part.version.manifest.alignment for part in index.parts]
-            caches = index.cache_numbers[episodes]
+        field, index, spans = self._reader.fields[name], self._index, self._reader.spans
+        series = field.series
+        is_counted = self._is_training & (series.file >= 0)
+        if self._reader.has_ranges:
+            spans = spans.where(is_counted[spans.episodes])
+            episodes, (firsts, stops) = spans.episodes, field.bounds(spans)
+        else:
+            episodes = np.flatnonzero(is_counted)
+            firsts = series.first_row[episodes]
+            stops = firsts + series.size[episodes] // series.row_bytes
+        sources, starts = _not_empty(episodes).tolist(), firsts
+        alignments, caches = [part.version.manifest.alignment for part in index.parts], index.cache_numbers[episodes]
+        if series.field.role != "latent":  # the clips and views of an episode share its columns
             rates = np.array([own.rows_per_frame if field.kind == "rows" else 1 for own in alignments])[caches]
-            starts = index.column("first_frame")[episodes] * rates + series.first_row[episodes]
-            sources = zip(caches.tolist(), index.column("episode")[episodes], strict=True)
-            rows = (series.size[episodes] // series.row_bytes).tolist()
-            skipped[episodes] = repeated_rows(list(zip(sources, starts.tolist(), rows, strict=True)))
-            if series.field.role in ("actions", "rewards"):
-                has_filler = np.array([own.direction == "arriving" for own in alignments])[caches] & (starts == 0)
-                skipped[episodes] = np.maximum(skipped[episodes], has_filler)
-        return series.all_rows(episodes, skipped)
+            starts = index.column("first_frame")[episodes] * rates + firsts
+            sources = list(zip(caches.tolist(), index.column("episode")[episodes], strict=True))
+        skipped = np.array(repeated_rows(list(zip(sources, starts.tolist(), (stops - firsts).tolist(), strict=True))))
+        if series.field.role in ("actions", "rewards"):
+            has_filler = np.array([own.direction == "arriving" for own in alignments])[caches] & (starts == 0)
+            skipped = np.maximum(skipped, has_filler)
+        stored = series.first_row[episodes]
+        return series.all_rows(episodes, firsts + skipped - stored, stops - stored)
 
     def _differences(self, name: str, relative: Relative) -> Iterator[np.ndarray]:
         field, origin = self._reader.fields[name], self._reader.origins[name]
@@ -63,9 +71,9 @@ class TrainingStatistics:
         chosen = min(len(windows), MOST_DIFFERENCES // field.rows + 1)
         for first in range(0, chosen, _WINDOWS_AT_ONCE):
             numbers = np.arange(first, min(first + _WINDOWS_AT_ONCE, chosen))
-            episodes, starts = windows.locate(numbers * len(windows) // chosen)
-            values, is_pad = field.read(episodes, starts)
-            values = relative({name: values, f"{name} origin": origin.read_step(episodes, starts)})[name]
+            places = windows.locate(numbers * len(windows) // chosen)
+            values, is_pad = field.read(places)
+            values = relative({name: values, f"{name} origin": origin.read_step(places)})[name]
             yield values.reshape(-1, *field.series.field.shape) if is_pad is None else values[~is_pad]
 
 

@@ -10,10 +10,12 @@ import pyarrow as pa
 from latentmill.core.errors import JobError
 from latentmill.core.held_out import VALIDATION_NAMES, HeldOut
 from latentmill.core.messages import count, some
-from latentmill.store.lots import highest_of_copies, lots_of
-from latentmill.training.arguments import check_choice, check_probability
+from latentmill.store.lots import highest_of_copies, lots_of, lots_of_names
+from latentmill.training.arguments import check_probability
+from latentmill.training.windows.episode_metadata import as_text
 from latentmill.training.windows.index import EpisodeIndex
 
+OWN_SPLITS = ("hash", "source", None)  # any other `split_by` is a metadata column
 Masks = tuple[np.ndarray, np.ndarray]  # for each episode of the index: whether it is chosen, and is for training
 
 
@@ -83,8 +85,10 @@ def _positions(listed: list[Any], ids: Sequence[str]) -> np.ndarray:
     return np.array([n for n, name in enumerate(ids) if n in positions or name in names], np.int64)
 
 
-def split_episodes(index: EpisodeIndex, split: str | None, split_by: str | None, fraction: float | None) -> Masks:
-    check_choice("split_by", split_by, ("hash", "source", None))
+def split_episodes(
+    index: EpisodeIndex, split: str | None, split_by: str | None, fraction: float | None, groups: np.ndarray | None
+) -> Masks:
+    """`groups` is the column that `split_by` names, if any, for the whole versions."""
     if split is None:
         for name, value in {"split_by": split_by, "val_fraction": fraction}.items():
             if value is not None:
@@ -94,20 +98,34 @@ def split_episodes(index: EpisodeIndex, split: str | None, split_by: str | None,
     # Whole versions, since a copy counts even if `episodes` leaves it out.
     tables = [part.version.table for part in index.parts]
     if split_by != "source":
-        return _by_lot(index, tables, split, 0.1 if fraction is None else fraction, is_asked_for=split_by == "hash")
+        return _by_lot(index, tables, split, 0.1 if fraction is None else fraction, split_by == "hash", groups)
     if fraction is not None:
         raise JobError('`val_fraction` has no effect with `split_by="source"`. Leave it out.')
     return _by_source(index, tables, split)
 
 
-def _by_lot(index: EpisodeIndex, tables: Sequence[pa.Table], split: str, fraction: float, is_asked_for: bool) -> Masks:
+def _by_lot(
+    index: EpisodeIndex,
+    tables: Sequence[pa.Table],
+    split: str,
+    fraction: float,
+    is_asked_for: bool,
+    groups: np.ndarray | None,
+) -> Masks:
     if split not in ("train", "val"):
         raise JobError(f'`split` is "train", "val" or None, not {split!r}. For another, pass `split_by="source"`.')
     check_probability("val_fraction", fraction)
     contents = _joined(tables, "content")
-    lots = highest_of_copies(contents, np.concatenate([lots_of(table) for table in tables]))[index.positions]
+    is_low = _is_low(highest_of_copies(contents, np.concatenate([lots_of(table) for table in tables])), fraction)
+    sides = (is_low, ~is_low) if groups is None else _sides_of_groups(contents, groups, is_low, fraction)
+    is_validation, is_training = (side[index.positions] for side in sides)
+    if copies := index.column("id")[~is_validation & ~is_training].tolist():
+        warnings.warn(
+            f"Both sides leave out {some(copies)}, whose exact copies `split_by` would put on the other side. Give "
+            "copies the same value.",
+            stacklevel=4,
+        )
     held = highest_of_copies(contents, _held_out(tables))[index.positions]
-    is_validation = np.array([lot < fraction * 2**64 for lot in lots.tolist()], bool)
     # The source's validation episodes do not all join `val`, since an existing model may have trained on them.
     is_left_out = (held == HeldOut.TEST) | ((held == HeldOut.VALIDATION) & ~is_validation & (not is_asked_for))
     if is_left_out.any() and not is_asked_for:
@@ -116,8 +134,27 @@ def _by_lot(index: EpisodeIndex, tables: Sequence[pa.Table], split: str, fractio
             'leaves out of both sides. Pass `split_by="source"` to use the source\'s split, or `split_by="hash"`.',
             stacklevel=4,
         )
-    is_training = ~is_validation & ~is_left_out
+    is_training &= ~is_left_out
     return is_training if split == "train" else is_validation & ~is_left_out, is_training
+
+
+def _is_low(lots: np.ndarray, fraction: float) -> np.ndarray:
+    limit = fraction * 2**64
+    return np.array([lot < limit for lot in lots.tolist()], bool)
+
+
+def _sides_of_groups(
+    contents: pa.ChunkedArray, groups: np.ndarray, is_low: np.ndarray, fraction: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Whether each record is for validation, and for training. One with no value follows its copies, or its own lot.
+
+    A side follows from the value alone, so it never changes. Copies that disagree are on neither side: joining their
+    groups would move a whole group when one copy arrives.
+    """
+    has_value, is_group_low = np.array([value is not None for value in groups]), np.zeros(len(groups), bool)
+    is_group_low[has_value] = _is_low(lots_of_names(map(as_text, groups[has_value])), fraction)
+    validates, trains = (highest_of_copies(contents, has_value & side) for side in (is_group_low, ~is_group_low))
+    return ~trains & (validates | is_low), ~validates & (trains | ~is_low)
 
 
 def _by_source(index: EpisodeIndex, tables: Sequence[pa.Table], split: str) -> Masks:

@@ -10,7 +10,9 @@ from latentmill.core.errors import JobError
 from latentmill.core.messages import some
 from latentmill.filesystems.base import CONCURRENT_REQUESTS
 from latentmill.training.windows.index import EpisodeIndex, Kind
+from latentmill.training.windows.ranges import FrameRanges
 from latentmill.training.windows.series import Series
+from latentmill.training.windows.spans import Places, Spans
 
 
 class SourceRows:
@@ -34,7 +36,7 @@ class SourceRows:
             starts = size + np.cumsum([0, *map(len, steps)])
             firsts.append(starts[groups])
             size = starts[-1]
-        self._first = np.concatenate(firsts)
+        self._index, self._first = index, np.concatenate(firsts)
         rows = [own for tables in self._rows_by_cache for own in tables]
         self._tables = {"frames": np.concatenate(frames), "rows": np.concatenate(rows)}
         self._gaps = [
@@ -45,6 +47,23 @@ class SourceRows:
 
     def at(self, kind: Kind, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
         return self._tables[kind][self._first[episodes, None] + steps]
+
+    def spans(self, ranges: FrameRanges) -> Spans:
+        """The steps of each range: those whose frames all lie inside it. A step of a video model has several."""
+        episodes, lasts = ranges.episodes, self._tables["frames"]
+        starts, examples = np.unique(self._first, return_index=True)
+        sizes = np.diff(starts, append=len(lasts))
+        # With `fps`, the gaps between a step's frames differ by one. Rounding down never takes in a frame from outside.
+        gaps = np.diff(lasts, prepend=0)
+        firsts = lasts - gaps + gaps // self._index.column("time_stride")[examples].repeat(sizes)
+        firsts[starts] = 0
+        # Frames grow within each episode's entries. With their position in the high bits, they grow throughout.
+        high, own, origins = starts.repeat(sizes) << 32, self._first[episodes], self._index.column("first_frame")
+        first, stop = (
+            np.searchsorted(high + frames, (own << 32) + (bounds - origins[episodes]).clip(0)) - own
+            for frames, bounds in ((firsts, ranges.first), (lasts, ranges.end))
+        )
+        return Spans(episodes, first, stop - 1)
 
     def most_rows(self, name: str, span: int) -> int:
         """The most rows that lead from a step to the one `span` later."""
@@ -91,8 +110,9 @@ class FieldWindow:
         """The last step that the field needs, counted from the window's start."""
         return int(self.offsets.max()) + (self._span if self.kind == "rows" else 0)
 
-    def read(self, episodes: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+    def read(self, places: Places) -> tuple[np.ndarray, np.ndarray | None]:
         """Return the values [B, n, ...], or [B, n, k, ...] for transitions of k rows, and where they are padding."""
+        episodes, starts = places.episodes, places.starts
         if self.kind == "single":
             return self.series.gather(episodes, np.zeros((len(episodes), 1), np.int64))[:, None], None
         shape = (len(episodes), *self._shape)
@@ -100,14 +120,21 @@ class FieldWindow:
             rows, is_pad = self._rows_at(episodes, starts[:, None] + self.offsets[0]), None
             values = self.series.gather(episodes, rows, self.rows)
         else:
-            rows, is_pad = self._all_rows(episodes, starts[:, None] + self.offsets)
+            rows, is_pad = self._all_rows(places)
             values = self.series.gather(episodes, rows.reshape(len(episodes), -1))
         return values.reshape(*shape, *values.shape[1:]), None if is_pad is None else is_pad.reshape(shape)
 
-    def read_step(self, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
-        """One row for each episode, [B, ...]: that of the step, or of the last step if the episode ends before it."""
-        last = self._transitions[episodes] - (self.kind == "rows")
-        return self.series.gather(episodes, self._rows_at(episodes, steps.clip(0, last)[:, None]))
+    def read_step(self, places: Places, ahead: np.ndarray | int = 0) -> np.ndarray:
+        """One row for each window, [B, ...]: that of the step so far `ahead` of its start, or of its span's last."""
+        steps = (places.starts + ahead).clip(places.first, places.last - (self.kind == "rows"))
+        return self.series.gather(places.episodes, self._rows_at(places.episodes, steps[:, None]))
+
+    def bounds(self, spans: Spans) -> tuple[np.ndarray, np.ndarray]:
+        """The first row of each span, and the end of its last."""
+        if self.kind == "single":
+            return np.zeros_like(spans.first), np.ones_like(spans.first)
+        first, last = self._rows_at(spans.episodes, np.stack([spans.first, spans.last], 1)).T
+        return first, last + (self.kind != "rows")
 
     def read_episode(self, episode: int) -> np.ndarray:
         """The row of each of an episode's steps, or the first row of each of its transitions."""
@@ -117,16 +144,17 @@ class FieldWindow:
     def _rows_at(self, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
         return self._source_rows.at(self.kind, episodes, steps) if self._source_rows else steps
 
-    def _all_rows(self, episodes: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
-        """Padding repeats the nearest row."""
-        last = self._transitions[episodes, None]
-        inside = steps.clip(0, last) if self._pad else steps
+    def _all_rows(self, places: Places) -> tuple[np.ndarray, np.ndarray | None]:
+        """Padding repeats the nearest row of the window's span."""
+        episodes, first, last = places.episodes, places.first[:, None], places.last[:, None]
+        steps = places.starts[:, None] + self.offsets
+        inside = steps.clip(first, last) if self._pad else steps
         rows = self._rows_at(episodes, inside)
         if self.kind != "rows":
             return rows, inside != steps if self._pad else None
         rows = rows[..., None] + np.arange(self._width)
         if not self._marks_padding:
             return rows, None
-        ends = self._rows_at(episodes, (steps + self._span).clip(0, last))[..., None]
-        first = self._rows_at(episodes, np.zeros_like(last))[..., None]
-        return np.maximum(np.minimum(rows, ends - 1), first), rows >= ends
+        ends = self._rows_at(episodes, (steps + self._span).clip(first, last))[..., None]
+        lowest = self._rows_at(episodes, first)[..., None]
+        return np.maximum(np.minimum(rows, ends - 1), lowest), rows >= ends

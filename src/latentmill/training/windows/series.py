@@ -69,22 +69,24 @@ class Series:
             self.maps.framework.copy(target, self._rows(data))
         return values.reshape(-1, *self.field.shape)
 
-    def all_rows(self, episodes: np.ndarray, skipped: np.ndarray) -> Iterator[np.ndarray]:
-        """Yield these episodes' rows in chunks, file by file. `skipped` has the first rows to leave out of each."""
+    def all_rows(self, episodes: np.ndarray, firsts: np.ndarray, stops: np.ndarray) -> Iterator[np.ndarray]:
+        """Yield the stored rows `firsts` to `stops` of these episodes in chunks, file by file. An episode may repeat."""
+        runs = np.stack([episodes, firsts * self.row_bytes, stops * self.row_bytes], 1)
         for order, has_order in self.orders:
-            yield from (rows[..., order] for rows in self._stored_rows(episodes[has_order[episodes]], skipped))
-            episodes = episodes[~has_order[episodes]]
-        yield from self._stored_rows(episodes, skipped)
+            yield from (rows[..., order] for rows in self._stored_rows(runs[has_order[runs[:, 0]]]))
+            runs = runs[~has_order[runs[:, 0]]]
+        yield from self._stored_rows(runs)
 
-    def _stored_rows(self, episodes: np.ndarray, skipped: np.ndarray) -> Iterator[np.ndarray]:
-        if not len(episodes):
+    def _stored_rows(self, runs: np.ndarray) -> Iterator[np.ndarray]:
+        """`runs` [n, 3] has an episode, and the first byte and the end of a part of its slice."""
+        if not len(runs):
             return
-        episodes = episodes[np.argsort(self.file[episodes], kind="stable")]
+        runs = runs[np.argsort(self.file[runs[:, 0]], kind="stable")]
         chunk_bytes = max(1, CHUNK_BYTES // self.row_bytes) * self.row_bytes
         chunk = bytearray()
-        for group in np.split(episodes, np.flatnonzero(np.diff(self.file[episodes])) + 1):
-            [file] = self._verified_files(group).values()
-            for data in (self._slice(file, episode)[skipped[episode] * self.row_bytes :] for episode in group):
+        for group in np.split(runs, np.flatnonzero(np.diff(self.file[runs[:, 0]])) + 1):
+            [file] = self._verified_files(group[:, 0]).values()
+            for data in (self._slice(file, episode)[first:stop] for episode, first, stop in group.tolist()):
                 for start in range(0, len(data), chunk_bytes):
                     if len(chunk) >= chunk_bytes:
                         yield self._rows(chunk)

@@ -9,17 +9,24 @@ from latentmill.cache.task_embeddings import TaskEmbeddings, text_of
 from latentmill.core.errors import JobError
 from latentmill.store.records import Field
 from latentmill.training.arguments import check_probability, whole_numbers
-from latentmill.training.batches import Batch, WindowIndex
+from latentmill.training.batches import Batch
 from latentmill.training.noise import Draws
 from latentmill.training.windows.fields import TEXT_KEYS, FieldSelection, WindowShape
 from latentmill.training.windows.index import EpisodeIndex, Kind
+from latentmill.training.windows.ranges import FrameRanges
 from latentmill.training.windows.rows import FieldWindow, SourceRows
 from latentmill.training.windows.series import Series
+from latentmill.training.windows.spans import Places, SpanIndex, Spans
 
 
 class WindowReader:
     def __init__(
-        self, index: EpisodeIndex, selection: FieldSelection, shape: WindowShape, goal: Sequence[int] | None = None
+        self,
+        index: EpisodeIndex,
+        selection: FieldSelection,
+        shape: WindowShape,
+        goal: Sequence[int] | None = None,
+        ranges: FrameRanges | None = None,
     ) -> None:
         self.index, self.selection, self._shape = index, selection, shape
         self.fields = {name: self._selected(name, kind) for name, kind in selection.kinds.items()}
@@ -40,6 +47,9 @@ class WindowReader:
             self._before = -min([0, *(int(field.offsets.min()) for field in timed)])
             self._after = max([0, *(field.last_step for field in timed)])
             self.least_transitions = self._before + self._after
+        self.has_ranges, episodes = ranges is not None, np.arange(len(index.transitions))
+        spans = self._source_rows.spans(ranges) if ranges else Spans(episodes, 0 * episodes, index.transitions)
+        self.spans = spans.where(spans.last - spans.first >= self.least_transitions)
 
     @property
     def series(self) -> list[Series]:
@@ -54,18 +64,17 @@ class WindowReader:
         files = np.concatenate([series.file[is_used] for series in self.series])
         self.index.maps.fetch_if_they_fit(set(np.unique(files).tolist()))
 
-    def windows(self, is_chosen: np.ndarray) -> WindowIndex:
-        transitions = self.index.transitions
-        usable = np.where(is_chosen & (transitions >= self.least_transitions), transitions, -1)
-        return WindowIndex(usable, self._before + self._after, self._shape.hop, self._before)
+    def windows(self, is_chosen: np.ndarray) -> SpanIndex:
+        spans = self.spans.where(is_chosen[self.spans.episodes])
+        return SpanIndex(spans, len(is_chosen), self._before, self._after, self._shape.hop)
 
     def add_origin(self, name: str, origin: str) -> None:
         kind = self.index.kind(origin, self.selection.needed)
         self.origins[name] = self.fields.get(origin) or self._window(origin, kind, np.zeros(1, np.int64))
 
-    def read(self, episodes: np.ndarray, starts: np.ndarray, draws: Draws) -> Batch:
+    def read(self, places: Places, draws: Draws) -> Batch:
         """Also reads `<field>_is_pad`, the goals, which have no axis of time, and `<field> origin` for `relative`."""
-        read = {name: field.read(episodes, starts) for name, field in self.fields.items()}
+        read = {name: field.read(places) for name, field in self.fields.items()}
         stored = {name: values for name, (values, _) in read.items()}
         batch: Batch = {}
         for name in self.selection.names:
@@ -73,17 +82,17 @@ class WindowReader:
             if (is_pad := read[self.selection.stored(name)][1]) is not None and name != "steps":
                 batch[f"{name}_is_pad"] = is_pad
         for name, origin in self.origins.items():
-            batch[f"{name} origin"] = origin.read_step(episodes, starts)
+            batch[f"{name} origin"] = origin.read_step(places)
         if self._goal is not None:
-            distances = draws.generator.integers(self._goal[0], self._goal[1] + 1, len(starts))
-            batch |= self._goals(episodes, starts + distances, draws)
+            distances = draws.generator.integers(self._goal[0], self._goal[1] + 1, len(places.starts))
+            batch |= self._goals(places, distances, draws)
         return batch
 
-    def _goals(self, episodes: np.ndarray, later_starts: np.ndarray, draws: Draws) -> Batch:
+    def _goals(self, places: Places, distances: np.ndarray, draws: Draws) -> Batch:
         selection, goals = self.selection, {}
-        steps = later_starts + max(self.fields[selection.stored(name)].last_step for name in selection.latents)
+        ahead = distances + max(self.fields[selection.stored(name)].last_step for name in selection.latents)
         for goal, name in self.goals.items():
-            stored = {part: self.fields[part].read_step(episodes, steps) for part in selection.parts(name)}
+            stored = {part: self.fields[part].read_step(places, ahead) for part in selection.parts(name)}
             goals[goal] = self._drawn(name, stored, draws) if name in selection.drawn else stored[name]
         return goals
 
