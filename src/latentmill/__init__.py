@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from latentmill.cache.cache import open
     from latentmill.training.drop_ins import N_ACTIONS, LatentSequenceDataset, episode_arrays, make_seq_loader
     from latentmill.training.mixture import Mixture
+    from latentmill.training.steps.pose_delta import PoseDelta
     from latentmill.training.window_dataset import Windows
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "Error",
     "LatentSequenceDataset",
     "Mixture",
+    "PoseDelta",
     "Windows",
     "__version__",
     "episode_arrays",
@@ -34,7 +36,13 @@ def __getattr__(name: str) -> Any:
     # Loaded on first use, so that `import latentmill` and `--help` stay quick.
     if name not in __all__:
         raise AttributeError(f"module 'latentmill' has no attribute {name!r}")
-    modules = {"open": "cache.cache", "run": "api", "Windows": "training.window_dataset", "Mixture": "training.mixture"}
+    modules = {
+        "open": "cache.cache",
+        "run": "api",
+        "Windows": "training.window_dataset",
+        "Mixture": "training.mixture",
+        "PoseDelta": "training.steps.pose_delta",
+    }
     try:
         return getattr(import_module(f"latentmill.{modules.get(name, 'training.drop_ins')}"), name)
     except ModuleNotFoundError as error:

@@ -10,7 +10,14 @@ import numpy as np
 from latentmill.cache.cache import Cache, is_video
 from latentmill.core.errors import JobError
 from latentmill.core.messages import count, some
-from latentmill.training.arguments import check_flags, check_new_keys, column_name, field_names, framework_named
+from latentmill.training.arguments import (
+    by_field,
+    check_flags,
+    check_new_keys,
+    column_name,
+    field_names,
+    framework_named,
+)
 from latentmill.training.batches import Batch
 from latentmill.training.noise import Draws
 from latentmill.training.sampling.epochs import TrainingDataset
@@ -66,6 +73,7 @@ class Windows(TrainingDataset):
         offsets: Mapping[str, Iterable[int]] | None = None,
         pad: Literal["repeat"] | None = None,
         goal: tuple[int, int] | None = None,
+        derive: Mapping[str, Callable[[Mapping[str, np.ndarray]], Any]] | None = None,
         relative: Mapping[str, str] | None = None,
         absolute: Mapping[str, Sequence[int]] | None = None,
         angles: Mapping[str, Mapping[int, float]] | None = None,
@@ -99,11 +107,13 @@ class Windows(TrainingDataset):
         is_chosen, is_training = split_episodes(index, split, split_by, val_fraction, groups)
         if not is_chosen.any():
             raise JobError("No episode is chosen. Check `episodes`, and `val_fraction` or `split_by` for a split.")
-        selection = FieldSelection(index, is_chosen, fields, shape, sample)
+        selection = FieldSelection(index, is_chosen, fields, shape, sample, list(by_field("derive", derive)))
         given = columns[ranges][index.positions] if isinstance(ranges, str) else ranges
         frames = None if given is None else frame_ranges(index, given)
         self._reader = reader = WindowReader(index, selection, shape, goal, frames)
-        check_new_keys("metadata", metadata, [*selection.names, *reader.goals])
+        latents = [name for name, field in index.caches[0].fields.items() if field.role == "latent"]
+        check_new_keys("derive", selection.derived, [*latents, *reader.goals])
+        check_new_keys("metadata", metadata, [*selection.names, *selection.derived, *reader.goals])
         self._metadata = {name: MetadataColumn(columns[name], index.positions) for name in metadata}
         self._tasks = TaskReader.of(index, fields, task_dropout)
         self._index = reader.windows(is_chosen)
@@ -122,6 +132,7 @@ class Windows(TrainingDataset):
         self._steps = expand(
             reader,
             TrainingStatistics(reader, is_training, is_split=split is not None),
+            derive=derive,
             relative=relative,
             absolute=absolute,
             angles=angles,

@@ -1,4 +1,4 @@
-"""The steps of a batch. They hold only plain values and arrays, so a list of them runs without its dataset."""
+"""The steps of a batch. They hold only plain values, arrays and the user's functions, and need no dataset to run."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,6 +18,18 @@ Stats = dict[str, list[Any]]  # plain lists, which both JSON and `torch.save` ac
 class BatchStep(Protocol):
     def __call__(self, batch: Batch) -> Batch:
         """Return the batch after this step. The dict and its arrays may be changed in place."""
+
+
+@dataclass(frozen=True)
+class Derive:
+    """Compute a field from a dict of columns, each [B, R, ...], which the batch holds as `<field> columns`."""
+
+    field: str
+    function: Callable[[Mapping[str, np.ndarray]], Any]
+
+    def __call__(self, batch: Batch) -> Batch:
+        values = np.asarray(self.function(batch.pop(f"{self.field} columns")))
+        return batch | {self.field: values.copy()}  # later steps write into it
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,13 @@ from latentmill.training.windows.window_reader import WindowReader
 def expand(reader: WindowReader, statistics: TrainingStatistics, **arguments: Any) -> list[BatchStep]:
     """Return the steps that a batch of `reader` goes through, in the order of BATCH_STEPS."""
     context = StepContext(reader, statistics, arguments, [])
+    for name, function in context.each("derive").items():
+        if not callable(function):
+            raise JobError(f"`derive` cannot be {function!r} for `{name}`. Give a function of a dict of columns.")
+        reader.add_derived(name, function)
     for name, origin in context.each("relative").items():
+        if origin in reader.derived:
+            raise JobError(f"`relative` takes stored fields, and `{origin}` is derived. Subtract it in `derive`.")
         _check_origin(name, reader.field(name), origin, reader.index.field(origin))
         reader.add_origin(name, origin)
     reader.fetch_files()  # now that all fields are known, and before statistics read them
@@ -63,7 +69,7 @@ class StepContext:
 
 def channels_of(reader: WindowReader, listed: Sequence[BatchStep], name: str) -> int | None:
     """The channels of a column before any padding. None for any other key, or if a row is a single number."""
-    if name not in reader.selection.names or (field := reader.field(name)).role == "latent":
+    if name not in (*reader.selection.names, *reader.derived) or (field := reader.field(name)).role == "latent":
         return None
     classes = (step.classes for step in listed if isinstance(step, steps.OneHot) and step.field == name)
     return next(classes, field.shape[-1] if field.shape else None)
@@ -77,6 +83,10 @@ def _check_origin(name: str, field: Field, origin: str, other: Field) -> None:
             f"`relative` needs equal widths, but a row of `{name}` is {field.shape}, and one of `{origin}` is "
             f"{other.shape}. Subtract the channels that correspond in a `transform`."
         )
+
+
+def _derive(context: StepContext) -> Iterator[BatchStep]:
+    return (steps.Derive(name, function) for name, function in context.each("derive").items())
 
 
 def _relative(context: StepContext) -> Iterator[BatchStep]:
@@ -116,7 +126,7 @@ def _normalize(context: StepContext) -> Iterator[BatchStep]:
         methods = dict.fromkeys(field_names("normalize", methods), "zscore")
     methods, scaled = reader.selection.each("normalize", methods), steps.normalizers(context.steps)
     axes = context.refining("channel_axis", "normalize", methods)
-    relative = {step.field: step for step in context.steps if isinstance(step, steps.Relative)}
+    computed = {step.field: step for step in context.steps if isinstance(step, steps.Derive | steps.Relative)}
     if given and not (methods or scaled):
         raise JobError("`stats` has no effect without `normalize`. Name the fields to normalise there.")
     for name, method in methods.items():
@@ -126,7 +136,7 @@ def _normalize(context: StepContext) -> Iterator[BatchStep]:
         field, stored = reader.field(name), reader.selection.stored(name)
         axis = channel_axis_of(name, field, axes.get(name), reader.index.version.manifest.recipe)
         if given is None:
-            stats = context.statistics.of(stored, method, relative.get(name), axis)
+            stats = context.statistics.of(stored, method, computed.get(name), axis)
         else:
             stats = given.get(name) or given.get(stored, {})
         for key, shape in context.with_goal(name).items():
@@ -214,6 +224,7 @@ def _latent_fields(reader: WindowReader) -> dict[str, Field]:
 
 # Each row returns its steps, or none if its arguments are not given. They run in this order.
 BATCH_STEPS: dict[str, Callable[[StepContext], Iterable[BatchStep]]] = {
+    "derive": _derive,
     "relative": _relative,
     "scale": _scale,
     "normalize": _normalize,

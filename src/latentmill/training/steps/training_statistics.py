@@ -12,10 +12,11 @@ from latentmill.core.overlap import repeated_rows
 from latentmill.core.recipe import Recipe
 from latentmill.core.statistics import Moments, Quantiles, is_constant
 from latentmill.store.records import Field
-from latentmill.training.steps.batch_steps import Relative, Stats
+from latentmill.training.steps.batch_steps import Derive, Relative, Stats
+from latentmill.training.windows.spans import Places
 from latentmill.training.windows.window_reader import WindowReader
 
-MOST_DIFFERENCES = 4_000_000  # rows. Beyond that, `relative` is measured on evenly spaced windows
+MOST_COMPUTED_ROWS = 4_000_000  # beyond that, a derived or relative field is measured on evenly spaced windows
 _WINDOWS_AT_ONCE = 1024
 METHODS = {"zscore": ("mean", "std"), "quantile": ("q01", "q99"), "minmax": ("min", "max")}
 _WIDEST_PICTURE = 4  # one side over the other, as for three cameras side by side
@@ -26,14 +27,14 @@ class TrainingStatistics:
         self._index, self._reader, self._is_training = reader.index, reader, is_training
         self._is_whole = reader.index.is_whole and is_training.all() and not (is_split or reader.has_ranges)
 
-    def of(self, name: str, method: str, relative: Relative | None, axis: int) -> Mapping[str, Any]:
-        """For a stored field. `relative` is its step of that kind, if any, and `axis` has its channels."""
+    def of(self, name: str, method: str, step: Derive | Relative | None, axis: int) -> Mapping[str, Any]:
+        """For a stored field, or one that `step` computes from stored ones, with `axis` for its channels."""
         caches, needs_quantiles = self._index.caches, method == "quantile"
-        if needs_quantiles and self._index.field(name).role == "latent":
+        if needs_quantiles and step is None and self._index.field(name).role == "latent":
             raise JobError(f'Latents have no quantiles. Normalise `{name}` with "zscore" or "minmax".')
-        is_published = self._is_whole and relative is None and axis == -1
+        is_published = self._is_whole and step is None and axis == -1
         if not is_published or (needs_quantiles and len(caches) > 1):
-            chunks = self._differences(name, relative) if relative else self._training_rows(name)
+            chunks = self._computed_rows(step) if step else self._training_rows(name)
             return _measure((np.moveaxis(chunk, axis, -1) for chunk in chunks), needs_quantiles)
         if needs_quantiles:
             return {key: np.nan_to_num(values) for key, values in caches[0].stats[name].items()}
@@ -64,17 +65,29 @@ class TrainingStatistics:
         stored = series.first_row[episodes]
         return series.all_rows(episodes, firsts + skipped - stored, stops - stored)
 
-    def _differences(self, name: str, relative: Relative) -> Iterator[np.ndarray]:
-        field, origin = self._reader.fields[name], self._reader.origins[name]
-        windows = self._reader.windows(self._is_training & (field.series.file >= 0) & (origin.series.file >= 0))
+    def _computed_rows(self, step: Derive | Relative) -> Iterator[np.ndarray]:
+        """The rows of the training windows after this step, without padding."""
+        reader, name = self._reader, step.field
+        if isinstance(step, Derive):
+            series = [column.series for column in reader.derived[name].columns.values()]
+            rows = reader.derived[name].rows
+        else:
+            series, rows = [reader.fields[name].series, reader.origins[name].series], reader.fields[name].rows
+        windows = reader.windows(np.logical_and.reduce([self._is_training, *(own.file >= 0 for own in series)]))
         _not_empty(np.flatnonzero(windows.counts))
-        chosen = min(len(windows), MOST_DIFFERENCES // field.rows + 1)
+        chosen = min(len(windows), MOST_COMPUTED_ROWS // rows + 1)
         for first in range(0, chosen, _WINDOWS_AT_ONCE):
             numbers = np.arange(first, min(first + _WINDOWS_AT_ONCE, chosen))
-            places = windows.locate(numbers * len(windows) // chosen)
-            values, is_pad = field.read(places)
-            values = relative({name: values, f"{name} origin": origin.read_step(places)})[name]
-            yield values.reshape(-1, *field.series.field.shape) if is_pad is None else values[~is_pad]
+            values, is_pad = self._computed(step, windows.locate(numbers * len(windows) // chosen))
+            yield values.reshape(-1, *reader.field(name).shape) if is_pad is None else values[~is_pad]
+
+    def _computed(self, step: Derive | Relative, places: Places) -> tuple[np.ndarray, np.ndarray | None]:
+        reader, name = self._reader, step.field
+        if isinstance(step, Derive):
+            columns, is_pad = reader.derived[name].read(places)
+            return step({f"{name} columns": columns})[name], is_pad
+        values, is_pad = reader.fields[name].read(places)
+        return step({name: values, f"{name} origin": reader.origins[name].read_step(places)})[name], is_pad
 
 
 def constants(

@@ -17,6 +17,7 @@ T = TypeVar("T")
 DEFAULT_LENGTH = 16
 TEXT_KEYS = ("task_embedding", "task_mask")
 _OTHER_KEYS = ("episode", "start", *TEXT_KEYS)  # a window has these, and they are not stored by the row
+_FOR_STORED_FIELDS = ("offsets", "relative", "one_hot")
 
 
 class WindowShape:
@@ -36,7 +37,13 @@ class WindowShape:
 
 class FieldSelection:
     def __init__(
-        self, index: EpisodeIndex, is_chosen: np.ndarray, fields: Sequence[str] | None, shape: WindowShape, sample: bool
+        self,
+        index: EpisodeIndex,
+        is_chosen: np.ndarray,
+        fields: Sequence[str] | None,
+        shape: WindowShape,
+        sample: bool,
+        derived: Sequence[str] = (),
     ) -> None:
         self.is_chosen, stored = is_chosen, index.caches[0].fields
         available = [*(f"latents{name[2:]}" for name in stored if _is_mean(name, stored)), *stored]
@@ -49,7 +56,7 @@ class FieldSelection:
         if fields is None and shape.length is None:
             fields = list(shape.offsets)
         for name in available if fields is None else _expanded(fields, available):
-            if name in _OTHER_KEYS:
+            if name in _OTHER_KEYS or name in derived:  # a derived field replaces a stored one
                 continue
             if name not in stored and name.startswith("latents") and _is_mean(mu := f"mu{name[7:]}", stored):
                 self.drawn[name] = mu, f"logvar{name[7:]}" if sample else None
@@ -61,7 +68,8 @@ class FieldSelection:
                     raise
                 if stored[name].role != "column":
                     warnings.warn(f"The windows leave out `{name}`. {error}", stacklevel=3)
-        if not self.names:
+        self.derived = list(derived)
+        if not (self.names or derived):
             raise JobError(f"`fields` is empty. Choose from: {some(available, 20)}.")
         self.latents = [name for name in self.names if name.partition(".")[0] == "latents"]
         self.offsets = self._offsets(shape)  # by stored field
@@ -75,12 +83,15 @@ class FieldSelection:
 
     def each(self, argument: str, values: Mapping[str, T] | None) -> dict[str, T]:
         """An argument's value for each field that it names."""
-        found = {name: own for key, own in by_field(argument, values).items() for name in _expanded(key, self.names)}
+        names = [*self.names, *self.derived]
+        found = {name: own for key, own in by_field(argument, values).items() for name in _expanded(key, names)}
         for name in found:
-            if name not in self.names or (name == "steps" and argument != "offsets"):
+            if name not in names or (name == "steps" and argument != "offsets"):
                 raise JobError(
-                    f"`{name}` is not a field to transform with `{argument}`. The windows have: {some(self.names, 20)}."
+                    f"`{name}` is not a field to transform with `{argument}`. The windows have: {some(names, 20)}."
                 )
+            if name in self.derived and argument in _FOR_STORED_FIELDS:
+                raise JobError(f"`{argument}` takes stored fields, and `{name}` is derived. Do that in its function.")
         return found
 
     def _offsets(self, shape: WindowShape) -> dict[str, np.ndarray]:

@@ -11,6 +11,7 @@ from latentmill.store.records import Field
 from latentmill.training.arguments import check_probability, whole_numbers
 from latentmill.training.batches import Batch
 from latentmill.training.noise import Draws
+from latentmill.training.windows.derived import DerivedField, EveryRow, Function, usable_columns
 from latentmill.training.windows.fields import TEXT_KEYS, FieldSelection, WindowShape
 from latentmill.training.windows.index import EpisodeIndex, Kind
 from latentmill.training.windows.ranges import FrameRanges
@@ -31,6 +32,7 @@ class WindowReader:
         self.index, self.selection, self._shape = index, selection, shape
         self.fields = {name: self._selected(name, kind) for name, kind in selection.kinds.items()}
         self.origins: dict[str, FieldWindow] = {}  # for each relative field, the field that is subtracted from it
+        self.derived: dict[str, DerivedField] = {}
         self._goal = goal
         self.goals = {f"goal{name[7:]}": name for name in selection.latents} if goal is not None else {}
         if goal is not None:
@@ -40,12 +42,15 @@ class WindowReader:
             if not self.goals or self.goals.keys() & self.fields.keys():
                 raise JobError("`goal` needs `latents` among the `fields`, and no column that is called `goal`.")
         timed = [field for field in self.fields.values() if field.kind != "single"]
+        steps = [int(step) for field in timed for step in (field.offsets.min(), field.last_step)]
+        if selection.derived:
+            self._derived_steps = _latent_steps(timed, shape)
+            steps += self._derived_steps
         if shape.pad:  # every step starts a window, but there must be a transition to repeat
             self._before = self._after = 0
-            self.least_transitions = int(any(field.kind == "rows" for field in timed))
+            self.least_transitions = int(any(field.kind == "rows" for field in timed) or bool(selection.derived))
         else:
-            self._before = -min([0, *(int(field.offsets.min()) for field in timed)])
-            self._after = max([0, *(field.last_step for field in timed)])
+            self._before, self._after = -min([0, *steps]), max([0, *steps])
             self.least_transitions = self._before + self._after
         self.has_ranges, episodes = ranges is not None, np.arange(len(index.transitions))
         spans = self._source_rows.spans(ranges) if ranges else Spans(episodes, 0 * episodes, index.transitions)
@@ -53,10 +58,13 @@ class WindowReader:
 
     @property
     def series(self) -> list[Series]:
-        return [field.series for field in (*self.fields.values(), *self.origins.values())]
+        series = [field.series for field in (*self.fields.values(), *self.origins.values())]
+        return series + [column.series for field in self.derived.values() for column in field.columns.values()]
 
     def field(self, name: str) -> Field:
-        """The stored field behind a window's field or goal."""
+        """The stored field behind a window's field or goal, or what a derived field is like."""
+        if name in self.derived:
+            return self.derived[name].field
         return self.fields[self.selection.stored(self.goals.get(name, name))].series.field
 
     def fetch_files(self) -> None:
@@ -72,14 +80,27 @@ class WindowReader:
         kind = self.index.kind(origin, self.selection.needed)
         self.origins[name] = self.fields.get(origin) or self._window(origin, kind, np.zeros(1, np.int64))
 
+    def add_derived(self, name: str, function: Function) -> None:
+        index, needed, pad = self.index, self.selection.needed, self._shape.pad
+
+        def column(name: str) -> EveryRow:
+            return EveryRow(name, index, needed, self._source_rows, self._derived_steps, pad)
+
+        places = self.windows(self.selection.is_chosen).locate(np.zeros(2, np.int64))
+        self.derived[name] = DerivedField(name, function, usable_columns(index, needed), column, places)
+
     def read(self, places: Places, draws: Draws) -> Batch:
-        """Also reads `<field>_is_pad`, the goals, which have no axis of time, and `<field> origin` for `relative`."""
+        """Also reads `<field>_is_pad`, the goals, which have no axis of time, and what `relative` and `derive` take."""
         read = {name: field.read(places) for name, field in self.fields.items()}
         stored = {name: values for name, (values, _) in read.items()}
         batch: Batch = {}
         for name in self.selection.names:
             batch[name] = self._drawn(name, stored, draws) if name in self.selection.drawn else stored[name]
             if (is_pad := read[self.selection.stored(name)][1]) is not None and name != "steps":
+                batch[f"{name}_is_pad"] = is_pad
+        for name, derived in self.derived.items():
+            batch[f"{name} columns"], is_pad = derived.read(places)
+            if is_pad is not None:
                 batch[f"{name}_is_pad"] = is_pad
         for name, origin in self.origins.items():
             batch[f"{name} origin"] = origin.read_step(places)
@@ -119,6 +140,13 @@ class WindowReader:
     @cached_property
     def _source_rows(self) -> SourceRows:
         return SourceRows(self.index)
+
+
+def _latent_steps(timed: Sequence[FieldWindow], shape: WindowShape) -> tuple[int, int]:
+    """A window's first and last latent step, counted from its start. With no latents, those of its other fields."""
+    if fields := [field for field in timed if field.series.field.role == "latent"] or timed:
+        return min(int(field.offsets.min()) for field in fields), max(field.last_step for field in fields)
+    return 0, (shape.length or 0) * shape.frameskip
 
 
 class TaskReader:
