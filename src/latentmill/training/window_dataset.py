@@ -66,6 +66,7 @@ class Windows(TrainingDataset):
         sample: bool = True,
         seed: int | None = None,
         *,
+        rename: Mapping[str, str] | None = None,
         split_by: str | None = None,
         ranges: str | Mapping[str, str | Sequence[tuple[int, int]]] | None = None,
         weights: str | None = None,
@@ -101,7 +102,8 @@ class Windows(TrainingDataset):
         super().__init__(framework_named(framework), seed)
 
         shape = WindowShape(length, hop, frameskip, offsets, pad)
-        index = EpisodeIndex(caches, positions_of(episodes, [own.episode_ids for own in caches]), self._framework)
+        positions = positions_of(episodes, [own.episode_ids for own in caches])
+        index = EpisodeIndex(caches, positions, self._framework, by_field("rename", rename))
         columns = _named_columns(index, split_by, ranges, weights, metadata)
         groups = None if split_by is None or split_by in OWN_SPLITS else columns[split_by]
         is_chosen, is_training = split_episodes(index, split, split_by, val_fraction, groups)
@@ -111,7 +113,7 @@ class Windows(TrainingDataset):
         given = columns[ranges][index.positions] if isinstance(ranges, str) else ranges
         frames = None if given is None else frame_ranges(index, given)
         self._reader = reader = WindowReader(index, selection, shape, goal, frames)
-        latents = [name for name, field in index.caches[0].fields.items() if field.role == "latent"]
+        latents = [name for name, field in index.fields.items() if field.role == "latent"]
         check_new_keys("derive", selection.derived, [*latents, *reader.goals])
         check_new_keys("metadata", metadata, [*selection.names, *selection.derived, *reader.goals])
         self._metadata = {name: MetadataColumn(columns[name], index.positions) for name in metadata}

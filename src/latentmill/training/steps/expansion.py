@@ -159,8 +159,8 @@ def _one_hot(context: StepContext) -> Iterator[BatchStep]:
         check_positive(one_hot=classes)
         if not context.is_integer(name):
             raise JobError(f"`one_hot` needs integers that are not normalised, which `{name}` is not.")
-        for cache in reader.index.caches:
-            low, high = cache.stats[name]["min"].min(), cache.stats[name]["max"].max()
+        for part in reader.index.parts:
+            cache, low, high = part.cache, part.stats(name)["min"].min(), part.stats(name)["max"].max()
             if low < 0 or high >= classes:
                 raise JobError(
                     f"`{name}` runs from {low:g} to {high:g} in {cache.uri}, outside `one_hot`'s 0 to {classes - 1}."

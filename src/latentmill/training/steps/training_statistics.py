@@ -29,15 +29,15 @@ class TrainingStatistics:
 
     def of(self, name: str, method: str, step: Derive | Relative | None, axis: int) -> Mapping[str, Any]:
         """For a stored field, or one that `step` computes from stored ones, with `axis` for its channels."""
-        caches, needs_quantiles = self._index.caches, method == "quantile"
+        parts, needs_quantiles = self._index.parts, method == "quantile"
         if needs_quantiles and step is None and self._index.field(name).role == "latent":
             raise JobError(f'Latents have no quantiles. Normalise `{name}` with "zscore" or "minmax".')
         is_published = self._is_whole and step is None and axis == -1
-        if not is_published or (needs_quantiles and len(caches) > 1):
+        if not is_published or (needs_quantiles and len(parts) > 1):
             chunks = self._computed_rows(step) if step else self._training_rows(name)
             return _measure((np.moveaxis(chunk, axis, -1) for chunk in chunks), needs_quantiles)
         if needs_quantiles:
-            return {key: np.nan_to_num(values) for key, values in caches[0].stats[name].items()}
+            return {key: np.nan_to_num(values) for key, values in parts[0].stats(name).items()}
         return _summary(reduce(add, map(_published_moments, self._index.published(name))))
 
     def _training_rows(self, name: str) -> Iterator[np.ndarray]:

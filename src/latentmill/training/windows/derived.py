@@ -106,7 +106,7 @@ class _NoColumnError(JobError, KeyError):
 def usable_columns(index: EpisodeIndex, needed: np.ndarray) -> list[str]:
     """The columns that have a row for each frame or action, alike in all caches."""
     names = []
-    for name in index.caches[0].fields:
+    for name in index.fields:
         with suppress(JobError):
             if index.kind(name, needed) in ("frames", "rows"):
                 names.append(name)

@@ -45,7 +45,7 @@ class FieldSelection:
         sample: bool,
         derived: Sequence[str] = (),
     ) -> None:
-        self.is_chosen, stored = is_chosen, index.caches[0].fields
+        self.is_chosen, stored = is_chosen, index.fields
         available = [*(f"latents{name[2:]}" for name in stored if _is_mean(name, stored)), *stored]
         least = 0 if shape.offsets or shape.pad else (shape.length or 0) * shape.frameskip
         # The episodes that must have each field. If none is long enough, the caller reports that.

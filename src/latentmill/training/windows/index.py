@@ -1,6 +1,6 @@
 """An index of the episodes of one or more caches: where each field is stored, and how its rows line up with steps."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate, combinations
 from typing import Any, Literal
@@ -11,10 +11,11 @@ import pyarrow as pa
 from latentmill.cache.cache import Cache, origin_of
 from latentmill.cache.disk_cache import DiskCache
 from latentmill.core.errors import JobError
-from latentmill.core.messages import some
+from latentmill.core.messages import some, suggest
 from latentmill.core.uris import is_remote
 from latentmill.store.records import TEXT_DTYPES, Field
 from latentmill.store.table import channel_names, first_step_frames, slices_of
+from latentmill.training.arguments import check_new_keys
 from latentmill.training.frameworks import NumPy
 from latentmill.training.windows.combining import channel_order, check_same_encoder, check_same_step
 from latentmill.training.windows.series import Series
@@ -28,18 +29,25 @@ class UnusableFieldError(JobError):
 
 
 class EpisodeIndex:
-    def __init__(self, caches: Sequence[Cache], positions: np.ndarray, framework: NumPy) -> None:
+    def __init__(
+        self, caches: Sequence[Cache], positions: np.ndarray, framework: NumPy, rename: Mapping[str, str]
+    ) -> None:
+        columns = dict.fromkeys(name for cache in caches for name in _columns(cache))
+        for name in rename:
+            if name not in columns:
+                raise JobError(f"`rename` names `{name}`, which is not a column. {suggest(str(name), columns)}")
         self.caches, self.maps = caches, ShardMaps(framework)
         self.parts: list[CacheEpisodes] = []
         self.positions = positions  # of the chosen episodes, counted through all caches
         self.is_whole = len(positions) == sum(map(len, caches))  # whether `episodes` leaves none out
         for cache, first in zip(caches, accumulate(map(len, caches), initial=0), strict=False):
             own = positions[(positions >= first) & (positions < first + len(cache))] - first
-            self.parts.append(CacheEpisodes(cache, own))
+            self.parts.append(CacheEpisodes(cache, own, rename))
         for first_part, other in combinations(self.parts, 2):
             check_same_encoder(first_part.version, other.version)
             check_same_step(first_part.version, other.version)
         self.version = self.parts[0].version  # its recipe stands for all
+        self.fields = self.parts[0].fields
         self._file_numbers: dict[tuple[int, str], int] = {}
         self.cache_numbers = np.repeat(np.arange(len(caches)), [len(part.table) for part in self.parts])
         # A last step that was padded with repeated frames ends no transition.
@@ -50,15 +58,15 @@ class EpisodeIndex:
         return np.concatenate([part.table[name].to_numpy() for part in self.parts])
 
     def field(self, name: str) -> Field:
-        fields = [cache.fields.get(name) for cache in self.caches]
-        for cache, field in zip(self.caches, fields, strict=True):
+        for part in self.parts:
+            cache, field = part.cache, part.fields.get(name)
             if field is None:
-                raise UnusableFieldError(f"{cache.uri} has no field `{name}`. It has: {some(cache.fields, 20)}.")
-            if replace(field, camera=None) != replace(fields[0] or field, camera=None):
+                raise UnusableFieldError(f"{cache.uri} has no field `{name}`. It has: {some(part.fields, 20)}.")
+            if replace(field, camera=None) != replace(self.fields[name], camera=None):
                 raise JobError(
                     f"`{name}` is {field.dtype} {field.shape} in {cache.uri}, unlike in the first cache. Set `fields`."
                 )
-        return self.caches[0].fields[name]
+        return self.fields[name]
 
     def kind(self, name: str, needed: np.ndarray) -> Kind:
         """Return whether the field has a row per latent step, per frame or per source row in the `needed` episodes."""
@@ -85,17 +93,17 @@ class EpisodeIndex:
 
     def channels(self, name: str) -> list[str] | None:
         """The names of a field's channels in a window: those of the first cache that names them."""
-        return next(filter(None, (channel_names(part.version.table, name) for part in self.parts)), None)
+        return next(filter(None, (part.channels(name) for part in self.parts)), None)
 
     def published(self, name: str) -> Iterator[dict[str, Any]]:
         """Each cache's published statistics, with the channels in the order of a window."""
-        for cache, order in zip(self.caches, self._orders(name), strict=True):
-            own = cache.stats[name]
+        for part, order in zip(self.parts, self._orders(name), strict=True):
+            own = part.stats(name)
             yield own if order is None else {key: own[key] if key == "count" else own[key][order] for key in own}
 
     def _orders(self, name: str) -> list[np.ndarray | None]:
         wanted = self.channels(name)
-        return [channel_order(wanted, channel_names(part.version.table, name)) for part in self.parts]
+        return [channel_order(wanted, part.channels(name)) for part in self.parts]
 
     def _member(self, name: str, member: str) -> pa.ChunkedArray:
         return pa.chunked_array([part.member(name, member) for part in self.parts])
@@ -116,13 +124,31 @@ class EpisodeIndex:
 
 
 class CacheEpisodes:
-    """The chosen episodes of one cache."""
+    """The chosen episodes of one cache. Its columns go by the names that `rename` gives them."""
 
-    def __init__(self, cache: Cache, positions: np.ndarray) -> None:
+    def __init__(self, cache: Cache, positions: np.ndarray, rename: Mapping[str, str]) -> None:
         self.cache, self.positions = cache, positions
         self.version, disk_cache = origin_of(cache)
         self.disk_cache = disk_cache or (DiskCache() if is_remote(self.version.folder.uri) else None)
         self.table = self.version.table if len(positions) == len(cache) else self.version.table.take(positions)
+        renamed = {name: rename[name] for name in _columns(cache) if name in rename}
+        check_new_keys("rename", renamed.values(), ())
+        self._old_names = {new: old for old, new in renamed.items()}
+        names = [renamed.get(name, name) for name in cache.fields]
+        if twice := [name for name in self._old_names if names.count(name) > 1]:
+            raise JobError(f"With `rename`, {cache.uri} has two fields called `{twice[0]}`. Rename the other one too.")
+        self.fields = dict(zip(names, cache.fields.values(), strict=True)) if renamed else cache.fields
 
     def member(self, name: str, member: str) -> pa.Array:
-        return slices_of(self.table, self.version.manifest.stored_name(name))[member].combine_chunks()
+        stored = self.version.manifest.stored_name(self._old_names.get(name, name))
+        return slices_of(self.table, stored)[member].combine_chunks()
+
+    def channels(self, name: str) -> list[str] | None:
+        return channel_names(self.version.table, self._old_names.get(name, name))
+
+    def stats(self, name: str) -> dict[str, Any]:
+        return self.cache.stats[self._old_names.get(name, name)]
+
+
+def _columns(cache: Cache) -> list[str]:
+    return [name for name, field in cache.fields.items() if field.role not in ("latent", "steps")]
