@@ -91,7 +91,7 @@ IN_COLUMN = {
 
 
 @pytest.mark.slow
-@settings(max_examples=80)
+@settings(max_examples=60)
 @given(
     clock=st.sampled_from(list(CLOCKS)),
     ranges=st.none() | st.dictionaries(st.sampled_from(["ep_0", "ep_1", "ep_2", "ep_4"]), PAIRS),

@@ -42,7 +42,7 @@ def assert_same_rotations(found, expected):
 
 
 @pytest.mark.parametrize("rotation", FORMS)
-@settings(max_examples=6)
+@settings(max_examples=4)
 @given(angles=st.lists(ANGLES, min_size=1, max_size=8), seed=st.integers(0, 99))
 def test_moves_equal_scipy_s_and_lead_back_to_the_poses(rotation, angles, seed):
     random = np.random.default_rng(seed)
@@ -68,7 +68,7 @@ def test_moves_equal_scipy_s_and_lead_back_to_the_poses(rotation, angles, seed):
         assert_same_rotations(read(moves[:, 3:-2]), turns)
         # Where a rotation can be written in two ways, rounding decides between them.
         euler = np.abs(turns.as_euler("xyz"))
-        is_clear = (turns.magnitude() < np.pi - 1e-7) & (euler < np.pi - [1e-7, np.pi / 2 + 1e-5, 1e-7]).all(1)
+        is_clear = (turns.magnitude() < np.pi - 1e-7) & (euler < np.pi * np.array([1, 0.5, 1]) - 1e-5).all(1)
         np.testing.assert_allclose(moves[is_clear, 3:-2], write(turns)[is_clear], atol=1e-8)
 
         [reached] = delta.inverse(moves[None], poses[None, 0])

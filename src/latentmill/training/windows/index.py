@@ -62,6 +62,11 @@ class EpisodeIndex:
             cache, field = part.cache, part.fields.get(name)
             if field is None:
                 raise UnusableFieldError(f"{cache.uri} has no field `{name}`. It has: {some(part.fields, 20)}.")
+            if field.role != (role := self.fields[name].role):
+                raise JobError(
+                    f"`{name}` is stored as {field.role} in {cache.uri}, and as {role} in the first cache, so their "
+                    "rows line up differently. Put a `Windows` for each in a `Mixture`."
+                )
             if replace(field, camera=None) != replace(self.fields[name], camera=None):
                 raise JobError(
                     f"`{name}` is {field.dtype} {field.shape} in {cache.uri}, unlike in the first cache. Set `fields`."

@@ -70,7 +70,7 @@ class Series:
         return values.reshape(-1, *self.field.shape)
 
     def all_rows(self, episodes: np.ndarray, firsts: np.ndarray, stops: np.ndarray) -> Iterator[np.ndarray]:
-        """Yield the stored rows `firsts` to `stops` of these episodes in chunks, file by file. An episode may repeat."""
+        """Yield the stored rows `firsts` to `stops` of these episodes, which may repeat, in chunks, file by file."""
         runs = np.stack([episodes, firsts * self.row_bytes, stops * self.row_bytes], 1)
         for order, has_order in self.orders:
             yield from (rows[..., order] for rows in self._stored_rows(runs[has_order[runs[:, 0]]]))
