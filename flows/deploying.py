@@ -35,6 +35,7 @@ from latentmill.flows.display import WITH_FAILURES
 from latentmill.flows.encoding import encode, encode_shards
 from latentmill.flows.overview import overview_key
 from latentmill.pipeline.planning.jobs import dataset_uri, load_job, read_draft
+from latentmill.pipeline.planning.watching import dependencies_of
 
 TAG = "latentmill"  # the automation watches the runs that have it
 AUTOMATION = "latentmill: notice dead workers"
@@ -158,11 +159,11 @@ def _worker_commands(client: SyncPrefectClient, pool: str, slots: int | None) ->
 
 
 def _unshared(job: Job) -> Iterator[str]:
-    paths = {"source": job.source.path, "store": job.store}
+    paths = {"source": job.source.path, "store": job.store, "annotations": job.source.annotations or ""}
     for name, spec in job.datasets.items():
         paths[f"weights of {name}"] = spec.weights or ""
-        if factory := getattr(spec, "factory", None):
-            paths[f"factory of {name}"] = str(find_source(factory, job.folder))
+        if own := dependencies_of(spec, job):
+            paths |= {f"code {entry} of {name}": str(own.find_source(entry)) for entry in own.references}
     if job.checks.lab_schema:
         paths["schema"] = str(find_source(job.checks.lab_schema, job.folder))
     for what, path in paths.items():

@@ -19,15 +19,27 @@ import yaml
 
 import latentmill
 from support import formats
-from support.calls import command
-from support.checkpoints import MEAN, SMALL, STD, seeded
-from support.needs import ROOT
+from support.calls import command, publish
+from support.checkpoints import MEAN, SMALL, STD, like_torch_hub, seeded
+from support.data import write_folders
+from support.needs import ROOT, hub_model
 from support.recipes import decoded, draw_rows, draw_video, save_pipeline, write_robot
 from support.text import plain_embedding, save_text_model
 
 pytestmark = pytest.mark.slow
 ROBOTWIN = [f"observation.images.cam_{name}" for name in ("high", "left_wrist", "right_wrist")]
 UNTIDY = " lift  the cup &amp;amp; \uff4cid "  # each step of Wan's cleaning changes it
+# In place of the repository's class: transformers' model, with the same way in and out.
+VJEPA = """\
+import transformers
+
+class vit_giant_xformers(transformers.VJEPA2Model):
+    def __init__(self, img_size, **others):
+        super().__init__(transformers.VJEPA2Config(crop_size=img_size, **{}))
+
+    def forward(self, video):
+        return self.encoder(pixel_values_videos=video.transpose(1, 2)).last_hidden_state
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -37,7 +49,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
         yield
 
 
-def run_recipe(name, source="source", text=None, sizes=None):
+def run_recipe(name, source="source", text=None, sizes=None, **keys_to_set):
     """Run a job file on the weights in the folder `model`. `sizes` maps each of its sizes to a smaller one."""
 
     def smaller(size):
@@ -49,6 +61,7 @@ def run_recipe(name, source="source", text=None, sizes=None):
     overrides |= {f"datasets.{name}.text.weights": str(here / text)} if text else {}
     for dataset, keys in datasets.items():
         overrides[f"datasets.{dataset}.weights"] = str(here / "model")
+        overrides |= {f"datasets.{dataset}.{key}": value for key, value in keys_to_set.items()}
         places = {f"cameras.{camera}.": own for camera, own in keys.get("cameras", {}).items()} or {"": keys}
         for place, own in places.items() if sizes else ():
             overrides[f"datasets.{dataset}.{place}resize"] = smaller(own["resize"])
@@ -199,14 +212,17 @@ def test_ctrl_world():
 def test_vjepa2_ac():
     predictor = {"pred_hidden_size": 12, "pred_num_attention_heads": 1, "pred_num_hidden_layers": 1}
     model = seeded(transformers.VJEPA2Model, transformers.VJEPA2Config(crop_size=256, **SMALL, **predictor))
-    model.save_pretrained("model")
-    Path("model/video_preprocessor_config.json").write_text("{}")
+    saved = {f"module.backbone.{name}": tensor for name, tensor in model.state_dict().items()}
+    other = {name: -tensor for name, tensor in saved.items()}
+    torch.save({"encoder": other, "target_encoder": saved | {"module.backbone.pos_embed": torch.ones(1)}}, "model")
+    Path("clone/src/models").mkdir(parents=True)
+    Path("clone/src/models/vision_transformer.py").write_text(VJEPA.format(SMALL | predictor))
     video = formats.write_video(Path("source/lab/day/recordings/MP4/22008760.mp4"), draw_video(30, (720, 1280), 16))
     formats.write_video(video.with_stem("18026681"), draw_video(30, (16, 16)))
     with h5py.File("source/lab/day/trajectory.h5", "w") as file:
         file["observation/robot_state/cartesian_position"] = poses = draw_rows(30, 6)
         file["observation/robot_state/gripper_position"] = draw_rows(30)
-    (cache,) = run_recipe("vjepa2-ac")
+    (cache,) = run_recipe("vjepa2-ac", code=str(Path("clone").resolve()))
 
     frames = (bilinear(decoded(video, slice(1, 30, 4))[..., 154:1126], (256, 256), antialias=False) - MEAN) / STD
     tokens = model.get_vision_features(torch.stack([frames, frames], 1))
@@ -231,7 +247,7 @@ def test_dino_wm():
     (cache,) = run_recipe("dino-wm")
 
     frames = (bilinear(decoded(video), (224, 280), antialias=True)[..., 28:252] - 0.5) / 0.5
-    patches = model(bilinear(frames, (196, 196), antialias=True)).last_hidden_state[:, 1:]
+    patches = like_torch_hub(model)(bilinear(frames, (196, 196), antialias=True)).last_hidden_state[:, 1:]
     assert_same(cache[0]["latents"], patches)
 
     count, item = load("DINO-WM", 1)
@@ -244,6 +260,15 @@ def test_dino_wm():
     mean, std = np.array([0.25, -0.5]), np.array([2, 0.5])
     stats = {"actions": {"mean": 100 * mean, "std": 100 * std}, "states": cache.stats["states"]}
     assert_same(loader("DINO-WM", stats=stats)[1]["actions"], ((actions / 100 - mean) / std)[1:21].reshape(4, 10))
+
+
+def test_dino_wm_with_the_real_weights_equals_the_model_of_torch_hub(reference):
+    expected = np.load(reference / "dinov2_hub/expected.npz")
+    write_folders(Path("source"), [{"frames": expected["frames"]}])
+    dataset = yaml.safe_load((ROOT / "examples/recipes/dino-wm.yaml").read_text())["datasets"]["dino-wm"]
+    hub_model(dataset["weights"])
+    found, patches = publish("source", "out", dataset | {"dtype": "float32"})[0]["latents"], expected["patches"]
+    assert np.sqrt(np.mean(np.square(found - patches))) < 1e-3 * patches.astype(np.float32).std()
 
 
 def test_musubi_tuner(monkeypatch):

@@ -101,3 +101,14 @@ def test_an_action_that_the_source_lacks_repeats_the_last_one(tmp_path):
 def test_a_wrong_function_is_refused(caches, options, message):
     with pytest.raises(latentmill.Error, match=message):
         Windows(caches["plain"], 2, **options)
+
+
+def test_ranges_and_functions_keep_to_the_rows_that_shifted_actions_have(tmp_path):
+    episode = draw(12) | {"actions": np.arange(12.0)}
+    cache = publish(write_folders(tmp_path / "source", [episode]), tmp_path, shift_actions=-3)
+    options = {"derive": {"x": lambda c: c["actions"][:, :-1]}, "ranges": {"ep_0": "1:7 8:12"}}
+    batch = everything(Windows(cache, 2, **options))
+    assert batch["start"].tolist() == [3, 4, 8, 9]
+    assert batch["x"].tolist() == batch["actions"].tolist() == [[0, 1], [1, 2], [5, 6], [6, 7]]
+    with pytest.raises(latentmill.Error, match="since it was shifted"):
+        Windows(cache, 2, fields=["latents"], **options)

@@ -12,6 +12,7 @@ from latentmill.checking.sample import evenly_spaced
 from latentmill.config.job import Checks, Request
 from latentmill.core.errors import BlockedError, ChangedError, JobError
 from latentmill.core.precision import DEFAULT_TOLERANCE
+from latentmill.encoders.weights.dependencies import own_code
 from latentmill.pipeline.planning.listing import Listing
 from latentmill.pipeline.planning.plan import Plan
 from latentmill.pipeline.run import Stages, run_job
@@ -48,10 +49,8 @@ class _EpisodeInVersion:
 
 def check_parity(version: Version, episodes: int, job_file: str | None) -> Parity:
     recipe, job = version.manifest.recipe, job_of(version, job_file)
-    if recipe.encoder == "python" and not job_file:
-        raise JobError(
-            f"{version.uri} was encoded by the Python code {recipe.options['factory']}. To run it, give --job."
-        )
+    if (code := own_code(recipe)) and not job_file:
+        raise JobError(f"{version.uri} was encoded by the Python code {', '.join(code)}. To run it, give --job.")
     parity = Parity(
         BFLOAT16_TOLERANCE if recipe.precision == "bfloat16" else MARGIN * (recipe.tolerance or DEFAULT_TOLERANCE)
     )

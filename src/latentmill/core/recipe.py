@@ -9,7 +9,7 @@ from latentmill.core.hashing import hash_json
 from latentmill.core.precision import Precision
 from latentmill.core.specs import FrameSpec, PixelSpec
 
-_FACTS = {"files", "full_scaling", "causal"}  # recorded, and left out of the hash
+_FACTS = {"files", "full_scaling", "causal", "code_folder"}  # recorded, and left out of the hash
 
 
 class Recipe(FrameSpec):
@@ -34,6 +34,7 @@ class Recipe(FrameSpec):
     scaling: dict[str, Any] | None = None  # the constants in a VAE's config. Latents are stored unscaled
 
     files: dict[str, str] | None = None  # the state of the modules, libraries and paths that a factory depends on
+    code_folder: str | None = None  # the dataset's `code`, from the job file's folder
     full_scaling: dict[str, Any] | None = None  # `scaling`, with the constants that the config lacks
     causal: bool | None = None  # for a video model: whether no latent step depends on later frames
 
@@ -58,9 +59,15 @@ class Recipe(FrameSpec):
         return bool(self.fps or self.segments or (clip and (clip.stride or clip.count or clip.last)))
 
     @property
+    def describes_model(self) -> bool:
+        """Whether the job says how to build or call a user's model, which only running it can confirm."""
+        return any(map(self.options.get, ("class", "method", "axes")))
+
+    @property
     def depends_on_source(self) -> bool:
         """Whether it has a key that may not fit the source's cameras, frame size, clock or metadata."""
-        return bool(self.crop or self.transforms or self.named_cameras or self.fit == "keep" or self.has_own_timing)
+        has_pixel_keys = self.crop or self.transforms or self.fit == "keep" or self.describes_model
+        return bool(has_pixel_keys or self.named_cameras or self.has_own_timing)
 
     def differences(self, other: "Recipe") -> list[str]:
         """The settings that differ, compared as they are hashed: an option of 1 is neither 1.0 nor true."""

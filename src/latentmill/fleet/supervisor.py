@@ -13,6 +13,7 @@ from typing import Literal, NamedTuple
 from latentmill.core.episode import EpisodeRef
 from latentmill.core.errors import JobError, MachineError
 from latentmill.core.subprocesses import DeathError, Subprocess, interrupt_on_sigterm
+from latentmill.encoders.weights.dependencies import own_code
 from latentmill.fleet.expiry import STARTING_SECONDS
 from latentmill.fleet.pools import ENDINGS, SAVING_SECONDS, Status
 from latentmill.fleet.progress import Progress, RunProgress
@@ -147,12 +148,12 @@ def _encode(connection: Connection, work: _Work) -> None:
 
 def _environment_for(plan: Plan) -> Mapping[str, str] | None:
     """The environment of a new interpreter, or None to fork. CUDA and some libraries' threads break in a fork."""
-    factories = (str(dataset.recipe.options.get("factory")) for dataset in plan.datasets.values())
-    if not (in_script := [factory for factory in factories if factory.startswith("__main__:")]):
+    names = (name for dataset in plan.datasets.values() for name in own_code(dataset.recipe))
+    if not (in_script := [name for name in names if name.startswith("__main__:")]):
         return os.environ if _has_started_cuda() or not _UNSAFE_TO_FORK.isdisjoint(sys.modules) else None
     if _has_started_cuda():
         raise JobError(
-            f"The factory {in_script[0]} is in the running script, which has already used CUDA, so the model's process "
+            f"The code {in_script[0]} is in the running script, which has already used CUDA, so the model's process "
             "cannot load it. Move it to a file of its own."
         )
     return None

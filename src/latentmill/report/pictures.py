@@ -26,6 +26,7 @@ from latentmill.store.version import Version
 from latentmill.transforms.framing import framed
 from latentmill.transforms.model_input import ModelInput
 from latentmill.transforms.preprocessing import Preprocessing
+from latentmill.transforms.short_keys import calls_in
 
 MAX_LOSSLESS_PIXELS = 128 * 128
 
@@ -113,10 +114,13 @@ class Pictures:
             self._warnings.append(str(error))
         except Error:
             pass  # the weights or the factory are not on this machine, which is no sign of a change
+        if calls := calls_in(manifest.recipe):
+            self.is_exact = False
+            self._notes.append(f"The frames are shown without {some(calls)}, since a report runs none of your code.")
         if manifest.recipe.encoder != "python":  # it has no resizing of its own, and a report must not run its code
             try:
                 weights = checked_weights(manifest, spec.weights, spec.trust_pickle)
-                return Model(manifest.recipe, weights, job.folder).load().input
+                return Model(manifest.recipe, weights, job.folder).load_network().input
             except Error as error:
                 self.is_exact = False
                 self._notes.append(f"The frames are shown without the model's own cropping and resizing. {error}")

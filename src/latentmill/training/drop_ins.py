@@ -212,7 +212,8 @@ def _from_cache(uri: str, suffix: str) -> list[np.ndarray]:
         raise ValueError(f"{uri} is a published dataset, which has one set of latents. Leave `latent_suffix` out.")
     if absent := [name for name in _NAMES if name not in cache.fields]:
         raise FileNotFoundError(f"{cache.uri} has no {some(absent)}. Use `latentmill.Windows` for other fields.")
-    if version.manifest.alignment != Alignment() or cache.episodes["length"].nunique() > 1:
+    is_shifted = version.manifest.source_settings.get("shift_actions")
+    if version.manifest.alignment != Alignment() or is_shifted or cache.episodes["length"].nunique() > 1:
         raise ValueError(
             f"{cache.uri} has episodes of several lengths, or another alignment. Use `latentmill.Windows`."
         )

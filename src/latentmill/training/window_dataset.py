@@ -122,9 +122,9 @@ class Windows(TrainingDataset):
         is_used = self._index.counts > 0
         self.episode_ids: list[str] = index.column("id")[is_used].tolist()
         self._episode_numbers = is_used.cumsum() - 1
-        is_short = index.transitions < reader.least_transitions
+        is_short = reader.transitions < reader.least_transitions
         self.too_short: list[str] = index.column("id")[is_chosen & is_short].tolist()
-        self._report_short(index.transitions[is_chosen])
+        self._report_short(reader.transitions[is_chosen])
         _check_context(reader, self._index.counts, allow_non_causal)
         self._weights: WindowWeights | None = None
         if weights is not None:

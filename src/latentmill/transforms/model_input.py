@@ -1,6 +1,7 @@
 """What a model takes, unless the job says otherwise."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from latentmill.core.errors import JobError
@@ -23,6 +24,9 @@ class ModelInput:
     like_pillow: bool = True  # which made most models' training pictures. If not, plain interpolation of floats
     is_only_size: bool = False
     takes_bytes: bool = False
+    functions: Mapping[str, Callable[..., Any]] = field(
+        default_factory=dict, compare=False
+    )  # of each `call`, if loaded
 
     @classmethod
     def of_processor(cls, config: dict[str, Any], name: str) -> "ModelInput":

@@ -17,6 +17,7 @@ from latentmill.pipeline.worker.chunks import Ask, Chunk, Feeds, Reading
 from latentmill.pipeline.worker.memory import held_bytes
 from latentmill.pipeline.worker.pixel_range import Pixels
 from latentmill.pipeline.worker.selection import common_length, frames_to_decode, select
+from latentmill.sources.action_shift import with_shifted_actions
 from latentmill.sources.read_errors import classifying_errors
 from latentmill.sources.registry import source_class
 from latentmill.transforms.framing import Framed, each_framed, framed
@@ -112,7 +113,7 @@ class Reader:
     def _open(self, reading: Reading, where: Mapping[str, Any]) -> Episode:
         if reading.ref.problem:
             raise EpisodeError(reading.ref.problem)
-        episode = self._source.read(reading.ref)
+        episode = self._source.read_annotated(reading.ref)
         reading.metadata, unread_metadata = storable(episode.metadata)
         if not matches(reading.metadata, where):
             raise LeftOutError([key for key in where if key not in reading.metadata])
@@ -128,7 +129,8 @@ class Reader:
         # Without digests, the content is the hash of the decoded frames, and must not depend on other datasets.
         may_skip = _has_digests(episode) and all(self._recipes[name].has_own_timing for name in reading.selections)
         reading.decoded = frames_to_decode(selections, only_in_clips=may_skip)
-        reading.columns = checked_columns(episode.columns, reading.source_frames, self._plan.alignment)
+        columns = checked_columns(episode.columns, reading.source_frames, self._plan.alignment)
+        reading.columns = with_shifted_actions(columns, reading.source_frames, reading.metadata, self._plan.job.source)
         reading.split, reading.unread = episode.split, {**episode.unread, **unread_metadata}
         for name in reading.selections if _has_digests(episode) else ():
             self._set_content(reading, name, {camera: own.digest for camera, own in episode.cameras.items()})

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from latentmill.core.errors import JobError
-from latentmill.training.windows.index import EpisodeIndex
 from latentmill.training.windows.rows import FieldWindow
 from latentmill.training.windows.window_reader import WindowReader
 
@@ -42,7 +41,7 @@ def found_turns(reader: WindowReader, name: str, origin: str, is_relative: np.nd
     spans = np.fmax.reduce([own["max"] for own in stats]) - np.fmin.reduce([own["min"] for own in stats])
     is_possible = is_relative.reshape(-1) & (spans.reshape(-1) > _ACROSS * _TURNS)  # [turns, channels]
     across, halfway, nearest = np.zeros(is_possible.shape), np.zeros(is_possible.shape), np.ones(is_possible.shape)
-    for values, moves in _episodes(index, reader.fields[name], reader.origins[name]) if is_possible.any() else ():
+    for values, moves in _episodes(reader.fields[name], reader.origins[name]) if is_possible.any() else ():
         values, moves = values[:, None] / _TURNS, np.abs(moves[:, None]) / _TURNS
         is_possible &= ~((values < _LOWEST) | (values > _HIGHEST)).any(0)
         across += (moves > _ACROSS).sum(0)
@@ -62,9 +61,9 @@ def found_turns(reader: WindowReader, name: str, origin: str, is_relative: np.nd
     return (is_angle * _TURNS).max(0)
 
 
-def _episodes(index: EpisodeIndex, field: FieldWindow, origin: FieldWindow) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _episodes(field: FieldWindow, origin: FieldWindow) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Each episode's values, and its moves: from step to step, and from the origin to the field. Both are [n, C]."""
-    for episode in np.flatnonzero((index.transitions > 0) & (field.series.file >= 0) & (origin.series.file >= 0)):
+    for episode in np.flatnonzero((field.transitions > 0) & (field.series.file >= 0) & (origin.series.file >= 0)):
         own, other = (each.read_episode(int(episode)).astype(np.float64) for each in (field, origin))
         moves = [np.diff(own, axis=0), np.diff(other, axis=0), own[: len(other)] - other[: len(own)]]
         width = own.shape[-1] if own.ndim > 1 else 1

@@ -9,7 +9,7 @@ import numpy as np
 from latentmill.core.errors import JobError
 from latentmill.core.messages import suggest
 from latentmill.store.records import Field
-from latentmill.training.windows.index import EpisodeIndex
+from latentmill.training.windows.index import EpisodeIndex, Kind
 from latentmill.training.windows.rows import SourceRows
 from latentmill.training.windows.spans import Places
 
@@ -20,9 +20,9 @@ class EveryRow:
     """One column, from the step `steps[0]` after a window's start to the step `steps[1]`, both included."""
 
     def __init__(
-        self, name: str, index: EpisodeIndex, needed: np.ndarray, rows: SourceRows, steps: tuple[int, int], pad: bool
+        self, name: str, index: EpisodeIndex, kind: Kind, rows: SourceRows, steps: tuple[int, int], pad: bool
     ) -> None:
-        kind, self.series = index.kind(name, needed), index.series(name)
+        self.series = index.series(name)
         rates = np.array([part.version.manifest.alignment.rows_per_frame for part in index.parts])
         self._rates = (rates if kind == "rows" else np.ones_like(rates))[index.cache_numbers]
         self._source_rows, self._steps = rows, np.array(steps)

@@ -30,17 +30,17 @@ class Places(NamedTuple):
 class SpanIndex:
     """Its memory grows with the spans, and not with the windows. `counts` and `firsts` are by episode."""
 
-    def __init__(self, spans: Spans, episodes: int, before: int, after: int, hop: int) -> None:
-        """A window reads `before` steps before its start, and `after` steps after it."""
+    def __init__(self, spans: Spans, first_steps: np.ndarray, before: int, after: int, hop: int) -> None:
+        """A window reads `before` steps before its start, and `after` steps after it. Hops count from `first_steps`."""
         lowest, highest = spans.first + before, spans.last - after
         # A window that fits in two spans belongs to the first.
         origins = spans.episodes << 32
         lowest[1:] = np.maximum(lowest[1:], np.maximum.accumulate(origins + highest)[:-1] + 1 - origins[1:])
-        lowest += (before - lowest) % hop  # ranges only remove windows, and move none
+        lowest += (first_steps[spans.episodes] + before - lowest) % hop  # ranges only remove windows, and move none
         counts = np.maximum(0, (highest - lowest) // hop + 1)
         self._spans, self._lowest, self._hop = spans, lowest, hop
         self._span_firsts = np.concatenate([[0], np.cumsum(counts)])
-        self.firsts = self._span_firsts[np.searchsorted(spans.episodes, np.arange(episodes + 1))]
+        self.firsts = self._span_firsts[np.searchsorted(spans.episodes, np.arange(len(first_steps) + 1))]
         self.counts = np.diff(self.firsts)
 
     def __len__(self) -> int:

@@ -30,6 +30,8 @@ class WindowReader:
         ranges: FrameRanges | None = None,
     ) -> None:
         self.index, self.selection, self._shape = index, selection, shape
+        self._bounds = self._steps_with(selection.kinds)
+        self.transitions: np.ndarray = self._bounds[1] - self._bounds[0]  # that have a row in every field
         self.fields = {name: self._selected(name, kind) for name, kind in selection.kinds.items()}
         self.origins: dict[str, FieldWindow] = {}  # for each relative field, the field that is subtracted from it
         self.derived: dict[str, DerivedField] = {}
@@ -52,8 +54,11 @@ class WindowReader:
         else:
             self._before, self._after = -min([0, *steps]), max([0, *steps])
             self.least_transitions = self._before + self._after
-        self.has_ranges, episodes = ranges is not None, np.arange(len(index.transitions))
-        spans = self._source_rows.spans(ranges) if ranges else Spans(episodes, 0 * episodes, index.transitions)
+        self.has_ranges = ranges is not None
+        spans = Spans(np.arange(len(self.transitions)), *self._bounds)
+        if ranges:
+            episodes, first, last = self._source_rows.spans(ranges)
+            spans = Spans(episodes, np.maximum(first, spans.first[episodes]), np.minimum(last, spans.last[episodes]))
         self.spans = spans.where(spans.last - spans.first >= self.least_transitions)
 
     @property
@@ -74,17 +79,17 @@ class WindowReader:
 
     def windows(self, is_chosen: np.ndarray) -> SpanIndex:
         spans = self.spans.where(is_chosen[self.spans.episodes])
-        return SpanIndex(spans, len(is_chosen), self._before, self._after, self._shape.hop)
+        return SpanIndex(spans, self._bounds[0], self._before, self._after, self._shape.hop)
 
     def add_origin(self, name: str, origin: str) -> None:
-        kind = self.index.kind(origin, self.selection.needed)
+        kind = self._kind_beside_fields(origin)
         self.origins[name] = self.fields.get(origin) or self._window(origin, kind, np.zeros(1, np.int64))
 
     def add_derived(self, name: str, function: Function) -> None:
         index, needed, pad = self.index, self.selection.needed, self._shape.pad
 
         def column(name: str) -> EveryRow:
-            return EveryRow(name, index, needed, self._source_rows, self._derived_steps, pad)
+            return EveryRow(name, index, self._kind_beside_fields(name), self._source_rows, self._derived_steps, pad)
 
         places = self.windows(self.selection.is_chosen).locate(np.zeros(2, np.int64))
         self.derived[name] = DerivedField(name, function, usable_columns(index, needed), column, places)
@@ -135,7 +140,25 @@ class WindowReader:
 
     def _window(self, name: str, kind: Kind, offsets: np.ndarray, span: int = 1) -> FieldWindow:
         index, rows = self.index, self._source_rows if kind in ("frames", "rows") else None
-        return FieldWindow(name, index.series(name), kind, rows, index.transitions, offsets, span, self._shape.pad)
+        return FieldWindow(name, index.series(name), kind, rows, self._bounds, offsets, span, self._shape.pad)
+
+    def _kind_beside_fields(self, name: str) -> Kind:
+        """For a column that is read though it need not be a field. It must have the rows of all windows."""
+        kind = self.index.kind(name, self.selection.needed)
+        if (self._steps_with({**self.selection.kinds, name: kind}) != self._bounds)[:, self.selection.needed].any():
+            raise JobError(
+                f"`{name}` lacks some rows, since it was shifted. Add it to the `fields`, and derive no field of "
+                "that name."
+            )
+        return kind
+
+    def _steps_with(self, kinds: Mapping[str, Kind]) -> np.ndarray:
+        """Each episode's first and last step, [2, E], without the ends that `shift_actions` left with no actions."""
+        transitions = self.index.transitions
+        if not (stored := [self.index.stored_rows(name) for name, kind in kinds.items() if kind == "rows"]):
+            return np.stack([np.zeros_like(transitions), transitions])
+        firsts, ends = zip(*stored, strict=True)
+        return self._source_rows.steps_within(np.max(firsts, 0), np.min(ends, 0), transitions)
 
     @cached_property
     def _source_rows(self) -> SourceRows:
