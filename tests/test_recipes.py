@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 import yaml
+from scipy.spatial.transform import Rotation
 
 import latentmill
 from support import formats
@@ -221,7 +222,7 @@ def test_vjepa2_ac():
     formats.write_video(video.with_stem("18026681"), draw_video(30, (16, 16)))
     with h5py.File("source/lab/day/trajectory.h5", "w") as file:
         file["observation/robot_state/cartesian_position"] = poses = draw_rows(30, 6)
-        file["observation/robot_state/gripper_position"] = draw_rows(30)
+        file["observation/robot_state/gripper_position"] = grippers = draw_rows(30)
     (cache,) = run_recipe("vjepa2-ac", code=str(Path("clone").resolve()))
 
     frames = (bilinear(decoded(video, slice(1, 30, 4))[..., 154:1126], (256, 256), antialias=False) - MEAN) / STD
@@ -231,7 +232,10 @@ def test_vjepa2_ac():
     count, item = load("V-JEPA 2-AC", 1)
     assert (count, item["latents"].shape) == (2, (8, 256, 32))
     assert_same(item["latents"], F.layer_norm(tokens, (32,)))
-    assert_same(item["observation/robot_state/cartesian_position"], poses[1::4])
+    assert_same(item["pose"], poses := poses[1::4])
+    rotations = Rotation.from_euler("xyz", poses[:, 3:])
+    turns = (rotations[1:] * rotations[:-1].inv()).as_euler("xyz")
+    assert_same(item["actions"], np.column_stack([np.diff(poses[:, :3], axis=0), turns, np.diff(grippers[1::4])]), 1e-5)
 
 
 def test_dino_wm():
@@ -354,5 +358,8 @@ def test_irasim():
     count, item = load("IRASim", 1, posterior.std[1:] * 0.13025)
     assert count == 2
     assert_same(item["latents"], posterior.mean[1:] * 0.13025)
-    for name in ("state", "continuous_gripper_state"):
-        assert_same(item[name], notes[name][1:])
+    poses = notes["state"][1:]
+    rotations = Rotation.from_euler("xyz", poses[:, 3:6])
+    back = rotations[:-1].inv()
+    moves = np.column_stack([back.apply(np.diff(poses[:, :3], axis=0)), (back * rotations[1:]).as_euler("xyz")])
+    assert_same(item["actions"], np.column_stack([20 * moves, notes["continuous_gripper_state"][2:]]), 1e-5)

@@ -6,9 +6,6 @@
 #
 # Differs: the original finds the left camera in each episode's JSON file, and here you list the serial numbers in
 # `source.include`. The last layer norm is in the loader and not in the stored latents.
-#
-# Missing: actions. A window has its eight poses, so call the original's function for their differences in
-# `transform`.
 source:
   path: ../../data/droid_raw
   format: videos

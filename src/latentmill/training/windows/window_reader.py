@@ -9,23 +9,32 @@ from latentmill.cache.task_embeddings import TaskEmbeddings, text_of
 from latentmill.core.errors import JobError
 from latentmill.store.records import Field
 from latentmill.training.arguments import check_probability, whole_numbers
-from latentmill.training.batches import Batch, WindowIndex
+from latentmill.training.batches import Batch
 from latentmill.training.noise import Draws
+from latentmill.training.windows.derived import DerivedField, EveryRow, Function, usable_columns
 from latentmill.training.windows.fields import TEXT_KEYS, FieldSelection, WindowShape
 from latentmill.training.windows.index import EpisodeIndex, Kind
+from latentmill.training.windows.ranges import FrameRanges
 from latentmill.training.windows.rows import FieldWindow, SourceRows
 from latentmill.training.windows.series import Series
+from latentmill.training.windows.spans import Places, SpanIndex, Spans
 
 
 class WindowReader:
     def __init__(
-        self, index: EpisodeIndex, selection: FieldSelection, shape: WindowShape, goal: Sequence[int] | None = None
+        self,
+        index: EpisodeIndex,
+        selection: FieldSelection,
+        shape: WindowShape,
+        goal: Sequence[int] | None = None,
+        ranges: FrameRanges | None = None,
     ) -> None:
         self.index, self.selection, self._shape = index, selection, shape
         self._bounds = self._steps_with(selection.kinds)
         self.transitions: np.ndarray = self._bounds[1] - self._bounds[0]  # that have a row in every field
         self.fields = {name: self._selected(name, kind) for name, kind in selection.kinds.items()}
         self.origins: dict[str, FieldWindow] = {}  # for each relative field, the field that is subtracted from it
+        self.derived: dict[str, DerivedField] = {}
         self._goal = goal
         self.goals = {f"goal{name[7:]}": name for name in selection.latents} if goal is not None else {}
         if goal is not None:
@@ -35,20 +44,32 @@ class WindowReader:
             if not self.goals or self.goals.keys() & self.fields.keys():
                 raise JobError("`goal` needs `latents` among the `fields`, and no column that is called `goal`.")
         timed = [field for field in self.fields.values() if field.kind != "single"]
+        steps = [int(step) for field in timed for step in (field.offsets.min(), field.last_step)]
+        if selection.derived:
+            self._derived_steps = _latent_steps(timed, shape)
+            steps += self._derived_steps
         if shape.pad:  # every step starts a window, but there must be a transition to repeat
             self._before = self._after = 0
-            self.least_transitions = int(any(field.kind == "rows" for field in timed))
+            self.least_transitions = int(any(field.kind == "rows" for field in timed) or bool(selection.derived))
         else:
-            self._before = -min([0, *(int(field.offsets.min()) for field in timed)])
-            self._after = max([0, *(field.last_step for field in timed)])
+            self._before, self._after = -min([0, *steps]), max([0, *steps])
             self.least_transitions = self._before + self._after
+        self.has_ranges = ranges is not None
+        spans = Spans(np.arange(len(self.transitions)), *self._bounds)
+        if ranges:
+            episodes, first, last = self._source_rows.spans(ranges)
+            spans = Spans(episodes, np.maximum(first, spans.first[episodes]), np.minimum(last, spans.last[episodes]))
+        self.spans = spans.where(spans.last - spans.first >= self.least_transitions)
 
     @property
     def series(self) -> list[Series]:
-        return [field.series for field in (*self.fields.values(), *self.origins.values())]
+        series = [field.series for field in (*self.fields.values(), *self.origins.values())]
+        return series + [column.series for field in self.derived.values() for column in field.columns.values()]
 
     def field(self, name: str) -> Field:
-        """The stored field behind a window's field or goal."""
+        """The stored field behind a window's field or goal, or what a derived field is like."""
+        if name in self.derived:
+            return self.derived[name].field
         return self.fields[self.selection.stored(self.goals.get(name, name))].series.field
 
     def fetch_files(self) -> None:
@@ -56,38 +77,48 @@ class WindowReader:
         files = np.concatenate([series.file[is_used] for series in self.series])
         self.index.maps.fetch_if_they_fit(set(np.unique(files).tolist()))
 
-    def windows(self, is_chosen: np.ndarray) -> WindowIndex:
-        transitions = self.transitions
-        usable = np.where(is_chosen & (transitions >= self.least_transitions), transitions, -1)
-        return WindowIndex(usable, self._before + self._after, self._shape.hop, self._bounds[0] + self._before)
+    def windows(self, is_chosen: np.ndarray) -> SpanIndex:
+        spans = self.spans.where(is_chosen[self.spans.episodes])
+        return SpanIndex(spans, self._bounds[0], self._before, self._after, self._shape.hop)
 
     def add_origin(self, name: str, origin: str) -> None:
-        kind = self.index.kind(origin, self.selection.needed)
-        if (self._steps_with({**self.selection.kinds, origin: kind}) != self._bounds)[:, self.selection.needed].any():
-            raise JobError(f"`{origin}` lacks some rows, since it was shifted. Add it to the `fields`.")
+        kind = self._kind_beside_fields(origin)
         self.origins[name] = self.fields.get(origin) or self._window(origin, kind, np.zeros(1, np.int64))
 
-    def read(self, episodes: np.ndarray, starts: np.ndarray, draws: Draws) -> Batch:
-        """Also reads `<field>_is_pad`, the goals, which have no axis of time, and `<field> origin` for `relative`."""
-        read = {name: field.read(episodes, starts) for name, field in self.fields.items()}
+    def add_derived(self, name: str, function: Function) -> None:
+        index, needed, pad = self.index, self.selection.needed, self._shape.pad
+
+        def column(name: str) -> EveryRow:
+            return EveryRow(name, index, self._kind_beside_fields(name), self._source_rows, self._derived_steps, pad)
+
+        places = self.windows(self.selection.is_chosen).locate(np.zeros(2, np.int64))
+        self.derived[name] = DerivedField(name, function, usable_columns(index, needed), column, places)
+
+    def read(self, places: Places, draws: Draws) -> Batch:
+        """Also reads `<field>_is_pad`, the goals, which have no axis of time, and what `relative` and `derive` take."""
+        read = {name: field.read(places) for name, field in self.fields.items()}
         stored = {name: values for name, (values, _) in read.items()}
         batch: Batch = {}
         for name in self.selection.names:
             batch[name] = self._drawn(name, stored, draws) if name in self.selection.drawn else stored[name]
             if (is_pad := read[self.selection.stored(name)][1]) is not None and name != "steps":
                 batch[f"{name}_is_pad"] = is_pad
+        for name, derived in self.derived.items():
+            batch[f"{name} columns"], is_pad = derived.read(places)
+            if is_pad is not None:
+                batch[f"{name}_is_pad"] = is_pad
         for name, origin in self.origins.items():
-            batch[f"{name} origin"] = origin.read_step(episodes, starts)
+            batch[f"{name} origin"] = origin.read_step(places)
         if self._goal is not None:
-            distances = draws.generator.integers(self._goal[0], self._goal[1] + 1, len(starts))
-            batch |= self._goals(episodes, starts + distances, draws)
+            distances = draws.generator.integers(self._goal[0], self._goal[1] + 1, len(places.starts))
+            batch |= self._goals(places, distances, draws)
         return batch
 
-    def _goals(self, episodes: np.ndarray, later_starts: np.ndarray, draws: Draws) -> Batch:
+    def _goals(self, places: Places, distances: np.ndarray, draws: Draws) -> Batch:
         selection, goals = self.selection, {}
-        steps = later_starts + max(self.fields[selection.stored(name)].last_step for name in selection.latents)
+        ahead = distances + max(self.fields[selection.stored(name)].last_step for name in selection.latents)
         for goal, name in self.goals.items():
-            stored = {part: self.fields[part].read_step(episodes, steps) for part in selection.parts(name)}
+            stored = {part: self.fields[part].read_step(places, ahead) for part in selection.parts(name)}
             goals[goal] = self._drawn(name, stored, draws) if name in selection.drawn else stored[name]
         return goals
 
@@ -111,6 +142,16 @@ class WindowReader:
         index, rows = self.index, self._source_rows if kind in ("frames", "rows") else None
         return FieldWindow(name, index.series(name), kind, rows, self._bounds, offsets, span, self._shape.pad)
 
+    def _kind_beside_fields(self, name: str) -> Kind:
+        """For a column that is read though it need not be a field. It must have the rows of all windows."""
+        kind = self.index.kind(name, self.selection.needed)
+        if (self._steps_with({**self.selection.kinds, name: kind}) != self._bounds)[:, self.selection.needed].any():
+            raise JobError(
+                f"`{name}` lacks some rows, since it was shifted. Add it to the `fields`, and derive no field of "
+                "that name."
+            )
+        return kind
+
     def _steps_with(self, kinds: Mapping[str, Kind]) -> np.ndarray:
         """Each episode's first and last step, [2, E], without the ends that `shift_actions` left with no actions."""
         transitions = self.index.transitions
@@ -122,6 +163,13 @@ class WindowReader:
     @cached_property
     def _source_rows(self) -> SourceRows:
         return SourceRows(self.index)
+
+
+def _latent_steps(timed: Sequence[FieldWindow], shape: WindowShape) -> tuple[int, int]:
+    """A window's first and last latent step, counted from its start. With no latents, those of its other fields."""
+    if fields := [field for field in timed if field.series.field.role == "latent"] or timed:
+        return min(int(field.offsets.min()) for field in fields), max(field.last_step for field in fields)
+    return 0, (shape.length or 0) * shape.frameskip
 
 
 class TaskReader:
