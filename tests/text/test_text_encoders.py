@@ -68,7 +68,7 @@ def test_the_real_t5(source, out):
 @pytest.mark.parametrize(
     ("kind", "keys", "message"),
     [
-        ("t5", {"output": "projected"}, "needs a CLIP model"),
+        ("t5", {"output": "projected"}, "needs a CLIP or SigLIP model"),
         ("clip", {"max_length": 77}, "Give 24 or less"),
         ("t5", {"template": "A robot arm"}, "put {task} where"),
         ("t5", {"tokenizer": "absent"}, "has no tokenizer"),

@@ -12,7 +12,6 @@ from latentmill.cache.disk_cache import DiskCache, read_stored
 from latentmill.cache.task_embeddings import TaskEmbeddings
 from latentmill.core.messages import some
 from latentmill.core.report import Failure
-from latentmill.core.text_recipe import TASK_EMBEDDING
 from latentmill.core.uris import is_remote
 from latentmill.store.records import EpisodeRecord, Field, Slice, Statistics
 from latentmill.store.table import metadata_of, to_records
@@ -68,8 +67,10 @@ class Cache:
         self._disk_cache = disk_cache
         self._manifest = version.manifest
         self._table = version.table
-        text = self._manifest.text
-        self._text = TaskEmbeddings(version.folder, self.version, text, disk_cache) if text else None
+        self._texts = {
+            name: TaskEmbeddings(version.folder, self.version, text, disk_cache)
+            for name, text in self._manifest.texts.items()
+        }
 
     @property
     def uri(self) -> str:
@@ -100,7 +101,8 @@ class Cache:
 
     @property
     def cameras(self) -> list[str]:
-        return list(dict.fromkeys(field.camera for field in self._manifest.fields.values() if field.camera))
+        latents = (field for field in self._manifest.fields.values() if field.role == "latent")
+        return list(dict.fromkeys(field.camera for field in latents if field.camera))
 
     @property
     def fields(self) -> Mapping[str, Field]:
@@ -160,12 +162,12 @@ class Cache:
         return episode in self._positions
 
     def __getitem__(self, episode: SupportsIndex | str) -> Mapping[str, np.ndarray]:
-        record, text = self._record(episode), self._text
+        record, texts = self._record(episode), self._texts
 
         def load(name: str) -> np.ndarray:
-            return text.embedding(record.task) if text and name == TASK_EMBEDDING else self._read(record.slices[name])
+            return texts[name].embedding(record.task) if name in texts else self._read(record.slices[name])
 
-        return self._by_field([*record.slices, TASK_EMBEDDING] if text else record.slices, load)
+        return self._by_field([*record.slices, *texts], load)
 
     def __repr__(self) -> str:
         return f"<Cache {self.uri}: {len(self):,} episodes, {self._manifest.frames:,} frames>"

@@ -10,8 +10,11 @@ def differences(before: Version, after: Version) -> dict[str, list[str]]:
     both = [(old[name], record) for name, record in new.items() if name in old]
     failed_before = {failure["episode"] for failure in before.manifest.failures}
     is_realigned = before.manifest.alignment != after.manifest.alignment
+    first, second = before.manifest.recipe, after.manifest.recipe
+    old_texts, new_texts = ({name: own.recipe for name, own in v.manifest.extra_texts.items()} for v in (before, after))
+    texts = [f"extra.{name}" for name in old_texts | new_texts if old_texts.get(name) != new_texts.get(name)]
     return {
-        "settings": before.manifest.recipe.differences(after.manifest.recipe) + ["alignment"] * is_realigned,
+        "settings": first.differences(second) + first.part_differences(second) + texts + ["alignment"] * is_realigned,
         "added": [name for name in new if name not in old],
         "removed": [name for name in old if name not in new],
         "latents_changed": [b.id for a, b in both if _content(a, latent=True) != _content(b, latent=True)],
@@ -25,5 +28,5 @@ def differences(before: Version, after: Version) -> dict[str, list[str]]:
 
 
 def _content(record: EpisodeRecord, latent: bool) -> dict[str, object]:
-    chosen = ((name, stored) for name, stored in record.slices.items() if (stored.field.role == "latent") == latent)
+    chosen = ((name, stored) for name, stored in record.slices.items() if bool(stored.field.camera) == latent)
     return {name: (stored.field, stored.first_row, stored.checksum) for name, stored in chosen}

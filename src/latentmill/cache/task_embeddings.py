@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from latentmill.cache.disk_cache import DiskCache, read_stored
+from latentmill.core.text_recipe import TASK_EMBEDDING
 from latentmill.store.folder import Folder
 from latentmill.store.records import Slice, StoredText
 from latentmill.store.table import read_text_table
@@ -50,6 +51,11 @@ class TaskEmbeddings:
             return read_text_table(self._folder, self._text)
 
 
-def text_of(cache: "Cache") -> TaskEmbeddings | None:
+def text_of(cache: "Cache", field: str = TASK_EMBEDDING) -> TaskEmbeddings | None:
     """None if the dataset was published without `text`. For internal use: as an attribute it would be public."""
-    return cache._text
+    return cache._texts.get(field)
+
+
+def texts_of(cache: "Cache") -> dict[str, TaskEmbeddings]:
+    """All fields that are computed from the task, by name."""
+    return cache._texts

@@ -16,12 +16,19 @@ def latent_steps(frames: int, time_stride: int, first_step_frames: int = 1) -> i
     return 1 + -(-(frames - first_step_frames) // time_stride)
 
 
-def clip_spans(frames: int, clip: ClipSpec | None) -> list[range]:
-    """The frames of each clip. The last clip is the first to reach the episode's end, and may be shorter."""
+def clip_spans(frames: int, clip: ClipSpec | None, seed: Sequence[int] = (0,)) -> list[range]:
+    """The frames of each clip. The last clip is the first to reach the episode's end, and may be shorter.
+
+    With `starts`, they are the first of an order that `seed` decides, so that asking for more keeps those.
+    """
     if clip is None:
         return [range(frames)]
     stride = clip.stride or 1
     hop, extent = clip.hop or clip.frames * stride, (clip.frames - 1) * stride + 1
+    if clip.starts and frames >= extent:
+        # The legacy generator, because NumPy promises never to change its numbers.
+        starts = np.random.RandomState(list(seed)).permutation(frames - extent + 1)[: clip.starts]
+        return [range(start, start + extent, stride) for start in sorted(starts.tolist())]
     end = frames - extent + 1 if clip.last == "drop" else min(frames, max(frames - extent, 0) + hop)
     return [range(start, min(start + extent, frames), stride) for start in range(0, end, hop)[: clip.count]]
 

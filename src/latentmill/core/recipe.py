@@ -3,13 +3,29 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from pydantic import ConfigDict
+from pydantic import BaseModel, ConfigDict
 
 from latentmill.core.hashing import hash_json
 from latentmill.core.precision import Precision
 from latentmill.core.specs import FrameSpec, PixelSpec
 
-_FACTS = {"files", "full_scaling", "causal"}  # recorded, and left out of the hash
+_FACTS = {"files", "full_scaling", "causal", "extra", "store_logvar"}  # recorded, and left out of the hash
+
+
+class Extra(BaseModel):
+    """An extra field that a model of its own makes from frames."""
+
+    model_config = ConfigDict(frozen=True)
+
+    name: str
+    frames: tuple[int, ...]
+    recipe: "Recipe"
+    weights: str | None  # where they were
+    subfolder: str | None
+
+    @property
+    def hash(self) -> str:
+        return hash_json([self.name, self.frames, self.recipe.hash])
 
 
 class Recipe(FrameSpec):
@@ -37,14 +53,30 @@ class Recipe(FrameSpec):
     full_scaling: dict[str, Any] | None = None  # `scaling`, with the constants that the config lacks
     causal: bool | None = None  # for a video model: whether no latent step depends on later frames
 
+    # These and the number in `clip.starts` say which parts are stored. They change no part, and so are not hashed.
+    extra: dict[str, Extra] | None = None
+    store_logvar: Literal[False] | None = None
+
     @property
     def hash(self) -> str:
         return hash_json(self._hashed())
 
     @property
+    def parts(self) -> dict[str, Any]:
+        """The settings that decide which parts an episode has. A change encodes only the parts that are new."""
+        settings = {"store_logvar": self.store_logvar, "clip.starts": self.clip and self.clip.starts}
+        extras = {f"extra.{name}": extra.hash for name, extra in (self.extra or {}).items()}
+        return {key: value for key, value in settings.items() if value is not None} | extras
+
+    @property
+    def views(self) -> int:
+        """Of each clip: itself, and the augmented ones."""
+        return 1 + self.augment.views if self.augment else 1
+
+    @property
     def facts(self) -> dict[str, Any]:
-        """What is recorded beside the hash. A change in these alone updates the manifest and encodes nothing."""
-        return self.model_dump(mode="json", include=_FACTS)
+        """What is recorded beside the hash. A change in these alone updates the manifest, and keeps every part."""
+        return self.model_dump(mode="json", include=_FACTS) | {"parts": self.parts}
 
     @property
     def skips_or_repeats_frames(self) -> bool:
@@ -55,7 +87,7 @@ class Recipe(FrameSpec):
     def has_own_timing(self) -> bool:
         """Whether `frame_stride` and an episode's length are not enough to tell which frames lie in which record."""
         clip = self.clip
-        return bool(self.fps or self.segments or (clip and (clip.stride or clip.count or clip.last)))
+        return bool(self.fps or self.segments or (clip and (clip.stride or clip.count or clip.last or clip.starts)))
 
     @property
     def depends_on_source(self) -> bool:
@@ -69,6 +101,9 @@ class Recipe(FrameSpec):
         settings = [name for name in names if hash_json(mine.get(name)) != hash_json(theirs.get(name))]
         recorded = other.files or {}
         return settings + [name for name, digest in (self.files or {}).items() if recorded.get(name, digest) != digest]
+
+    def part_differences(self, other: "Recipe") -> list[str]:
+        return [key for key in self.parts | other.parts if self.parts.get(key) != other.parts.get(key)]
 
     def continuing(self, published: "Recipe | None", others: Mapping[str, str] = {}) -> "Recipe":
         """The recipe for a dataset's next version, given its current one and the present state of `others` of `files`.
@@ -90,4 +125,10 @@ class Recipe(FrameSpec):
 
     def _hashed(self) -> dict[str, Any]:
         options = {name: value for name, value in self.options.items() if value is not None}
-        return self.model_dump(mode="json", exclude_none=True, exclude=_FACTS) | {"options": options}
+        settings = self.model_dump(mode="json", exclude_none=True, exclude=_FACTS) | {"options": options}
+        if self.clip and self.clip.starts:
+            settings["clip"]["starts"] = True
+        return settings
+
+
+Extra.model_rebuild()

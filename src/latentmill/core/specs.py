@@ -103,6 +103,14 @@ class ClipSpec(Section):
     stride: Annotated[PositiveInt | None, _none_if(1)] = None
     count: PositiveInt | None = None
     last: Annotated[Literal["keep", "drop", "pad"] | None, _none_if("keep")] = None
+    starts: PositiveInt | None = None
+
+    @field_validator("starts")
+    @classmethod
+    def _alone_places_clips(cls, starts: int | None, info: ValidationInfo) -> int | None:
+        if starts and (other := next((key for key in ("hop", "count") if info.data.get(key)), None)):
+            raise ValueError(f"`starts` and `{other}` both choose the clips. Leave one out")
+        return starts
 
     @model_serializer(mode="wrap")
     def _without_unset(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:

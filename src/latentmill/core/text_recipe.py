@@ -24,7 +24,9 @@ class TextSpec(Section):
     template: Annotated[str, AfterValidator(_check_template)] = "{task}"
     clean: bool = False
     masked: bool = True
+    keep_mask: bool = False  # without `masked`: store only the real tokens' rows, so that readers get the real mask
     output: Literal["tokens", "projected"] = "tokens"
+    layer: int | None = None  # among transformers' `hidden_states`
 
 
 class TextRecipe(BaseModel):
@@ -41,6 +43,22 @@ class TextRecipe(BaseModel):
     masked: bool
     output: Literal["tokens", "projected"]
     dtype: Literal["float16", "float32"]
+    keep_mask: Literal[True] | None = None
+    layer: int | None = None
+    extra: str | None = None  # the name of an extra field, which its shard files bear
+
+    @property
+    def field(self) -> str:
+        return self.extra or TASK_EMBEDDING
+
+    @property
+    def key(self) -> str:
+        """Where it stands in a dataset of the job file."""
+        return f"extra.{self.extra}" if self.extra else "text"
+
+    @property
+    def fewest_rows(self) -> int:
+        return 1 if self.masked or self.keep_mask else self.most_rows
 
     @property
     def hash(self) -> str:

@@ -86,5 +86,5 @@ def _preview(plan: Plan, name: str) -> DatasetReport:
     report.planned = dataset.to_read | dict.fromkeys(dataset.adopted, "adopted from an unfinished run")
     report.planned |= dict.fromkeys(dataset.removed, "removed")
     if dataset.text_is_stale:
-        report.planned["(text)"] = "the `text` key changed, or an embedding is damaged"
+        report.planned["(text)"] = "the keys of a text field changed, or an embedding is damaged"
     return report

@@ -12,7 +12,7 @@ from latentmill.core import RELEASE
 from latentmill.core.alignment import Column
 from latentmill.core.episode import EpisodeRef
 from latentmill.core.errors import JobError
-from latentmill.core.text_recipe import TASK_EMBEDDING, TextRecipe
+from latentmill.core.text_recipe import TextRecipe
 from latentmill.encoders.models.text_model import TextEncoder
 from latentmill.encoders.weights.text_files import find_text
 from latentmill.pipeline.planning.plan import Plan, TextPlan
@@ -22,6 +22,7 @@ from latentmill.store import receipts
 from latentmill.store.folder import Folder, encode_record
 from latentmill.store.records import Receipt
 from latentmill.store.shards import Piece, batched_by_size, write_shard
+from latentmill.store.version import Version
 from latentmill.validation.checks import check_embeddings
 from latentmill.validation.facts import EmbeddingFacts
 
@@ -41,10 +42,14 @@ class TextWorker:
     def encode(self, refs: Sequence[EpisodeRef] = ()) -> None:
         """Leave a receipt for each task that has none yet. One model is loaded at a time."""
         for name, tasks in self.plan.texts.items():
-            text, saved = self.plan.datasets[name].text, stored_embeddings(self.plan, name, tasks, None)
-            if text and (left := [task for task in tasks if task not in saved]):
-                gc.collect()  # frees the device memory of the model that ran before
-                self._encode_tasks(name, text, left)
+            dataset = self.plan.datasets[name]
+            # With one field, no task of the round is in the current version, whose table may be large.
+            current = Version.current(Folder(dataset.uri), dataset.base) if len(dataset.texts) > 1 else None
+            saved = stored_embeddings(self.plan, name, tasks, current)
+            for field, text in dataset.texts.items():
+                if left := [task for task in tasks if (field, task) not in saved]:
+                    gc.collect()  # frees the device memory of the model that ran before
+                    self._encode_tasks(name, text, left)
 
     def check_weights(self) -> None:
         """Only the child that claims the text shard fetches the text encoder, so `encode` checks it."""
@@ -57,7 +62,7 @@ class TextWorker:
 
     def _encode_tasks(self, name: str, text: TextPlan, tasks: list[str]) -> None:
         started = time.perf_counter()
-        files = find_text(text.spec, text.recipe.dtype)
+        files = find_text(text.spec, text.recipe.dtype, text.recipe.field)
         if files.recipe != text.recipe:
             raise JobError(
                 f"The text encoder or tokenizer of `{name}` on {socket.gethostname()} is not the one that the run "
@@ -91,12 +96,12 @@ class TextWorker:
         facts = [EmbeddingFacts.of(task, values, recipe) for task, values in embeddings.items()]
         for task, problem in check_embeddings(facts).items():
             raise JobError(
-                f"In `{name}`, the embedding of the task {task!r} {problem}. Check `text.weights`, or set "
+                f"In `{name}`, the embedding of the task {task!r} {problem}. Check `{recipe.key}.weights`, or set "
                 "`dtype: float32` if its values are too large for float16."
             )
         plan, folder = self.plan, Folder(self.plan.datasets[name].uri)
         stem = receipts.new_name(plan.run, plan.attempt, recipe.hash)
-        pieces = [{TASK_EMBEDDING: Piece.of(Column(values), "column")} for values in embeddings.values()]
+        pieces = [{recipe.field: Piece.of(Column(values), "column")} for values in embeddings.values()]
         written = write_shard(folder, receipts.shard_path(stem, "text"), pieces)
         receipt = Receipt(
             run=plan.run,
@@ -104,7 +109,7 @@ class TextWorker:
             recipe=recipe.hash,
             worker=self.name,
             outcomes=[],
-            embeddings={task: slices[TASK_EMBEDDING] for task, slices in zip(embeddings, written, strict=True)},
+            embeddings={task: slices[recipe.field] for task, slices in zip(embeddings, written, strict=True)},
             cut_tasks={task: cut[task] for task in embeddings if task in cut},
             seconds=seconds,
         )

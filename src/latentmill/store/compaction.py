@@ -9,7 +9,6 @@ import pyarrow as pa
 from latentmill.core import RELEASE
 from latentmill.core.errors import DamageError
 from latentmill.core.messages import count
-from latentmill.core.text_recipe import TASK_EMBEDDING
 from latentmill.store import log, receipts
 from latentmill.store.folder import Folder, unique_name
 from latentmill.store.records import Entry, Field
@@ -64,9 +63,7 @@ def _whole_version(folder: Folder, head: Entry) -> Version:
 
 def _slices(version: Version) -> dict[str, pa.Table]:
     slices = {name: pa.table(slices_of(version.table, name)) for name in version.manifest.fields}
-    if text := version.manifest.text:
-        slices[TASK_EMBEDDING] = read_table(version.folder, text.table)
-    return slices
+    return slices | {name: read_table(version.folder, text.table) for name, text in version.manifest.texts.items()}
 
 
 def _fields_by_kind(version: Version) -> dict[str, dict[str, Field]]:
@@ -74,8 +71,8 @@ def _fields_by_kind(version: Version) -> dict[str, dict[str, Field]]:
     kinds: dict[str, dict[str, Field]] = {}
     for name, field in version.manifest.fields.items():
         kinds.setdefault("latents" if field.camera else "columns", {})[name] = field
-    if text := version.manifest.text:
-        kinds["text"] = {TASK_EMBEDDING: text.field}
+    for name, text in version.manifest.texts.items():
+        kinds.setdefault("text", {})[name] = text.field
     return kinds
 
 
@@ -90,9 +87,9 @@ def _publish(version: Version, head: Entry, slices: Mapping[str, pa.Table], note
         "release": RELEASE,
         "table": write_parquet(folder, "episodes", table),
     }
-    if old.text:
-        changes["text"] = old.text.model_copy(update={"table": write_parquet(folder, "text", slices[TASK_EMBEDDING])})
-    new = old.model_copy(update=changes)
+    tables = {name: write_parquet(folder, "text", slices[name]) for name in old.texts}
+    texts = {name: text.model_copy(update={"table": tables[name]}) for name, text in old.texts.items()}
+    new = old.model_copy(update=changes | old.text_keys(texts))
     # Training that was told of the last version must not start again on the same values.
     announced = new.version if head.announced == old.version else head.announced
     commit_manifest(folder, head, new, commit, kind="publish", note=note, announced=announced)

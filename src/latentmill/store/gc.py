@@ -83,6 +83,5 @@ def _files_of(folder: Folder, head: Entry, number: int) -> set[str]:
         raise DamageError(f"gc cannot tell which files v{number} needs, and so deleted nothing. {error}") from None
     metadata = {head.versions[number], version.manifest.table.path, version.manifest.stamps.path}
     metadata |= {file.path for file in (version.manifest.summaries, version.manifest.lots) if file}
-    if version.manifest.text:
-        metadata.add(version.manifest.text.table.path)
+    metadata.update(text.table.path for text in version.manifest.texts.values())
     return metadata | files | set(map(receipts.receipt_of, files))

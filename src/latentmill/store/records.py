@@ -15,7 +15,7 @@ from latentmill.core.precision import Precision, PrecisionTrial
 from latentmill.core.recipe import Recipe
 from latentmill.core.report import Failure
 from latentmill.core.statistics import Moments
-from latentmill.core.text_recipe import TextRecipe
+from latentmill.core.text_recipe import TASK_EMBEDDING, TextRecipe
 
 FORMAT = 1
 # The features that this release knows, each with the test that a manifest uses it.
@@ -23,6 +23,10 @@ FEATURES: dict[str, Callable[["Manifest"], object]] = {
     "text": lambda manifest: manifest.text,
     "watched_files": lambda manifest: manifest.recipe.files,
     "lots": lambda manifest: manifest.lots,
+    "parts": lambda manifest: manifest.recipe.parts or manifest.extra_texts,
+    "text_options": lambda manifest: (
+        manifest.text and (manifest.text.recipe.keep_mask or manifest.text.recipe.layer is not None)
+    ),
 }
 TEXT_DTYPES = ("str", "bytes")
 Method = Literal["values", "counts", "t-digest"]  # of finding quantiles
@@ -38,10 +42,11 @@ class Field:
     camera: str | None = None
     grid: tuple[int, int] | None = None  # height and width, where the first axis of a row is a flattened grid
     vocabulary: int | None = None  # for tokens
+    made_by: str | None = None  # for an extra field, the hash of its settings
 
     @property
     def has_statistics(self) -> bool:
-        if self.role == "column" and self.camera:  # `condition: frame`, which is too large to read at every publish
+        if self.role == "column" and self.camera:  # from chosen frames, and too large to read at every publish
             return False
         return self.role != "steps" and self.dtype not in TEXT_DTYPES and 0 not in self.shape
 
@@ -178,8 +183,13 @@ class Receipt(Record):
     trials: list[PrecisionTrial] = []
     causal: bool | None = None  # what the probe of a video model found
     files: dict[str, str] = {}  # what a `python` model was seen to depend on, as in the recipe
+    extra_files: dict[str, dict[str, str]] = {}  # the same for the model of each extra field, by its `made_by`
+    parts: dict[str, Any] = {}  # the recipe's
     embeddings: dict[str, Slice] = {}  # by task. Such a receipt has the text recipe's hash, and no outcomes
     cut_tasks: dict[str, int] = {}  # those of them that are longer than `max_length`, and their tokens
+
+
+Embeddings = dict[tuple[str, str], Slice]  # by field and task
 
 
 class FileRef(Record):
@@ -219,6 +229,7 @@ class Manifest(Record):
     precisions: list[Precision]  # the arithmetic that workers chose under this recipe
     table: FileRef
     text: StoredText | None = None
+    extra_texts: dict[str, StoredText] = {}  # the extra fields that are computed from the task
     stamps: FileRef
     failures: list[Failure]
     receipts: list[str]  # those that a publish has used up
@@ -236,9 +247,20 @@ class Manifest(Record):
     def features(self) -> set[str]:
         return {name for name, is_used in FEATURES.items() if is_used(self)}
 
+    @property
+    def texts(self) -> dict[str, StoredText]:
+        """All fields that are computed from the task, by name."""
+        return ({TASK_EMBEDDING: self.text} if self.text else {}) | self.extra_texts
+
+    @staticmethod
+    def text_keys(texts: dict[str, StoredText]) -> dict[str, Any]:
+        """The keys in which a manifest holds these `texts`."""
+        extras = {name: text for name, text in texts.items() if name != TASK_EMBEDDING}
+        return {"text": texts.get(TASK_EMBEDDING), "extra_texts": extras}
+
     def stored_name(self, name: str) -> str:
         """With one camera, readers know `latents.<camera>` as `latents`."""
-        cameras = (field.camera for field in self.fields.values() if field.camera)
+        cameras = (field.camera for field in self.fields.values() if field.role == "latent")
         return name if name in self.fields else f"{name}.{next(cameras)}"
 
 

@@ -97,7 +97,7 @@ def _choose(folder: Folder, live: Sequence[pa.Table], sizes: Mapping[str, int], 
     if len(chosen) == 1:  # there is nothing to merge it with, so only dead bytes count, and a header is not dead
         [(path, live_bytes)] = chosen.items()
         header_bytes = 8 + int.from_bytes(folder.read(path, 0, 8), "little")
-        return [path] if 2 * live_bytes < sizes.get(path, 0) - header_bytes else []
+        return [path] if max(1, 2 * live_bytes) <= sizes.get(path, 0) - header_bytes else []
     return list(chosen)
 
 

@@ -15,7 +15,7 @@ from latentmill.core.messages import some
 from latentmill.core.uris import resolve
 from latentmill.store import log
 from latentmill.store.folder import Folder, encode_record
-from latentmill.store.records import Entry, EpisodeRecord, Manifest, Slice
+from latentmill.store.records import Embeddings, Entry, EpisodeRecord, Manifest
 from latentmill.store.stamps import StampTable
 from latentmill.store.table import read_table, read_text_table, to_records
 
@@ -74,9 +74,10 @@ class Version:
         return {episode: stamp.hash for episode, stamp in self.stamp_table.outside().items()}
 
     @cached_property
-    def embeddings(self) -> dict[str, Slice]:
-        """Where each task's text embedding lies. Empty if the version has no `text`."""
-        return read_text_table(self.folder, self.manifest.text) if self.manifest.text else {}
+    def embeddings(self) -> Embeddings:
+        """Where each task's text embeddings lie."""
+        tables = {name: read_text_table(self.folder, text) for name, text in self.manifest.texts.items()}
+        return {(name, task): stored for name, table in tables.items() for task, stored in table.items()}
 
 
 def commit_manifest(folder: Folder, base: Entry, manifest: Manifest, commit: str, **changes: Any) -> None:

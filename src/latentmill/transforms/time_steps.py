@@ -31,6 +31,7 @@ class Timeline:
     times: np.ndarray | None
     task: str | None
     metadata: Mapping[str, Any]
+    content: str | None = None  # the episode's hash, once it is known
     notes: set[str] = field(default_factory=set)  # the steps add what they leave out
 
 
@@ -130,7 +131,11 @@ class Clips:
     spec: ClipSpec
 
     def __call__(self, clips: list[Clip], episode: Timeline) -> list[Clip]:
-        parts = [[self._part(clip, span) for span in clip_spans(len(clip.frames), self.spec)] for clip in clips]
+        content = bytes.fromhex(episode.content or "")
+        parts = [
+            [self._part(clip, span) for span in clip_spans(len(clip.frames), self.spec, [clip.frames[0], *content])]
+            for clip in clips
+        ]
         if not any(parts):
             longest = max(len(clip.frames) for clip in clips)
             raise MisfitError(
@@ -140,6 +145,8 @@ class Clips:
             )
         if not all(parts):
             episode.notes.add(_LEFT_OUT)
+        if self.spec.starts and not content:  # until they can be drawn, any frame may be in a clip
+            return clips
         return [part for own in parts for part in own]
 
     def _part(self, whole: Clip, span: range) -> Clip:

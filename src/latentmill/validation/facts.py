@@ -71,7 +71,7 @@ class EmbeddingFacts(NamedTuple):
 
     @classmethod
     def of(cls, task: str, values: np.ndarray, recipe: TextRecipe) -> "EmbeddingFacts":
-        shape = values.ndim, len(values), values.shape[-1], 1 if recipe.masked else recipe.most_rows, recipe.most_rows
+        shape = values.ndim, len(values), values.shape[-1], recipe.fewest_rows, recipe.most_rows
         return cls(task, *shape, values.dtype.name, recipe.dtype, find_non_finite(values, 0, len(values)))
 
 

@@ -13,6 +13,7 @@ from latentmill.store.queries import has_field, some_of, starts_episode
 from latentmill.store.records import Manifest
 
 _SHOWN_GROUPS = 8
+_NEGLIGIBLE_NOISE = 0.01  # of the deviation of `mu`
 
 
 def warnings_of(table: pa.Table, manifest: Manifest) -> list[str]:
@@ -22,6 +23,7 @@ def warnings_of(table: pa.Table, manifest: Manifest) -> list[str]:
     findings = (
         _unread(episodes),
         _not_causal(manifest),
+        _narrow_posterior(manifest),
         _frozen_cameras(episodes),
         _duplicates(episodes),
         _constant_actions(manifest),
@@ -40,6 +42,21 @@ def _not_causal(manifest: Manifest) -> Iterator[str]:
         yield (
             "The encoder is not causal: a latent step depends on later frames, which leaks the future into a world "
             "model that is trained to predict them. For that, use a causal encoder such as Wan's VAE."
+        )
+
+
+def _narrow_posterior(manifest: Manifest) -> Iterator[str]:
+    """Judged by the widest channel, at two deviations above its mean `logvar`."""
+    shares = []
+    for name, logvar in manifest.statistics.items():
+        if name.startswith("logvar.") and manifest.fields[name].role == "latent":
+            noise = np.exp((np.array(logvar.mean, float) + 2 * np.array(logvar.std, float)).clip(max=80) / 2)
+            spread = np.array(manifest.statistics[name.replace("logvar", "mu", 1)].std, float)
+            shares.append(float(noise.max() / max(np.sqrt(np.mean(spread**2)), 1e-12)))
+    if shares and max(shares) < _NEGLIGIBLE_NOISE:
+        yield (
+            f"A draw from the posterior differs from `mu` by under {_NEGLIGIBLE_NOISE:.0%} of its deviation, so "
+            "`logvar` buys nothing. `store_logvar: false` halves the latents' bytes, and encodes nothing."
         )
 
 

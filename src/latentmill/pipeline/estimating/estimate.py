@@ -1,5 +1,6 @@
 """Encode a sample of a job into a scratch folder with the real worker, and scale the result up to the whole source."""
 
+import math
 import tempfile
 import time
 from collections import Counter
@@ -10,6 +11,7 @@ import numpy as np
 
 from latentmill.config.job import Job, Request
 from latentmill.core.errors import BlockedError, Error
+from latentmill.core.recipe import Recipe
 from latentmill.pipeline.estimating.survey import Survey, spread, survey
 from latentmill.pipeline.planning.plan import Plan
 from latentmill.pipeline.planning.planner import make_plan
@@ -35,6 +37,7 @@ class Estimate:
     device: str
     sampled: int  # source episodes that were encoded for this estimate
     warnings: list[str]
+    payback_epochs: float | None = None  # with `clip.starts`
 
 
 def estimate(job: Job, device: str | None = None, most_sampled: int = MOST_SAMPLED) -> dict[str, Estimate]:
@@ -67,15 +70,26 @@ def _estimate_dataset(plan: Plan, source: Survey, planning: float, device: str |
     started = time.perf_counter()
     metadata_bytes = _estimate_metadata(plan, outcomes, source)
     seconds += time.perf_counter() - started
+    recipe = next(iter(plan.datasets.values())).recipe
+    grows = not (recipe.clip and recipe.clip.starts)
     return Estimate(
         episodes=_total(records, lengths, source, grows_with_length=False),
-        frames=_total(frames, lengths, source),
-        bytes=_total(sizes, lengths, source) + round(text_bytes + metadata_bytes),
+        frames=_total(frames, lengths, source, grows),
+        bytes=_total(sizes, lengths, source, grows) + round(text_bytes + metadata_bytes),
         seconds=round(seconds + text_seconds, 1),
         device=next((receipt.device for receipt in written if receipt.device), ""),
         sampled=len(outcomes),
         warnings=[*plan.warnings, *problems[:1], *[f"{len(problems) - 1:,} more would fail."] * (len(problems) > 1)],
+        payback_epochs=_payback_epochs(recipe, records),
     )
+
+
+def _payback_epochs(recipe: Recipe, records: list[int]) -> float | None:
+    """After so many epochs, a trainer that encodes one clip of each episode or segment has encoded as many."""
+    if not (recipe.clip and recipe.clip.starts):
+        return None
+    drawn_from = sum(math.ceil(own / (recipe.clip.starts * recipe.views)) for own in records)
+    return round(sum(records) / drawn_from, 1)
 
 
 def _encode_sample(plan: Plan, source: Survey, device: str | None, most_sampled: int) -> float:
@@ -106,7 +120,7 @@ def _total(values: list[int], lengths: list[int], source: Survey, grows_with_len
 def _estimate_text(plan: Plan, outcomes: list[Outcome], source: Survey, device: str | None) -> tuple[float, float]:
     """Return the bytes and seconds of the text embeddings."""
     ((name, dataset),) = plan.datasets.items()
-    if dataset.text is None:
+    if not dataset.texts:
         return 0, 0
     from latentmill.pipeline.text_worker import TextWorker
 
@@ -116,7 +130,9 @@ def _estimate_text(plan: Plan, outcomes: list[Outcome], source: Survey, device: 
     # Good-Turing: further episodes bring new tasks at the rate of those that only one sampled episode has.
     seen = Counter(task for outcome in outcomes for task in {record.task for record in outcome.rows} if task)
     unseen = sum(n == 1 for n in seen.values()) * (source.episodes / len(outcomes) - 1)
-    sizes = {task: stored.size for receipt in written for task, stored in receipt.embeddings.items()}
+    sizes: Counter[str] = Counter()
+    for receipt in written:
+        sizes.update({task: stored.size for task, stored in receipt.embeddings.items()})
     mean_size = sum(sizes[task] for task in seen) / max(1, len(seen))
     seconds_each = sum(receipt.seconds.get("text", 0) for receipt in written) / len(tasks)
     return sum(sizes.values()) + unseen * mean_size, seconds + unseen * seconds_each

@@ -5,7 +5,7 @@ import posixpath
 from collections.abc import Mapping
 from typing import Any
 
-from latentmill.config.job import DatasetSpec, Job, check_name
+from latentmill.config.job import DatasetSpec, Job, Key, check_name
 from latentmill.config.job_file import MAX_BYTES, JobDraft, JobLike
 from latentmill.core.errors import JobError
 from latentmill.core.hashing import hash_bytes, hash_json
@@ -47,13 +47,15 @@ def load_job(job: JobLike, overrides: Mapping[str, Any] | None = None, as_name: 
 
 
 def _check_transforms(draft: JobDraft, job: Job) -> None:
-    for name, spec in job.datasets.items():
+    specs: dict[Key, DatasetSpec] = {("datasets", name): spec for name, spec in job.datasets.items()}
+    specs |= {(*at, "extra", name): own for at, spec in specs.items() for name, own in spec.frame_extras.items()}
+    for at, spec in specs.items():
         cameras = ((("cameras", camera), keys) for camera, keys in (spec.cameras or {}).items())
         for place, keys in [((), spec), *cameras]:
             try:
                 read_steps(keys.transforms or ())
             except TransformError as error:
-                key = ("datasets", name, *place, "transforms", error.position)
+                key = (*at, *place, "transforms", error.position)
                 raise draft.error(key, f"is wrong: {error.problem}.") from None
 
 
@@ -94,6 +96,7 @@ def recipe_of(spec: DatasetSpec, job: Job, weights: Weights | None) -> Recipe:
         precision=spec.precision,
         tolerance=spec.tolerance,
         **with_plain_transforms(spec).frame_keys,
+        store_logvar=None if spec.store_logvar else False,
         pixels=source.pixels,
         frame_stride=source.frame_stride,
         fps=source.fps,

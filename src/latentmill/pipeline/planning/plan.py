@@ -1,6 +1,6 @@
 """A run's plan: which episodes each dataset needs, and why. It travels to the workers as JSON."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from latentmill.config.job import Job, Request
 from latentmill.core.alignment import Alignment
@@ -40,7 +40,9 @@ class DatasetPlan:
     frames: int | None = None  # to read in all, where `to_read` has only some of the episodes
     has_new_schema: bool = False  # whether the published episodes have yet to pass `checks.schema`
     needs_refresh: bool = False  # whether the manifest is out of date, even if no episode changes
-    text: TextPlan | None = None
+    # The extra fields that are to be encoded for every episode, each with its own `inherited_files`.
+    new_extras: dict[str, list[str]] = field(default_factory=dict)
+    texts: dict[str, TextPlan] = field(default_factory=dict)  # the fields that are computed from the task
     text_is_stale: bool = False  # whether the current version's text has another recipe, or may be damaged
 
     @property
@@ -69,6 +71,22 @@ class Plan:
     def is_forced(self) -> bool:
         """Whether it encodes everything again, and so trusts nothing that is stored."""
         return self.request.force and not self.request.narrowed
+
+    def for_extra(self, name: str, extra: str) -> "Plan":
+        """This plan as the model of an extra field sees it: with that model in the place of the dataset's own."""
+        dataset, spec = self.datasets[name], self.job.datasets[name]
+        own = (dataset.recipe.extra or {})[extra]
+        dataset = replace(
+            dataset,
+            recipe=own.recipe,
+            weights=own.weights,
+            base_recipe=None if extra in dataset.new_extras else own.recipe.hash,
+            inherited_files=dataset.new_extras.get(extra, []),
+            new_extras={},
+            frames=max(1, len(dataset.to_read) * len(own.frames)),
+        )
+        job = self.job.model_copy(update={"datasets": {name: spec.frame_extras[extra]}})
+        return replace(self, job=job, datasets={name: dataset})
 
     def sample(self, dataset: str) -> list[EpisodeRef]:
         """A few of the episodes that a dataset has to read, from all over the source."""

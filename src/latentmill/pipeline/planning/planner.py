@@ -7,9 +7,9 @@ from latentmill.core.errors import DamageError, JobError, MachineError
 from latentmill.core.recipe import Recipe
 from latentmill.core.report import Fix
 from latentmill.core.uris import absolute
-from latentmill.encoders.weights.dependencies import Dependencies
 from latentmill.encoders.weights.files import Weights
 from latentmill.encoders.weights.text_files import find_text
+from latentmill.pipeline.planning.extras import plan_extras, with_current_extras
 from latentmill.pipeline.planning.jobs import dataset_uri, find_weights, lab_schema_hash, recipe_of
 from latentmill.pipeline.planning.listing import Listing, selection_of
 from latentmill.pipeline.planning.plan import DatasetPlan, Plan, TextPlan
@@ -50,14 +50,15 @@ def _plan_from(heads: dict[str, Entry], job: Job, request: Request, run: str, at
             dataset_uri(job, name), recipe, weights.origin if weights else None, heads[name]
         )
         plan.base_recipe, plan.inherited_files = published.hash if published else None, inherited
-        if spec.text:
-            text = find_text(spec.text, recipe.dtype)
-            plan.text = TextPlan(text.recipe, text.pinned)
+        plan_extras(plan, spec, job, published, is_forced)
+        for field, keys in spec.texts.items():
+            text = find_text(keys, recipe.dtype, field)
+            plan.texts[field] = TextPlan(text.recipe, text.pinned)
         if current:
             listing.recorded_formats.add(current.manifest.source_format)
             plan.has_new_schema = current.manifest.lab_schema != lab_schema
             has_moved = current.manifest.source != absolute(job.source.path)
-            plan.needs_refresh = plan.has_new_schema or has_moved or recipe.facts != current.manifest.recipe.facts
+            plan.needs_refresh = plan.has_new_schema or has_moved or plan.recipe.facts != current.manifest.recipe.facts
             plan.text_is_stale = _is_text_stale(plan, current.manifest)
             plan.needs_refresh |= plan.text_is_stale
         is_plain = not (request.force or request.narrowed or plan.base.needs_healing or plan.needs_refresh)
@@ -65,13 +66,13 @@ def _plan_from(heads: dict[str, Entry], job: Job, request: Request, run: str, at
             plan.carries_over = True
             settled.append(current.manifest)
         else:
-            unsettled.append((plan, current, dependencies))
+            unsettled.append((plan, current, spec))
     if unsettled:
         listing = _without_unchanged_files(listing, [own[:2] for own in unsettled], request)
-    for plan, current, dependencies in unsettled:
+    for plan, current, spec in unsettled:
         _compare(plan, current, listing, request)
         if plan.to_read:
-            _adopt(plan, current, listing, dependencies, run if request.force else None)
+            _adopt(plan, current, listing, spec, job, run if request.force else None)
     begin = partial(
         Plan, run, attempt, job, request, listing.hash, datasets=datasets, lab_schema=lab_schema, commit=listing.commit
     )
@@ -103,9 +104,8 @@ def _check_same_commit(spec: DatasetSpec, weights: Weights, current: Version) ->
 
 
 def _is_text_stale(plan: DatasetPlan, manifest: Manifest) -> bool:
-    if plan.text is None or manifest.text is None:
-        return bool(plan.text or manifest.text)
-    return plan.text.recipe != manifest.text.recipe or plan.base.needs_healing
+    planned, stored = ({name: own.recipe for name, own in texts.items()} for texts in (plan.texts, manifest.texts))
+    return planned != stored or (bool(planned) and plan.base.needs_healing)
 
 
 def _without_unchanged_files(
@@ -175,7 +175,7 @@ def _changed_settings(manifest: Manifest, recipe: Recipe, listing: Listing) -> l
         "alignment": listing.alignment != manifest.alignment,
         "cameras or actions": selection_of(listing.spec) != manifest.selection,
     }
-    return [name for name, is_changed in changed.items() if is_changed]
+    return [name for name, is_changed in changed.items() if is_changed] + recipe.part_differences(manifest.recipe)
 
 
 def _damaged_episodes(current: Version, entry: Entry) -> set[str]:
@@ -201,7 +201,8 @@ def _adopt(
     plan: DatasetPlan,
     current: Version | None,
     listing: Listing,
-    dependencies: Dependencies | None,
+    spec: DatasetSpec,
+    job: Job,
     only_run: str | None,
 ) -> None:
     """Take over episodes that an earlier run finished and did not publish. If the stamp is the same, none is read."""
@@ -210,8 +211,10 @@ def _adopt(
     paths = (path for path in folder.list("receipts") if receipts.may_have_recipe(path, plan.recipe.hash))
     paths = (path for path in paths if path not in used_up and (not only_run or receipts.is_from(path, only_run)))
     found = {path: own for path, own in receipts.read_all(folder, paths).items() if own.recipe == plan.recipe.hash}
-    found = still_current(found, plan.recipe, dependencies)
+    found = with_current_extras(still_current(found, plan.recipe, dependencies_of(spec, job)), plan.recipe, spec, job)
     plan.receipts = list(found)
+    # Where the parts differ, the episode is read, and its worker keeps those that it can.
+    found = {path: receipt for path, receipt in found.items() if receipt.parts == plan.recipe.parts}
     outcomes = [(path, outcome) for path, receipt in found.items() for outcome in receipt.outcomes if outcome.rows]
     is_reusable = receipts.reuse_check(folder, plan.base, [outcome.rows for _, outcome in outcomes])
     for path, outcome in outcomes:

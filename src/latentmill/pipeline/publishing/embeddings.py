@@ -1,7 +1,7 @@
 """The text embeddings of the next version: which are stored, which are missing, and their manifest entry."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -9,14 +9,14 @@ import pyarrow.compute as pc
 from latentmill.core.errors import BlockedError, DamageError
 from latentmill.core.messages import count, some
 from latentmill.core.report import DatasetReport
-from latentmill.core.text_recipe import TASK_EMBEDDING
-from latentmill.pipeline.planning.plan import DatasetPlan, Plan, TextPlan
+from latentmill.core.text_recipe import TextRecipe
+from latentmill.pipeline.planning.plan import DatasetPlan, Plan
 from latentmill.pipeline.publishing.contents import Contents, next_table, touched_episodes
 from latentmill.pipeline.publishing.gathering import gather
 from latentmill.store import log, receipts
 from latentmill.store.folder import Folder
 from latentmill.store.queries import some_of
-from latentmill.store.records import EpisodeRecord, Outcome, Slice, StoredText
+from latentmill.store.records import Embeddings, EpisodeRecord, Outcome, Slice, StoredText
 from latentmill.store.table import write_text_table
 from latentmill.store.version import Version
 
@@ -25,13 +25,13 @@ def missing_texts(plan: Plan) -> dict[str, list[str]]:
     """The tasks that have no embedding yet, by dataset. Only the frames' receipts tell which tasks there are."""
     missing = {}
     for name, dataset in plan.datasets.items():
-        if dataset.text is None or (dataset.is_idle and dataset.base_recipe and not plan.attempt):
+        if not dataset.texts or (dataset.is_idle and dataset.base_recipe and not plan.attempt):
             continue
         current = Version.current(Folder(dataset.uri), dataset.base)
         outcomes = gather(plan, dataset, DatasetReport(dataset.uri, None)).outcomes
         tasks = _next_tasks(plan, dataset, current, outcomes)
         stored = stored_embeddings(plan, name, tasks, current)
-        missing[name] = [task for task in tasks if task not in stored]
+        missing[name] = [task for task in tasks if any((field, task) not in stored for field in dataset.texts)]
     return {name: tasks for name, tasks in missing.items() if tasks}
 
 
@@ -49,49 +49,56 @@ def _tasks_in(table: pa.Table) -> list[str]:
     return sorted({"", *table["task"].unique().drop_null().to_pylist()})
 
 
-def next_embeddings(plan: Plan, name: str, current: Version | None, new: Contents, table: pa.Table) -> dict[str, Slice]:
-    """An embedding for every task of the next version. Empty if the dataset has no `text`."""
+def next_embeddings(plan: Plan, name: str, current: Version | None, new: Contents, table: pa.Table) -> Embeddings:
+    """An embedding in each text field for every task of the next version."""
     dataset = plan.datasets[name]
-    if dataset.text is None:
+    if not dataset.texts:
         return {}
-    if TASK_EMBEDDING in new.fields:
-        raise BlockedError(f"`text` would hide the source's column `{TASK_EMBEDDING}`. Set `source.columns`.")
+    for field in dataset.texts.keys() & new.fields.keys():
+        key = dataset.texts[field].recipe.key
+        raise BlockedError(f"`{key}` would hide the source's column `{field}`. Set `source.columns`.")
     tasks = _tasks_in(table)
     stored = stored_embeddings(plan, name, tasks, current)
-    if lost := [repr(task) for task in tasks if task not in stored]:
+    if lost := [repr(task) for task in tasks if any((field, task) not in stored for field in dataset.texts)]:
         raise DamageError(f"{dataset.uri} has no usable receipt for the tasks {some(lost)}. Run again.")
     return stored
 
 
-def text_warnings(text: TextPlan | None, table: pa.Table) -> list[str]:
-    lacking = table["id"].filter(pc.equal(table["task"].fill_null(""), "")) if text else []
+def text_warnings(dataset: DatasetPlan, table: pa.Table) -> list[str]:
+    lacking = table["id"].filter(pc.equal(table["task"].fill_null(""), "")) if dataset.texts else []
     if not len(lacking):
         return []
     return [f"{len(lacking):,} of {len(table):,} episodes have no task, and get the empty text: {some_of(lacking)}."]
 
 
-def cut_warnings(dataset: DatasetPlan, current: Version | None, embeddings: dict[str, Slice]) -> list[str]:
-    """Name the tasks that are new to this version, and that the text encoder saw only the start of."""
-    if dataset.text is None:
-        return []
-    before = current.embeddings if current else {}
-    new = {task: stored.file for task, stored in embeddings.items() if before.get(task) != stored}
-    found = receipts.read_all(Folder(dataset.uri), set(map(receipts.receipt_of, new.values())))
-    cut = {task: tokens for receipt in found.values() for task, tokens in receipt.cut_tasks.items() if task in new}
-    if not cut:
-        return []
-    names = some((repr(task if len(task) <= 60 else task[:57] + "...") for task in sorted(cut)), 3)
-    return [
-        f"`text.max_length` cuts {count(len(cut), 'task')} to {dataset.text.recipe.max_length:,} tokens: {names}. "
-        f"The longest has {max(cut.values()):,}."
-    ]
+def cut_warnings(dataset: DatasetPlan, current: Version | None, embeddings: Embeddings) -> Iterator[str]:
+    """Name the tasks that are new to this version, and that a text encoder saw only the start of."""
+    for field, text in dataset.texts.items():
+        before = _of_field(current.embeddings, field) if current else {}
+        new = {task: own.file for task, own in _of_field(embeddings, field).items() if before.get(task) != own}
+        found = receipts.read_all(Folder(dataset.uri), set(map(receipts.receipt_of, new.values())))
+        if cut := {task: n for receipt in found.values() for task, n in receipt.cut_tasks.items() if task in new}:
+            names = some((repr(task if len(task) <= 60 else task[:57] + "...") for task in sorted(cut)), 3)
+            yield (
+                f"`{text.recipe.key}.max_length` cuts {count(len(cut), 'task')} to {text.recipe.max_length:,} tokens: "
+                f"{names}. The longest has {max(cut.values()):,}."
+            )
 
 
-def write_text(folder: Folder, text: TextPlan | None, embeddings: dict[str, Slice]) -> StoredText | None:
-    if text is None:
-        return None
-    table = write_text_table(folder, embeddings)
-    return StoredText(recipe=text.recipe, weights=text.spec.weights, field=embeddings[""].field, table=table)
+def write_texts(folder: Folder, dataset: DatasetPlan, embeddings: Embeddings) -> dict[str, StoredText]:
+    return {
+        field: StoredText(
+            recipe=text.recipe,
+            weights=text.spec.weights,
+            field=embeddings[field, ""].field,
+            table=write_text_table(folder, _of_field(embeddings, field)),
+        )
+        for field, text in dataset.texts.items()
+    }
+
+
+def _of_field(embeddings: Embeddings, field: str) -> dict[str, Slice]:
+    return {task: stored for (name, task), stored in embeddings.items() if name == field}
 
 
 def tasks_of(records: Iterable[EpisodeRecord]) -> list[str]:
@@ -99,19 +106,26 @@ def tasks_of(records: Iterable[EpisodeRecord]) -> list[str]:
     return sorted({"", *(record.task or "" for record in records)})
 
 
-def stored_embeddings(plan: Plan, name: str, tasks: list[str], current: Version | None) -> dict[str, Slice]:
-    """Return the sound embeddings of those tasks that have one under the dataset's text recipe."""
+def stored_embeddings(plan: Plan, name: str, tasks: list[str], current: Version | None) -> Embeddings:
+    """Return the sound embeddings that these tasks have under the dataset's text recipes."""
     dataset = plan.datasets[name]
-    if dataset.text is None:
-        return {}
-    folder, recipe = Folder(dataset.uri), dataset.text.recipe
+    found = {field: _stored_under(plan, dataset, text.recipe, tasks, current) for field, text in dataset.texts.items()}
+    return {(field, task): stored for field, own in found.items() for task, stored in own.items()}
+
+
+def _stored_under(
+    plan: Plan, dataset: DatasetPlan, recipe: TextRecipe, tasks: list[str], current: Version | None
+) -> dict[str, Slice]:
+    folder = Folder(dataset.uri)
     condemned, damaged = log.condemned(folder, dataset.base), set(dataset.base.damaged)
 
     def sound(embeddings: dict[str, Slice]) -> dict[str, Slice]:
         return {task: s for task, s in embeddings.items() if s.file not in condemned and s.place not in damaged}
 
-    is_same_recipe = current and current.manifest.text and current.manifest.text.recipe == recipe
-    found = sound(current.embeddings) if current and is_same_recipe and not plan.is_forced else {}
+    is_same_recipe = current and any(text.recipe == recipe for text in current.manifest.texts.values())
+    found = (
+        sound(_of_field(current.embeddings, recipe.field)) if current and is_same_recipe and not plan.is_forced else {}
+    )
     if not found.keys() >= set(tasks):
         sizes = receipts.shard_sizes(folder)
         used = _used_up_receipts(found.values(), sizes)  # one for each night with a new task

@@ -106,7 +106,7 @@ def check_source(job: Job, last: Manifest, old: Contents, new: Contents, table: 
 
 def _check_nothing_vanished(old: Contents, new: Contents, is_job_changed: bool) -> Iterator[str]:
     """Only the job may take actions or a camera out of a dataset. Any other column that vanishes is a warning."""
-    before, after = old.fields, new.fields
+    before, after = ({name: own for name, own in each.fields.items() if not own.made_by} for each in (old, new))
     cameras = {field.camera for field in after.values()}
     gone = {name: field for name, field in before.items() if name not in after}
     essential = [f"`{name}`" for name, field in gone.items() if field.role == "actions"]

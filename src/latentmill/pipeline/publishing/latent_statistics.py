@@ -86,7 +86,7 @@ def _add(totals: dict[str, Moments], folder: Folder, latents: Counter[_Latents],
         found = receipts.read_all(folder, (path for path in batch if path not in known))
         for path in batch:
             receipt = known.get(path) or found.get(path)
-            if receipt and _written_for(receipt) == by_receipt[path]:
+            if receipt and _written_for(receipt, path) == by_receipt[path]:
                 for name, statistics in receipt.statistics.items():
                     _add_moments(totals, name, statistics.moments())
             else:
@@ -96,8 +96,10 @@ def _add(totals: dict[str, Moments], folder: Folder, latents: Counter[_Latents],
             _add_moments(totals, item.name, Moments.of(values))
 
 
-def _written_for(receipt: Receipt) -> Counter[_Latents]:
-    return _latents_of(record for outcome in receipt.outcomes if outcome.encoded_frames for record in outcome.rows)
+def _written_for(receipt: Receipt, path: str) -> Counter[_Latents]:
+    """Its records may also have parts that were kept, which lie in the files of other receipts."""
+    latents = _latents_of(record for outcome in receipt.outcomes for record in outcome.rows)
+    return Counter({item: n for item, n in latents.items() if receipts.receipt_of(item.stored.file) == path})
 
 
 def _add_moments(totals: dict[str, Moments], name: str, moments: Moments) -> None:

@@ -12,7 +12,7 @@ from latentmill.core.report import DatasetReport
 from latentmill.core.uris import absolute
 from latentmill.pipeline.planning.listing import recorded_settings, selection_of
 from latentmill.pipeline.publishing.column_statistics import column_statistics
-from latentmill.pipeline.publishing.embeddings import write_text
+from latentmill.pipeline.publishing.embeddings import write_texts
 from latentmill.pipeline.publishing.latent_statistics import latent_statistics
 from latentmill.pipeline.publishing.ledger import assign_lots
 from latentmill.pipeline.publishing.validate import Change, Validated
@@ -80,7 +80,7 @@ def _new_version(validated: Validated, change: Change, folder: Folder, commit: s
         "summaries": columns.file,
         "lots": lots,
         "precisions": sorted(precisions),
-        "text": write_text(folder, dataset.text, change.embeddings),
+        **Manifest.text_keys(write_texts(folder, dataset, change.embeddings)),
         "table": write_parquet(folder, "episodes", table),
     }
 
@@ -117,7 +117,14 @@ def _save_dropped(validated: Validated, change: Change, folder: Folder, commit: 
         Outcome(episode=name, stamp=None, rows=own) for name, own in left.items() if own[0].content not in staying
     ]
     if outcomes:
-        receipt = Receipt(run=commit, release=RELEASE, recipe=recipe.hash, outcomes=outcomes, files=recipe.files or {})
+        receipt = Receipt(
+            run=commit,
+            release=RELEASE,
+            recipe=recipe.hash,
+            outcomes=outcomes,
+            files=recipe.files or {},
+            extra_files={own.hash: own.recipe.files or {} for own in (recipe.extra or {}).values()},
+        )
         receipts.write_without_files(folder, receipt, attempt=0)
 
 

@@ -12,6 +12,7 @@ from latentmill.core.messages import some
 from latentmill.core.recipe import Recipe
 from latentmill.core.report import DatasetReport, RunReport
 from latentmill.filesystems.base import CONCURRENT_REQUESTS
+from latentmill.pipeline.planning.extras import with_observed_extras
 from latentmill.pipeline.planning.listing import recorded_settings
 from latentmill.pipeline.planning.plan import DatasetPlan, Plan
 from latentmill.pipeline.planning.watching import observed_recipe, unwatchable_warnings
@@ -22,7 +23,7 @@ from latentmill.pipeline.publishing.gathering import Gathered, gather, standing_
 from latentmill.store import receipts
 from latentmill.store.folder import Folder
 from latentmill.store.queries import file_ends, is_among, records_at
-from latentmill.store.records import Outcome, Slice
+from latentmill.store.records import Embeddings, Outcome
 from latentmill.store.splicing import Spliced
 from latentmill.store.stamps import StampTable
 from latentmill.store.table import system_allocator
@@ -37,7 +38,7 @@ class Change:
     spliced: Spliced  # the whole episode table
     stamps: pa.Table
     gathered: Gathered
-    embeddings: dict[str, Slice]  # of the text, by task
+    embeddings: Embeddings
     is_new_version: bool  # if not, only stamps, failures or warnings have changed
 
 
@@ -84,6 +85,7 @@ def validate(plan: Plan, name: str) -> Validated:
     try:
         recipe = observed_recipe(plan, name, gathered.receipts.values())
         report.warnings += unwatchable_warnings(dataset.recipe, recipe)
+        recipe = with_observed_extras(recipe, plan, name, gathered.receipts.values())
         guards.check_where(table, gathered.outcomes)
         guards.check_model_works(old, gathered.outcomes)
         guards.check_failures(plan.job.checks, old, new, len(tried), retried)
@@ -91,7 +93,7 @@ def validate(plan: Plan, name: str) -> Validated:
         guards.check_not_empty(new, report)
         embeddings = next_embeddings(plan, name, current, new, table)
         _check_whole(dataset, new, table, embeddings)
-        report.warnings += text_warnings(dataset.text, table) + cut_warnings(dataset, current, embeddings)
+        report.warnings += [*text_warnings(dataset, table), *cut_warnings(dataset, current, embeddings)]
         guards.check_outputs_vary(current, new)
         if current:
             report.warnings += guards.check_source(plan.job, current.manifest, old, new, table)
@@ -157,7 +159,7 @@ def _apply_lab_schema(plan: Plan, dataset: DatasetPlan, old: Contents, new: Cont
     return {record.episode for record in records}
 
 
-def _check_whole(dataset: DatasetPlan, new: Contents, table: pa.Table, embeddings: dict[str, Slice]) -> None:
+def _check_whole(dataset: DatasetPlan, new: Contents, table: pa.Table, embeddings: Embeddings) -> None:
     from latentmill.validation.checks import check_files, check_table
     from latentmill.validation.facts import FileFacts
 

@@ -10,9 +10,9 @@ from latentmill.core.alignment import Column
 from latentmill.core.episode import EpisodeRef, Yuv
 from latentmill.core.errors import EpisodeError
 from latentmill.pipeline.worker.selection import Selection
-from latentmill.store.records import EpisodeRecord
 
 if TYPE_CHECKING:
+    from latentmill.pipeline.worker.reuse import Kept
     from latentmill.transforms.preprocessing import Preprocessing
 
 
@@ -32,7 +32,7 @@ class Reading:
     unread: Mapping[str, str] = field(default_factory=dict)
     metadata: dict[str, Any] = field(default_factory=dict)
     contents: dict[str, str] = field(default_factory=dict)  # for each dataset, the hash of what its encoder reads
-    reused: dict[str, list[EpisodeRecord]] = field(default_factory=dict)  # for the datasets that have its latents
+    kept: dict[str, "Kept"] = field(default_factory=dict)  # for the datasets that have some of its parts
     frozen: set[str] = field(default_factory=set)  # cameras
     black: set[str] = field(default_factory=set)
     error: EpisodeError | None = None
@@ -57,7 +57,7 @@ class Chunk:
     """The next frames of one camera."""
 
     reading: Reading
-    datasets: tuple[str, ...]  # that they are for
+    datasets: tuple[str, ...]  # the keys of the models that they are for
     camera: str
     start: int  # the position of the first in `reading.decoded`
     frames: np.ndarray  # RGB [n, H, W, 3], or YUV planes. They are uint8, unless a resize gave float32
@@ -67,12 +67,15 @@ class Chunk:
 
 @dataclass(frozen=True)
 class Feed:
-    """How a dataset's model wants its frames."""
+    """How a model wants its frames."""
 
+    dataset: str
     takes_yuv: bool
     preprocessing: "Preprocessing | None"  # if the reader is to crop and resize them
     held_frames: float  # by a video model, for each camera. Infinite if it takes whole episodes
+    cameras: Sequence[str] = ()  # if it takes only some of the dataset's
+    frames: Sequence[int] | None = None  # if it takes only the frames at these positions of each clip
 
 
-Feeds = dict[str, Feed]  # by dataset
-Ask = Callable[[Reading], Feeds]  # which datasets need the frames of an episode that has been opened
+Feeds = dict[str, Feed]  # by the model's key
+Ask = Callable[[Reading], Feeds]  # which models need the frames of an episode that has been opened

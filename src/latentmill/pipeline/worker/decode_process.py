@@ -64,7 +64,8 @@ class _Outbox:
 
     def add(self, chunk: Chunk) -> None:
         frames, start = chunk.frames, chunk.start
-        if (own := self._unsent) and (own.datasets, own.camera) != (chunk.datasets, chunk.camera):
+        own = self._unsent
+        if own and (own.datasets, own.camera, own.start + len(own.frames)) != (chunk.datasets, chunk.camera, start):
             self.send()
         while len(frames):
             first, slot = (
@@ -125,9 +126,9 @@ class DecodeProcess:
         self._is_opened, is_known = True, reading.selections.keys() <= self._feeds.keys()
         self._connection.send(Opened(vars(reading), not is_known))
         if is_known:
-            return {name: self._feeds[name] for name in reading.selections}
+            return {key: feed for key, feed in self._feeds.items() if feed.dataset in reading.selections}
         feeds = self._answers.get()
-        self._feeds |= {name: feed for name, feed in feeds.items() if name not in self._may_reuse}
+        self._feeds |= {key: feed for key, feed in feeds.items() if feed.dataset not in self._may_reuse}
         if any(feed.preprocessing for feed in feeds.values()):
             sys.modules["torch"].set_num_threads(DECODER_THREADS.get())
         return feeds

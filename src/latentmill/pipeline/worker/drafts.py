@@ -11,7 +11,7 @@ from latentmill.core.errors import EpisodeError
 from latentmill.core.hashing import hash_json
 from latentmill.pipeline.summaries import column_rows, summarise
 from latentmill.pipeline.worker.encoded_episode import EncodedEpisode
-from latentmill.store.records import ColumnSummary, EpisodeRecord
+from latentmill.store.records import ColumnSummary, EpisodeRecord, Slice
 from latentmill.store.shards import Piece
 from latentmill.transforms.framing import TILED
 from latentmill.transforms.time_steps import Clip
@@ -27,9 +27,7 @@ class Draft:
 
 
 def drafts_of(episode: EncodedEpisode, alignment: Alignment) -> list[Draft]:
-    if episode.is_reused:
-        return _reused(episode, alignment)
-    return [draft for view in episode.views for draft in _encoded(episode, view, alignment)]
+    return [draft for view in episode.views for draft in _drafts_of_view(episode, view, alignment)]
 
 
 def column_summaries(drafts: Sequence[Draft], alignment: Alignment) -> dict[str, ColumnSummary]:
@@ -42,46 +40,52 @@ def column_summaries(drafts: Sequence[Draft], alignment: Alignment) -> dict[str,
     }
 
 
-def _encoded(episode: EncodedEpisode, view: int, alignment: Alignment) -> list[Draft]:
-    reading, fields, encoder = episode.reading, episode.fields_of(view), episode.model.runner.encoder
-    if clash := {field.name for field in fields} & reading.columns.keys():
+def _drafts_of_view(episode: EncodedEpisode, view: int, alignment: Alignment) -> Iterator[Draft]:
+    """Each record has the parts that were kept, and those that were encoded."""
+    fields, clips = list(episode.fields_of(view)), len(episode.selection.clips)
+    if clash := {field.name for _, field in fields} & episode.reading.columns.keys():
         raise EpisodeError(f"`{min(clash)}` is both a column and an output. Set `source.columns`.", "validate")
-    streamed = {field.name: field.slices(field.file) for field in fields if field.file}
-    frozen, black = (
-        [name for name in episode.selection.cameras if name in own] for own in (reading.frozen, reading.black)
-    )
-    if episode.model.recipe.tile and len(frozen + black) == len(episode.selection.cameras):
+    results = {field.name: encoding.results(field) for encoding, field in fields}
+    latents = [(encoding, field) for encoding, field in fields if field.field.role == "latent"]
+    spans = {clip: span for span, clip in enumerate(latents[0][0].clips)} if latents else {}
+    kept = episode.reading.kept.get(episode.model.name)
+    for number, (record_id, clip) in enumerate(_named_clips(episode, view)):
+        old = kept[view * clips + number] if kept else None
+        if old and number not in spans:
+            draft = _draft(episode, record_id, clip, old.time_stride, old.first_step_frames, alignment)
+            seen: dict[str, Any] = {"frozen": old.frozen, "black": old.black, "only_output": old.only_output}
+        else:
+            encoder = episode.model.runner.encoder
+            draft = _draft(episode, record_id, clip, encoder.time_stride or 1, encoder.first_step_frames, alignment)
+            only_outputs = [field.only_output(spans[number]) for _, field in latents]
+            seen = _still_cameras(episode) | {"only_output": hash_json(only_outputs) if all(only_outputs) else None}
+        slices = _kept_slices(draft, old) if old else {}
+        for name, by_clip in results.items():
+            if isinstance(result := by_clip.get(number), Piece):
+                draft.latents[name] = result
+            elif result:
+                slices[name] = result
+        draft.record = replace(draft.record, slices=slices, **seen)
+        yield draft
+
+
+def _still_cameras(episode: EncodedEpisode) -> dict[str, Any]:
+    reading, cameras = episode.reading, episode.selection.cameras
+    frozen, black = ([name for name in cameras if name in own] for own in (reading.frozen, reading.black))
+    if episode.model.recipe.tile and len(frozen + black) == len(cameras):
         frozen.append(TILED)  # so that its constant latents are not blamed on the model
-    drafts = []
-    for clip, (record_id, span) in enumerate(_named_clips(episode, view)):
-        draft = _draft(episode, record_id, span, encoder.time_stride or 1, encoder.first_step_frames, alignment)
-        draft.latents = {field.name: field.piece(clip) for field in fields if not field.file}
-        only_outputs = [field.only_output(clip) for field in fields]
-        draft.record = replace(
-            draft.record,
-            slices={name: slices[clip] for name, slices in streamed.items()},
-            frozen=frozen,
-            black=black,
-            only_output=hash_json(only_outputs) if all(only_outputs) else None,
-        )
-        drafts.append(draft)
-    return drafts
+    return {"frozen": frozen, "black": black}
 
 
-def _reused(episode: EncodedEpisode, alignment: Alignment) -> list[Draft]:
-    """Keep the stored latents, and the stored columns too if they are still the same."""
-    drafts = []
-    clips = (item for view in episode.views for item in _named_clips(episode, view))
-    for (record_id, clip), old in zip(clips, episode.reading.reused[episode.model.name], strict=True):
-        draft = _draft(episode, record_id, clip, old.time_stride, old.first_step_frames, alignment)
-        latents = {name: stored for name, stored in old.slices.items() if stored.field.camera}
-        is_same = draft.columns.keys() == old.slices.keys() - latents.keys() and all(
-            piece.is_stored_as(old.slices[name]) for name, piece in draft.columns.items()
-        )
-        seen: dict[str, Any] = {"frozen": old.frozen, "black": old.black, "only_output": old.only_output}
-        record = replace(draft.record, slices=old.slices if is_same else latents, **seen)
-        drafts.append(Draft(record, columns={} if is_same else draft.columns))
-    return drafts
+def _kept_slices(draft: Draft, old: EpisodeRecord) -> dict[str, Slice]:
+    """The stored parts. If the stored columns are still the same, they take the place of the draft's too."""
+    parts = {name: stored for name, stored in old.slices.items() if stored.field.camera}
+    if draft.columns.keys() != old.slices.keys() - parts.keys():
+        return parts
+    if not all(piece.is_stored_as(old.slices[name]) for name, piece in draft.columns.items()):
+        return parts
+    draft.columns = {}
+    return dict(old.slices)
 
 
 def _named_clips(episode: EncodedEpisode, view: int) -> Iterator[tuple[str, Clip]]:

@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
-from latentmill.core.alignment import Column
 from latentmill.core.episode import Role
 from latentmill.core.hashing import Hasher, hash_bytes, raw_bytes
+from latentmill.core.parts import Part
 from latentmill.core.statistics import Moments, plain_moments
 from latentmill.store.records import Field, Slice
-from latentmill.store.shards import Piece
 from latentmill.store.streaming import StreamedFile
 from latentmill.validation.measuring import MeasuredArray
 
@@ -47,13 +46,15 @@ class LatentField:
         spans: Sequence[Sequence[int]],
         encoder: "Encoder",
         open: OpenFile | None,
-        role: Role = "latent",
+        part: Part,
     ) -> None:
         """`first` are its first steps, which tell the shape and dtype."""
         stored, stride = encoder.as_stored(first[:1]), encoder.time_stride or 1
         grid = (first.shape[1], first.shape[2]) if encoder.grids else None
         self.name = f"{name}.{camera}"
-        self.field = Field(role, stored.dtype.name, stored.shape[1:], camera, grid, encoder.vocabulary)
+        # A latent field has a row for each step. One with a row for each chosen frame is stored as a column.
+        role: Role = "column" if part.frames else "latent"
+        self.field = Field(role, stored.dtype.name, stored.shape[1:], camera, grid, encoder.vocabulary, part.made_by)
         self.clips = [
             _Clip(
                 MeasuredArray(len(span), stride, first.dtype, first.shape[1:], encoder.first_step_frames),
@@ -107,11 +108,6 @@ class LatentField:
     def only_output(self, number: int) -> str | None:
         """The hash of a clip's step, if all of its steps are the same."""
         return None if (step := self.clips[number].only_step) is None else hash_bytes(np.asarray(step))
-
-    def piece(self, number: int) -> Piece:
-        """A clip's steps, if they were kept."""
-        details = {"camera": self.field.camera, "grid": self.field.grid, "vocabulary": self.field.vocabulary}
-        return Piece.of(Column(np.concatenate(self.clips[number].kept)), self.field.role, **details)
 
     def slices(self, file: StreamedFile) -> list[Slice]:
         """Where each clip's steps lie, if they were streamed."""

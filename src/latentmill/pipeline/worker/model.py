@@ -2,9 +2,9 @@
 
 import math
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from functools import cached_property, partial
 from itertools import chain
 from typing import TYPE_CHECKING
@@ -13,6 +13,7 @@ from latentmill.core.episode import EpisodeRef
 from latentmill.core.errors import EpisodeError, JobError, MachineError, MisfitError, ModelError
 from latentmill.core.machine import spare_threads
 from latentmill.core.messages import some
+from latentmill.core.parts import Part, parts_of
 from latentmill.core.report import WorkerReport
 from latentmill.encoders.weights.files import Weights
 from latentmill.pipeline.planning.jobs import find_weights, options_of, recipe_of
@@ -35,15 +36,47 @@ PROBE_SHARE, PROBE_REACH = 0.05, 1000  # it decodes at most this share of the jo
 MOST_FAILURES_FIRST = 16  # episodes that the model may fail on before it has succeeded on any
 
 
+def dataset_of(key: str) -> str:
+    """The dataset that the model with this key works for."""
+    return key.partition("/")[0]
+
+
 class DatasetModel:
-    def __init__(self, plan: Plan, name: str, device: Callable[[], "torch.device"], batch_size: int | None) -> None:
-        self.name, self.recipe = name, plan.datasets[name].recipe
+    def __init__(
+        self,
+        plan: Plan,
+        name: str,
+        device: Callable[[], "torch.device"],
+        batch_size: int | None,
+        extra: Part | None = None,
+    ) -> None:
+        """The model of an `extra` field gets a plan in which it is the dataset's model."""
+        self.name, self.recipe, self.extra = name, plan.datasets[name].recipe, extra
+        self.key = f"{name}/{extra.field}" if extra else name
         self.columns = options_of(plan.job.datasets[name]).columns  # that the encoder reads beside the frames
         self.clock, self.watch = Clock(), watch_of(plan, name)
         self.report: WorkerReport | None = None  # once it is calibrated
         self.causal: bool | None = None  # once a video model is probed
         self._plan, self._device, self._batch_size = plan, device, batch_size
         self._failures: int | None = 0  # None once it has succeeded
+        self.extras = {
+            part: DatasetModel(plan.for_extra(name, str(part.field)), name, device, batch_size, part)
+            for part in parts_of(self.recipe)
+            if part.made_by
+        }
+        for model in self.extras.values():
+            model.clock = self.clock
+
+    @property
+    def makers(self) -> dict[Part, "DatasetModel"]:
+        """The model that makes each part of a clip."""
+        return {part: self.extras.get(part, self) for part in parts_of(self.recipe)}
+
+    @contextmanager
+    def own_reader(self, shared: Reader) -> Iterator[Reader]:
+        """A reader whose samples follow this model's keys."""
+        with closing(Reader(self._plan)) if self.extra else nullcontext(shared) as reader:
+            yield reader
 
     @cached_property
     def weights(self) -> Weights | None:
@@ -52,7 +85,7 @@ class DatasetModel:
         weights = find_weights(spec)
         if differences := recipe_of(spec, job, weights).differences(self.recipe):
             raise JobError(
-                f"The weights or code of `{self.name}` on {socket.gethostname()} are not those that the run planned "
+                f"The weights or code of `{self.key}` on {socket.gethostname()} are not those that the run planned "
                 f"with. They differ in: {some(differences)}. Give every machine the same files, and run again."
             )
         return weights
@@ -65,7 +98,7 @@ class DatasetModel:
         job, clip = self._plan.job, self.recipe.clip
         encoder = self.watch.load(Model(self.recipe, self.weights, job.folder).load)
         batch_size = self._batch_size or getattr(job.datasets[self.name], "chunk_frames", None)
-        sends_twice = clip or self.recipe.segments or self.recipe.augment or self.recipe.condition
+        sends_twice = clip or self.recipe.segments or self.recipe.augment or self.extra or len(self.makers) > 1
         is_only_reader = len(self._plan.datasets) == 1 and not sends_twice
         return Runner(encoder, self.recipe, self._device(), batch_size, may_overwrite=is_only_reader)
 
@@ -73,23 +106,29 @@ class DatasetModel:
     def feed(self) -> Feed:
         encoder, clip, preprocessing = self.runner.encoder, self.recipe.clip, self.runner.forward.preprocessing
         takes_yuv = self.runner.device.type in YUV_DEVICES
+        if self.extra:  # it takes so few frames that the device resizes them. Tiling needs every chunk
+            frames = None if self.recipe.tile else self.extra.frames
+            return Feed(self.name, takes_yuv, None, 0, self.recipe.named_cameras, frames)
         # Each augmented view is cropped from the source's frame.
         resizes_early = not (takes_yuv or self.recipe.augment) and preprocessing.changes_size
         held_frames = (clip.frames if clip else encoder.chunk_frames or math.inf) if encoder.time_stride else 0
-        return Feed(takes_yuv, preprocessing if resizes_early else None, held_frames)
+        return Feed(self.name, takes_yuv, preprocessing if resizes_early else None, held_frames)
 
     def check_fit(self, reader: Reader) -> None:
         """Refuse a key that fits none of a few episodes from all over the source. Otherwise each fails alone."""
         dataset = self._plan.datasets[self.name]
-        if dataset.base_recipe == self.recipe.hash or not self.recipe.depends_on_source:
+        is_new = dataset.base_recipe != self.recipe.hash
+        if not ((is_new and (self.extra or self.recipe.depends_on_source)) or dataset.new_extras):
             return
         misfits = []
         for ref in self._plan.sample(self.name):
             try:
                 for frames, framing in reader.first_frames(ref, self.name):
-                    self.runner.check_fit(frames, framing)
+                    if is_new:
+                        self.runner.check_fit(frames, framing)
             except MisfitError as error:
-                misfits.append(f"`datasets.{self.name}` does not fit the source, as episode {ref.id} shows. {error}")
+                key = self.key.replace("/", ".extra.")
+                misfits.append(f"`datasets.{key}` does not fit the source, as episode {ref.id} shows. {error}")
             except EpisodeError:
                 continue  # the read stage will report it
             else:
@@ -105,7 +144,7 @@ class DatasetModel:
 
             frames = self._plan.frames_to_read(self.name)
             trials = calibrate(self.runner, lambda: _probe(reader, self.name, refs, frames), frames)
-            self.causal = self._probe_causality(reader, refs)
+            self.causal = None if self.extra else self._probe_causality(reader, refs)
         self.report = WorkerReport(
             device=describe_device(self.runner.device), precision=self.runner.precision, trials=trials
         )

@@ -11,6 +11,8 @@ from latentmill.core.episode import Allocate, Camera, Episode, EpisodeRef, Frame
 from latentmill.core.errors import EpisodeError, LeftOutError, MisfitError
 from latentmill.core.hashing import Hasher, hash_bytes, hash_json, raw_bytes
 from latentmill.core.metadata import matches, storable
+from latentmill.core.parts import chosen_frames
+from latentmill.core.recipe import Recipe
 from latentmill.pipeline.planning.jobs import options_of
 from latentmill.pipeline.planning.plan import Plan
 from latentmill.pipeline.worker.chunks import Ask, Chunk, Feeds, Reading
@@ -43,7 +45,9 @@ class Reader:
         self._plan, self._source = plan, source_class(plan.format)(plan.job.source)
         self._encoder_columns = {name: options_of(spec).columns for name, spec in plan.job.datasets.items()}
         self._recipes = {name: dataset.recipe for name, dataset in plan.datasets.items()}
-        self._hashed_first = {name for name, recipe in self._recipes.items() if name in may_reuse or recipe.augment}
+        self._hashed_first = {
+            name for name, recipe in self._recipes.items() if name in may_reuse or recipe.augment or _draws(recipe)
+        }
         self._where = plan.job.source.where or {}
         self._pixels = pixels or Pixels(plan.job.source, plan.format)
 
@@ -65,7 +69,8 @@ class Reader:
                 return
             takes_yuv = all(feed.takes_yuv for feed in feeds.values())
             into = None if any(feed.preprocessing for feed in feeds.values()) else into
-            yield from _chunks_for(feeds, reading, parts or self._decode(reading, episode, feeds, takes_yuv, into))
+            datasets = {feed.dataset for feed in feeds.values()}
+            yield from _chunks_for(feeds, reading, parts or self._decode(reading, episode, datasets, takes_yuv, into))
         except EpisodeError as error:
             reading.error = error
 
@@ -125,13 +130,13 @@ class Reader:
             return episode
         reading.cameras = [name for name in episode.cameras if any(name in each.cameras for each in selections)]
         reading.source_frames = common_length(episode, reading.cameras)
-        # Without digests, the content is the hash of the decoded frames, and must not depend on other datasets.
-        may_skip = _has_digests(episode) and all(self._recipes[name].has_own_timing for name in reading.selections)
-        reading.decoded = frames_to_decode(selections, only_in_clips=may_skip)
         reading.columns = checked_columns(episode.columns, reading.source_frames, self._plan.alignment)
         reading.split, reading.unread = episode.split, {**episode.unread, **unread_metadata}
         for name in reading.selections if _has_digests(episode) else ():
-            self._set_content(reading, name, {camera: own.digest for camera, own in episode.cameras.items()})
+            self._set_content(reading, episode, name, {camera: own.digest for camera, own in episode.cameras.items()})
+        # Without digests, the content is the hash of the decoded frames, and must not depend on other datasets.
+        may_skip = _has_digests(episode) and all(self._recipes[name].has_own_timing for name in reading.selections)
+        reading.decoded = frames_to_decode(selections, only_in_clips=may_skip)
         return episode
 
     def _decode(
@@ -156,7 +161,7 @@ class Reader:
             else:
                 yield from (part for parts in cameras for part in parts)
         for name, own in hashes.items():
-            self._set_content(reading, name, own)
+            self._set_content(reading, episode, name, own)
 
     def _select(
         self,
@@ -172,13 +177,20 @@ class Reader:
         for chunk in camera.select(wanted, allow_yuv=allow_yuv and is_untouched, into=into):
             yield chunk if chunk.yuv else FrameChunk(self._pixels.to_rgb(chunk.frames))
 
-    def _set_content(self, reading: Reading, name: str, hashes: Mapping[str, object]) -> None:
-        """`hashes` has one for each camera."""
-        selection = reading.selections[name]
+    def _set_content(self, reading: Reading, episode: Episode, name: str, hashes: Mapping[str, object]) -> None:
+        """`hashes` has one for each camera. Drawn clips follow from the content, and so are no part of it."""
+        recipe = self._recipes[name]
+        selection = select(recipe, episode) if _draws(recipe) else reading.selections[name]
         own = {camera: hashes[camera] for camera in selection.cameras}
         columns = _hash_columns(reading.columns, self._encoder_columns[name])
-        clips = [[list(clip.frames) for clip in selection.clips]] if self._recipes[name].has_own_timing else []
+        clips = [[list(clip.frames) for clip in selection.clips]] if recipe.has_own_timing else []
         reading.contents[name] = hash_json([own, columns, *clips])
+        if _draws(recipe):
+            reading.selections[name] = select(recipe, episode, reading.contents[name])
+
+
+def _draws(recipe: Recipe) -> bool:
+    return bool(recipe.clip and recipe.clip.starts)
 
 
 def _watched(
@@ -222,16 +234,24 @@ def _in_step(cameras: Sequence[Iterator[_Part]]) -> Iterator[_Part]:
 def _chunks_for(feeds: Feeds, reading: Reading, parts: Iterable[_Part]) -> Iterator[Chunk]:
     """Resize the frames for the models that want that. Datasets that resize alike, or not at all, share a chunk."""
     held_frames = int(min(len(reading.decoded), max(feed.held_frames for feed in feeds.values())))
+    wanted = {
+        key: {frame for clip in reading.selections[feed.dataset].clips for frame in chosen_frames(clip.frames, chosen)}
+        for key, feed in feeds.items()
+        if (chosen := feed.frames)
+    }
     for camera, start, (frames, yuv) in parts:
         groups: dict[PixelSteps, list[str]] = defaultdict(list)
-        for name, feed in feeds.items():
-            if camera in reading.selections[name].cameras and name not in reading.misfits:
-                groups[feed.preprocessing.sizing(camera) if feed.preprocessing else ()].append(name)
+        for key, feed in feeds.items():
+            if key in wanted and wanted[key].isdisjoint(reading.decoded[start : start + len(frames)]):
+                continue
+            cameras = feed.cameras or reading.selections[feed.dataset].cameras
+            if camera in cameras and feed.dataset not in reading.misfits:
+                groups[feed.preprocessing.sizing(camera) if feed.preprocessing else ()].append(key)
         for steps, names in groups.items():
             try:
                 own = run_on_host(steps, frames)
             except MisfitError as error:
-                reading.misfits |= dict.fromkeys(names, error)
+                reading.misfits |= {feeds[key].dataset: error for key in names}
                 continue
             held = held_bytes(held_frames, own[0].nbytes, len(reading.cameras))
             yield Chunk(reading, tuple(names), camera, start, own, yuv, held)

@@ -1,13 +1,14 @@
 """Which cameras and frames of an episode each dataset encodes."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from latentmill.core.episode import Episode
 from latentmill.core.errors import EpisodeError, MisfitError
 from latentmill.core.messages import some
+from latentmill.core.parts import chosen_frames
 from latentmill.core.recipe import Recipe
 from latentmill.sources.filetypes.video_frames import VideoFrames
 from latentmill.transforms.short_keys import time_steps
@@ -45,14 +46,28 @@ def common_length(episode: Episode, cameras: Sequence[str]) -> int:
     return counts[cameras[0]]
 
 
-def select(recipe: Recipe, episode: Episode) -> Selection:
+def select(recipe: Recipe, episode: Episode, content: str | None = None) -> Selection:
+    """Without the episode's `content` hash, `clip.starts` leaves the episode or its segments uncut."""
     cameras = _cameras(recipe, episode)
     # All datasets of a job go by one clock, whichever cameras they encode.
     length, first = common_length(episode, cameras), next(iter(episode.cameras.values()))
     times = first.times if episode.times is None and isinstance(first, VideoFrames) else episode.times
-    steps, timeline = list(time_steps(recipe)), Timeline(length, times, episode.task, episode.metadata)
+    steps, timeline = list(time_steps(recipe)), Timeline(length, times, episode.task, episode.metadata, content)
     clips, frames = cut(steps, timeline), hashed_frames(steps, timeline)
+    if recipe.extra:  # the lengths of drawn clips do not depend on the draw
+        _check_extras(recipe, cameras, cut(steps, replace(timeline, content="00")))
     return Selection(cameras, frames, clips, sorted(timeline.notes), _frame_rate(times), dict(episode.channels))
+
+
+def _check_extras(recipe: Recipe, cameras: list[str], clips: list[Clip]) -> None:
+    for name, extra in (recipe.extra or {}).items():
+        if unknown := [camera for camera in extra.recipe.named_cameras if camera not in cameras]:
+            raise MisfitError(
+                f"`extra.{name}` names the camera `{unknown[0]}`, which the dataset lacks. "
+                f"Choose from: {some(cameras, 20)}."
+            )
+        for clip in clips:
+            chosen_frames(clip.frames, extra.frames)
 
 
 def _frame_rate(times: np.ndarray | None) -> float | None:

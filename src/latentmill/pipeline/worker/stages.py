@@ -13,8 +13,9 @@ import numpy as np
 from latentmill.core.errors import EpisodeError
 from latentmill.encoders.runtime.batching import MOST_BATCH_BYTES, Batch
 from latentmill.pipeline.worker.chunks import Chunk, Reading
-from latentmill.pipeline.worker.encoded_episode import ClipStream, EncodedEpisode
-from latentmill.pipeline.worker.model import DatasetModel
+from latentmill.pipeline.worker.encoded_episode import EncodedEpisode
+from latentmill.pipeline.worker.model import DatasetModel, dataset_of
+from latentmill.pipeline.worker.part_encoding import ClipStream
 
 if TYPE_CHECKING:
     from latentmill.encoders.runtime.outputs import Output, Results
@@ -45,9 +46,9 @@ def select_frames(
         if isinstance(item, Reading):
             yield from unfinished.pop(reading).values()
             continue
-        for name in item.datasets:
-            if not (episode := unfinished[reading][name]).error:
-                yield from map(ClipFrames._make, episode.cut(item))
+        for key in item.datasets:
+            if not (episode := unfinished[reading][dataset_of(key)]).error:
+                yield from map(ClipFrames._make, episode.cut(key, item))
 
 
 def make_batches(items: Iterable[ClipFrames | EncodedEpisode]) -> Iterator[Batch[ClipStream] | EncodedEpisode]:
@@ -67,7 +68,7 @@ def make_batches(items: Iterable[ClipFrames | EncodedEpisode]) -> Iterator[Batch
                 yield from waiting
                 waiting, waiting_bytes = [], 0
             continue
-        models.add(model := item.stream.episode.model)
+        models.add(model := item.stream.encoding.model)
         if batches := list(model.runner.batcher.add(item.stream, item.frames)):
             yield from batches
             yield from (episode for episode in waiting if not _has_frames_waiting(episode))
@@ -114,7 +115,7 @@ def collect_latents(items: Iterable[ClipLatents | EncodedEpisode]) -> Iterator[E
                 item.stream.episode.add(item.stream, item.outputs)
             continue
         item.complete()
-        if item.outputs or item.error:
+        if item.encodings or item.error:
             item.model.note_outcome(item.reading.ref.id, item.error)
         yield item
 
@@ -128,7 +129,7 @@ class _Running(NamedTuple):
     @classmethod
     def start(cls, batch: Batch[ClipStream]) -> "_Running":
         streams = list(batch.parts)
-        model = streams[0].episode.model
+        model = streams[0].encoding.model
         return cls(model, streams, sum(chunk.nbytes for chunk in batch.chunks), model.runner.submit(batch))
 
     def wait(self) -> Iterator[ClipLatents]:
@@ -137,7 +138,8 @@ class _Running(NamedTuple):
 
 
 def _has_frames_waiting(episode: EncodedEpisode) -> bool:
-    return any(episode.model.runner.batcher.holds(stream) for own in episode.streams.values() for stream in own)
+    streams = (stream for encoding in episode.encodings for own in encoding.streams.values() for stream in own)
+    return any(stream.encoding.model.runner.batcher.holds(stream) for stream in streams)
 
 
 def _is_too_much(running: deque[_Running]) -> bool:

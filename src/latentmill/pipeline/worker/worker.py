@@ -23,7 +23,7 @@ from latentmill.pipeline.worker.decoders import Decoders, are_worth_starting
 from latentmill.pipeline.worker.encoded_episode import EncodedEpisode
 from latentmill.pipeline.worker.model import DatasetModel
 from latentmill.pipeline.worker.reader import Reader
-from latentmill.pipeline.worker.reuse import Reusable
+from latentmill.pipeline.worker.reuse import Reusable, missing_clips
 from latentmill.pipeline.worker.stages import collect_latents, make_batches, run_batches, select_frames
 from latentmill.pipeline.worker.writer import ShardWriter
 from latentmill.sources.prefetch import Prefetcher
@@ -64,11 +64,12 @@ class Worker:
         pin(plan.job.source.path, plan.commit)
         self._models = {dataset: DatasetModel(plan, dataset, self.device, batch_size) for dataset in plan.datasets}
         self._writers = {dataset: ShardWriter(plan, model, self.name) for dataset, model in self._models.items()}
+        self._all_models = {own.key: own for model in self._models.values() for own in model.makers.values()}
         reusable = {dataset: Reusable(own, plan.request.force) for dataset, own in plan.datasets.items()}
         self._reusable = {dataset: own for dataset, own in reusable.items() if own}
         self._reader, self._prefetcher = Reader(plan, self._reusable.keys()), Prefetcher()  # for small jobs
         self._decoders: Decoders | None = None
-        self._unchecked = list(self._models.values())
+        self._unchecked = list(self._all_models.values())
         self._shards: deque[_Shard] = deque()  # the one that is being encoded, and perhaps the next
         self._waiting: deque[Reading] = deque()
         self._may_look_ahead = False
@@ -78,7 +79,8 @@ class Worker:
     def encode(self, refs: Sequence[EpisodeRef]) -> None:
         """Leave a receipt for every episode. If interrupted, leave one for those that are complete."""
         while self._unchecked:
-            self._unchecked.pop(0).check_fit(self._reader)
+            with (model := self._unchecked.pop(0)).own_reader(self._reader) as reader:
+                model.check_fit(reader)
         with self._saving():
             shard, self._may_look_ahead = self._shards[0] if self._shards else self._begin(refs), True
             while not shard.is_written:
@@ -92,13 +94,13 @@ class Worker:
 
     def check_weights(self) -> None:
         """Refuse the plan if this machine has other weights or code."""
-        for model in self._models.values():
+        for model in self._all_models.values():
             model.weights  # noqa: B018
 
     def prepare_for_retry(self) -> None:
         """From here on, only a shard's own episodes are read and nothing is loaded. So a death is one of theirs."""
         self._unchecked = []
-        for model in self._models.values():
+        for model in self._all_models.values():
             model.runner  # noqa: B018
 
     def close(self) -> None:
@@ -107,9 +109,10 @@ class Worker:
             stack.callback(self._reader.close)
             if self._decoders:
                 stack.callback(self._decoders.close)
-            for name, model in self._models.items():
+            for model in self._all_models.values():
                 stack.callback(model.close)
-                stack.callback(self._writers[name].close)
+            for writer in self._writers.values():
+                stack.callback(writer.close)
 
     def _stages(self) -> Iterator[EncodedEpisode]:
         """A frame's way from its file to the writer. It runs on from shard to shard, until no episode is waiting."""
@@ -135,7 +138,7 @@ class Worker:
                 continue
             waited = time.perf_counter() - max(asked, self._loaded_at)
             for dataset in item.datasets:
-                self._models[dataset].clock.add("frames", waited)
+                self._all_models[dataset].clock.add("frames", waited)
             yield item
             asked = time.perf_counter()
 
@@ -158,20 +161,21 @@ class Worker:
             self._begin(refs)
 
     def _feeds_for(self, reading: Reading) -> Feeds:
-        """Look for latents of the episode's content, and load the models of the datasets that have none."""
+        """Look for the parts of the episode's content, and load the models of those that are missing."""
         feeds = {}
-        for name in reading.selections:
-            if name in self._reusable and (
-                records := self._reusable[name].find(reading.ref.id, reading.contents[name])
-            ):
-                reading.reused[name] = records
-            else:
-                feeds[name] = self._prepared(self._models[name]).feed
+        for name, selection in reading.selections.items():
+            reusable, clips = self._reusable.get(name), selection.clips
+            if kept := reusable.find(reading.ref.id, reading.contents[name], clips) if reusable else None:
+                reading.kept[name] = kept
+            for part, model in self._models[name].makers.items():
+                if missing_clips(kept, len(clips), part):
+                    feeds[model.key] = self._prepared(model).feed
         return feeds
 
     def _prepared(self, model: DatasetModel) -> DatasetModel:
         if not model.report:
-            model.prepare(self._reader, self._shards[0].refs)
+            with model.own_reader(self._reader) as reader:
+                model.prepare(reader, self._shards[0].refs)
             self._loaded_at = time.perf_counter()
             self._observe(None)
         if self._decoders:

@@ -143,7 +143,7 @@ class ShardWriter:
             latents = write_shard(folder, receipts.shard_path(name, "latents"), [draft.latents for draft in drafts])
             columns = write_shard(folder, receipts.shard_path(name, "columns"), [draft.columns for draft in drafts])
         for draft, latent_slices, column_slices in zip(drafts, latents, columns, strict=True):
-            draft.record = replace(draft.record, slices=latent_slices | draft.record.slices | column_slices)
+            draft.record = replace(draft.record, slices=draft.record.slices | latent_slices | column_slices)
         report = self._model.report
         receipt = Receipt(
             run=self._plan.run,
@@ -154,6 +154,8 @@ class ShardWriter:
             trials=report["trials"] if report else [],
             causal=self._model.causal,
             files=self._model.watch.files(),
+            extra_files={str(part.made_by): own.watch.files() for part, own in self._model.extras.items()},
+            parts=self._model.recipe.parts,
             worker=self._worker,
             outcomes=[self._outcome(episode, own, changed) for episode, own in group.drafts.items()],
             statistics=_statistics([episode for episode in group.drafts if not episode.error]),
@@ -167,7 +169,7 @@ class ShardWriter:
         stamp = None if name in changed else self._plan.stamps[name]
         if isinstance(error, LeftOutError):
             return Outcome(episode=name, stamp=stamp, left_out=True, missing_keys=error.missing_keys)
-        frames = sum(draft.record.length for draft in drafts) * len({camera for _, camera in episode.outputs})
+        frames = max((encoding.encoded_frames for encoding in episode.encodings if drafts), default=0)
         return Outcome(
             episode=name,
             stamp=stamp,
