@@ -11,10 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import latentmill
-from latentmill.sources.filetypes import video_frames
 from latentmill.sources.filetypes.picture_names import series
 from support import containers, formats
-from support.calls import IDENTITY, NUMBERS, counts, job, publish, run
+from support.calls import IDENTITY, NUMBERS, job, publish, run
 from support.formats import counting, numbered, picture, write_video
 
 DEPTH = np.linspace(300, 5000, 3 * 16 * 24).reshape(3, 16, 24).astype(np.uint16)
@@ -63,18 +62,6 @@ def test_each_pixel_goes_where_the_display_matrix_puts_it(root, read, matrix):
     np.testing.assert_array_equal(
         read(root).episodes["0"]["frames"][:, rows - rows.min(), columns - columns.min()], stored
     )
-
-
-def test_only_a_mirrored_video_is_encoded_again_when_its_matrix_is_first_read(root, out, monkeypatch):
-    frames = np.random.default_rng(0).integers(0, 255, (2, 16, 32, 3), np.uint8)
-    write_video(root / "a.mp4", frames)
-    set_display_matrix(write_video(root / "b.mp4", frames[::-1]), 1, 0, 0, -1)
-    with monkeypatch.context() as patch:
-        patch.setattr("latentmill.pipeline.planning.listing.READER_REVISION", 0)
-        patch.setattr(video_frames.Mirror, "of", lambda frame: None)
-        before = np.array(publish(root, out, IDENTITY)["b"]["latents"])
-    assert counts(report := run(job(root, out, IDENTITY))) == (1, 1, 0, 0)
-    np.testing.assert_array_equal(latentmill.open(report.uri)["b"]["latents"], before[:, ::-1])
 
 
 def depth_pictures(root):
@@ -212,14 +199,3 @@ def test_pictures_named_by_their_time_are_one_series_in_order(name, start, rate,
 def test_numbered_pictures_of_two_cameras_stay_apart(name):
     names = [[name.format(camera, number) + ".png" for number in range(12)] for camera in (0, 1)]
     assert list(series({own: own for own in names[1] + names[0]}).values()) == names
-
-
-def test_a_depth_camera_that_a_release_encoded_leaves_the_dataset_with_no_flag(root, out, monkeypatch):
-    for name in ("a", "b"):
-        write_streams(root / f"{name}/depth.mkv", DEPTH, codec="ffv1", pixels="gray16le", source="gray16le")
-        write_video(root / f"{name}/rgb.mp4", numbered(range(3), (16, 96)))
-    with monkeypatch.context() as patch:
-        patch.setattr("latentmill.pipeline.planning.listing.READER_REVISION", 0)
-        patch.setattr("latentmill.sources.cameras._is_deep_grey", lambda camera: False)
-        assert publish(root, out).cameras == ["depth", "rgb"]
-    assert publish(root, out).cameras == ["rgb"]

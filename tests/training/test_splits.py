@@ -13,11 +13,11 @@ from hypothesis import strategies as st
 
 import latentmill
 from latentmill import Windows
-from latentmill.pipeline.publishing import publish as publishing
 from support import formats
 from support.calls import LENIENT, SUMS, command, publish
 from support.data import draw, write_folder, write_hdf5
 from support.needs import ROOT
+from support.samples import unpack
 
 FRACTIONS = (0.1, 0.3, 0.5, 0.7, 0.9)
 
@@ -69,13 +69,6 @@ def by_id(name):
     return [fraction for fraction in FRACTIONS if xxhash.xxh3_64_intdigest(name.encode()) < fraction * 2**64]
 
 
-@pytest.fixture
-def old_release(monkeypatch):
-    """Publishes no lots, until it is undone."""
-    monkeypatch.setattr(publishing, "assign_lots", lambda folder, base, table, old, new: (table, None))
-    return monkeypatch
-
-
 CHANGES = st.tuples(st.sampled_from(["add", "remove", "rename", "duplicate", "return"]), st.integers(0, 99))
 
 
@@ -118,10 +111,9 @@ def test_an_episode_that_returns_after_gc_has_its_side(tmp_path):
     assert sides(published(tmp_path, range(11, -1, -1))) == before
 
 
-def test_a_dataset_without_lots_keeps_its_split_and_that_of_episodes_that_left(tmp_path, old_release):
-    published(tmp_path, range(12))
-    assert sides(published(tmp_path, range(6))) == {number: by_id(str(number)) for number in range(6)}
-    old_release.undo()
+def test_a_dataset_without_lots_keeps_its_split_and_that_of_episodes_that_left(tmp_path):
+    unpack("ce613e0_half_removed", tmp_path)  # episodes 0 to 11, and then only 0 to 5
+    assert sides(latentmill.open(tmp_path / "out/set")) == {number: by_id(str(number)) for number in range(6)}
     assert sides(published(tmp_path, range(11, -1, -1))) == {number: by_id(str(number)) for number in range(12)}
 
 
@@ -131,11 +123,11 @@ def test_the_first_release_s_dataset_keeps_its_split():
     assert Windows(cache, 1, pad="repeat", split="val", val_fraction=0.7).episode_ids == expected != cache.episode_ids
 
 
-def test_copies_in_a_dataset_without_lots_are_validated_on_only_if_none_was_trained_on(tmp_path, old_release):
+def test_copies_in_a_dataset_without_lots_are_validated_on_only_if_none_was_trained_on(tmp_path):
+    unpack("ce613e0_copies", tmp_path)  # episodes 0 to 7, twice
     expected = {n: [f for f in by_id(str(n)) if f in by_id(str(n + 8))] for n in range(8)}
-    assert sides(cache := published(tmp_path, [*range(8)] * 2)) == expected
+    assert sides(cache := latentmill.open(tmp_path / "out/set")) == expected
     assert numbers_in(cache, "val", 0.5, episodes=range(8)) == {n for n in expected if 0.5 in expected[n]}
-    old_release.undo()
     assert sides(published(tmp_path, range(1, 8))) == {n: expected[n] for n in range(1, 8)}
 
 

@@ -112,7 +112,7 @@ class DatasetModel:
         # Each augmented view is cropped from the source's frame.
         resizes_early = not (takes_yuv or self.recipe.augment) and preprocessing.changes_size
         held_frames = (clip.frames if clip else encoder.chunk_frames or math.inf) if encoder.time_stride else 0
-        return Feed(self.name, takes_yuv, preprocessing if resizes_early else None, held_frames)
+        return Feed(self.name, takes_yuv, preprocessing.for_decoders() if resizes_early else None, held_frames)
 
     def check_fit(self, reader: Reader) -> None:
         """Refuse a key that fits none of a few episodes from all over the source. Otherwise each fails alone."""

@@ -19,6 +19,7 @@ from latentmill.pipeline.worker.chunks import Ask, Chunk, Feeds, Reading
 from latentmill.pipeline.worker.memory import held_bytes
 from latentmill.pipeline.worker.pixel_range import Pixels
 from latentmill.pipeline.worker.selection import common_length, frames_to_decode, select
+from latentmill.sources.action_shift import with_shifted_actions
 from latentmill.sources.read_errors import classifying_errors
 from latentmill.sources.registry import source_class
 from latentmill.transforms.framing import Framed, each_framed, framed
@@ -117,7 +118,7 @@ class Reader:
     def _open(self, reading: Reading, where: Mapping[str, Any]) -> Episode:
         if reading.ref.problem:
             raise EpisodeError(reading.ref.problem)
-        episode = self._source.read(reading.ref)
+        episode = self._source.read_annotated(reading.ref)
         reading.metadata, unread_metadata = storable(episode.metadata)
         if not matches(reading.metadata, where):
             raise LeftOutError([key for key in where if key not in reading.metadata])
@@ -130,7 +131,8 @@ class Reader:
             return episode
         reading.cameras = [name for name in episode.cameras if any(name in each.cameras for each in selections)]
         reading.source_frames = common_length(episode, reading.cameras)
-        reading.columns = checked_columns(episode.columns, reading.source_frames, self._plan.alignment)
+        columns = checked_columns(episode.columns, reading.source_frames, self._plan.alignment)
+        reading.columns = with_shifted_actions(columns, reading.source_frames, reading.metadata, self._plan.job.source)
         reading.split, reading.unread = episode.split, {**episode.unread, **unread_metadata}
         for name in reading.selections if _has_digests(episode) else ():
             self._set_content(reading, episode, name, {camera: own.digest for camera, own in episode.cameras.items()})

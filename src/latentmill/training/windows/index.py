@@ -83,6 +83,11 @@ class EpisodeIndex:
         orders = [(order, self.cache_numbers == n) for n, order in enumerate(self._orders(name)) if order is not None]
         return Series(self.field(name), self.maps, files, *places, orders)
 
+    def stored_rows(self, name: str) -> tuple[np.ndarray, np.ndarray]:
+        """Each episode's first stored row of a field, and the row after its last."""
+        first, rows = (self._member(name, member).fill_null(0).to_numpy() for member in ("first_row", "rows"))
+        return first, first + rows
+
     def channels(self, name: str) -> list[str] | None:
         """The names of a field's channels in a window: those of the first cache that names them."""
         return next(filter(None, (channel_names(part.version.table, name) for part in self.parts)), None)
