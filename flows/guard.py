@@ -51,8 +51,9 @@ def _differences(job: Job, name: str, deployed: Job, deployed_name: str) -> list
     if (spec, job.source, job.folder) == (deployed_spec, deployed.source, deployed.folder):
         return []
     reading = [f"source.{key}" for key in _READING_KEYS if getattr(job.source, key) != getattr(deployed.source, key)]
-    text = ["text"] if spec.text != deployed_spec.text else []
-    return _recipe(job, name).differences(_recipe(deployed, deployed_name)) + reading + text
+    text = [key for key in ("text", "extra", "store_logvar") if getattr(spec, key) != getattr(deployed_spec, key)]
+    text += ["clip"] * (spec.clip != deployed_spec.clip)
+    return list(dict.fromkeys(_recipe(job, name).differences(_recipe(deployed, deployed_name)) + reading + text))
 
 
 def _recipe(job: Job, name: str) -> Recipe:

@@ -9,6 +9,7 @@ from latentmill.cache.cache import Cache
 from latentmill.cache.pixel_lists import job_form, local_weights, model_input_of
 from latentmill.core.errors import Error
 from latentmill.core.messages import count, some
+from latentmill.core.recipe import Extra
 from latentmill.store.records import Manifest, Statistics, StoredText
 from latentmill.store.version import Version
 from latentmill.transforms.short_keys import pixel_steps
@@ -16,7 +17,7 @@ from latentmill.transforms.short_keys import pixel_steps
 
 def facts(manifest: Manifest) -> list[tuple[str, str]]:
     recipe = manifest.recipe
-    hidden = {"options", "weights", "revision", "files", "files_hash", "full_scaling", "model_input"}
+    hidden = {"options", "weights", "revision", "files", "files_hash", "full_scaling", "model_input", "extra"}
     settings = recipe.model_dump(exclude_defaults=True, exclude=hidden)
     settings |= {key: value for key, value in recipe.options.items() if value is not None}
     return [
@@ -25,7 +26,8 @@ def facts(manifest: Manifest) -> list[tuple[str, str]]:
         ("weights", f"{manifest.weights} ({recipe.weights[:12]})" if recipe.weights else "none"),
         ("recipe", f"{recipe.hash[:12]}: " + ", ".join(f"{key}={value}" for key, value in settings.items())),
         ("computed in", some(manifest.precisions)),
-        *([("text", _text_fact(manifest.text))] if manifest.text else []),
+        *((text.recipe.key, _text_fact(text)) for text in manifest.texts.values()),
+        *((f"extra.{name}", _extra_fact(extra)) for name, extra in (recipe.extra or {}).items()),
     ]
 
 
@@ -47,8 +49,15 @@ def used_transforms(manifest: Manifest) -> tuple[dict[str, Any], list[str]]:
     ] * has_processor
 
 
+def _extra_fact(extra: Extra) -> str:
+    recipe = extra.recipe
+    settings = {"frames": list(extra.frames), "encoder": recipe.encoder} | recipe.options | recipe.frame_keys
+    return f"{extra.weights or 'no weights'}: " + ", ".join(f"{k}={v}" for k, v in settings.items() if v is not None)
+
+
 def _text_fact(text: StoredText) -> str:
-    settings = text.recipe.model_dump(exclude={"revision", "weights", "tokenizer"}) | {"width": text.field.shape[0]}
+    settings = text.recipe.model_dump(exclude={"revision", "weights", "tokenizer", "extra"}, exclude_none=True)
+    settings["width"] = text.field.shape[0]
     return f"{text.weights} ({text.recipe.weights[:12]}): " + ", ".join(f"{k}={v}" for k, v in settings.items())
 
 

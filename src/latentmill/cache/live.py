@@ -12,6 +12,7 @@ import numpy as np
 from latentmill.core.episode import FrameChunk
 from latentmill.core.errors import ChangedError, JobError
 from latentmill.core.messages import some
+from latentmill.core.parts import chosen_frames
 from latentmill.core.recipe import Recipe
 from latentmill.core.uris import resolve
 from latentmill.encoders.encoder import Model
@@ -24,6 +25,8 @@ from latentmill.encoders.weights.files import Weights, locate
 from latentmill.store.records import Manifest
 from latentmill.transforms.framing import Framed, each_framed
 from latentmill.transforms.rgb import to_rgb
+
+_MODEL_KEYS = ("recipe", "weights", "subfolder")
 
 
 class LiveEncoder:
@@ -45,6 +48,12 @@ class LiveEncoder:
         self._encoder = Model(recipe, checked_weights(manifest, weights, trust), manifest.job_folder).load()
         # cuDNN keeps its plans for each thread, so a GPU's threads serve every call.
         self._gpu_runner = self._new_runner() if self._device.type == "cuda" else None
+        self._extras = {
+            name: LiveEncoder(
+                manifest.model_copy(update={key: getattr(extra, key) for key in _MODEL_KEYS}), None, device, trust
+            )
+            for name, extra in (recipe.extra or {}).items()
+        }
 
     def __call__(self, frames: Any, **columns: Any) -> dict[str, np.ndarray]:
         """`frames` are uint8 (T, H, W, 3) as the source stores them, or `{camera: frames}`.
@@ -63,11 +72,24 @@ class LiveEncoder:
             cameras = {
                 name: self._encode(runner, own, arrays) for name, own in each_framed(self._recipe, chunks).items()
             }
-        return {
-            name if len(cameras) == 1 else f"{name}.{camera}": self._encoder.as_stored(values)
-            for camera, outputs in cameras.items()
-            for name, values in outputs.items()
+        fields = {
+            (name, camera): self._encoder.as_stored(x) for camera, own in cameras.items() for name, x in own.items()
         }
+        for name, extra in (self._recipe.extra or {}).items():
+            fields |= {(name, camera): x for camera, x in self._extras[name]._each_alone(chunks, extra.frames).items()}
+        return {name if [camera] == list(cameras) else f"{name}.{camera}": x for (name, camera), x in fields.items()}
+
+    def _each_alone(self, chunks: Mapping[str, FrameChunk], positions: tuple[int, ...]) -> dict[str, np.ndarray]:
+        """An extra field by camera, with a row for the frame at each position."""
+        named, rows = self._recipe.named_cameras, {}
+        own = {camera: chunk for camera, chunk in chunks.items() if not (named and camera) or camera in named}
+        with nullcontext(self._gpu_runner) if self._gpu_runner else closing(self._new_runner()) as runner:
+            for camera, (frames, framing) in each_framed(self._recipe, own).items():
+                outputs = [
+                    runner.encode(frames[[n]], {}, framing) for n in chosen_frames(range(len(frames)), positions)
+                ]
+                rows[camera] = np.concatenate([each.get("mu", next(iter(each.values()))) for each in outputs])
+        return {camera: self._encoder.as_stored(values) for camera, values in rows.items()}
 
     def _new_runner(self) -> Runner:
         return Runner(self._encoder, self._recipe, self._device, in_parallel=False)
@@ -91,6 +113,8 @@ class LiveEncoder:
     def _encode(self, runner: Runner, video: Framed, columns: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         frames, framing = video
         outputs = runner.encode(frames, columns, framing)
+        if self._recipe.store_logvar is False:
+            outputs.pop("logvar", None)
         if self._recipe.condition == "first_frame":
             condition = runner.encode(frames, columns, replace(framing, only_first=True))
         elif self._recipe.condition == "frame":

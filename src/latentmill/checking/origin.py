@@ -1,10 +1,12 @@
 """Recover the job that made a version, from its manifest or from a job file."""
 
 import posixpath
+from typing import Any
 
 from latentmill.config.job import Job
 from latentmill.core.errors import ChangedError, JobError
 from latentmill.core.messages import some
+from latentmill.core.recipe import Recipe
 from latentmill.pipeline.planning.jobs import find_weights, load_job, recipe_of
 from latentmill.store.version import Version
 
@@ -21,16 +23,28 @@ def job_of(version: Version, path: str | None) -> Job:
         if job.source.format == "auto":  # detection might choose another format, with other episode ids
             job = job.model_copy(update={"source": job.source.model_copy(update={"format": manifest.source_format})})
         return job.model_copy(update={"datasets": {NAME: job.datasets.get(name) or next(iter(job.datasets.values()))}})
-    settings = manifest.recipe.model_dump(include={"encoder", "dtype", "precision", "tolerance"})
-    settings |= manifest.recipe.frame_keys | {"code": manifest.recipe.code_folder}
-    options = {key: value for key, value in manifest.recipe.options.items() if key != "trust_pickle"}
-    dataset = options | settings | {"weights": manifest.weights, "subfolder": manifest.subfolder}
+    dataset = _keys_of(manifest.recipe, manifest.weights, manifest.subfolder)
+    dataset["extra"] = {
+        name: _keys_of(own.recipe, own.weights, own.subfolder) | {"frames": own.frames}
+        for name, own in (manifest.recipe.extra or {}).items()
+    }
     source = manifest.source_settings | {
         "path": manifest.source,
         "format": manifest.source_format,
         "trust_pickle": False,
     }
     return load_job({"source": source, "store": ".", "datasets": {NAME: dataset}, "folder": manifest.job_folder})
+
+
+def _keys_of(recipe: Recipe, weights: str | None, subfolder: str | None) -> dict[str, Any]:
+    settings = recipe.model_dump(include={"encoder", "dtype", "precision", "tolerance", "store_logvar"})
+    options = {key: value for key, value in recipe.options.items() if key != "trust_pickle"}
+    return (
+        options
+        | settings
+        | recipe.frame_keys
+        | {"weights": weights, "subfolder": subfolder, "code": recipe.code_folder}
+    )
 
 
 def check_recipe(version: Version, job: Job) -> None:

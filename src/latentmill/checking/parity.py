@@ -49,7 +49,8 @@ class _EpisodeInVersion:
 
 def check_parity(version: Version, episodes: int, job_file: str | None) -> Parity:
     recipe, job = version.manifest.recipe, job_of(version, job_file)
-    if (code := own_code(recipe)) and not job_file:
+    recipes = (recipe, *(extra.recipe for extra in (recipe.extra or {}).values()))
+    if (code := [name for own in recipes for name in own_code(own)]) and not job_file:
         raise JobError(f"{version.uri} was encoded by the Python code {', '.join(code)}. To run it, give --job.")
     parity = Parity(
         BFLOAT16_TOLERANCE if recipe.precision == "bfloat16" else MARGIN * (recipe.tolerance or DEFAULT_TOLERANCE)
@@ -62,7 +63,9 @@ def check_parity(version: Version, episodes: int, job_file: str | None) -> Parit
     published, listed = by_episode(version.records), Listing(job.source).episodes
     if not (chosen := evenly_spaced([name for name in published if name in listed], episodes)):
         raise JobError(f"{job.source.path} has none of the episodes of {version.uri}. Name their source with --job.")
-    exact = job.datasets[NAME].model_copy(update={"dtype": "float32", "precision": "float32"})
+    spec, in_float32 = job.datasets[NAME], {"dtype": "float32", "precision": "float32"}
+    extra = {name: own.model_copy(update=in_float32) for name, own in spec.frame_extras.items()}
+    exact = spec.model_copy(update=in_float32 | {"extra": extra, "text": None})
     with tempfile.TemporaryDirectory(prefix="latentmill-") as store:
         trial = job.model_copy(update={"store": store, "datasets": {NAME: exact}, "checks": Checks(max_failed="0")})
         try:

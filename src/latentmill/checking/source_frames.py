@@ -48,7 +48,7 @@ class SourceFrames:
 
     def encoded_frames(self, record: EpisodeRecord, episode: Episode) -> Sequence[int]:
         """Return the numbers of the source frames that were encoded, or none if no clip is the record's."""
-        clips = select(self._version.manifest.recipe, episode).clips
+        clips = select(self._version.manifest.recipe, episode, record.content).clips
         spans = (clip.frames for clip in clips if len(clip.frames) == record.length)
         return next((frames for frames in spans if frames[0] == record.first_frame), ())
 

@@ -12,7 +12,6 @@ from latentmill.core.alignment import Column
 from latentmill.core.errors import BlockedError, DamageError, EpisodeError, JobError, MachineError
 from latentmill.core.hashing import hash_bytes
 from latentmill.core.messages import count, natural_key
-from latentmill.core.text_recipe import TASK_EMBEDDING
 from latentmill.store import log
 from latentmill.store.folder import Folder
 from latentmill.store.records import TEXT_DTYPES, Entry, EpisodeRecord, Slice
@@ -43,8 +42,10 @@ def verify(uri: str) -> Verdict:
         if unstamped := {record.episode for record in version.records} - version.stamps.keys():
             raise folder.damage(version.manifest.stamps.path, f"lacks {count(len(unstamped), 'episode')}")
         embeddings = version.embeddings
-        if version.manifest.text and not {"", *(record.task or "" for record in version.records)} <= embeddings.keys():
-            raise folder.damage(version.manifest.text.table.path, "lacks a task")
+        tasks = {"", *(record.task or "" for record in version.records)}
+        for name, text in version.manifest.texts.items():
+            if any((name, task) not in embeddings for task in tasks):
+                raise folder.damage(text.table.path, "lacks a task")
     except (DamageError, BlockedError) as error:
         verdict.problem, places = str(error), {head.versions[number]}
     else:
@@ -52,8 +53,9 @@ def verify(uri: str) -> Verdict:
         for record, stored, problem in sorted(_faults(version), key=lambda fault: natural_key(fault[0].id)):
             verdict.damaged.setdefault(record.id, problem)
             places.add(stored.place)
-        problems = _text_faults(version)
-        places |= {embeddings[task].place for task in problems}
+        faults = {name: _text_faults(version, name) for name in version.manifest.texts}
+        places |= {embeddings[name, task].place for name, own in faults.items() for task in own}
+        problems = {task: problem for own in faults.values() for task, problem in own.items()}
         for name, task in [*((record.id, record.task or "") for record in version.records), ("(empty text)", "")]:
             if task in problems:
                 verdict.damaged.setdefault(name, problems[task])
@@ -124,19 +126,19 @@ def _log_damage(folder: Folder, head: Entry, places: set[str]) -> None:
         log.append(folder, head, kind="verify", note=note, damaged=damaged, needs_healing=needs_healing)
 
 
-def _text_faults(version: Version) -> dict[str, str]:
+def _text_faults(version: Version, name: str) -> dict[str, str]:
     """The problem of each task whose embedding is damaged."""
-    if (text := version.manifest.text) is None:
-        return {}
+    text = version.manifest.texts[name]
     files: dict[str, dict[str, Slice]] = defaultdict(dict)
-    for task, stored in version.embeddings.items():
-        files[stored.file][task] = stored
+    for (field_name, task), stored in version.embeddings.items():
+        if field_name == name:
+            files[stored.file][task] = stored
     problems: dict[str, str] = {}
     facts = []
     for file, embeddings in files.items():
         try:
             data = version.folder.read(file)
-            tensor = safetensors.numpy.load(data)[TASK_EMBEDDING]
+            tensor = safetensors.numpy.load(data)[name]
         except (DamageError, safetensors.SafetensorError, KeyError):
             problems |= dict.fromkeys(embeddings, f"is in {file}, which is missing, truncated or has a damaged header")
             continue
@@ -146,4 +148,4 @@ def _text_faults(version: Version) -> dict[str, str]:
                 facts.append(EmbeddingFacts.of(task, decode(version.folder, stored, own), text.recipe))
             else:
                 problems[task] = f"does not match its checksum in {file}"
-    return {task: f"{TASK_EMBEDDING} {problem}" for task, problem in (problems | check_embeddings(facts)).items()}
+    return {task: f"{name} {problem}" for task, problem in (problems | check_embeddings(facts)).items()}

@@ -74,6 +74,8 @@ def _estimate_lines(name: str, found: "Estimate") -> Iterator[str]:
     yield f"{name}: about {', '.join(totals)}."
     duration = timedelta(seconds=round(found.seconds))
     yield f"  Encoding would take {duration} on {found.device}, judging by {count(found.sampled, 'episode')}."
+    if found.payback_epochs:
+        yield f"  It pays for itself after {found.payback_epochs:g} epochs that each encode one clip of every episode."
     yield from (f"  Warning: {warning}" for warning in found.warnings)
 
 

@@ -17,17 +17,18 @@ from pydantic import (
 )
 
 from latentmill.core.errors import JobError
+from latentmill.core.parts import check_field_name
 from latentmill.core.precision import Precision
 from latentmill.core.specs import Direction, FrameSpec, PixelSpec, Section, as_list
 from latentmill.core.storage_spec import FROM_ENVIRONMENT, StorageSpec
-from latentmill.core.text_recipe import TextSpec
+from latentmill.core.text_recipe import TASK_EMBEDDING, TextSpec
 
 Key = tuple[str | int, ...]  # the path to a value in a job, such as ("source", "path")
 
 
 def is_factory_option(key: Key) -> bool:
     """Whether `key` lies in `datasets.NAME.options`, whose values go to the user's own code."""
-    return key[2:3] == ("options",)
+    return key[2:3] == ("options",) or key[2:5:2] == ("extra", "options")
 
 
 def _as_cameras(value: Any) -> Any:
@@ -176,6 +177,28 @@ class DatasetSpec(FrameSpec):
     tolerance: Annotated[float, BeforeValidator(_as_share), Field(gt=0, le=1)] | None = None
     trust_pickle: bool = False
     text: TextSpec | None = None
+    store_logvar: bool = True
+    extra: dict[Annotated[str, AfterValidator(check_field_name)], "ExtraSpec"] | None = None
+
+    @property
+    def frame_extras(self) -> dict[str, "ExtraSpec"]:
+        return {name: own for name, own in (self.extra or {}).items() if own.frames}
+
+    @property
+    def texts(self) -> dict[str, TextSpec]:
+        """The fields that are computed from the task. `text` is the short form of one."""
+        every = {TASK_EMBEDDING: self.text} | {name: own.text for name, own in (self.extra or {}).items()}
+        return {name: text for name, text in every.items() if text}
+
+
+class ExtraSpec(DatasetSpec):
+    """It has `frames`, or else `input: task`, whose keys `JobDraft.check` moves to `text`."""
+
+    encoder: str = "transformers"
+    frames: Annotated[tuple[int, ...], BeforeValidator(as_list), Field(min_length=1)] | None = None
+
+
+DatasetSpec.model_rebuild()
 
 
 class Checks(Section):

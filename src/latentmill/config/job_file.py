@@ -8,10 +8,11 @@ from typing import Any, TypeVar, get_args
 from pydantic import BaseModel, ValidationError
 
 from latentmill.config import yaml_file
-from latentmill.config.job import DatasetSpec, Job, JobFile, Key, is_factory_option
+from latentmill.config.job import DatasetSpec, ExtraSpec, Job, JobFile, Key, is_factory_option
 from latentmill.core.errors import JobError
 from latentmill.core.messages import suggest
 from latentmill.core.specs import Section
+from latentmill.core.text_recipe import TextSpec
 from latentmill.core.uris import absolute, is_hub_id, resolve
 
 MAX_BYTES = 2**20
@@ -66,7 +67,7 @@ class JobDraft:
     def check(self, encoders: Mapping[str, type[Section]]) -> Job:
         """Validate the job and resolve its paths. `encoders` maps each encoder to the model of its options."""
         job = self._validate(JobFile, self.values)
-        datasets = {name: self._dataset(name, spec, encoders) for name, spec in job.datasets.items()}
+        datasets = {name: self._dataset(("datasets", name), spec, encoders) for name, spec in job.datasets.items()}
         # A version records where its annotations lay, so that path must hold in any working directory.
         annotations = job.source.annotations and absolute(resolve(job.source.annotations, self.folder))
         paths = {"path": resolve(job.source.path, self.folder), "annotations": annotations}
@@ -103,8 +104,7 @@ class JobDraft:
             shown = "that" if key[:2] == ("source", "storage") else f"{problem['input']!r:.80}"  # it may hold a secret
             raise self.error((*at, *key), f"cannot be {shown}: {_advice(error)}.") from None
 
-    def _dataset(self, name: str, spec: DatasetSpec, encoders: Mapping[str, type[Section]]) -> DatasetSpec:
-        at = ("datasets", name)
+    def _dataset(self, at: Key, spec: DatasetSpec, encoders: Mapping[str, type[Section]]) -> DatasetSpec:
         if spec.encoder not in encoders:
             raise self.error((*at, "encoder"), f"cannot be {spec.encoder!r}. {suggest(spec.encoder, encoders)}")
         options = self._validate(encoders[spec.encoder], spec.model_extra, at, tuple(DatasetSpec.model_fields))
@@ -116,7 +116,21 @@ class JobDraft:
             if text.tokenizer and "/" in text.tokenizer:  # a bare name is a subfolder of the weights
                 places["tokenizer"] = self._weights(text.tokenizer)
             update["text"] = text.model_copy(update=places)
+        if spec.extra:
+            update["extra"] = {key: self._extra((*at, "extra", key), own, encoders) for key, own in spec.extra.items()}
         return spec.model_copy(update=update)
+
+    def _extra(self, at: Key, spec: ExtraSpec, encoders: Mapping[str, type[Section]]) -> DatasetSpec:
+        given = spec.model_dump(exclude_defaults=True)
+        if given.pop("input", None) == "task":
+            spec = ExtraSpec(text=self._validate(TextSpec, given, at))
+        elif not spec.frames and given.keys() != {"text"}:
+            raise self.error(at, "needs `frames`, such as [0] for the first, or `input: task`.")
+        elif spec.frames and (own := given.keys() & {"augment", "clip", "condition", "extra", "segments", "text"}):
+            raise self.error((*at, min(own)), "is a key of the dataset, and not of an extra field. Move it up.")
+        return (
+            ExtraSpec(text=self._dataset(at, spec, encoders).text) if spec.text else self._dataset(at, spec, encoders)
+        )
 
     def _weights(self, name: str) -> str:
         """Return an absolute path or URI, or the hub id if no such path exists."""
@@ -134,7 +148,9 @@ class JobDraft:
 def _plain(value: Any, key: Key = ()) -> Any:
     """Copy nested dicts, turning paths into text and dropping keys with no value so that their defaults apply."""
     if isinstance(value, Mapping):
-        keeps_none = is_factory_option(key) or key[2:] == ("cameras",)  # a camera may have no keys of its own
+        keeps_none = (
+            is_factory_option(key) or key[2:] == ("cameras",) or key[2::2] == ("extra", "cameras")
+        )  # a camera may have no keys of its own
         return {str(name): _plain(item, (*key, name)) for name, item in value.items() if item is not None or keeps_none}
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 

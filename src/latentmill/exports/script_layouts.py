@@ -104,6 +104,7 @@ def write_navdreams(dataset: ExportedVersion, target: Target) -> None:
     dataset.require_one_step_per_frame()
     dataset.require_no_gap()
     columns = [name for name, field in dataset.cache.fields.items() if field.role not in ("latent", "steps")]
+    columns = [name for name in columns if not dataset.cache.fields[name].made_by]
     # The original script concatenates the encodings with the robot's state, which gives them the state's dtype.
     dtype = np.result_type(np.float32, dataset.field("robotstates").dtype)
     only_file = posixpath.splitext(posixpath.basename(dataset.manifest.source))[0]

@@ -9,17 +9,16 @@ from urllib.parse import quote
 
 import numpy as np
 
-from latentmill.cache.task_embeddings import text_of
-from latentmill.core.text_recipe import TASK_EMBEDDING
+from latentmill.cache.task_embeddings import texts_of
 from latentmill.exports.exporting import ExportedVersion, Target
 
 TAR_BYTES = 2**30
 
 
 def write(dataset: ExportedVersion, target: Target) -> None:
-    cache, text = dataset.cache, text_of(dataset.cache)
+    cache, texts = dataset.cache, texts_of(dataset.cache)
     # WebDataset reads member names in lower case, and a slash in one would start another sample.
-    members = {name: f"{quote(name, safe='')}.npy".lower() for name in [*cache.fields, *[TASK_EMBEDDING] * bool(text)]}
+    members = {name: f"{quote(name, safe='')}.npy".lower() for name in [*cache.fields, *texts]}
     if len(set(members.values())) < len(members):
         raise dataset.refusal("cannot tell apart fields whose names differ only in case. Set `source.columns`")
     shards = []
@@ -31,8 +30,8 @@ def write(dataset: ExportedVersion, target: Target) -> None:
                 for field, values in cache[position].items():
                     _add(tar, f"{position:08d}.{members[field]}", _as_npy(values))
         shards.append({"url": target.path(name).name, "nsamples": len(positions)})
-    if text:
-        with target.open(f"empty_{TASK_EMBEDDING}.npy") as file:
+    for name, text in texts.items():
+        with target.open(f"empty_{name}.npy") as file:
             np.save(file, text.embedding(None))
     manifest = json.loads(dataset.manifest.model_dump_json(include={"alignment", "fields", "statistics"}))
     index = {"uri": cache.uri, "shardlist": shards, "members": members, "recipe": cache.recipe}

@@ -63,7 +63,7 @@ class Windows(TrainingDataset):
         normalize: Sequence[str] | Mapping[str, str] = (),
         stats: Mapping[str, Mapping[str, Any]] | Literal["own"] | None = None,
         one_hot: int | Mapping[str, int] | None = None,
-        sample: bool = True,
+        sample: bool | None = None,
         seed: int | None = None,
         *,
         rename: Mapping[str, str] | None = None,
@@ -96,7 +96,7 @@ class Windows(TrainingDataset):
             raise JobError("`transform` must be a function that takes a batch and returns one.")
         if not (stats is None or isinstance(stats, Mapping) or stats == "own"):
             raise JobError('`stats` takes the `stats` of other windows or of a cache, or "own".')
-        check_flags(sample=sample, scale=scale, allow_non_causal=allow_non_causal)
+        check_flags(sample=True if sample is None else sample, scale=scale, allow_non_causal=allow_non_causal)
         fields = None if fields is None else field_names("fields", fields)
         metadata = field_names("metadata", metadata)
         super().__init__(framework_named(framework), seed)

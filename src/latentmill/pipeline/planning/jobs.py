@@ -54,10 +54,12 @@ def _check_transforms(draft: JobDraft, job: Job) -> None:
         except TransformError as error:
             raise draft.error((*place, "transforms", error.position), f"is wrong: {error.problem}.") from None
 
-    for name, spec in job.datasets.items():
-        check(("datasets", name), spec)
+    specs: dict[Key, DatasetSpec] = {("datasets", name): spec for name, spec in job.datasets.items()}
+    specs |= {(*at, "extra", name): own for at, spec in specs.items() for name, own in spec.frame_extras.items()}
+    for at, spec in specs.items():
+        check(at, spec)
         for camera, keys in (spec.cameras or {}).items():
-            check(("datasets", name, "cameras", camera), keys)
+            check((*at, "cameras", camera), keys)
 
 
 def short_job(source: JobLike, encoder: str | None, weights: Any, to: str | os.PathLike[str] | None) -> dict[str, Any]:
@@ -97,6 +99,7 @@ def recipe_of(spec: DatasetSpec, job: Job, weights: Weights | None) -> Recipe:
         precision=spec.precision,
         tolerance=spec.tolerance,
         **with_plain_transforms(spec).frame_keys,
+        store_logvar=None if spec.store_logvar else False,
         pixels=source.pixels,
         frame_stride=source.frame_stride,
         fps=source.fps,

@@ -7,8 +7,10 @@ from typing import TypeVar
 
 import numpy as np
 
+from latentmill.cache.task_embeddings import texts_of
 from latentmill.core.errors import JobError
 from latentmill.core.messages import some
+from latentmill.store.records import Field
 from latentmill.training.arguments import by_field, check_choice, check_positive, whole_numbers
 from latentmill.training.windows.index import EpisodeIndex, Kind, UnusableFieldError
 
@@ -16,7 +18,6 @@ T = TypeVar("T")
 
 DEFAULT_LENGTH = 16
 TEXT_KEYS = ("task_embedding", "task_mask")
-_OTHER_KEYS = ("episode", "start", *TEXT_KEYS)  # a window has these, and they are not stored by the row
 _FOR_STORED_FIELDS = ("offsets", "relative", "one_hot")
 
 
@@ -42,7 +43,7 @@ class FieldSelection:
         is_chosen: np.ndarray,
         fields: Sequence[str] | None,
         shape: WindowShape,
-        sample: bool,
+        sample: bool | None,
         derived: Sequence[str] = (),
     ) -> None:
         self.is_chosen, stored = is_chosen, index.fields
@@ -56,10 +57,17 @@ class FieldSelection:
         if fields is None and shape.length is None:
             fields = list(shape.offsets)
         for name in available if fields is None else _expanded(fields, available):
-            if name in _OTHER_KEYS or name in derived:  # a derived field replaces a stored one
+            # A derived field replaces a stored one.
+            if name in ("episode", "start", *text_keys(index), *derived):
                 continue
             if name not in stored and name.startswith("latents") and _is_mean(mu := f"mu{name[7:]}", stored):
-                self.drawn[name] = mu, f"logvar{name[7:]}" if sample else None
+                lacking = [cache.uri for cache in index.caches if f"logvar{name[7:]}" not in cache.fields]
+                if lacking and (sample or (sample is None and len(lacking) < len(index.caches))):
+                    raise JobError(
+                        f"{lacking[0]} has no `logvar` to draw with. Pass `sample=False`, or run its job without "
+                        "`store_logvar: false`."
+                    )
+                self.drawn[name] = mu, None if lacking or sample is False else f"logvar{name[7:]}"
             try:
                 self.kinds |= {part: index.kind(part, self.needed) for part in self.parts(name)}
                 self.names.append(name)
@@ -113,9 +121,15 @@ class FieldSelection:
         return offsets
 
 
-def _is_mean(name: str, stored: Mapping[str, object]) -> bool:
+def text_keys(index: EpisodeIndex) -> dict[str, tuple[str, str]]:
+    """The two keys of a window, embedding and mask, to which each key of a text field belongs."""
+    extras = [(name, f"{name}_mask") for name in texts_of(index.caches[0]) if name not in TEXT_KEYS]
+    return {key: pair for pair in (TEXT_KEYS, *extras) for key in pair}
+
+
+def _is_mean(name: str, stored: Mapping[str, Field]) -> bool:
     """Whether `name` is the mean of a posterior from which a window's `latents` are drawn."""
-    return bool(re.match(r"mu($|\.)", name)) and f"logvar{name[2:]}" in stored and f"latents{name[2:]}" not in stored
+    return bool(re.match(r"mu($|\.)", name)) and stored[name].role == "latent" and f"latents{name[2:]}" not in stored
 
 
 def _expanded(names: str | Iterable[str], available: Sequence[str]) -> list[str]:

@@ -81,6 +81,8 @@ class EpisodeIndex:
         if field.role in ("latent", "steps"):
             rows = self._member(name, "rows").fill_null(0).to_numpy()
             return "steps" if (rows > self.transitions)[needed].all() else "single"
+        if field.made_by:  # an extra field comes whole
+            return "single"
         follows = set(self._member(name, "follows").filter(pa.array(needed)).unique().to_pylist())
         if field.dtype in TEXT_DTYPES or 0 in field.shape or follows not in ({"frames"}, {"rows"}):
             raise UnusableFieldError(f"`{name}` is not numbers per frame or per transition. Read it as cache[i][name].")

@@ -127,7 +127,10 @@ class FieldWindow:
         """Return the values [B, n, ...], or [B, n, k, ...] for transitions of k rows, and where they are padding."""
         episodes, starts = places.episodes, places.starts
         if self.kind == "single":
-            return self.series.gather(episodes, np.zeros((len(episodes), 1), np.int64))[:, None], None
+            series = self.series
+            count = int(series.size[episodes[0]]) // series.row_bytes if series.field.made_by else 1
+            values = series.gather(episodes, np.zeros((len(episodes), 1), np.int64), count)
+            return values.reshape(len(episodes), count, *series.field.shape), None
         shape = (len(episodes), *self._shape)
         if self._is_one_run:
             rows, is_pad = self._rows_at(episodes, starts[:, None] + self.offsets[0]), None

@@ -137,7 +137,7 @@ def _slices(
 def _batch_dtype(field: Field) -> np.dtype:
     """Latents become float32 and tokens int64. Columns keep their dtype, unless torch cannot compute with it."""
     stored = np.dtype(field.dtype)
-    if field.role == "latent":
+    if field.camera:
         return np.dtype(np.float32 if stored.kind == "f" else np.int64)
     return np.dtype(np.int64) if stored.kind == "u" and stored.itemsize > 1 else stored
 

@@ -12,7 +12,7 @@ from latentmill.training.arguments import check_probability, whole_numbers
 from latentmill.training.batches import Batch
 from latentmill.training.noise import Draws
 from latentmill.training.windows.derived import DerivedField, EveryRow, Function, usable_columns
-from latentmill.training.windows.fields import TEXT_KEYS, FieldSelection, WindowShape
+from latentmill.training.windows.fields import TEXT_KEYS, FieldSelection, WindowShape, text_keys
 from latentmill.training.windows.index import EpisodeIndex, Kind
 from latentmill.training.windows.ranges import FrameRanges
 from latentmill.training.windows.rows import FieldWindow, SourceRows
@@ -173,45 +173,51 @@ def _latent_steps(timed: Sequence[FieldWindow], shape: WindowShape) -> tuple[int
 
 
 class TaskReader:
-    """Reads `task_embedding` and `task_mask`, and applies `task_dropout`."""
+    """Reads each text field with its mask, and applies `task_dropout`."""
 
-    def __init__(self, index: EpisodeIndex, texts: list[TaskEmbeddings], dropout: float) -> None:
+    def __init__(self, index: EpisodeIndex, texts: dict[tuple[str, str], list[TaskEmbeddings]], dropout: float) -> None:
         self._texts, self._dropout, self._framework = texts, dropout, index.maps.framework
         numbers: dict[tuple[int, str], int] = {(0, ""): 0}
         pairs = zip(index.cache_numbers.tolist(), index.column("task"), strict=True)
         self._of_episode = np.array([numbers.setdefault((cache, task or ""), len(numbers)) for cache, task in pairs])
         self._tasks = list(numbers)
-        self.recipe_hash = texts[0].recipe_hash
+        self.recipe_hash = [own[0].recipe_hash for own in texts.values()]
 
     @classmethod
     def of(cls, index: EpisodeIndex, fields: Sequence[str] | None, dropout: float) -> "TaskReader | None":
         """None if the windows are to have no text."""
         check_probability("task_dropout", dropout)
-        is_named = fields is not None and any(key in fields for key in TEXT_KEYS)
-        if fields is not None and not is_named:
-            if dropout:
-                raise JobError("`task_dropout` needs `task_embedding` among the `fields`.")
-            return None
-        texts = [text for cache in index.caches if (text := text_of(cache))]
-        if len(texts) < len(index.caches):
-            if not (is_named or dropout):
-                return None
-            uri = next(cache.uri for cache in index.caches if not text_of(cache))
-            raise JobError(f"{uri} has no text embeddings. Add `text` to its job, which encodes no frame again.")
-        if len({text.recipe_hash for text in texts}) > 1:
-            raise JobError("The caches differ in their `text` settings. Leave `task_embedding` out of `fields`.")
-        return cls(index, texts, dropout)
+        keys, texts = text_keys(index), {}
+        for pair in dict.fromkeys(keys[key] for key in keys if fields is None or key in fields):
+            own = [text for cache in index.caches if (text := text_of(cache, pair[0]))]
+            if len(own) < len(index.caches):
+                if fields is None and not (dropout and len(keys) == len(TEXT_KEYS)):
+                    continue
+                uri = next(cache.uri for cache in index.caches if not text_of(cache, pair[0]))
+                key = "text" if pair == TEXT_KEYS else f"extra.{pair[0]}"
+                raise JobError(f"{uri} has no text embeddings. Add `{key}` to its job, which encodes no frame again.")
+            if len({text.recipe_hash for text in own}) > 1:
+                raise JobError(f"The caches differ in their `text` settings. Leave `{pair[0]}` out of `fields`.")
+            texts[pair] = own
+        if dropout and not texts:
+            raise JobError("`task_dropout` needs `task_embedding` among the `fields`.")
+        return cls(index, texts, dropout) if texts else None
 
     def read(self, episodes: np.ndarray, draws: Draws) -> Batch:
-        """float32 [B, max_length, D], padded with zeros, and a mask [B, max_length] of the tokens."""
-        numbers, first = self._of_episode[episodes], self._texts[0]
+        numbers, batch = self._of_episode[episodes], Batch()
         if self._dropout:
             numbers[draws.generator.random(len(numbers)) < self._dropout] = 0
-        embeddings = np.zeros((len(numbers), first.max_length, first.width), np.float32)
+        for keys, texts in self._texts.items():
+            batch.update(zip(keys, self._padded(texts, numbers), strict=True))
+        return batch
+
+    def _padded(self, texts: list[TaskEmbeddings], numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """float32 [B, max_length, D], padded with zeros, and a mask [B, max_length] of the tokens."""
+        embeddings = np.zeros((len(numbers), texts[0].max_length, texts[0].width), np.float32)
         mask = np.zeros(embeddings.shape[:2], bool)
         for number in np.unique(numbers).tolist():
             cache, task = self._tasks[number]
-            stored, own = self._texts[cache].embedding(task), numbers == number
+            stored, own = texts[cache].embedding(task), numbers == number
             self._framework.copy(tokens := np.empty(stored.shape, np.float32), stored)
             embeddings[own, : len(tokens)], mask[own, : len(tokens)] = tokens, True
-        return dict(zip(TEXT_KEYS, (embeddings, mask), strict=True))
+        return embeddings, mask
