@@ -2,6 +2,8 @@
 
 import csv
 import json
+import re
+from collections import Counter
 from dataclasses import replace
 from itertools import groupby
 
@@ -9,11 +11,12 @@ import av
 import numpy as np
 import pandas as pd
 import pytest
+import yaml
 import zarr
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
 
+import latentmill
 from latentmill.checking.alignment.episodes import Peak, shifts_of
 from latentmill.checking.audit import audit as auditing
 from latentmill.checking.audit import groups
@@ -21,27 +24,12 @@ from latentmill.checking.audit.audit import audit
 from latentmill.checking.audit.idle import IdleRule
 from latentmill.core.spreadsheet import from_cell
 from latentmill.store.version import Version
-from support.calls import LENIENT, command, job, run
+from support.calls import LENIENT, command, job, run, save_job
 from support.data import write_folder
 from support.models import Lambda
+from support.planted import by_hand, drawn, paused, recompressed, rescaled, shifted, trimmed, with_value
 from support.processes import unsupervised
-from support.reports import THUMBNAIL, later
-
-
-def drawn(velocities, seed, start=None):
-    """A fixed camera on a disc that the actions move, beside a square that the seed places."""
-    random = np.random.default_rng(seed)
-    square, own_start = random.uniform(0.2, 0.8, (2, 2))
-    state = (own_start if start is None else start) + velocities.cumsum(0) - velocities
-    y, x = np.mgrid[:24, :24] / 24
-    disc = np.exp(-((x - state[:, :1, None]) ** 2 + (y - state[:, 1:, None]) ** 2) / 0.03)
-    scene = np.exp(-((x - square[0]) ** 2 + (y - square[1]) ** 2) / 0.02)
-    frames = np.stack(np.broadcast_arrays(disc, scene, 0.5), -1)
-    return {"frames": (20 + 200 * frames).astype("u1"), "actions": velocities.astype("f4"), "state": state.astype("f4")}
-
-
-def by_hand(seed, rows=80):
-    return drawn(np.random.default_rng([seed, 1]).normal(0, 0.02, (rows, 2)), seed)
+from support.reports import THUMBNAIL
 
 
 def every_fourth(weights):
@@ -49,42 +37,6 @@ def every_fourth(weights):
     return Lambda(
         lambda video: video[:, :, [*range(0, video.shape[2] - 1, 4), -1], ::4, ::4].transpose(1, 2).flatten(2)
     )
-
-
-def trimmed(episode, first, end):
-    return {key: values[first:end] for key, values in episode.items()}
-
-
-def paused(episode, row, rows):
-    """Every array holds this row for so many more."""
-    order = np.sort(np.concatenate([np.arange(len(episode["frames"])), np.full(rows, row)]))
-    return {key: values[order] for key, values in episode.items()}
-
-
-def rescaled(episode):
-    size = episode["frames"].shape[2:0:-1]
-    small = (Image.fromarray(frame).resize((size[0] // 2, size[1] // 2)) for frame in episode["frames"])
-    return episode | {"frames": np.stack([frame.resize(size) for frame in small])}
-
-
-def recompressed(episode):
-    encoder, decoder = av.CodecContext.create("libx264", "w"), av.CodecContext.create("h264", "r")
-    encoder.height, encoder.width = episode["frames"].shape[1:3]
-    encoder.pix_fmt, encoder.options = "yuv420p", {"crf": "30", "preset": "ultrafast"}
-    frames = [av.VideoFrame.from_ndarray(frame) for frame in episode["frames"]]
-    packets = [packet for frame in [*frames, None] for packet in encoder.encode(frame)]
-    decoded = [frame.to_ndarray(format="rgb24") for packet in [*packets, None] for frame in decoder.decode(packet)]
-    return episode | {"frames": np.stack(decoded)}
-
-
-def with_value(episode, key, index, value):
-    values = episode[key].copy()
-    values[index] = value
-    return episode | {key: values}
-
-
-def shifted(episode, rows):
-    return episode | {"actions": later(episode["actions"], rows)}
 
 
 def published(folder, episodes, dataset=THUMBNAIL, **source):
@@ -207,6 +159,40 @@ def test_scripted_episodes_stay_apart(tmp_path, keys):
     episodes["x_copy"] = rescaled(trimmed(episodes["scene_1"], 7, 55))
     chosen = {name: {key: episode[key] for key in keys} for name, episode in episodes.items()}
     assert grouped(rows_of(published(tmp_path, chosen))) == {"x_copy": "scene_1"}
+
+
+def test_a_copy_joins_although_a_codec_moved_all_its_latents(tmp_path):
+    """As in DINOv2's latents of PushT, where the actions tremble and the state follows them smoothly."""
+    episodes = {}
+    for seed in range(3):
+        turn = np.arange(60)[:, None] / 12 + seed
+        episode = drawn(0.02 * np.hstack([np.cos(turn), np.sin(turn)]), seed, start=0.4)
+        episodes[f"ep_{seed}"] = episode | {"actions": episode["actions"] + by_hand(seed, 60)["actions"]}
+    episodes["x_copy"] = episodes["ep_1"] | {"frames": episodes["ep_1"]["frames"] + np.uint8([30, 30, 60])}
+    assert grouped(rows_of(published(tmp_path, episodes))) == {"x_copy": "ep_1"}
+
+
+def test_the_printed_steps_lead_to_curated_windows_and_encode_no_frame(tmp_path):
+    names = ("ep_0", "ep_1", "ep_2", "ep_3", "paused", "late", "x_recompressed", "x_rescaled", "x_trimmed")
+    episodes = {name: episode for name, episode in faulty().items() if name in names}
+    for name, episode in episodes.items():
+        write_folder(tmp_path / "source" / name, episode)
+    uri = run(save_job(tmp_path / "job.yaml", job("source", "out", THUMBNAIL))).uri
+    printed = command("audit", uri, "--out", tmp_path / "audit.csv").stderr
+    keys = yaml.safe_load(re.search(r"No frame is encoded.\n((?:  .*\n)+)", printed)[1])
+    assert keys == {"annotations": "audit.csv", "shift_actions": "shift"}
+    again = run(save_job(tmp_path / "job.yaml", job("source", "out", THUMBNAIL, **keys)))
+    assert (again.published, again.frames) == (True, 0)
+
+    line, cache = printed.splitlines()[-1].strip(), latentmill.open(again.uri)
+    np.testing.assert_array_equal(cache["late"]["actions"][:70], by_hand(15)["actions"][:70])
+    sides = [eval(own, {"latentmill": latentmill, "cache": cache}) for own in (line, line.replace('"train"', '"val"'))]
+    train, val = (Counter(window["episode"] for window in side) for side in sides)
+    # A window of 4 transitions has 5 frames, and the pause parts its episode into 31 and 49 frames.
+    assert train + val == {name: len(own["frames"]) - 4 for name, own in episodes.items()} | {"paused": 27 + 45}
+    assert val
+    assert not train.keys() & val.keys()
+    assert all((copy in train) == (original in train) for copy, original in COPIES.items())
 
 
 def test_a_group_keeps_its_id_when_a_copy_arrives(tmp_path, monkeypatch):

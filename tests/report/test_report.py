@@ -17,6 +17,7 @@ from support.reports import THUMBNAIL, findings, players_in, reported
 def test_clean_data_raises_no_warning(tmp_path, discs):
     shown = findings(tmp_path, discs)
     assert (shown["warnings"], shown["alignment"]["best"]) == ([], 0)
+    assert 'headline passed">No warnings.' in (tmp_path / "a.html").read_text()
 
 
 @pytest.mark.parametrize("alignment", ["leaving", "arriving"])
@@ -33,7 +34,9 @@ def test_clean_data_raises_no_warning(tmp_path, discs):
 def test_short_episodes_and_odd_columns_have_a_report(tmp_path, columns, alignment):
     episodes = [{"frames": e["frames"]} | columns(len(e["frames"])) for e in draw_many(1, 2, 130)]
     assert findings(tmp_path, episodes, alignment=alignment)["alignment"]["best"] is None
-    assert [len(player["screens"][0]["seen"]) for player in players_in(tmp_path / "a.html")] == [1, 2, 130]
+    players = players_in(tmp_path / "a.html")
+    assert [len(players[f"ep_{n}"]["screens"][0]["seen"]) for n in range(3)] == [1, 2, 130]
+    assert "No warnings" not in (tmp_path / "a.html").read_text()
 
 
 def test_failed_episodes_are_a_warning(tmp_path, out):
@@ -41,6 +44,7 @@ def test_failed_episodes_are_a_warning(tmp_path, out):
     shown = reported(run(job(source, out, checks=LENIENT)).uri, page := tmp_path / "a.html")
     assert shown["warnings"] == ["3 of 4 episodes failed, and this version lacks them: ep_1, ep_2, ep_3."]
     assert "No warnings" not in page.read_text()
+    assert re.findall("<h3>(.* failed to .*)</h3>", page.read_text()) == ["3 episodes failed to read"]
 
 
 def test_a_dropped_camera_and_a_dropped_action_are_changes(tmp_path, out):
@@ -50,9 +54,19 @@ def test_a_dropped_camera_and_a_dropped_action_are_changes(tmp_path, out):
     source = write_folders(tmp_path / "source", episodes)
     run(job(source, out, cameras=["frames", "b"], actions=["move", "grip"]))
     _, changes = changes_of(Version.named(run(job(source, out, cameras=["frames"], actions=["move"])).uri))
-    assert (changes["cameras dropped"], changes["fields dropped"]) == (["b"], ["latents.b"])
+    assert (changes["cameras removed"], changes["fields removed"]) == (["b"], ["latents.b"])
     assert changes["fields changed"] == ["actions from float64 (5,) to float32 (2,)"]
-    assert "source.actions from [move, grip] to [move]" in changes["source keys"]
+    assert "source.actions from [move, grip] to [move]" in changes["settings"]
+
+
+def test_changes_name_the_episodes_and_the_values_of_settings(tmp_path, out):
+    source = write_folders(tmp_path / "source", draw_many(4, 5))
+    run(job(source, out))
+    write_folder(source / "new", draw_many(6)[0])
+    (labels := tmp_path / "labels.csv").write_text("id,success\nep_1,true\n")
+    _, changes = changes_of(Version.named(run(job(source, out, SUMS | {"dtype": "float16"}, annotations=labels)).uri))
+    assert changes["settings"] == ["dtype from float32 to float16", f"source.annotations from the default to {labels}"]
+    assert [changes[kind] for kind in ("episodes added", "metadata changed")] == [["new"], ["ep_1"]]
 
 
 def test_frozen_cameras_duplicates_and_constant_actions_are_named(tmp_path, discs):

@@ -20,7 +20,7 @@ from support.vaes import as_grids, save_vae
 
 
 def first_frames(page):
-    return [[pixels_of(screen["seen"][0]) for screen in player["screens"]] for player in players_in(page)]
+    return [[pixels_of(screen["seen"][0]) for screen in own["screens"]] for _, own in sorted(players_in(page).items())]
 
 
 def test_a_job_run_by_a_relative_path_has_not_changed_until_a_video_is_replaced(tmp_path, monkeypatch):
@@ -99,9 +99,14 @@ def test_the_player_follows_clips_strides_and_rows_and_skips_augmented_views(tmp
     source = write_folders(tmp_path / "source", [{"frames": episode["frames"], "actions": np.arange(24.0)}])
     dataset = SUMS | {"clip": {"frames": 3}, "augment": {"views": 2, "color": 0.5}}
     reported(run(job(source, out, dataset, frame_stride=2, rows_per_frame=2)).uri, page := tmp_path / "a.html")
-    _, player = players_in(page)
-    assert (player["frames"], player["rows"], player["steps"]) == ([6, 8, 10], [0, 4, 8], [0, 4, 8])
-    np.testing.assert_array_equal(list(map(pixels_of, player["screens"][0]["seen"])), episode["frames"][6::2])
+    [player] = players_in(page).values()
+    [screen], [plot] = player["screens"], player["plots"]
+    assert (player["first"], player["last"], player["rowsPerFrame"]) == (0, 10, 2)
+    assert screen["frames"] == [0, 2, 4, 6, 8, 10]
+    np.testing.assert_array_equal(list(map(pixels_of, screen["seen"])), episode["frames"][::2])
+    points = dict(zip(plot["lines"][0]["rows"], plot["lines"][0]["values"], strict=True))
+    assert points == {row: row for row in (*range(10), *range(12, 22))} | {10: None, 22: None}
+    assert "There is no other episode." in page.read_text()  # its other clips are no neighbours
 
 
 @pytest.mark.slow
@@ -110,7 +115,7 @@ def test_decoded_frames_and_their_psnr_are_those_of_diffusers(tmp_path, out, mon
     episodes = tiny.episodes(11, 11, 11)
     cache = latentmill.open(run(job(write_folders(tmp_path / "source", episodes), out, tiny.dataset)).uri)
     reported(cache.uri, page := tmp_path / "a.html")
-    player = players_in(page)[0]
+    player = players_in(page)["ep_0"]
     with torch.no_grad():
         video = vae.decode(as_grids(cache[0]["mu"], cache.fields["mu"].grid).transpose(0, 1)[None]).sample
     expected = ((video[0].permute(1, 2, 3, 0)[:11] + 1) * 127.5).round().clamp(0, 255).numpy()
@@ -123,4 +128,4 @@ def test_decoded_frames_and_their_psnr_are_those_of_diffusers(tmp_path, out, mon
     for budget in ("CPU_PIXELS", "GPU_PIXELS"):
         monkeypatch.setattr(decoding, budget, 1)
     reported(cache.uri, page)
-    assert [len(player["screens"][0]["decoded"]) for player in players_in(page)] == [5, 0, 0]
+    assert [len(player["screens"][0]["decoded"]) for player in players_in(page).values()] == [5, 0, 0]

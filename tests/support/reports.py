@@ -1,6 +1,7 @@
 """Making a report as a user does, and made robots for its alignment check."""
 
 import base64
+import gzip
 import io
 import json
 import re
@@ -31,8 +32,21 @@ def findings(tmp_path, episodes, **source):
 
 
 def players_in(page):
-    """The data that the page's script plays."""
-    return [json.loads(data) for data in re.findall('<script type="application/json">(.*?)</script>', page.read_text())]
+    """The data that the page's script plays, by episode, with each screen as its lists of frames and pictures."""
+    found = map(json.loads, re.findall('<script type="application/json">(.*?)</script>', page.read_text()))
+    return {player["id"]: player | {"screens": list(map(_as_lists, player["screens"]))} for player in found}
+
+
+def _as_lists(shots):
+    lists = zip(("frames", "seen", "decoded", "psnrs"), zip(*shots, strict=True), strict=True)
+    return {name: [value for value in values if value is not None] for name, values in lists}
+
+
+def table_in(page):
+    """The rows of the page's table, by episode."""
+    packed = re.search('<script type="application/gzip">(.*?)</script>', page.read_text())[1]
+    columns = {each["name"]: each["values"] for each in json.loads(gzip.decompress(base64.b64decode(packed)))}
+    return {name: {key: own[row] for key, own in columns.items()} for row, name in enumerate(columns["episode"])}
 
 
 def pixels_of(uri):

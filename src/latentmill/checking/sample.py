@@ -6,7 +6,10 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
+from latentmill.store.queries import records_at
 from latentmill.store.records import TEXT_DTYPES, EpisodeRecord, Field, Slice
 from latentmill.store.shards import read_slice
 from latentmill.store.version import Version
@@ -34,11 +37,17 @@ def evenly_spaced(items: Sequence[T], most: int) -> list[T]:
 
 def sample_of(version: Version) -> list[SampledEpisode]:
     """Augmented views are left out: they repeat an episode's actions, and their frames are not the source's."""
-    records = [record for record in version.records if not record.is_augmented]
-    size = sum(stored.size for _, stored in records[len(records) // 2].latents())
-    states = state_names(version.manifest.fields)
-    chosen = evenly_spaced(records, max(2, min(MAX_EPISODES, MAX_BYTES // size)))
-    return [_read(version, record, states) for record in chosen]
+    table, fields = version.table, version.manifest.fields
+    positions = np.flatnonzero(is_original(table))
+    [middle] = records_at(table, fields, positions[[len(positions) // 2]])
+    size = sum(stored.size for _, stored in middle.latents())
+    chosen = evenly_spaced(positions.tolist(), max(2, min(MAX_EPISODES, MAX_BYTES // size)))
+    return [_read(version, record, state_names(fields)) for record in records_at(table, fields, np.array(chosen))]
+
+
+def is_original(table: pa.Table) -> np.ndarray:
+    """For each record, whether it is no augmented view. A view's id adds a `~` to its episode's."""
+    return pc.equal(*(pc.count_substring(table[name], "~") for name in ("id", "episode"))).to_numpy()
 
 
 def state_names(fields: Mapping[str, Field]) -> list[str]:

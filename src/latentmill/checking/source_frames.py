@@ -48,9 +48,12 @@ class SourceFrames:
 
     def encoded_frames(self, record: EpisodeRecord, episode: Episode) -> Sequence[int]:
         """Return the numbers of the source frames that were encoded, or none if no clip is the record's."""
-        clips = select(self._version.manifest.recipe, episode, record.content).clips
-        spans = (clip.frames for clip in clips if len(clip.frames) == record.length)
+        spans = (frames for frames in self.clips(record, episode) if len(frames) == record.length)
         return next((frames for frames in spans if frames[0] == record.first_frame), ())
+
+    def clips(self, record: EpisodeRecord, episode: Episode) -> list[Sequence[int]]:
+        """Return the numbers of the source frames in each clip of the record's episode."""
+        return [clip.frames for clip in select(self._version.manifest.recipe, episode, record.content).clips]
 
     def frames(
         self, record: EpisodeRecord, episode: Episode, camera: str, wanted: Sequence[int]

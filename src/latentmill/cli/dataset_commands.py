@@ -53,23 +53,31 @@ def export(uri: str, folder: str, layout: str, suffix: str, force: bool) -> None
 
 @click.command()
 @click.argument("uri")
-@click.option("--out", required=True, metavar="F.html", type=click.Path(dir_okay=False), help="The page to write.")
+@click.option(
+    "--out",
+    default="report.html",
+    metavar="F.html",
+    type=click.Path(dir_okay=False),
+    help="The page to write. report.html by default.",
+)
+@click.option("--episodes", multiple=True, metavar="A,B", help="Play these, in place of the oddest and typical ones.")
 @job_option
 @json_option
-def report(uri: str, out: str, job: str | None) -> None:
-    """Write an HTML page for checking a version: frames, nearest neighbours, alignment and warnings."""
+def report(uri: str, out: str, episodes: tuple[str, ...], job: str | None) -> None:
+    """Write an HTML page for checking a version: warnings, a table of all episodes, and a player."""
     from latentmill.report.page import make_report
     from latentmill.store.version import Version
 
-    made = make_report(Version.named(uri), job)
+    made = make_report(Version.named(uri), job, episodes)
     try:
         Path(out).parent.mkdir(parents=True, exist_ok=True)
         Path(out).write_text(made.html, "utf-8")
     except OSError as error:
         raise JobError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from None
-    verdict = [] if made.alignment.best else [made.alignment.verdict]  # a shift is already a warning
-    say([*(f"Warning: {warning}" for warning in made.warnings), *verdict, f"Wrote {out}."], err=True)
-    print_json({"out": out, "warnings": made.warnings, "alignment": asdict(made.alignment)})
+    checks = (f"{check.name}: {check.result}" for check in made.checks if check.result not in made.warnings)
+    say([*(f"Warning: {warning}" for warning in made.warnings), *checks, f"Wrote {out}."], err=True)
+    shown = {"warnings": made.warnings, "checks": list(map(asdict, made.checks)), "alignment": asdict(made.alignment)}
+    print_json({"out": out} | shown)
 
 
 def describe_version(version: "Version") -> Iterator[str]:

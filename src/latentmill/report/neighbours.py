@@ -23,9 +23,12 @@ class Neighbour:
 def neighbours(manifest: Manifest, sample: Sequence[SampledEpisode], pictures: Pictures) -> Iterator[list[Neighbour]]:
     """Yield a frame of the first camera, with its nearest neighbour in each of a few other episodes.
 
-    Its own episode is left out, because the nearest frame there would just be the next one.
+    Its own episode is left out, with all its clips, because the nearest frame there would just be the next one.
     """
-    sample, name = evenly_spaced(sample, SEARCHED_EPISODES), latent_names(sample[0].record)[0]
+    sample = evenly_spaced(list({each.record.episode: each for each in sample}.values()), SEARCHED_EPISODES)
+    if len(sample) < 2:
+        return
+    name = latent_names(sample[0].record)[0]
     latents = features(sample, name)
 
     def shown(index: int, step: int, distance: float | None) -> Neighbour:

@@ -3,7 +3,8 @@
 import base64
 import hashlib
 import re
-from collections.abc import Callable, Iterable, Iterator
+import shlex
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from importlib.resources import files
@@ -16,63 +17,89 @@ from latentmill.checking.alignment.check import AlignmentCheck, check_alignment
 from latentmill.checking.origin import NAME, job_of
 from latentmill.checking.sample import sample_of
 from latentmill.core.messages import count, some
+from latentmill.core.uris import resolve
 from latentmill.report import charts
 from latentmill.report.changes import changes_of
+from latentmill.report.checks import Check, checks_of, headline
+from latentmill.report.choosing import named_episodes, odd_and_typical
+from latentmill.report.episodes import list_episodes
+from latentmill.report.failures import by_cause
 from latentmill.report.neighbours import neighbours
 from latentmill.report.pictures import Pictures
-from latentmill.report.player import players
+from latentmill.report.player import Players
+from latentmill.report.table import as_text, packed_table
 from latentmill.store.records import Manifest
 from latentmill.store.version import Version
 from latentmill.validation.warnings import warnings_of
 
-MAX_FAILURES = 500
+# The table takes what it needs of a page's 20 MB, and the charts and neighbours take under 2. The players get the rest.
+TABLE_AND_PLAYER_BYTES, FEWEST_PLAYER_BYTES = 17_000_000, 4_000_000
 
 
 @dataclass(frozen=True)
 class Report:
     html: str
     warnings: list[str]
+    checks: list[Check]
     alignment: AlignmentCheck
 
 
-def make_report(version: Version, job_file: str | None) -> Report:
+def make_report(version: Version, job_file: str | None, episodes: Sequence[str] = ()) -> Report:
+    """`episodes` are the values of `--episodes`."""
+    named = named_episodes(episodes, version.table["episode"].unique().to_pylist(), version.uri)
     manifest, sample, job = version.manifest, sample_of(version), job_of(version, job_file)
+    listed = list_episodes(version)
+    table, by_id = packed_table(listed.episodes), {each.id: each for each in listed.episodes}
+    played = dict.fromkeys(named, "") or odd_and_typical(listed.episodes)
+    shifts = {each.id: each.shift for each in listed.episodes if each.shift is not None}
     with closing(Pictures(version, job)) as pictures:
-        shown, player_notes = players(manifest, sample, pictures, job.datasets[NAME].weights)
+        room = max(FEWEST_PLAYER_BYTES, TABLE_AND_PLAYER_BYTES - len(table))
+        players = Players(version, pictures, job.datasets[NAME].weights, len(played), room)
+        shown = [players(by_id[name]) for name in played]
         nearest = list(neighbours(manifest, sample, pictures))
-        alignment = check_alignment(sample, manifest.alignment, pictures.motion)
+        alignment = check_alignment(sample, manifest.alignment, pictures.motion, shifts)
     warnings = [
         *_failures(version),
         *warnings_of(version.table, manifest),
         *pictures.warnings,
         *[alignment.verdict] * bool(alignment.best),
     ]
-    script = files("latentmill.report").joinpath("templates/player.js").read_text("utf-8")
+    checks = checks_of(alignment, listed)
+    templates = files("latentmill.report") / "templates"
+    script = "".join((templates / name).read_text("utf-8") for name in ("player.js", "table.js"))
     html = (
-        _environment(manifest, version.stamps)
+        _environment(manifest, [*by_id, *(failure["episode"] for failure in manifest.failures)])
         .get_template("page.html")
         .render(
             uri=version.uri,
             manifest=manifest,
-            sampled=len(sample),
-            facts=facts(manifest),
-            fields=field_table(version),
+            sampled=len({each.record.episode for each in sample}),
+            listed=listed,
+            headline=headline(warnings, checks),
             warnings=warnings,
+            checks=checks,
+            table=Markup(table),
+            command=shlex.join(
+                ["latentmill", "report", version.uri, *(["--job", resolve(job_file)] if job_file else [])]
+            ),
             is_exact=pictures.is_exact,
-            notes=[*pictures.notes, *player_notes],
+            notes=[*pictures.notes, *players.notes],
             players=shown,
+            played=played,
             neighbours=nearest,
             alignment=alignment,
             latent_charts=list(charts.latent_charts(manifest, sample)),
             action_charts=charts.action_charts(manifest, sample),
             lengths=charts.histogram("frames in an episode", version.table["length"].to_numpy()),
-            max_failures=MAX_FAILURES,
+            causes=by_cause(manifest.failures),
             changes=changes_of(version),
+            facts=facts(manifest),
+            fields=field_table(version),
             script=Markup(script),
             script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         )
     )
-    return Report(html, warnings, alignment)
+    return Report(html, warnings, checks, alignment)
 
 
 def _failures(version: Version) -> Iterator[str]:
@@ -85,7 +112,8 @@ def _environment(manifest: Manifest, episodes: Iterable[str]) -> Environment:
     loader = PackageLoader("latentmill.report")
     environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     cameras = (field.camera or "" for field in manifest.fields.values())
-    environment.filters |= {"counted": count, "prose": _prose([*episodes, *manifest.fields, *cameras, manifest.source])}
+    prose = _prose([*episodes, *manifest.fields, *cameras, manifest.source])
+    environment.filters |= {"counted": count, "prose": prose, "as_text": as_text}
     return environment
 
 

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
@@ -28,6 +29,7 @@ from latentmill.transforms.preprocessing import Preprocessing
 from latentmill.transforms.short_keys import calls_in
 
 MAX_LOSSLESS_PIXELS = 128 * 128
+MAX_SHOWN_PIXELS = 100_000  # a larger picture is shrunk, which leaves room for more of them
 
 
 class Pictures:
@@ -67,6 +69,13 @@ class Pictures:
             with self._noting_errors(record):
                 return self._source.encoded_frames(record, self._source.open(record))
         return ()
+
+    def episode_frames(self, record: EpisodeRecord) -> list[int]:
+        """The same for all clips of the record's episode, ascending and each once."""
+        if self._source:
+            with self._noting_errors(record):
+                return sorted(set().union(*self._source.clips(record, self._source.open(record))))
+        return []
 
     def seen(self, record: EpisodeRecord, camera: str, wanted: Sequence[int]) -> Iterator[np.ndarray]:
         """Yield the encoder's input for these ascending source frames, as RGB uint8 [H, W, 3]."""
@@ -125,5 +134,7 @@ class Pictures:
 def data_uri(pixels: np.ndarray) -> str:
     """Compress RGB uint8 [H, W, 3] for the page."""
     is_lossless = pixels[..., 0].size <= MAX_LOSSLESS_PIXELS
-    Image.fromarray(pixels).save(buffer := io.BytesIO(), "WEBP", lossless=is_lossless, quality=80, method=1)
+    image, scale = Image.fromarray(pixels), math.sqrt(MAX_SHOWN_PIXELS / pixels[..., 0].size)
+    image.thumbnail((image.width * scale, image.height * scale), Image.Resampling.BILINEAR)
+    image.save(buffer := io.BytesIO(), "WEBP", lossless=is_lossless, quality=80, method=1)
     return f"data:image/webp;base64,{base64.b64encode(buffer.getvalue()).decode()}"

@@ -4,7 +4,7 @@ A shift is positive if the first of the two is stored in later rows than it shou
 by a row, as a real robot or camera does, but it cannot come first.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import mode
 
@@ -34,7 +34,10 @@ class AlignmentCheck:
     shifted: dict[str, int] = field(default_factory=dict)  # the rows by which single episodes' actions are late
 
 
-def check_alignment(sample: Sequence[SampledEpisode], alignment: Alignment, motion: Motion) -> AlignmentCheck:
+def check_alignment(
+    sample: Sequence[SampledEpisode], alignment: Alignment, motion: Motion, audited: Mapping[str, int] = {}
+) -> AlignmentCheck:
+    """`audited` has the shifts that an audit found, with 0 for an aligned episode."""
     sample = list(_without_overlap(sample, alignment))
     fields = {name: own for name, own in sample[0].record.slices.items() if all(name in e.fields for e in sample)}
     if not (actions := [name for name, stored in fields.items() if stored.field.role == "actions"]):
@@ -49,13 +52,14 @@ def check_alignment(sample: Sequence[SampledEpisode], alignment: Alignment, moti
     delay = sum(min(each.best or 0, 0) for each in (state, frames) if states and not each.is_alarm)
     latents = _against_latents(sample, actions, alignment, usual=range(delay, 1))
     verdict, best = _verdict(state, frames, latents)
-    shifts = _episode_shifts(sample, actions, states, alignment)
+    shifts = {**audited, **_episode_shifts(sample, actions, states, alignment)}
     shifted = {episode: rows for episode, rows in shifts.items() if rows}
-    if shifted and len(set(shifts.values())) > 1:  # no single shift mends these, whatever they show together
+    is_mixed = len(set(shifts.values())) > 1  # then no single shift mends them, whatever they show together
+    if shifted and (is_mixed or not best):
         verdict, best = _some_are_shifted(shifted), mode(shifted.values())
     checked = (
         f"Checked: {count(len({each.record.episode for each in sample}), 'episode')} together and {len(shifts):,} "
-        f"singly, for shifts of up to {MAX_SHIFT} rows. `latentmill audit` reads every episode."
+        f"singly, for shifts of up to {MAX_SHIFT} rows."
     )
     return AlignmentCheck(f"{verdict} {checked}", latents.scores, best, [state, frames, latents], shifted)
 

@@ -11,8 +11,9 @@ from latentmill.checking.alignment.episodes import Timer, shifts_of
 from latentmill.checking.audit.groups import Grouper, has_index
 from latentmill.checking.audit.idle import IdleFinder, IdleRule
 from latentmill.checking.audit.outliers import OutlierScorer
-from latentmill.checking.audit.reading import Episode, Episodes
+from latentmill.checking.audit.reading import Episodes, WholeEpisode
 from latentmill.checking.audit.typical import sample_from, typical_cameras, typical_channels
+from latentmill.store.records import Manifest
 from latentmill.store.version import Version, unless_removed
 
 SCHEMA = pa.schema(
@@ -52,7 +53,6 @@ def _audit(version: Version, rule: IdleRule, progress: bool) -> Audit:
         scorer = OutlierScorer(episodes, channels, cameras, sample, idle)
         # Another robot's episode would spoil what the timer learns.
         timer = _timer(episodes, [own for own in sample if scorer(own, idle.idle_rows(own)).score < 1] or sample)
-        setting = version.manifest.source_settings.get("shift_actions")
         rows, peaks = [], []
         for episode in episodes:
             is_idle = idle.idle_rows(episode)
@@ -61,7 +61,8 @@ def _audit(version: Version, rule: IdleRule, progress: bool) -> Audit:
             peaks.append(None if isinstance(timer, str) else timer.peak(*_actions_and_state(episodes, episode)))
             score = round(float(score), 2)
             found = {"active": idle.active(is_idle), "outlier": score, "why": why if score >= 1 else None}
-            rows.append(found | {"id": episode.id, "frames": episode.length, "moved": _moved(setting, episode)})
+            moved = moved_rows(version.manifest, episode.record.metadata)
+            rows.append(found | {"id": episode.id, "frames": episode.length, "moved": moved})
             bar.update()
         bar.set_description("Comparing near-duplicates")
         for row, group, shift in zip(rows, grouper.groups(), shifts_of(peaks), strict=True):
@@ -70,7 +71,7 @@ def _audit(version: Version, rule: IdleRule, progress: bool) -> Audit:
     return Audit(table, *_coverage(episodes, idle, timer, table["shift"].null_count, any(peaks)))
 
 
-def _timer(episodes: Episodes, sample: list[Episode]) -> Timer | str:
+def _timer(episodes: Episodes, sample: list[WholeEpisode]) -> Timer | str:
     if not episodes.actions:
         return "there are no actions"
     if not episodes.states:
@@ -79,7 +80,7 @@ def _timer(episodes: Episodes, sample: list[Episode]) -> Timer | str:
     return Timer.fit([actions[:most] for actions, _ in signals], [state[:most] for _, state in signals])
 
 
-def _actions_and_state(episodes: Episodes, episode: Episode) -> tuple[np.ndarray, np.ndarray]:
+def _actions_and_state(episodes: Episodes, episode: WholeEpisode) -> tuple[np.ndarray, np.ndarray]:
     """The actions are numbered so that action t leads from row t to the next."""
     actions, states = (
         slice(episodes.places[names[0]].start, episodes.places[names[-1]].stop)
@@ -88,9 +89,10 @@ def _actions_and_state(episodes: Episodes, episode: Episode) -> tuple[np.ndarray
     return episode.values[episodes.alignment.transition(0, 1).start :, actions], episode.values[:, states]
 
 
-def _moved(setting: Any, episode: Episode) -> int:
+def moved_rows(manifest: Manifest, metadata: dict[str, Any]) -> int:
     """`source.shift_actions` is a number, or names a metadata column."""
-    return int(float((episode.record.metadata.get(setting) if isinstance(setting, str) else setting) or 0))
+    setting = manifest.source_settings.get("shift_actions")
+    return int(float((metadata.get(setting) if isinstance(setting, str) else setting) or 0))
 
 
 def _coverage(

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from latentmill.checking.audit.reading import Episode, Episodes
+from latentmill.checking.audit.reading import Episodes, WholeEpisode
 from latentmill.checking.audit.typical import Channels, spread
 
 # How far apart the latents may lie, as a multiple of their spread within the episode. A hand or a sensor leaves a
-# tremor that no other episode has, so the latents need only confirm it, and a codec can move them far. A script
-# repeats, so there they must decide.
+# tremor that no other episode has, so the latents need only confirm it, and a codec can move them further than another
+# episode's lie. A script repeats, so there they must decide.
 _SCRIPTED, _SAME_ACTIONS, _SAME_ACTIONS_AND_STATE = 0.3, 1.5, 6
 _MIN_CORRELATION = 0.3  # of the two paths that the latents take
 _MIN_TREMOR = 0.3  # a channel's fourth differences, over its first
@@ -24,7 +24,7 @@ class CopyTest:
         self._is_action = episodes.mask(episodes.actions)[self._compared]
         self._rate = episodes.alignment.rows_per_frame
 
-    def __call__(self, first: Episode, second: Episode, offset: int) -> bool:
+    def __call__(self, first: WholeEpisode, second: WholeEpisode, offset: int) -> bool:
         """`offset` is the rows by which the same moment comes later in the second."""
         start, end = max(0, -offset), min(len(first.values), len(second.values) - offset)
         if end - start < max(_MIN_ROWS, _MIN_SHARED * min(len(first.values), len(second.values))):
@@ -38,20 +38,20 @@ class CopyTest:
         allowed = _SAME_TREMOR * tremor * self._is_float + _ROUNDING * np.nan_to_num(self._scale, posinf=0)
         if (np.nansum(np.abs(own - other), 0) > allowed * len(own)).any():
             return False
-        trembles = (tremor > _MIN_TREMOR * speed) & (speed > _ROUNDING * self._scale) & self._is_float
+        moves = (speed > _ROUNDING * self._scale) & self._is_float
         limit = _SCRIPTED
-        if trembles[self._is_action].any():
-            limit = _SAME_ACTIONS_AND_STATE if trembles[~self._is_action].any() else _SAME_ACTIONS
+        if (moves & (tremor > _MIN_TREMOR * speed))[self._is_action].any():
+            limit = _SAME_ACTIONS_AND_STATE if moves[~self._is_action].any() else _SAME_ACTIONS
         nudges = [0] if speed.any() else range(-_SEARCH, _SEARCH + 1)
         return any(_look_alike(first, second, offset // self._rate + nudge, limit) for nudge in nudges)
 
-    def reach(self, episode: Episode, has_columns: bool) -> float:
+    def reach(self, episode: WholeEpisode, has_columns: bool) -> float:
         """About the largest distance between a step's sketch and that of a copy."""
         limit = _SAME_ACTIONS_AND_STATE if has_columns else _SCRIPTED
         return limit * spread(episode.picture) + (len(episode.frames) < episode.length) * _step_size(episode.picture)
 
 
-def _look_alike(first: Episode, second: Episode, offset: int, limit: float) -> bool:
+def _look_alike(first: WholeEpisode, second: WholeEpisode, offset: int, limit: float) -> bool:
     frames = first.frames + offset
     is_shared = (frames >= second.frames[0]) & (frames <= second.frames[-1])
     if is_shared.sum() < 2:

@@ -12,7 +12,7 @@ from importlib.util import find_spec
 import numpy as np
 
 from latentmill.checking.audit.copies import CopyTest
-from latentmill.checking.audit.reading import SKETCH, Episode, Episodes
+from latentmill.checking.audit.reading import SKETCH, Episodes, WholeEpisode
 from latentmill.checking.audit.typical import Channels, spread
 from latentmill.core.hashing import hash_bytes
 
@@ -31,7 +31,7 @@ def has_index() -> bool:
 class Grouper:
     """Takes each episode in the order of `episodes`, and keeps about a kilobyte of it."""
 
-    def __init__(self, episodes: Episodes, channels: Channels, sample: list[Episode]) -> None:
+    def __init__(self, episodes: Episodes, channels: Channels, sample: list[WholeEpisode]) -> None:
         self._episodes, self._channels, self._rate = episodes, channels, episodes.alignment.rows_per_frame
         self._test = CopyTest(episodes, channels)
         self._keyed = episodes.mask(episodes.actions or episodes.states)
@@ -46,7 +46,7 @@ class Grouper:
         self._parents: list[int] = []
         self._exact: dict[str, int] = {}
 
-    def add(self, episode: Episode) -> None:
+    def add(self, episode: WholeEpisode) -> None:
         place = len(self._parents)
         identity = hash_bytes(episode.record.content.encode() + episode.values[:, self._keyed].tobytes())
         self._parents.append(self._exact.setdefault(identity, place))

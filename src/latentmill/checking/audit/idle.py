@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from latentmill.checking.audit.reading import Episode, Episodes
+from latentmill.checking.audit.reading import Episodes, WholeEpisode
 from latentmill.checking.audit.typical import Camera, Channels, held
 
 Ranges = list[tuple[int, int]]  # the end is exclusive
@@ -36,7 +36,7 @@ class IdleFinder:
         # A constant command may be a velocity. Without a state, only the picture shows whether the robot moves.
         self.cameras = {} if episodes.states or rule.fields or rule.change is not None else cameras
 
-    def idle_rows(self, episode: Episode) -> np.ndarray:
+    def idle_rows(self, episode: WholeEpisode) -> np.ndarray:
         """Return whether each source row belongs to a pause. The row at which the robot arrives does not."""
         is_idle = np.zeros(len(episode.values), bool)
         values = episode.values[:, self._watched]
@@ -70,7 +70,7 @@ class IdleFinder:
             low, high = np.fmin(low, values[start : start - rows]), np.fmax(high, values[start : start - rows])
         return np.convolve(~(high - low > self._band).any(1), np.ones(rows)) > 0
 
-    def _looks_still(self, episode: Episode, first_row: int, last_row: int) -> bool:
+    def _looks_still(self, episode: WholeEpisode, first_row: int, last_row: int) -> bool:
         first, end = np.searchsorted(episode.frames * self._rate, [first_row, last_row + 1])
         for name in self.cameras.keys() & episode.changes.keys():
             changes = episode.changes[name][first + 1 : end]

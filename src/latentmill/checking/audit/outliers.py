@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from latentmill.checking.audit.idle import IdleFinder, runs
-from latentmill.checking.audit.reading import Episode, Episodes
+from latentmill.checking.audit.reading import Episodes, WholeEpisode
 from latentmill.checking.audit.typical import Camera, Channels
 
 # The limits, as multiples of what is typical.
@@ -29,7 +29,7 @@ class OutlierScorer:
         episodes: Episodes,
         channels: Channels,
         cameras: dict[str, Camera],
-        sample: Sequence[Episode],
+        sample: Sequence[WholeEpisode],
         idle: IdleFinder,
     ) -> None:
         self._channels, self._cameras = channels, cameras
@@ -41,10 +41,10 @@ class OutlierScorer:
             usual = np.median([self._freeze(*pair, name)[0] for pair in pauses if name in pair[0].changes])
             self._freeze_limits[name] = max(_SHORTEST_FREEZE, _FREEZE * float(usual))
 
-    def __call__(self, episode: Episode, is_idle: np.ndarray) -> Oddity:
+    def __call__(self, episode: WholeEpisode, is_idle: np.ndarray) -> Oddity:
         return max([Oddity(0, ""), *self._of_values(episode), *self._of_cameras(episode, is_idle)])
 
-    def _of_values(self, episode: Episode) -> Iterator[Oddity]:
+    def _of_values(self, episode: WholeEpisode) -> Iterator[Oddity]:
         values, typical = episode.values, self._channels
         if not self._is_scored.any():
             return
@@ -69,7 +69,7 @@ class OutlierScorer:
             why = f"the robot hardly moves: no channel ever changes by more than {share:.1%} of what is usual"
             yield Oddity(_FEEBLE / share, why)
 
-    def _of_cameras(self, episode: Episode, is_idle: np.ndarray) -> Iterator[Oddity]:
+    def _of_cameras(self, episode: WholeEpisode, is_idle: np.ndarray) -> Iterator[Oddity]:
         for name, typical in self._cameras.items():
             if name not in episode.sketches or not typical.jump:
                 continue
@@ -86,7 +86,7 @@ class OutlierScorer:
                 why = f"camera {name} jumps at frame {episode.frames[step]}"
                 yield Oddity(there_and_back[step] / typical.jump / _SPIKE, why)
 
-    def _freeze(self, episode: Episode, is_idle: np.ndarray, camera: str) -> tuple[int, int, int]:
+    def _freeze(self, episode: WholeEpisode, is_idle: np.ndarray, camera: str) -> tuple[int, int, int]:
         """Return the most steps in which the robot moves and the picture does not, and their first and last frame."""
         frames, changes = episode.frames, episode.changes[camera]
         is_frozen = changes <= _FROZEN * self._cameras[camera].change
@@ -98,7 +98,7 @@ class OutlierScorer:
             for first, end in runs(is_frozen | np.isnan(changes))
         )
 
-    def _name(self, episode: Episode, channel: int) -> str:
+    def _name(self, episode: WholeEpisode, channel: int) -> str:
         field, index = self._names[channel]
         names = episode.record.channels.get(field, [])
         return f"{field} channel {index}" + (f" ({names[index]})" if index < len(names) else "")

@@ -55,8 +55,7 @@ def findings(audit: Audit) -> dict[str, Any]:
 
 def summary(found: dict[str, Any], csv_path: str) -> Iterator[str]:
     """`csv_path` is the file as a job names it."""
-    results = {"active": _idle, "group": _groups, "outlier": _outliers, "shift": _shifts}
-    for name, result in results.items():
+    for name, result in RESULTS.items():
         if name in found["unchecked"]:
             yield f"{name}: NOT CHECKED: {found['unchecked'][name]}."
         else:
@@ -100,3 +99,7 @@ def _shifts(found: dict[str, Any]) -> Iterator[str]:
         yield f"{named_shifts(shifted)}."
     if moved := found["already_moved"]:
         yield f"The job already moves the actions of {count(moved, 'episode')}. The file's `shift` includes that."
+
+
+# For each column, what `findings` says of it: a sentence, and then any details.
+RESULTS = {"active": _idle, "group": _groups, "outlier": _outliers, "shift": _shifts}

@@ -24,7 +24,7 @@ _BATCH_VALUES = 2**22  # of a latent field, converted to float32 at a time
 
 
 @dataclass(frozen=True)
-class Episode:
+class WholeEpisode:
     id: str
     record: EpisodeRecord  # its first
     length: int  # in source frames, up to the last one that is stored
@@ -48,7 +48,7 @@ class _Wanted(NamedTuple):
 class Episodes:
     """A version's source episodes, by their place in its table. Augmented views only repeat them, and are not read."""
 
-    def __init__(self, version: Version, more_fields: Sequence[str] = ()) -> None:
+    def __init__(self, version: Version, more_fields: Sequence[str] = (), with_latents: bool = True) -> None:
         manifest, fields = version.manifest, version.manifest.fields
         self.alignment, self._folder = manifest.alignment, version.folder
         numeric = [
@@ -72,7 +72,7 @@ class Episodes:
         self.is_float = np.array([fields[name].dtype.startswith("float") for name, _ in self.channels], bool)
         self.latents: dict[str, str] = {}  # each camera's first latent field, which is `mu` for a VAE
         for name, field in fields.items():
-            if field.role == "latent" and not name.startswith(("logvar.", "condition.")):
+            if with_latents and field.role == "latent" and not name.startswith(("logvar.", "condition.")):
                 self.latents.setdefault(field.camera or "", name)
         self._fields = {name: fields[name] for name in ["steps", *self.places, *self.latents.values()]}
         unused = [f"field:{name}" for name in fields if name not in self._fields]
@@ -86,13 +86,13 @@ class Episodes:
     def __len__(self) -> int:
         return len(self.ids)
 
-    def __iter__(self) -> Iterator[Episode]:
+    def __iter__(self) -> Iterator[WholeEpisode]:
         batches = (self._order[start : start + _BATCH_RECORDS] for start in range(0, len(self._order), _BATCH_RECORDS))
         wanted = (each for batch in batches for each in self._wanted(batch))
         arrays = (pair for batch in read_in_order(self._folder, wanted) for pair in batch)
         return (self._joined(own) for _, own in groupby(arrays, lambda pair: pair[0].record.episode))
 
-    def __getitem__(self, place: int) -> Episode:
+    def __getitem__(self, place: int) -> WholeEpisode:
         wanted = self._wanted(self._order[self._starts[place] : self._starts[place + 1]])
         return self._joined((each, read_slice(self._folder, each.stored)) for each in wanted)
 
@@ -108,7 +108,7 @@ class Episodes:
             if not record.is_augmented:
                 yield from (_Wanted(record, name, stored) for name, stored in record.slices.items())
 
-    def _joined(self, arrays: Iterable[tuple[_Wanted, np.ndarray]]) -> Episode:
+    def _joined(self, arrays: Iterable[tuple[_Wanted, np.ndarray]]) -> WholeEpisode:
         rate, last = self.alignment.rows_per_frame, -1
         frames, columns, records = [], [], []
         parts: dict[str, list[Any]] = {camera: [] for camera in self.latents}
@@ -138,7 +138,7 @@ class Episodes:
         for camera in set(changes).intersection(*(each.frozen for each in records)):
             changes[camera][len(changes[camera]) // 2 + 1 :] = 0
         length = -(-rows // rate)
-        return Episode(records[0].episode, records[0], length, values, np.concatenate(frames), sketches, changes)
+        return WholeEpisode(records[0].episode, records[0], length, values, np.concatenate(frames), sketches, changes)
 
 
 def _sketch(latents: np.ndarray, name: str) -> np.ndarray:

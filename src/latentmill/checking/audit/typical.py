@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from latentmill.checking.audit.reading import Episode, Episodes
+from latentmill.checking.audit.reading import Episodes, WholeEpisode
 from latentmill.checking.sample import evenly_spaced
 
 _MOST_EPISODES, _FEWEST_EPISODES = 256, 16
@@ -36,14 +36,14 @@ class Camera:
     jump: float  # an episode's largest change
 
 
-def sample_from(episodes: Episodes) -> list[Episode]:
+def sample_from(episodes: Episodes) -> list[WholeEpisode]:
     record = episodes.first_record(len(episodes) // 2)
     affordable = _MOST_BYTES // sum(stored.size for stored in record.slices.values())
     places = evenly_spaced(range(len(episodes)), max(_FEWEST_EPISODES, min(_MOST_EPISODES, affordable)))
     return [episodes[place] for place in places]
 
 
-def typical_channels(sample: Sequence[Episode], episodes: Episodes) -> Channels:
+def typical_channels(sample: Sequence[WholeEpisode], episodes: Episodes) -> Channels:
     def each(measure: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         return np.array([measure(_stored_rows(episode.values)) for episode in sample])
 
@@ -72,7 +72,7 @@ def typical_channels(sample: Sequence[Episode], episodes: Episodes) -> Channels:
     return Channels(centre, at_least_a_share(scale), speed, at_least_a_share(jump), noise, is_noise)
 
 
-def typical_cameras(sample: Sequence[Episode]) -> dict[str, Camera]:
+def typical_cameras(sample: Sequence[WholeEpisode]) -> dict[str, Camera]:
     cameras = {}
     for name in dict.fromkeys(name for episode in sample for name in episode.sketches):
         seen = [episode for episode in sample if name in episode.sketches]

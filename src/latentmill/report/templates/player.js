@@ -3,55 +3,123 @@ addEventListener("load", () => {
   for (const image of document.images) image.classList.toggle("small", image.naturalWidth <= 128);
 });
 
-// Plays each episode: one position drives its pictures, its cursor and its readout.
-for (const player of document.querySelectorAll(".player")) {
-  const { frames, rows, steps, screens, fps } = JSON.parse(player.querySelector("script").textContent);
-  const slider = player.querySelector("input");
-  const button = player.querySelector("button");
-  const lastRow = Math.max(1, rows.at(-1));
-  let timer = null;
+const DEFAULT_FPS = 10;
 
-  function show(position) {
-    slider.value = position;
-    const row = rows[position];
-    const step = steps.findIndex((end) => end >= row);
-    player.style.setProperty("--cursor", `${(100 * row) / lastRow}%`);
-    player.querySelector("output").textContent =
-      `frame ${frames[position]} · row ${row} · latent step ${step < 0 ? steps.length : step}`;
-    player.querySelectorAll(".screen").forEach((element, index) => {
-      const { seen, decoded, psnrs } = screens[index];
-      element.querySelector(".seen img").src = seen[position];
-      if (!decoded.length) return;
-      const isDecoded = position < decoded.length;
-      const image = element.querySelector(".decoded img");
-      image.style.visibility = isDecoded ? "" : "hidden";
-      if (isDecoded) image.src = decoded[position];
-      element.querySelector(".psnr").textContent = isDecoded ? `PSNR ${psnrs[position]} dB` : "not this frame";
+// Draws one column's channels, and returns a function that shows their values at a row.
+function setUpPlot(figure, { lines, is_thinned: isThinned }, rowsPerFrame) {
+  const paths = figure.querySelectorAll(".line");
+  const buttons = figure.querySelectorAll(".legend button");
+  let only = null;
+
+  function draw() {
+    const drawn = only ? [only] : lines;
+    const low = Math.min(...drawn.map((line) => line.low));
+    const high = Math.max(...drawn.map((line) => line.high));
+    const height = (value) => (high > low ? 3 + (94 * (high - value)) / (high - low) : 50);
+    figure.querySelector(".high").textContent = high;
+    figure.querySelector(".low").textContent = low;
+    lines.forEach((line, index) => {
+      const { rows, values } = line;
+      const point = (value, n) =>
+        value === null ? "" : `${(values[n - 1] ?? null) === null ? "M" : "L"}${rows[n] / rowsPerFrame} ${height(value)}`;
+      paths[index].setAttribute("d", drawn.includes(line) ? values.map(point).join("") : "");
+      buttons[index].setAttribute("aria-pressed", line === only);
     });
   }
 
-  function play(isOn) {
-    clearInterval(timer);
-    timer = isOn ? setInterval(() => show((slider.valueAsNumber + 1) % frames.length), 1000 / fps) : null;
-    button.textContent = isOn ? "Pause" : "Play";
+  lines.forEach((line, index) => {
+    paths[index].style.stroke = buttons[index].style.color = `hsl(${(220 + 137 * index) % 360} 60% 40%)`;
+    buttons[index].addEventListener("click", () => {
+      only = line === only ? null : line;
+      draw();
+    });
+  });
+  draw();
+
+  return (row) =>
+    lines.forEach(({ rows, values }, index) => {
+      const at = rows.findLastIndex((own) => own <= row);
+      const sign = isThinned && rows[at] !== row ? "≈ " : "";
+      buttons[index].querySelector("b").textContent = (values[at] ?? null) === null ? "none" : sign + values[at];
+    });
+}
+
+function showShot(screen, shots, frame) {
+  const [number, seen, decoded, psnr] = shots.findLast(([own]) => own <= frame) ?? shots[0];
+  if (screen.querySelector(".shown").textContent === String(number)) return;
+  screen.querySelector(".shown").textContent = number;
+  screen.querySelector(".seen img").src = seen;
+  const image = screen.querySelector(".decoded img");
+  if (!image) return;
+  image.style.visibility = decoded ? "" : "hidden";
+  if (decoded) image.src = decoded;
+  screen.querySelector(".psnr").textContent = decoded ? `PSNR ${psnr} dB` : "not this frame";
+}
+
+// One source frame drives an episode's pictures, cursor and readouts. Returns the episode's id.
+function setUpPlayer(player) {
+  const data = JSON.parse(player.querySelector("script").textContent);
+  const { first, last, fps, rowsPerFrame, steps, idle } = data;
+  const slider = player.querySelector("input");
+  const button = player.querySelector(".controls button");
+  const screens = player.querySelectorAll(".screen");
+  const plots = [...player.querySelectorAll(".column")].map((each, n) => setUpPlot(each, data.plots[n], rowsPerFrame));
+  let request = null;
+
+  function show(frame) {
+    slider.value = frame;
+    const step = steps.findIndex((end) => end >= frame);
+    const parts = [
+      `frame ${frame}`,
+      `row ${frame * rowsPerFrame}`,
+      step >= 0 && `latent step ${step}`,
+      fps && `${(frame / fps).toFixed(2)} s`,
+      idle.some(([start, end]) => start <= frame && frame < end) && "idle",
+    ];
+    player.querySelector("output").textContent = parts.filter(Boolean).join(" · ");
+    player.style.setProperty("--cursor", `${(100 * (frame - first)) / Math.max(1, last - first)}%`);
+    screens.forEach((screen, index) => showShot(screen, data.screens[index], frame));
+    for (const showValues of plots) showValues(frame * rowsPerFrame);
   }
 
-  function seek(position) {
-    play(false);
-    show(position);
+  function pause() {
+    cancelAnimationFrame(request);
+    request = null;
+    button.textContent = "Play";
   }
 
-  button.addEventListener("click", () => play(!timer));
+  // It goes by the clock, so a slow browser skips frames and keeps the rate.
+  function play() {
+    let position = slider.valueAsNumber < last ? slider.valueAsNumber : first;
+    let before = performance.now();
+    button.textContent = "Pause";
+    (function advance() {
+      const now = performance.now();
+      position += ((now - before) / 1000) * (fps ?? DEFAULT_FPS) * player.querySelector("select").value;
+      before = now;
+      show(Math.min(Math.floor(position), last));
+      if (position < last) request = requestAnimationFrame(advance);
+      else pause();
+    })();
+  }
+
+  function seek(frame) {
+    pause();
+    show(Math.max(first, Math.min(Math.round(frame), last)));
+  }
+
+  button.addEventListener("click", () => (request ? pause() : play()));
   slider.addEventListener("input", () => seek(slider.valueAsNumber));
   for (const plot of player.querySelectorAll(".plot")) {
     const follow = (event) => {
-      if (!event.buttons) return;
       const box = plot.getBoundingClientRect();
-      const distances = rows.map((row) => Math.abs(row - (lastRow * (event.clientX - box.left)) / box.width));
-      seek(distances.indexOf(Math.min(...distances)));
+      if (event.buttons) seek(first + ((last - first) * (event.clientX - box.left)) / box.width);
     };
     plot.addEventListener("pointerdown", follow);
     plot.addEventListener("pointermove", follow);
   }
-  show(0);
+  show(first);
+  return data.id;
 }
+
+const players = new Map([...document.querySelectorAll(".player")].map((player) => [setUpPlayer(player), player]));
