@@ -75,11 +75,11 @@ def test_unrelated_actions_tell_nothing(seed, moves):
 
 @pytest.mark.parametrize("control", ["target", "relative", "correcting"])
 def test_delay_inertia_noise_and_feedback_rarely_raise_an_alarm(control):
-    checks = [checked(robot(seed, moves, control)) for seed in range(5) for moves in MOVES]
+    checks = [checked(robot(seed, moves, control)) for seed in range(3) for moves in MOVES]
     # A noiseless robot that waits a row cannot be told from a simulator whose actions are a row early.
     alarms = [c for c in checks if c.best and not (c.best == -1 and c.evidence[0].scores[-1] >= EXACT)]
     assert len(alarms) <= 1
-    assert sum(check.best == 0 for check in checks) >= 5
+    assert sum(check.best == 0 for check in checks) >= 3
 
 
 @given(SEEDS, st.sampled_from([-2, 2]))

@@ -5,6 +5,7 @@ import json
 import re
 from collections import Counter
 from dataclasses import replace
+from functools import lru_cache
 from itertools import groupby
 
 import av
@@ -55,6 +56,7 @@ def grouped(rows):
     return {name: row["group"] for name, row in rows.items() if row["group"] != name}
 
 
+@lru_cache
 def faulty():
     episodes = {f"ep_{seed}": by_hand(seed) for seed in range(8)}
     other = by_hand(14)
@@ -173,8 +175,8 @@ def test_a_copy_joins_although_a_codec_moved_all_its_latents(tmp_path):
 
 
 def test_the_printed_steps_lead_to_curated_windows_and_encode_no_frame(tmp_path):
-    names = ("ep_0", "ep_1", "ep_2", "ep_3", "paused", "late", "x_recompressed", "x_rescaled", "x_trimmed")
-    episodes = {name: episode for name, episode in faulty().items() if name in names}
+    chosen = ("ep_0", "ep_1", "ep_2", "ep_3", "paused", "late", "x_recompressed", "x_rescaled", "x_trimmed")
+    episodes = {name: episode for name, episode in faulty().items() if name in chosen}
     for name, episode in episodes.items():
         write_folder(tmp_path / "source" / name, episode)
     uri = run(save_job(tmp_path / "job.yaml", job("source", "out", THUMBNAIL))).uri
@@ -186,7 +188,8 @@ def test_the_printed_steps_lead_to_curated_windows_and_encode_no_frame(tmp_path)
 
     line, cache = printed.splitlines()[-1].strip(), latentmill.open(again.uri)
     np.testing.assert_array_equal(cache["late"]["actions"][:70], by_hand(15)["actions"][:70])
-    sides = [eval(own, {"latentmill": latentmill, "cache": cache}) for own in (line, line.replace('"train"', '"val"'))]
+    assert len(eval(line, names := {"latentmill": latentmill, "cache": cache})) > 0
+    sides = (eval(line.replace('"train"', f'"{side}", val_fraction=0.5'), names) for side in ("train", "val"))
     train, val = (Counter(window["episode"] for window in side) for side in sides)
     # A window of 4 transitions has 5 frames, and the pause parts its episode into 31 and 49 frames.
     assert train + val == {name: len(own["frames"]) - 4 for name, own in episodes.items()} | {"paused": 27 + 45}

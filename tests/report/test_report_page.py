@@ -135,6 +135,7 @@ def test_an_episode_is_found_by_its_oddness_and_plays_to_its_end(page, curated, 
     play_to_the_end(page, curated, "ep_7")
     player = page.locator(".player.chosen")
     assert "success false" in player.inner_text()
+    assert "50 frames/s" in player.inner_text()
     for frame, is_idle in ((15, True), (33, False)):
         player.get_by_role("slider").fill(str(frame))
         assert player.locator("output").inner_text().endswith("idle") == is_idle

@@ -75,7 +75,8 @@ def report(uri: str, out: str, episodes: tuple[str, ...], job: str | None) -> No
     except OSError as error:
         raise JobError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from None
     checks = (f"{check.name}: {check.result}" for check in made.checks if check.result not in made.warnings)
-    say([*(f"Warning: {warning}" for warning in made.warnings), *checks, f"Wrote {out}."], err=True)
+    lines = (line for check in checks for line in check.replace("\n", "\n  ").split("\n"))
+    say([*(f"Warning: {warning}" for warning in made.warnings), *lines, f"Wrote {out}."], err=True)
     shown = {"warnings": made.warnings, "checks": list(map(asdict, made.checks)), "alignment": asdict(made.alignment)}
     print_json({"out": out} | shown)
 

@@ -30,6 +30,6 @@ def odd_and_typical(episodes: Sequence[ListedEpisode]) -> dict[str, str]:
     odd = min(max(PLAYED // 2, sum(bool(each.why) for each in scored)), PLAYED - 1, len(scored) - 1)
     median = scored[len(scored) // 2].outlier or 0
     typical = sorted(scored[odd:], key=lambda each: (bool(each.why or each.shift), abs((each.outlier or 0) - median)))
-    oddest = [(each.id, "odd" if each.why else "high score, but not odd") for each in scored[:odd]]
+    oddest = [(each.id, "odd" if each.why else "among the oddest, but within the limits") for each in scored[:odd]]
     others = [(each.id, "odd" if each.why else "typical") for each in typical[: PLAYED - odd]]
     return dict([oddest[0], others[0], *oddest[1:], *others[1:]])

@@ -75,7 +75,7 @@ def summary(found: dict[str, Any], csv_path: str) -> Iterator[str]:
 def _idle(found: dict[str, Any]) -> Iterator[str]:
     idle, episodes = found["idle_frames"], count(found["episodes_with_idle_frames"], "episode")
     share = f"{idle:,} of {count(found['frames'], 'frame')} ({idle / found['frames']:.1%})"
-    yield f"{share} are left out as idle, in {episodes}." if idle else "No frame is idle."
+    yield f"{share} are marked as idle, in {episodes}." if idle else "No frame is idle."
 
 
 def _groups(found: dict[str, Any]) -> Iterator[str]:

@@ -96,7 +96,7 @@ async function setUpTable(section) {
     column.header.addEventListener("click", () => sortBy(column));
     const characters = values.reduce((most, value) => Math.max(most, String(value ?? "").length), name.length + 2);
     // On a phone, the id leaves room for the score beside it.
-    column.header.style.width = `${Math.min(9 * characters + 30, 360, innerWidth / 2)}px`;
+    column.header.style.width = `${Math.min(Math.max(8 * characters, 60) + 24, 340, innerWidth / 2)}px`;
   }
   section.querySelector("thead tr").append(...columns.map(({ header }) => header));
   section.querySelector("tbody").append(...lines);
