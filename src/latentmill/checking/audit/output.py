@@ -3,7 +3,7 @@
 import csv
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any, TextIO
+from typing import IO, Any
 
 from latentmill.checking.alignment.check import named_shifts
 from latentmill.checking.audit.audit import Audit
@@ -13,7 +13,7 @@ from latentmill.core.spreadsheet import as_text_cell
 _SHOWN = 5
 
 
-def write_csv(audit: Audit, file: TextIO) -> None:
+def write_csv(audit: Audit, file: IO[str]) -> None:
     writer = csv.writer(file, lineterminator="\n")
     writer.writerow(["id", "active", "group", "outlier", "why", "shift"])
     for row in (row for batch in audit.table.to_batches(4096) for row in batch.to_pylist()):
