@@ -117,12 +117,18 @@ class PrefectServer(Service):
         own = {
             "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": "prefect.server.concurrency.lease_storage.filesystem",
             "PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "10",
+            # By default a run waits 30 s for its turn, and a cancelled run's children wait up to 20 s.
+            "PREFECT_SERVER_DEPLOYMENTS_CONCURRENCY_SLOT_WAIT_SECONDS": "3",
+            "PREFECT_SERVER_SERVICES_CANCELLATION_CLEANUP_LOOP_SECONDS": "5",
             "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(folder / "ui"),
         }
         if database := os.environ.get("LATENTMILL_TEST_DATABASE"):
             own["PREFECT_SERVER_DATABASE_CONNECTION_URL"] = database
         command = [*PREFECT, "server", "start", "--host", "127.0.0.1", "--port", str(port), "--analytics-off"]
         super().__init__(command, folder / "server.log", self.environment | own)
+
+    def start(self) -> None:
+        super().start()
         self.wait_until(lambda: httpx.get(f"{self.ui}/api/health", trust_env=False).is_success)
 
     def shorten_starts(self, *pools: str) -> None:

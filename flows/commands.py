@@ -2,76 +2,96 @@
 
 import json
 import shlex
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
+from prefect import runtime
 from prefect.client.schemas.responses import DeploymentResponse
 
-from latentmill.config.job import Job
-from latentmill.core.errors import JobError
-from latentmill.core.report import DatasetReport
-from latentmill.pipeline.planning.jobs import dataset_uri
-from latentmill.store.folder import Folder
-from latentmill.store.version import Version
+from latentmill.core.report import Failure, Fix, by_purpose
+from latentmill.flows.selection import FAILED
+from latentmill.tasks.wording import with_fixes
 
-FAILED = "(failed)"  # in `episodes`: all that are failing. Prefect refuses parameters above 512 KiB
+JOB_FILE = "LATENTMILL_JOB_FILE"  # in a deployment's environment: the file that it was made from
 MOST_NAMED_CHARACTERS = 500
+
+
+@dataclass(frozen=True)
+class Command:
+    purpose: str
+    line: str
+    form: Mapping[str, Any] = field(default_factory=dict)  # the values that make the run form do the same
 
 
 @dataclass(frozen=True)
 class Commands:
     deployment: str | None  # a flow that was called directly has none, and gets no commands
     parameters: Mapping[str, Any]  # those of this run that differ from the deployment's
+    job_file: str | None = None
+    new_name: str = "trial"  # for a fix that needs an `as_name`
 
     @classmethod
-    def for_run(cls, deployment: DeploymentResponse | None, given: Mapping[str, Any]) -> "Commands":
+    def for_run(cls, deployment: DeploymentResponse | None) -> "Commands":
         if deployment is None:
             return cls(None, {})
-        usual = deployment.parameters
+        given, usual = runtime.flow_run.parameters, deployment.parameters
         return cls(
-            deployment.name, {key: own for key, own in given.items() if (own or None) != (usual.get(key) or None)}
+            deployment.name,
+            {key: own for key, own in given.items() if (own or None) != (usual.get(key) or None)},
+            deployment.job_variables.get("env", {}).get(JOB_FILE),
+            f"trial-{str(runtime.flow_run.id)[-8:]}",
         )
 
-    def of(self, dataset: DatasetReport) -> dict[str, str]:
-        """The commands that deal with a dataset's failures, by the sentence that introduces each."""
-        if self.deployment is None:
-            return {}
-        if dataset.blocked:  # the run left more undone than its failures, so it is repeated whole
-            commands = {"Once that is fixed, run again:": self._run(self.parameters)}
-            if advised := {fix.key: fix.value for fix in dataset.fixes if fix.is_job_key}:
-                overrides = (self.parameters.get("overrides") or {}) | advised
-                commands["Or, if this is meant, publish anyway:"] = self._run(
-                    {**self.parameters, "overrides": overrides}
-                )
-            return commands
-        if not dataset.failed:
-            return {}
-        names = [failure["episode"] for failure in dataset.failed]
+    def after_block(self, fixes: Sequence[Fix]) -> list[Command]:
+        """The run left more undone than its failures, so it is repeated whole."""
+        return [*self._fixed(fixes), *self._deploy(), *self._again()]
+
+    def after_error(self, fixes: Sequence[Fix]) -> list[Command]:
+        return [*self.after_block(fixes), *(self._as_deployed() if self.parameters else ())]
+
+    def after_refusal(self, fixes: Sequence[Fix]) -> list[Command]:
+        """The same parameters would be refused again."""
+        return [*self._fixed(fixes), *self._deploy(), *self._as_deployed()]
+
+    def retry(self, failed: Sequence[Failure]) -> list[Command]:
+        if not failed:
+            return []
+        names = [failure["episode"] for failure in failed]
         episodes = names if sum(len(name) + 4 for name in names) <= MOST_NAMED_CHARACTERS else [FAILED]
         # A limit that was lifted for one run stays out, since the overview keeps this command.
         given = self.parameters.get("overrides") or {}
         overrides = {key: value for key, value in given.items() if not key.startswith("checks.max_")}
         retry = {key: self.parameters.get(key) for key in ("job", "as_name")}
-        retry |= {"overrides": overrides, "episodes": episodes}
-        return {"To try the failed episodes again:": self._run({key: own for key, own in retry.items() if own})}
+        return list(
+            self._run("To try the failed episodes again", retry | {"overrides": overrides, "episodes": episodes})
+        )
 
-    def _run(self, parameters: Mapping[str, Any]) -> str:
+    def _fixed(self, fixes: Sequence[Fix]) -> Iterator[Command]:
+        for purpose, together in by_purpose(fixes).items():
+            yield from self._run(purpose, with_fixes(self.parameters, together, self.new_name))
+
+    def _deploy(self) -> Iterator[Command]:
+        if self.job_file:
+            line = shlex.join(["latentmill", "deploy", self.job_file])
+            yield Command("To change the job, edit its file and deploy it again", line)
+
+    def _again(self) -> Iterator[Command]:
+        return self._run("Once the cause is fixed, run again", self.parameters)
+
+    def _as_deployed(self) -> Iterator[Command]:
+        return self._run("To run the job as it is deployed", {"dry_run": self.parameters.get("dry_run")})
+
+    def _run(self, purpose: str, parameters: Mapping[str, Any]) -> Iterator[Command]:
+        if self.deployment is None:
+            return
+        form = {name: value for name, value in parameters.items() if value}
         words = ["prefect", "deployment", "run", f"encode/{self.deployment}"]
-        for name, value in parameters.items():
-            # Prefect's old UI would show `&amp;` as `&`.
-            words += ["-p", f"{name}={json.dumps(value)}".replace("&", r"\u0026")]
-        return shlex.join(words)
+        for name, value in form.items():
+            words += ["-p", f"{name}={as_json(value)}"]
+        yield Command(purpose, shlex.join(words), form)
 
 
-def with_failed(episodes: Sequence[str] | None, job: Job) -> Sequence[str] | None:
-    """Replace `(failed)` with the episodes that the job's datasets have set aside."""
-    if not episodes or FAILED not in episodes:
-        return episodes
-    names = [name for name in episodes if name != FAILED]
-    for dataset in job.datasets:
-        if version := Version.newest(Folder(dataset_uri(job, dataset))):
-            names += [failure["episode"] for failure in version.manifest.failures]
-    if not names:
-        raise JobError(f"`episodes` is {FAILED}, but no episode is failing any more. There is nothing to try again.")
-    return list(dict.fromkeys(names))
+def as_json(value: Any) -> str:
+    """Prefect's old UI would show `&amp;` as `&`."""
+    return json.dumps(value).replace("&", r"\u0026")

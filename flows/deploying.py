@@ -29,8 +29,9 @@ from latentmill.core.errors import JobError, MachineError, describe
 from latentmill.core.hashing import hash_json
 from latentmill.core.uris import absolute
 from latentmill.encoders.weights.factory import find_source
-from latentmill.flows import markdown
-from latentmill.flows.children import REFUSED, child_deployment
+from latentmill.flows import markdown, outages
+from latentmill.flows.children import NOT_NEEDED, REFUSED, child_deployment
+from latentmill.flows.commands import JOB_FILE
 from latentmill.flows.display import WITH_FAILURES
 from latentmill.flows.encoding import encode, encode_shards
 from latentmill.flows.overview import overview_key
@@ -38,7 +39,9 @@ from latentmill.pipeline.planning.jobs import dataset_uri, load_job, read_draft
 
 TAG = "latentmill"  # the automation watches the runs that have it
 AUTOMATION = "latentmill: notice dead workers"
-HEARTBEAT_SECONDS = 30  # the shortest that Prefect allows. A run that misses three counts as crashed
+HEARTBEAT_SECONDS = 30  # the shortest that Prefect allows
+# A run that is silent for so long counts as crashed. The server's own downtime counts too, so this outlasts a restart.
+SILENCE = timedelta(minutes=3)
 MOST_JOB_BYTES = 500 * 1024  # Prefect allows 512 KiB for all of a run's parameters
 
 
@@ -71,10 +74,12 @@ def deploy(path: str) -> Deployed:
                 result.changes[f"work pool {pool}"] = _ensure_pool(client, pool)
                 result.workers += _worker_commands(client, pool, job.deploy.pools.get(pool))
             for pool in job.deploy.pools:
-                result.changes |= _ensure_deployment(client, encode_shards, child_deployment(name, pool), pool)
+                result.changes |= _ensure_deployment(client, encode_shards, child_deployment(name, pool), pool, {})
             settings = {"parameters": parameters, "schedules": schedules, "concurrency_limit": 1}
             settings["description"] = _description(job)
-            result.changes |= _ensure_deployment(client, encode, name, job.deploy.coordinator, **settings)
+            result.changes |= _ensure_deployment(
+                client, encode, name, job.deploy.coordinator, {JOB_FILE: absolute(path)}, **settings
+            )
             result.changes[f"automation {AUTOMATION}"] = _ensure_automation(client)
             result.warnings += _absent_training(client, job.deploy)
     except HTTPError as error:
@@ -115,11 +120,13 @@ def _ensure_pool(client: SyncPrefectClient, name: str) -> str:
 
 
 def _ensure_deployment(
-    client: SyncPrefectClient, flow: Flow[..., Any], name: str, pool: str, **settings: Any
+    client: SyncPrefectClient, flow: Flow[..., Any], name: str, pool: str, environment: dict[str, str], **settings: Any
 ) -> dict[str, str]:
     """Applying a deployment resets its scheduled runs. Its version is a hash, so that an unchanged one is skipped."""
-    settings |= {"job_variables": {"env": {"PREFECT_FLOWS_HEARTBEAT_FREQUENCY": str(HEARTBEAT_SECONDS)}}}
-    version = f"{RELEASE}+{hash_json([pool, settings.get('parameters'), flow.parameters.model_dump()])[:12]}"
+    environment = environment | outages.ENVIRONMENT | {"PREFECT_FLOWS_HEARTBEAT_FREQUENCY": str(HEARTBEAT_SECONDS)}
+    settings |= {"job_variables": {"env": environment}}
+    contents = [pool, environment, settings.get("parameters"), flow.parameters.model_dump()]
+    version = f"{RELEASE}+{hash_json(contents)[:12]}"
     try:
         change = "unchanged" if client.read_deployment_by_name(f"{flow.name}/{name}").version == version else "updated"
     except ObjectNotFound:
@@ -134,11 +141,21 @@ def _ensure_automation(client: SyncPrefectClient) -> str:
     """The automation marks a run as crashed if its worker died. It would otherwise stay `Running` for ever."""
     if client.read_automations_by_name(AUTOMATION):
         return "unchanged"
-    signs_of_life = ("heartbeat", "Completed", WITH_FAILURES, "Failed", REFUSED, "Cancelled", "Crashed", "TimedOut")
+    signs_of_life = (
+        "heartbeat",
+        "Completed",
+        "Failed",
+        "Cancelled",
+        "Crashed",
+        "TimedOut",
+        WITH_FAILURES,
+        REFUSED,
+        NOT_NEEDED,
+    )
     silence = EventTrigger(
         posture=Posture.Proactive,
         threshold=1,
-        within=timedelta(seconds=3 * HEARTBEAT_SECONDS),
+        within=SILENCE,
         after={"prefect.flow-run.heartbeat"},
         expect={f"prefect.flow-run.{sign}" for sign in signs_of_life},
         for_each={"prefect.resource.id"},

@@ -1,16 +1,18 @@
-"""Showing failed episodes: as task runs while the run goes on, and as a table at its end."""
+"""Showing failed episodes: as task runs while the run goes on, and as a table and a failed flow run at its end."""
 
-import json
 import logging
+import re
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import cast
 from uuid import UUID
 
-from prefect import task
-from prefect.artifacts import create_table_artifact
+from prefect import flow, runtime, task
+from prefect.artifacts import create_markdown_artifact
+from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas import State
+from prefect.client.schemas.actions import ArtifactCreate
 from prefect.states import Failed
 
 from latentmill.core.errors import Error
@@ -21,6 +23,7 @@ from latentmill.pipeline.planning.plan import Plan
 from latentmill.store import receipts
 from latentmill.store.folder import Folder
 from latentmill.tasks import UNCACHED
+from latentmill.tasks.wording import plain
 
 MOST_TASKS = 50  # for each dataset
 MOST_ROWS = 10_000
@@ -57,23 +60,42 @@ class ShownFailures:
         self._next_look = started + max(RECEIPT_SECONDS, 50 * (time.monotonic() - started))
 
 
-def show_table(dataset: str, failures: list[Failure], since: Mapping[str, str] | None = None) -> UUID:
+def failure_table(failures: Iterable[Failure], since: Mapping[str, str] | None = None) -> str:
+    """In Markdown, since a table artifact keeps each cell to one line and cuts off the reason."""
+    header = ["Episode", *(["Failing\N{NO-BREAK SPACE}since"] if since else []), "Reason"]  # wide enough for a date
     rows = []
-    for failure in failures[:MOST_ROWS]:
+    for failure in failures:
         episode = failure["episode"]
-        row = {"episode": markdown.cell(episode, [episode]), "stage": failure["stage"]}
-        row |= {"since": since[episode]} if since else {}
-        rows.append(row | {"reason": markdown.cell(failure["reason"], [episode])})
+        reason = f"Failed to {failure['stage']}: {markdown.message(failure['reason'], [episode])}"
+        rows.append([markdown.text(episode), *([since[episode]] if since else []), reason])
+    return markdown.table(header, rows)
+
+
+def show_table(dataset: str, failures: list[Failure], since: Mapping[str, str] | None = None) -> UUID:
     cut = f", of which these are the first {MOST_ROWS:,}" if len(failures) > MOST_ROWS else ""
     description = f"{markdown.text(dataset)}: {count(len(failures), 'failed episode')}{cut}"
-    return cast(UUID, create_table_artifact(rows, key="failed-episodes", description=description))
+    table = failure_table(failures[:MOST_ROWS], since)
+    return cast(UUID, create_markdown_artifact(table, key="failed-episodes", description=description))
 
 
 def read_since(table: str, failures: list[Failure]) -> dict[str, str]:
     """Since when each of these episodes has been failing, for those that an earlier table lists."""
-    earlier = {row["episode"]: row["since"] for row in json.loads(table)}
-    cells = {own["episode"]: markdown.cell(own["episode"], [own["episode"]]) for own in failures[:MOST_ROWS]}
+    earlier = dict(re.findall(r"^\| (.*?) \| ([-\d]+ [:\d]+ UTC) \| ", table, re.MULTILINE))
+    cells = {own["episode"]: markdown.text(own["episode"]) for own in failures[:MOST_ROWS]}
     return {episode: earlier[cell] for episode, cell in cells.items() if cell in earlier}
+
+
+@flow(name="failed episodes")
+def _failed_episodes() -> None:
+    """Never runs. Its failed flow runs stand for runs that completed with failed episodes."""
+
+
+def show_on_dashboard(client: SyncPrefectClient, message: str, links: Iterable[str]) -> None:
+    """Prefect's home page colours a run by its state's type, so a completed run needs a failed one beside it."""
+    name, state = str(runtime.flow_run.name), Failed(name="EpisodesFailed", message=message)
+    run = client.create_flow_run(_failed_episodes, name=f"failed episodes of {name}", state=state)
+    text = "\n\n".join([f"{markdown.text(message)} See {markdown.run_link(name, str(runtime.flow_run.id))}.", *links])
+    client.create_artifact(ArtifactCreate(type="markdown", description=text, data=text, flow_run_id=run.id))
 
 
 @task(name="failed episode", task_run_name="episode {episode}", **UNCACHED)
@@ -90,6 +112,8 @@ def _show_as_task(dataset: str, failure: Failure) -> None:
     (logger := logging.getLogger("prefect.task_runs")).addFilter(has_no_traceback)
     try:
         reason = f"Episode {failure['episode']} failed to {failure['stage']} for {dataset}: {failure['reason']}"
-        _failed_episode(printable(failure["episode"]), printable(reason), return_state=True)
+        _failed_episode(
+            printable(failure["episode"]), printable(plain(reason, [failure["episode"]])), return_state=True
+        )
     finally:
         logger.removeFilter(has_no_traceback)

@@ -11,9 +11,11 @@ from prefect.client.schemas.responses import DeploymentResponse
 from latentmill.config.job import Job
 from latentmill.core.errors import Error, JobError
 from latentmill.core.recipe import Recipe
+from latentmill.core.report import Fix
 from latentmill.core.uris import absolute
 from latentmill.flows.children import PAGE
 from latentmill.pipeline.planning.jobs import dataset_uri, find_weights, load_job, recipe_of
+from latentmill.sources.tree import Tree
 
 _READING_KEYS = ("path", "cameras", "actions", "alignment", "rows_per_frame")
 
@@ -25,9 +27,12 @@ def check_parameters(client: SyncPrefectClient, deployment: DeploymentResponse, 
         for theirs in deployed.datasets:
             ours = unchecked.pop(absolute(uri := dataset_uri(deployed, theirs)), None)
             if ours and (differences := _differences(job, ours, deployed, theirs)):
+                if "source.path" in differences:
+                    Tree.scan(job.source)  # no other name would help a path that does not exist
                 raise JobError(
                     f"These parameters change {', '.join(differences)}, and would replace {uri}, which encode/{owner} "
-                    "publishes. Set `as_name` to publish under a new name, or change the job file and deploy it again."
+                    "publishes. If that is meant, change the job file and deploy it again.",
+                    fixes=[Fix("To publish under another name", "as_name")],
                 )
         if not unchecked:
             return

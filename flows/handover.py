@@ -46,7 +46,7 @@ def _hand_over(job: Job) -> None:
         try:
             announce_newest(Folder(dataset_uri(job, name)), tell)
         except Error as error:
-            errors.append(str(error))
+            errors.append(error.cause)
     if errors:
         raise Error(" ".join(errors))
 

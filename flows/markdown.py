@@ -1,15 +1,15 @@
-"""Writing Markdown and table cells for Prefect's UI, in which the users' own text stays text."""
+"""Writing Markdown for Prefect's UI, in which the users' own text stays text."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from uuid import UUID
 
 from latentmill.core.messages import printable
+from latentmill.flows.commands import Command, as_json
+from latentmill.tasks.wording import split_code
 
 # An underscore between two letters means nothing in Markdown, and so keeps ordinary names readable in the raw text.
 _MARKUP = re.compile(r"[\\`*\[\]<>&|~#$]|(?<![^\W_])_|_(?![^\W_])")
-_CODE = re.compile(r"(?<![^\s(])`([^`|]+)`(?![^\s.,:;)'])")
-_ACTIVE_IN_CELL = re.compile(r"`|\\\W|([*~]).*\1|<[\w/!?]|\]\(|&#?\w+;|(?<![^\W_])_.*_(?![^\W_])|^[#>]")
 
 
 def text(words: str) -> str:
@@ -18,25 +18,16 @@ def text(words: str) -> str:
 
 def message(words: str, names: Iterable[str] = ()) -> str:
     """One of our messages. Its `keys` become code, while backticks inside the `names` that it quotes stay."""
-    return "".join(f"`{printable(part)}`" if is_code else text(part) for part, is_code in _split(words, names))
+    return "".join(f"`{printable(part)}`" if is_code else text(part) for part, is_code in split_code(words, names))
 
 
-def cell(words: str, names: Iterable[str] = ()) -> str:
-    """A cell of a table artifact, which the current UI shows as text and the old one as Markdown.
-
-    A cell that the old UI would turn into an image, a link or emphasis becomes a code span.
-    """
-    plain = printable("".join(f"“{part}”" if is_code else part for part, is_code in _split(words, names)))
-    if not _ACTIVE_IN_CELL.search(plain):
-        return plain
-    fence = _fence(plain, 1)
-    return f"{fence} {plain} {fence}"
-
-
-def commands(by_sentence: Mapping[str, str]) -> Iterator[str]:
-    for sentence, command in by_sentence.items():
-        fence = _fence(command, 3)
-        yield f"{sentence}\n\n{fence}\n{command}\n{fence}"
+def commands(listed: Iterable[Command]) -> Iterator[str]:
+    for command in listed:
+        fence = _fence(command.line, 3)
+        yield f"{command.purpose}:\n\n{fence}\n{command.line}\n{fence}"
+        if command.form:
+            values = (f"{_code(name)} to {_code(as_json(value))}" for name, value in command.form.items())
+            yield f"Or, in the run form, set {' and '.join(values)}."
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -52,11 +43,9 @@ def page_link(name: str, page: str) -> str:
     return f"[{text(name)}](../../{page})"
 
 
-def _split(words: str, names: Iterable[str]) -> list[tuple[str, bool]]:
-    """Each part, and whether it was in backticks."""
-    if any("`" in name and name in words for name in names):
-        return [(words, False)]
-    return [(part, index % 2 == 1) for index, part in enumerate(_CODE.split(words))]
+def _code(words: str) -> str:
+    fence = _fence(words, 1)
+    return f"{fence}{words}{fence}"
 
 
 def _fence(words: str, least: int) -> str:

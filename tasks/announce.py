@@ -11,6 +11,7 @@ from prefect.exceptions import ObjectNotFound, PrefectHTTPStatusError
 from latentmill.core.errors import Error, describe
 from latentmill.store.version import Version
 from latentmill.tasks import UNCACHED
+from latentmill.tasks.wording import worded_for_prefect
 
 
 @task(name="announce", task_run_name="announce {dataset}", **UNCACHED)
@@ -29,10 +30,11 @@ def announce(version: Version, dataset: str, training: str | None = None) -> Flo
             )
         except (ObjectNotFound, PrefectHTTPStatusError) as error:
             cause = "there is no such deployment" if isinstance(error, ObjectNotFound) else describe(error)
-            raise Error(
-                f"{version.uri} is published, but `{training}` did not start: {cause}. Deploy it with a parameter "
-                "`uri`. The next run then starts it."
-            ) from None
+            with worded_for_prefect():
+                raise Error(
+                    f"{version.uri} is published, but `{training}` did not start: {cause}. Check that it is deployed "
+                    "with a parameter `uri`. The next run then starts it."
+                ) from None
         get_run_logger().info("Started %s on %s.", training, version.uri)
     emit_event(
         "latentmill.published",

@@ -1,28 +1,37 @@
-"""An operator's morning, in Chromium, on a real Prefect server with real workers. Tests run in order."""
+"""An operator's morning, in Chromium, on a real Prefect server. Tests run in order. test_fleet.py has real workers."""
 
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
+from collections import Counter
 from types import SimpleNamespace
 
+import httpx
 import numpy as np
 import pytest
 from playwright.sync_api import expect
 from prefect.automations import AutomationCore, EventTrigger, RunDeployment
-from prefect.states import Cancelling
+from prefect.context import FlowRunContext
+from prefect.settings import temporary_settings
+from thread_worker import thread_worker
 
 import latentmill
+from latentmill.flows.deploying import deploy
+from latentmill.flows.overview import overview_key
 from latentmill.store import log
 from latentmill.store.folder import Folder
 from support.calls import SUMS, assert_holds, save_job
-from support.data import draw_many, write_hdf5
+from support.data import draw, draw_many, write_folder, write_folders, write_hdf5
 from support.fleet import Fleet, browser_page, eventually
 
 pytestmark = pytest.mark.slow
-PATIENCE = 120_000  # milliseconds
+PATIENCE = 60_000  # milliseconds
 ODD = "z <img src=x onerror=alert(1)> **b** [a](b) `c` | _d_ &amp; '$HOME'"
+# A second job, whose pool `idle` has no worker.
+SMALL = {"store": "store", "datasets": {"small": SUMS}, "deploy": {"pools": {"gpu": 1, "idle": 1}}}
 
 
 @pytest.fixture(scope="module")
@@ -41,12 +50,11 @@ def lab(tmp_path_factory):
     job |= {"checks": {"max_failed": 1}, "deploy": {"then": {"discs": "train/model"}}}
     fleet = Fleet(folder, os.environ["AWS_ENDPOINT_URL"])
     try:
-        fleet.environment |= {"PREFECT_WORKER_QUERY_SECONDS": "1", "OMP_NUM_THREADS": "1"}
         add_training_and_alert(fleet.client)
-        assert fleet.call("latentmill", "deploy", save_job(folder / "discs.yaml", job)).returncode == 0
-        fleet.server.shorten_starts("latentmill", "gpu")
-        fleet.serve("latentmill", "gpu")
-        with browser_page() as page:
+        with temporary_settings({"api.url": fleet.environment["PREFECT_API_URL"]}):
+            deploy(str(save_job(folder / "discs.yaml", job)))
+            deploy(str(save_job(folder / "small.yaml", SMALL | {"source": {"path": "wrong"}})))
+        with thread_worker(fleet), browser_page() as page:
             page.set_default_timeout(PATIENCE)
             expect.set_options(timeout=PATIENCE)
             good = {f"day_0/{number}": episode for number, episode in enumerate(episodes) if number != 1}
@@ -85,17 +93,18 @@ def printed_commands(lab):
 
 
 def paste(lab, command):
-    """Run it in a shell, as printed, and wait for the flow run that it starts."""
+    """Run it in a shell, as printed, and wait for the flow run that it starts, if any."""
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
     environment = os.environ | lab.fleet.environment | {"PATH": path}
     lab.page.goto("about:blank")  # an open page keeps polling the server
     result = subprocess.run(command, shell=True, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    return lab.fleet.ended(lab.fleet.runs("discs")[-1])
+    started = re.search(r"UUID: (\S+)", result.stdout)
+    return started and lab.fleet.ended(SimpleNamespace(id=started[1]))
 
 
 def submit_form(lab, typed):
-    """Type into the form's JSON editor, submit it, and wait for the flow run."""
+    """Type into the form's JSON editor, submit it, and return the flow run."""
     editor = lab.page.locator(".cm-content:visible").first
 
     def is_typed():
@@ -115,51 +124,69 @@ def submit_form(lab, typed):
     eventually(is_typed)
     run = eventually(submitted)
     lab.page.goto("about:blank")
-    return lab.fleet.ended(run)
+    return run
 
 
-def open_form(lab):
-    visit(lab, f"deployments/deployment/{lab.fleet.client.read_deployment_by_name('encode/discs').id}/run")
+def open_form(lab, name="discs"):
+    visit(lab, f"deployments/deployment/{lab.fleet.client.read_deployment_by_name(f'encode/{name}').id}/run")
     return shown(lab, "Job keys to change for this run")
 
 
-def test_a_run_shows_its_failures_rate_and_end_while_it_goes_and_keeps_them_when_cancelled(lab):
-    fleet, run = lab.fleet, lab.fleet.start("discs")
+def open_overview(lab, name, text):
+    visit(lab, f"artifacts/key/{overview_key(str(lab.folder / 'store' / name))}")
+    lab.page.locator("a[href*='artifacts/artifact/']").first.click()
+    return shown(lab, text)
+
+
+def assert_no_backticks(lab, run):
+    """In the states of the run and of its tasks."""
+    tasks = eventually(lambda: [task for task in lab.fleet.tasks(run) if task.state and task.state.is_failed()])
+    assert "`" not in " ".join(own.state.message for own in (run, *tasks)).replace(ODD, "")
+
+
+def test_a_run_keeps_its_name_and_shows_its_failures_rate_and_end_while_it_goes(lab):
+    open_form(lab)
+    lab.page.get_by_role("textbox").first.fill("Before the demo")
+    fleet, run = lab.fleet, submit_form(lab, {})
     eventually(lambda: (now := fleet.artifacts(run).get("progress")) and now.data >= 40 and "ends" in now.description)
     visit(lab, f"runs/flow-run/{run.id}")
     lab.page.get_by_role("tab", name="Artifacts").click()
-    assert re.search(r"[4-9]\d of 102 episodes, 1 failed\s+\d+ frames/s\s+ends about \d\d:\d\d UTC", shown(lab, "ends"))
+    card = (
+        r"[4-9]\d of 102 episodes, 1 failed\s+\d+ frames/s\s+ends about \d\d:\d\d UTC.*\s+written [:\d]+ UTC\s+Reload"
+    )
+    assert re.search(card, text := shown(lab, "ends"))
+    assert "Before the demo" in text
     lab.page.get_by_role("tab", name="Task Runs").click()
     shown(lab, "episode day_0/1")
     lab.page.get_by_role("link", name="episode day_0/1", exact=True).click()
     assert "NoneType" not in shown(lab, re.compile("Finished in state Failed.*NaN in row 3"))
-
-    fleet.client.set_flow_run_state(run.id, Cancelling())
-    assert fleet.ended(run).state.is_cancelled()
+    open_overview(lab, "discs", "The last run started")
     (lab.folder / "gate.open").touch()
-    assert "day_0/1" in open_artifact(lab, run, "failed-episodes", "NaN in row 3")
-    assert fleet.artifacts(run)["progress"].description.endswith("stopped early")
-    for child in fleet.children(run):
-        fleet.ended(child)
+    lab.blocked = fleet.ended(run)
 
 
 def test_a_blocked_run_prints_commands_that_work_and_alerts(lab):
-    blocked = lab.fleet.ended(lab.fleet.start("discs"))
-    assert blocked.state.is_failed()
-    assert "--" not in open_artifact(lab, blocked, "summary", "3 of 102 episodes failed")  # nor in the state
+    assert lab.blocked.state.is_failed()
+    assert_no_backticks(lab, lab.blocked)
+    assert "--" not in open_artifact(lab, lab.blocked, "summary", "3 of 102 episodes failed")
     assert "`" not in lab.page.get_by_test_id("markdown-display").inner_text().replace(ODD, "")
-    lab.again, anyway = printed_commands(lab)
+    anyway, _, lab.again = printed_commands(lab)
     lab.night = paste(lab, anyway)
     assert_holds(latentmill.open(f"{lab.uri}@v1"), lab.episodes)
     [alert] = eventually(lambda: lab.fleet.runs("operator"))
     assert alert.parameters == {"episodes": ["day_0/1", "interrupted", ODD]}
 
 
-def test_a_run_with_failed_episodes_says_so_in_its_state(lab):
-    visit(lab, "runs")
-    shown(lab, "CompletedWithFailures")
+def test_a_run_with_failed_episodes_says_so_on_the_home_page_and_shows_whole_reasons(lab):
+    assert lab.night.state.name == "CompletedWithFailures"
+    visit(lab, "dashboard")  # it opens on the failed runs
+    lab.page.get_by_role("button", name=re.compile("failed episodes")).get_by_text(re.compile(r"^\d+$")).click()
+    shown(lab, f"failed episodes of {lab.night.name}")
     open_artifact(lab, lab.night, "failed-episodes", "discs has 3 failed episodes, 0 new: day_0/1, interrupted")
-    assert "`" not in lab.page.get_by_role("row").filter(has_text="interrupted.h5").inner_text()
+    reason = lab.page.get_by_role("cell").filter(has_text="interrupted.h5")
+    assert "`" not in reason.inner_text()
+    expect(reason).to_be_in_viewport(ratio=1)
+    assert reason.evaluate("cell => [cell, ...cell.children].every(own => own.scrollWidth <= own.clientWidth)")
 
 
 @pytest.mark.parametrize("ui", ["/v2", ""])
@@ -182,7 +209,9 @@ def test_the_printed_command_encodes_a_mended_file_and_the_overview_follows(lab)
     open_artifact(lab, lab.night, "summary", "is truncated")
     [retry] = printed_commands(lab)
     lab.page.get_by_role("link", name="Overview of discs").click()
-    assert re.search(r"v1\t.* UTC\t99\t990\t3\n(?s:.*)interrupted\t[-\d]+ [:\d]+ UTC", shown(lab, "Failing now"))
+    assert re.search(
+        r"v1\t.* UTC\t\d+ minutes?\t99\t990\t3\n(?s:.*)interrupted\t[-\d]+ [:\d]+ UTC", shown(lab, "Failing now")
+    )
     assert printed_commands(lab) == [retry]
     overview = lab.page.url
 
@@ -193,10 +222,10 @@ def test_the_printed_command_encodes_a_mended_file_and_the_overview_follows(lab)
     for key in ("summary", "failed-episodes"):
         assert "interrupted.h5" not in open_artifact(lab, run, key, "NaN in row 3")
     lab.page.goto(overview)
-    assert re.search(r"v2\t.* UTC\t101\t999\t2\n", text := shown(lab, "Failing now"))
+    assert re.search(r"v2\t.* UTC\t\d+ minutes?\t101\t999\t2\n", text := shown(lab, "Failing now"))
     assert "interrupted" not in text
     visit(lab, "artifacts")
-    shown(lab, "v2, 101 episodes, 2 failing")
+    assert re.search(r"Last run published\s+.* UTC\s+v2 was 0 minutes old", shown(lab, "101 episodes, 2 failing"))
 
     assert paste(lab, lab.again).state.name == "CompletedWithFailures"
     assert len(lab.fleet.runs("operator")) == 1  # no failure was new
@@ -210,24 +239,9 @@ def test_the_form_explains_its_parameters_and_takes_overrides(lab):
         assert parameter["description"] in text
     for name in ("force", "dry_run"):
         lab.page.get_by_role("switch", name=f"{name} (Optional)").click()
-    run = submit_form(lab, {"source.include": "interrupted/*"})
+    run = lab.fleet.ended(submit_form(lab, {"source.include": "interrupted/*"}))
     assert run.parameters["overrides"] == {"source.include": "interrupted/*"}
     open_artifact(lab, run, "summary", "2 episodes (forced): interrupted/0, interrupted/1")
-
-
-def test_forcing_an_empty_list_of_episodes_is_refused(lab):
-    open_form(lab)
-    lab.page.get_by_role("switch", name="force (Optional)").click()
-    lab.page.get_by_role("tab", name="list").click()
-    items = lab.page.get_by_role("tabpanel", name="list")
-    items.get_by_role("button", name="Add item").click()  # the form leaves out a list that was never edited
-    items.get_by_role("button", name="Open menu").click()
-    lab.page.get_by_role("menuitem", name="Delete").click()
-    run = submit_form(lab, {"checks.max_failed": 5})
-    assert run.parameters["episodes"] == []
-    assert run.state.is_failed()
-    visit(lab, f"runs/flow-run/{run.id}")
-    shown(lab, "has nothing to encode")
 
 
 def test_editing_the_job_in_the_form_cannot_replace_the_dataset(lab):
@@ -236,6 +250,95 @@ def test_editing_the_job_in_the_form_cannot_replace_the_dataset(lab):
     lab.page.get_by_role("tab", name="JSON").first.click()
     shown(lab, "support.models:gated")
     edited = lab.job | {"folder": str(lab.folder), "source": {"path": "source", "frame_stride": 2}}
-    visit(lab, f"runs/flow-run/{submit_form(lab, {'job': edited}).id}")
-    shown(lab, re.compile("These parameters change frame_stride, and would replace .*discs"))
+    run = lab.fleet.ended(submit_form(lab, {"job": edited, "limit_episodes": 1}))
+    open_artifact(lab, run, "summary", re.compile("These parameters change frame_stride, and would replace .*discs"))
+    trial = paste(lab, printed_commands(lab)[0])
+    assert len(latentmill.open(lab.folder / "store" / trial.parameters["as_name"])[0]["latents"]) == 5
     assert log.head(Folder(lab.uri)) == before
+
+
+def small_version(lab):
+    cache = latentmill.open(lab.folder / "store/small")
+    return int(cache.uri.rpartition("@v")[2]), len(cache)
+
+
+def break_small(lab, *numbers):
+    for number in numbers:
+        (lab.folder / f"small/ep_{number}/frames.npy").write_bytes(b"\x93NUMPY")
+
+
+def test_a_wrong_source_path_is_in_the_overview_with_a_fix_that_works(lab):
+    write_folders(lab.folder / "small", draw_many(*[2] * 10))
+    assert_no_backticks(lab, lab.fleet.ended(lab.fleet.start("small")))
+    assert re.search("Not published(?s:.*)wrong does not exist", open_overview(lab, "small", "The last run failed"))
+    deploy_again, run_again = printed_commands(lab)
+    save_job(lab.folder / "small.yaml", SMALL | {"source": {"path": "small"}})
+    paste(lab, deploy_again)
+    run = paste(lab, run_again)
+    assert small_version(lab) == (1, 10)
+    assert {lab.fleet.ended(child).state.name for child in lab.fleet.children(run)} == {"Completed", "NotNeeded"}
+
+    run = lab.fleet.ended(lab.fleet.start("small", overrides={"source.path": "typo"}))
+    assert "as_name" not in open_artifact(lab, run, "summary", "typo does not exist")
+    assert paste(lab, printed_commands(lab)[-1]).state.is_completed()
+
+    (lab.folder / "small").rename(lab.folder / "unmounted")
+    lab.fleet.ended(lab.fleet.start("small"))
+    (lab.folder / "unmounted").rename(lab.folder / "small")
+    assert re.search(r"v1\t.* UTC\t\d+ minutes?\t10\t", open_overview(lab, "small", "The last run failed"))
+
+
+def test_force_needs_all_to_be_named(lab):
+    open_form(lab, "small")
+    lab.page.get_by_role("switch", name="force (Optional)").click()
+    run = lab.fleet.ended(submit_form(lab, {}))
+    assert (run.state.is_failed(), small_version(lab), "`" in run.state.message) == (True, (1, 10), False)
+    open_artifact(lab, run, "summary", "has nothing to encode")
+    assert "10 encoded" in lab.fleet.artifacts(paste(lab, printed_commands(lab)[0]))["summary"].data
+
+
+def test_failed_retries_what_a_blocked_run_failed_on_and_is_green_with_nothing_failing(lab):
+    for number in range(10, 14):
+        write_folder(lab.folder / f"small/ep_{number}", draw(2, number))
+    break_small(lab, 10, 11, 12)
+    assert lab.fleet.ended(lab.fleet.start("small")).state.is_failed()
+    shutil.rmtree(lab.folder / "small/ep_12")
+    for number in (10, 11):
+        write_folder(lab.folder / f"small/ep_{number}", draw(2, number))
+    assert lab.fleet.ended(lab.fleet.start("small", episodes=["(failed)"])).state.name == "Completed"
+    assert small_version(lab) == (3, 13)
+    run = lab.fleet.ended(lab.fleet.start("small", episodes=["(failed)"]))
+    assert run.state.name == "Completed"
+    visit(lab, f"runs/flow-run/{run.id}")
+    shown(lab, "No episode is failing")
+
+
+@pytest.mark.parametrize(("way", "broken", "after"), [("command", (0, 1, 2), (4, 10)), ("form", (3, 4, 5), (5, 7))])
+def test_all_guards_are_reported_at_once_with_one_fix(lab, way, broken, after):
+    break_small(lab, *broken)
+    text = open_artifact(lab, lab.fleet.ended(lab.fleet.start("small")), "summary", "2 checks stopped it")
+    assert re.search("checks.max_failed allows.*checks.max_removed allows", text)
+    if way == "command":
+        paste(lab, printed_commands(lab)[0])
+    else:
+        open_form(lab, "small")
+        lab.fleet.ended(submit_form(lab, json.loads(re.search(r"run form, set overrides to (.*)\.", text)[1])))
+    assert small_version(lab) == after
+
+
+def test_every_call_of_a_run_outlasts_a_server_that_keeps_answering_503(lab, monkeypatch):
+    """Each request is refused once more often than Prefect's client tries again by default."""
+
+    def refuse(transport, request, send=httpx.HTTPTransport.handle_request):
+        if FlowRunContext.get() and refusals[request] < 6:
+            refusals[request] += 1
+            return httpx.Response(503, headers={"Retry-After": "0"}, json={})
+        return send(transport, request)
+
+    refusals = Counter()
+    monkeypatch.setattr(httpx.HTTPTransport, "handle_request", refuse)
+    write_folder(lab.folder / "small/ep_14", draw(2, 14))
+    run = lab.fleet.ended(lab.fleet.start("small"))
+    assert any(request.url.path.endswith("create_flow_run") for request in list(refusals))
+    assert (run.state.name, len(lab.fleet.children(run))) == ("CompletedWithFailures", 2)
+    open_artifact(lab, run, "summary", "small@v6: 1 encoded")

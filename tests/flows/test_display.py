@@ -11,13 +11,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from latentmill.core.errors import JobError
+from latentmill.core.errors import BlockedError, JobError
 from latentmill.core.messages import printable
-from latentmill.core.report import DatasetReport, Failure, Fix
+from latentmill.core.report import DatasetReport, Failure, Fix, RunReport
 from latentmill.flows import markdown
 from latentmill.flows.commands import Commands
+from latentmill.flows.failures import failure_table, read_since
 from latentmill.flows.overview import overview_key
-from latentmill.tasks import fixes_as_parameters
+from latentmill.tasks.wording import plain, worded_for_prefect
 from support.needs import ROOT
 
 PIECES = [*"`*_~|\\<>&#![]() ab\n'\"$", "<img src=x>", "&amp;", "[a](b)", "**"]
@@ -30,8 +31,8 @@ def rendered(text):
     return set(re.findall(r"<(\w+)", page)), unescape(re.sub("<[^>]*>", "", page)).strip()
 
 
-def failing(*names, **keys):
-    return DatasetReport("uri", 1, failed=[Failure(episode=n, stage="read", reason="") for n in names], **keys)
+def failing(*names):
+    return [Failure(episode=name, stage="read", reason="") for name in names]
 
 
 def parameters_of(command):
@@ -46,30 +47,36 @@ def test_a_name_stays_text(name):
     assert rendered(markdown.table(["h"], [[markdown.message(f"Check {name} now", [name])]]))[1].endswith(
         f"Check {shown} now"
     )
-    tags, text = rendered(markdown.cell(name, [name]))
-    assert (tags <= {"p", "code"}, text) == (True, shown)
-    [block] = markdown.commands(Commands("a b", {}).of(failing(name)))
+    assert plain(f"Check {name} and `key` now", [name]) == f"Check {name} and “key” now"
+    since = {name: "2031-01-01 02:00 UTC"}
+    assert read_since(failure_table(failing(name), since), failing(name)) == since
+    block, form = markdown.commands(Commands("a b", {}).retry(failing(name)))
+    assert json.loads(rendered(form)[1].partition("set episodes to ")[2].removesuffix(".")) == [name]
     assert parameters_of(rendered(block)[1].splitlines()[-1]) == {"episodes": [name]}
 
 
 def test_our_own_backticks_never_show():
     reason = "s3://lab/day_0/a.h5 is truncated (eof = 5). Set `source.min_age`, or list it (`source.exclude`)."
     assert rendered(markdown.message(reason)) == ({"p", "code"}, reason.replace("`", ""))
-    assert markdown.cell(reason) == re.sub("`(.*?)`", r"“\1”", reason)
+    assert plain(reason) == re.sub("`(.*?)`", r"“\1”", reason)
 
 
 @pytest.mark.parametrize(
     ("fix", "flag", "parameter"),
     [
-        (Fix("To go on", "force", True), "--force", "the parameter `force`"),
-        (Fix("To go on", "as_name"), "--as NAME", "the parameter `as_name`"),
-        (Fix("To go on", "store", "a b"), "--set 'store=a b'", '`{"store": "a b"}` in the parameter `overrides`'),
+        (
+            Fix("To go on", "force", True),
+            "--force",
+            '“true” in the parameter “force” and ["(all)"] in the parameter “episodes”',
+        ),
+        (Fix("To go on", "as_name"), "--as NAME", '"NAME" in the parameter “as_name”'),
+        (Fix("To go on", "store", "a b"), "--set 'store=a b'", '{"store": "a b"} in the parameter “overrides”'),
     ],
 )
 def test_the_command_line_and_the_flow_each_word_a_fix(fix, flag, parameter):
     error = pickle.loads(pickle.dumps(JobError("Episode --as NAME fails.", fixes=[fix])))
     assert str(error) == f"Episode --as NAME fails. To go on, run with {flag}."
-    with pytest.raises(JobError), fixes_as_parameters():
+    with pytest.raises(JobError), worded_for_prefect():
         raise error
     assert str(error) == f"Episode --as NAME fails. To go on, run with {parameter}."
 
@@ -83,20 +90,23 @@ def test_no_message_of_a_run_advises_a_flag():
 
 @pytest.mark.parametrize("names", [[f"day_{n}/{n}" for n in range(100_000)], ["x" * 600_000]], ids=["many", "long"])
 def test_the_retry_command_stays_short(names):
-    [command] = (
-        Commands("nightly", {"force": True, "as_name": "trial", "overrides": {"checks.max_failed": 9}})
-        .of(failing(*names))
-        .values()
-    )
-    assert parameters_of(command) == {"as_name": "trial", "episodes": ["(failed)"]}
+    given = {"force": True, "as_name": "trial", "overrides": {"checks.max_failed": 9}}
+    [command] = Commands("nightly", given).retry(failing(*names))
+    assert parameters_of(command.line) == {"as_name": "trial", "episodes": ["(failed)"]}
 
 
-def test_a_blocked_run_is_repeated_with_its_own_parameters():
+def test_one_command_gets_all_datasets_of_a_blocked_run_through_with_its_own_parameters():
     given = {"limit_episodes": 5, "overrides": {"source.exclude": "3"}}
-    fixes = [Fix("To keep them", "as_name"), Fix("To lose them", "checks.max_removed", "100%")]
-    report = failing(blocked="The first is episode --set checks.max_failed=100%.", fixes=fixes)
-    again, anyway = map(parameters_of, Commands("nightly", given).of(report).values())
-    assert (again, anyway) == (given, given | {"overrides": {"source.exclude": "3", "checks.max_removed": "100%"}})
+    fixes = {
+        "a": [Fix("To keep them", "as_name"), Fix("To lose them", "checks.max_removed", "100%")],
+        "b": [Fix("To publish the others", "checks.max_failed", "100%")],
+    }
+    datasets = {name: DatasetReport(name, 1, blocked="No.", fixes=own) for name, own in fixes.items()}
+    error = BlockedError.of(RunReport(datasets, 0))
+    assert str(error).endswith("anyway, run with --set checks.max_removed=100% --set checks.max_failed=100%.")
+    renamed, anyway, again = (parameters_of(own.line) for own in Commands("nightly", given).after_block(error.fixes))
+    assert (renamed, again) == (given | {"as_name": "trial"}, given)
+    assert anyway["overrides"] == {"source.exclude": "3", "checks.max_removed": "100%", "checks.max_failed": "100%"}
 
 
 def test_datasets_whose_names_look_alike_have_their_own_overviews():

@@ -1,8 +1,11 @@
 """A deployed job, on a real Prefect server with two pools of real workers and SeaweedFS. Tests run in order."""
 
 import json
+import os
 import re
 import shlex
+import time
+from dataclasses import asdict
 from datetime import UTC, datetime, timedelta
 from itertools import pairwise
 from types import SimpleNamespace
@@ -10,10 +13,13 @@ from types import SimpleNamespace
 import numpy as np
 import psutil
 import pytest
+from prefect.automations import AutomationCore
 from prefect.client.schemas.schedules import IntervalSchedule
+from prefect.settings import temporary_settings
 from prefect.states import Cancelling
 
 import latentmill
+from latentmill.flows import deploying
 from latentmill.store import log
 from latentmill.store.folder import Folder
 from support.calls import SUMS, assert_holds, joined, run, save_job
@@ -21,6 +27,7 @@ from support.data import draw, write_folder
 from support.fleet import Fleet, eventually
 
 pytestmark = pytest.mark.slow
+OUTAGE_SECONDS = float(os.environ.get("LATENTMILL_TEST_OUTAGE", "0"))  # on top of the time that a restart takes
 ODD_NAME = "<img src=x onerror=alert(1)> **b** [a](b) `c` | _d_ &amp;"
 
 
@@ -40,6 +47,7 @@ def lab(seaweedfs, tmp_path_factory):
         }
         job["deploy"]["then"] = {"pusht": "train/model"}
         fleet = Fleet(folder, seaweedfs.endpoint)
+        fleet.environment["PREFECT_WORKER_QUERY_SECONDS"] = "1"
         try:
             yield SimpleNamespace(fleet=fleet, job=job, folder=folder, episodes=episodes, uri=f"{job['store']}/pusht")
         finally:
@@ -48,9 +56,8 @@ def lab(seaweedfs, tmp_path_factory):
 
 def deploy(lab, **changes):
     path = save_job(lab.folder / "pusht.yaml", lab.job | {"deploy": lab.job["deploy"] | changes})
-    result = lab.fleet.call("latentmill", "deploy", path, "--json")
-    assert result.returncode == 0, result.stderr
-    return json.loads(result.stdout)
+    with temporary_settings({"api.url": lab.fleet.environment["PREFECT_API_URL"]}):
+        return asdict(deploying.deploy(str(path)))
 
 
 def trained(lab, versions):
@@ -89,7 +96,8 @@ def test_deploying_twice_changes_nothing(lab):
     assert "CUDA_VISIBLE_DEVICES=0 prefect worker start --pool gpu-b --limit 1" in first["workers"]
     assert re.search("may not see the source.*weights.*factory.*not deployed yet", " ".join(first["warnings"]))
     before = lab.fleet.client.read_deployment_by_name("encode/pusht")
-    assert set(deploy(lab)["changes"].values()) == {"unchanged"}
+    second = lab.fleet.call("latentmill", "deploy", lab.folder / "pusht.yaml", "--json")
+    assert set(json.loads(second.stdout)["changes"].values()) == {"unchanged"}
     after = lab.fleet.client.read_deployment_by_name("encode/pusht")
     assert (after.updated, after.schedules) == (before.updated, before.schedules)
     assert after.schedules[0].schedule.timezone == "Asia/Tokyo"
@@ -136,27 +144,22 @@ def test_a_scheduled_run_publishes_from_both_pools_and_starts_training(lab, out)
     assert not Folder(lab.uri).list("plans")
 
 
-def test_an_operator_re_encodes_one_episode(lab):
+def test_an_operator_re_encodes_one_episode_and_no_version_is_trained_on_twice(lab):
+    folder = Folder(lab.uri)
+    log.append(folder, log.head(folder), kind="tag", announced=0)  # as if the parent died once training had started
     options = ("-p", "force=true", "-p", 'episodes=["3"]', "--watch", "--watch-interval", "1")
     result = lab.fleet.call("prefect", "deployment", "run", "encode/pusht", *options)
     assert result.returncode == 0, result.stdout
     parent = next(run for run in lab.fleet.runs("pusht") if run.parameters.get("force"))
-    assert re.fullmatch(r"pusht [-\d]+ [:\d]+ \(force, episodes\)", parent.name)
+    assert re.fullmatch(r"pusht [-\d]+ [:\d]+ \(force, episodes\) [a-z]+-[a-z]+", parent.name)
     assert f"Published {lab.uri}@v2: 1 encoded, 23 reused" in summary_of(lab, parent)
     assert_holds(latentmill.open(lab.uri), lab.episodes)
     assert trained(lab, 2)[1] == [f"{lab.uri}@v2", 24]
 
 
-def test_a_parent_that_died_before_announcing_starts_no_second_training(lab):
-    folder = Folder(lab.uri)
-    log.append(folder, log.head(folder), kind="tag", announced=1)  # as if it died once training had started
+def test_the_run_after_a_killed_parent_adopts_its_shards_and_outlives_a_stopped_server(lab):
     write_folder(lab.folder / "source/24", lab.episodes.setdefault("24", draw(2)))
-    assert lab.fleet.ended(lab.fleet.start("pusht", limit_episodes=1)).state.is_completed()
-    assert (log.head(folder).announced, len(trained(lab, 2))) == (2, 2)
     run(lab.folder / "pusht.yaml")  # a commit with no announcement. The next run makes up for it
-
-
-def test_the_run_after_a_killed_parent_adopts_its_shards(lab):
     replace_episodes(lab, 100)
     parent = lab.fleet.start("pusht")
     eventually(lambda: len(shards_done(lab)) >= 2)
@@ -168,7 +171,12 @@ def test_the_run_after_a_killed_parent_adopts_its_shards(lab):
         lab.fleet.ended(child)
     finished = len(shards_done(lab))
 
-    second = lab.fleet.ended(lab.fleet.start("pusht"))
+    second = lab.fleet.start("pusht")
+    eventually(lambda: len(shards_done(lab)) > finished)
+    lab.fleet.server.stop()
+    time.sleep(OUTAGE_SECONDS)
+    lab.fleet.server.start()
+    assert lab.fleet.ended(second).state.is_completed()
     encoded, reused = map(int, re.search(r"(\d+) encoded, (\d+) reused", summary_of(lab, second)).groups())
     assert (encoded + reused, encoded > 0, reused >= finished) == (25, True, True)
     assert_holds(latentmill.open(lab.uri), lab.episodes)
@@ -181,6 +189,7 @@ def test_cancelling_the_parent_stops_its_children(lab):
     busy = eventually(lambda: busy_pools(lab, parent))
     lab.fleet.client.set_flow_run_state(parent.id, Cancelling())
     assert lab.fleet.ended(parent).state.is_cancelled()
+    assert "stopped early" in lab.fleet.artifacts(parent)["progress"].description
     for child in map(lab.fleet.ended, lab.fleet.children(parent)):
         assert child.state.is_cancelled() or child.work_pool_name not in busy  # one that was starting finds no work
     workers = [psutil.Process(lab.fleet.workers[pool].process.pid) for pool in ("gpu-a", "gpu-b")]
@@ -192,6 +201,12 @@ def test_a_run_outlives_a_killed_worker_and_names_its_failures(lab):
     replace_episodes(lab, 200)
     write_folder(lab.folder / "source" / ODD_NAME, draw(3))
     (lab.folder / "source" / ODD_NAME / "frames.npy").write_bytes(b"\x93NUMPY")
+    # The same automation, which does not wait for minutes. Only the pool that is about to die may have it.
+    [watch] = fleet.client.read_automations()
+    pool = {"prefect.resource.role": "work-pool", "prefect.resource.name": "gpu-a"}
+    trigger = watch.trigger.model_dump() | {"within": timedelta(seconds=15)}
+    trigger["match_related"] = [trigger["match_related"], pool]
+    fleet.client.create_automation(AutomationCore(name="sooner", trigger=trigger, actions=watch.actions))
     parent = fleet.start("pusht")
     eventually(lambda: "gpu-a" in busy_pools(lab, parent))
     fleet.workers["gpu-a"].stop()
@@ -201,3 +216,4 @@ def test_a_run_outlives_a_killed_worker_and_names_its_failures(lab):
     command = shlex.split(re.search("prefect deployment run.*", summary)[0])
     assert json.loads(command[-1].removeprefix("episodes=")) == [ODD_NAME]
     assert len(trained(lab, 5)) == 5
+    assert not any(child.state.is_cancelled() for child in fleet.children(parent))

@@ -1,11 +1,10 @@
 """The flow, on a real Prefect server."""
 
-import json
 import re
 import runpy
 import time
 from contextlib import nullcontext
-from datetime import datetime
+from datetime import UTC, datetime
 from unittest import mock
 from uuid import uuid4
 
@@ -72,8 +71,9 @@ def test_the_flow_publishes_what_run_does_with_a_task_for_each_shard(server, tmp
     assert completed_tasks(server, state, 7) == sorted(names)
     assert not latentmill.run(path).datasets["set"].published
     assert counts(encode(path, force=True, episodes=["3"]).datasets["set"]) == (1, 4, 0, 0)
-    with pytest.raises(latentmill.Error, match="`episodes` is empty"):
-        encode(path, force=True, episodes=[])
+    for none in ([], None):
+        with pytest.raises(latentmill.Error, match=r'“episodes” is empty.*\["\(all\)"\] in the parameter “episodes”'):
+            encode(path, force=True, episodes=none)
 
 
 def test_the_overview_remembers_since_when_an_episode_fails(server, tmp_path, out, monkeypatch):
@@ -82,7 +82,7 @@ def test_the_overview_remembers_since_when_an_episode_fails(server, tmp_path, ou
         for number, own in enumerate(episodes := draw_many(3, 4, 5)):
             own["actions"][0] = np.nan if number in broken else 0
         write_hdf5(tmp_path / "a.h5", episodes)
-        monkeypatch.setattr(overview, "datetime", mock.Mock(now=lambda zone: datetime(2031, 1, day)))
+        monkeypatch.setattr(overview, "datetime", mock.Mock(now=lambda zone: datetime(2031, 1, day, tzinfo=UTC)))
         state = encode(spec, return_state=True, **parameters)
         [shown] = server.read_artifacts(artifact_filter=ArtifactFilter(key={"any_": [key]}))
         return state, dict(re.findall(r"\| (\d) \| 2031-01-0(\d)", shown.data))
@@ -94,8 +94,8 @@ def test_the_overview_remembers_since_when_an_episode_fails(server, tmp_path, ou
     assert (since, len(state.result().datasets["set"].failed)) == ({"0": "1", "2": "2"}, 2)
     state, since = night(3, set(), episodes=["(failed)"])
     assert (state.name, since, len(latentmill.open(out / "set"))) == ("Completed", {}, 3)
-    assert json.loads(Artifact.get("failed-episodes").data) == []
-    assert "no episode is failing" in night(4, set(), episodes=["(failed)"], force=True)[0].message
+    assert "UTC" not in Artifact.get("failed-episodes").data
+    assert "No episode is failing" in night(4, set(), episodes=["(failed)"], force=True)[0].message
     assert night(5, {0})[1] == {"0": "5"}
 
 
@@ -111,7 +111,7 @@ def test_a_run_that_stops_early_shows_what_the_model_failed_on(server, tmp_path,
     state = encode(job(source, str(out), dataset), return_state=True)
     table = Artifact.get("failed-episodes")
     assert (state.is_failed(), table.flow_run_id) == (True, state.state_details.flow_run_id)
-    assert [(row["episode"], row["stage"]) for row in json.loads(table.data)] == [("1", "encode")]
+    assert re.findall(r"\| (\d) \| Failed to (\w+)", table.data) == [("1", "encode")]
 
 
 @pytest.mark.parametrize(
@@ -123,7 +123,8 @@ def test_a_run_that_stops_early_shows_what_the_model_failed_on(server, tmp_path,
         ({"source.frame_stride": 2, "store": "/elsewhere"}, None, None),
         ({"source.frame_stride": 2}, None, "frame_stride.*encode/nightly"),
         ({"source.frame_stride": 2}, "set", "frame_stride.*encode/nightly"),
-        ({"source.path": "/other.h5", "store": "/lab/x/../latents/"}, None, "source.path.*encode/nightly"),
+        ({"source.path": "/other.h5"}, None, "/other.h5 does not exist"),
+        ({"source.path": __file__, "store": "/lab/x/../latents/"}, None, "source.path.*encode/nightly"),
         ({}, "theirs", "dtype.*/lab/latents/theirs, which encode/another"),
     ],
 )
@@ -176,7 +177,7 @@ def test_a_parent_can_tell_that_its_child_refused_the_work(server, tmp_path):
     assignment = Assignment(child="gpu #1", dataset=str(tmp_path), posting=posting, release="9.9")
     state = encode_shards(assignment, uuid4(), return_state=True)
     run = server.read_flow_run(state.state_details.flow_run_id)
-    children = Children(server, {"gpu": 1}, lambda: None)
+    children = Children(server, "nightly", {"gpu": 1}, lambda: None)
     with mock.patch("latentmill.flows.children.run_deployment", return_value=run) as started:
         children.start("gpu", assignment)
     assert list(started.call_args.kwargs["parameters"]) == encode_shards.parameters.required
@@ -208,7 +209,7 @@ def test_a_blocked_publish_is_a_failed_run(server, tmp_path, out):
     )
     assert state.is_failed()
     assert "actions: NaN in row 0 of 3" in state.message
-    assert state.message.endswith('run with `{"checks.max_failed": "100%"}` in the parameter `overrides`.')
+    assert state.message.endswith('run with {"checks.max_failed": "100%"} in the parameter “overrides”.')
     assert "--" not in Artifact.get("summary").data
 
 

@@ -5,7 +5,7 @@ from latentmill.store.version import Version
 
 
 def differences(before: Version, after: Version) -> dict[str, list[str]]:
-    """Return the settings that differ, and the episode ids for each kind of change."""
+    """Return the settings and fields that differ, and the episode ids for each kind of change."""
     old, new = ({record.id: record for record in version.records} for version in (before, after))
     both = [(old[name], record) for name, record in new.items() if name in old]
     failed_before = {failure["episode"] for failure in before.manifest.failures}
@@ -21,6 +21,8 @@ def differences(before: Version, after: Version) -> dict[str, list[str]]:
             if (_content(a, latent=False), a.task, a.split) != (_content(b, latent=False), b.task, b.split)
         ],
         "newly_failed": [f["episode"] for f in after.manifest.failures if f["episode"] not in failed_before],
+        "fields_added": [name for name in after.manifest.fields if name not in before.manifest.fields],
+        "fields_removed": [name for name in before.manifest.fields if name not in after.manifest.fields],
     }
 
 

@@ -4,14 +4,18 @@ import errno
 import shlex
 from collections.abc import Callable, Iterable
 
-from latentmill.core.report import Fix, RunReport, Stage
+from latentmill.core.report import Fix, RunReport, Stage, by_purpose, combined
 
 _FLAGS = {"as_name": "--as NAME", "force": "--force"}
 
 
-def as_flag(fix: Fix) -> str:
-    flag = shlex.join(["--set", f"{fix.key}={fix.value}"]) if fix.is_job_key else _FLAGS[fix.key]
-    return f"{fix.purpose}, run with {flag}."
+def for_command_line(error: "Error") -> str:
+    advice = (f"{purpose}, run with {' '.join(map(_flag, own))}." for purpose, own in by_purpose(error.fixes).items())
+    return " ".join([error.cause, *advice])
+
+
+def _flag(fix: Fix) -> str:
+    return shlex.join(["--set", f"{fix.key}={fix.value}"]) if fix.is_job_key else _FLAGS[fix.key]
 
 
 class Error(Exception):
@@ -19,14 +23,14 @@ class Error(Exception):
 
     exit_status = 1
     fixes: tuple[Fix, ...] = ()
-    wording: Callable[[Fix], str] = staticmethod(as_flag)  # a flow sets its own
+    wording: Callable[["Error"], str] = staticmethod(for_command_line)  # a flow sets its own
 
     def __init__(self, *arguments: object, fixes: Iterable[Fix] = ()) -> None:
         super().__init__(*arguments)
         self.fixes = tuple(fixes)
 
     def __str__(self) -> str:
-        return " ".join([self.cause, *map(self.wording, self.fixes)])
+        return self.wording(self)
 
     @property
     def cause(self) -> str:
@@ -105,7 +109,7 @@ class BlockedError(Error):
     @classmethod
     def of(cls, report: RunReport) -> "BlockedError":
         causes = (dataset.blocked for dataset in report.datasets.values() if dataset.blocked)
-        fixes = dict.fromkeys(fix for dataset in report.datasets.values() for fix in dataset.fixes)
+        fixes = combined(fix for dataset in report.datasets.values() for fix in dataset.fixes)
         error = cls(" ".join(causes), fixes=fixes)
         error.report = report
         return error

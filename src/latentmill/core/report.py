@@ -1,6 +1,7 @@
 """What a run tells its caller."""
 
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 from typing_extensions import TypedDict
@@ -14,7 +15,10 @@ NO_EPISODES = "`episodes` is empty, so no episode was looked at. Name some, or l
 
 @dataclass(frozen=True)
 class Fix:
-    """A setting that gets a run past an error. The command line and the flow each put it into their own words."""
+    """A setting that gets a run past an error. The command line and the flow each put it into their own words.
+
+    Fixes with the same purpose are needed together, and those with another purpose are an alternative.
+    """
 
     purpose: str  # starts the sentence, as in "To publish the others"
     key: str  # a job key with its dots, or one of the run's arguments `as_name` and `force`
@@ -23,6 +27,23 @@ class Fix:
     @property
     def is_job_key(self) -> bool:
         return self.key not in ("as_name", "force")
+
+
+def by_purpose(fixes: Iterable[Fix]) -> dict[str, list[Fix]]:
+    groups: dict[str, list[Fix]] = {}
+    for fix in fixes:
+        groups.setdefault(fix.purpose, []).append(fix)
+    return groups
+
+
+def combined(fixes: Iterable[Fix]) -> list[Fix]:
+    """Join the fixes of several checks, so that one run gets past all of them. Another name stays an alternative."""
+    groups = by_purpose(fixes).values()
+    renaming = [fix for group in groups if any(own.key == "as_name" for own in group) for fix in group]
+    others = [fix for group in groups for fix in group if fix not in renaming]
+    if len(by_purpose(others)) > 1:
+        others = [replace(fix, purpose="To publish anyway") for fix in others]
+    return list(dict.fromkeys(renaming + others))
 
 
 class Failure(TypedDict):

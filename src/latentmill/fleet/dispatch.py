@@ -68,9 +68,11 @@ class _Dispatch:
                 is_over = all(owner in self._ended for owner in owners)
         finally:
             for child, status in self._alive.items():
-                # The children that are not stopped find no shard left, and end by themselves.
-                if status.state == "waiting" or not is_over or timer.is_stuck_starting(child):
+                # The other children find no shard left, and end by themselves.
+                if not is_over or timer.is_stuck_starting(child):
                     self._pools.stop(child, "there is no more work for it")
+                elif status.state == "waiting":
+                    self._pools.dismiss(child)
             self._alive = {}
 
     def _fill_slots(self, queue: WorkQueue) -> None:
@@ -83,6 +85,7 @@ class _Dispatch:
                 child = f"{pool} #{sum(other == pool for other in self._pool_of.values()) + 1}"
                 self._pools.start(pool, queue.assignment(child))
                 self._pool_of[child], self._alive[child] = pool, Status("waiting")
+                self._served_at = time.monotonic()  # `start` may have waited for the server
         if not self._alive:
             raise self._failure()
 

@@ -40,6 +40,9 @@ class WorkerPools(Protocol):
     def stop(self, child: str, reason: str) -> None:
         """Ask a child to end, and kill it if it does not. This may be called again until it has ended."""
 
+    def dismiss(self, child: str) -> None:
+        """End a child that has not started, since the others have done the work."""
+
     def unserved(self) -> Collection[str]:
         """The pools that have no worker to start a child."""
 

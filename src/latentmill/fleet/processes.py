@@ -38,6 +38,9 @@ class Processes:
         is_overdue = time.monotonic() - self._stopped_at.setdefault(child, time.monotonic()) > SAVING_SECONDS
         self._children[child].signal(signal.SIGKILL if is_overdue else signal.SIGTERM)
 
+    def dismiss(self, child: str) -> None:
+        self.stop(child, "there is no more work for it")
+
     def unserved(self) -> Collection[str]:
         return ()
 

@@ -14,6 +14,7 @@ from latentmill.fleet.sharding import Shard
 from latentmill.pipeline.worker.chunks import Chunk, Reading
 
 REPORT_SECONDS = 3.0
+ALMOST = 0.9999  # the share once all frames are read, until the last episode has ended
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,11 @@ class Progress:
     frames: int = 0
     failures: list[tuple[str, Failure]] = field(default_factory=list)  # with their dataset. Only those found in reading
     steps: int = 0  # grows with any work, also on text
+
+    @property
+    def percent(self) -> int:
+        """Rounded down, so that 100 means finished."""
+        return int(100 * self.share)
 
 
 class Tally:
@@ -72,9 +78,11 @@ class RunProgress:
     def total(self, by_shard: Mapping[int, Progress]) -> Progress:
         each = [(*size, by_shard.get(index, Progress())) for index, size in enumerate(self._shards)]
         self._frames = self._earlier_frames + sum(own.frames for own in by_shard.values())
+        share = 1 - sum(cost * (1 - own.share) for _, cost, own in each) / self._total
+        unfinished = sum(episodes - own.episodes for episodes, _, own in each)
         return Progress(
-            share=1 - sum(cost * (1 - own.share) for _, cost, own in each) / self._total,
-            episodes=len(self._costs) - sum(episodes - own.episodes for episodes, _, own in each),
+            share=min(share, ALMOST) if unfinished > 0 else share,
+            episodes=len(self._costs) - unfinished,
             frames=self._frames,
             failures=[failure for own in by_shard.values() for failure in own.failures],
         )
@@ -108,7 +116,8 @@ class Bar:
         else:
             text += f", {progress.frames / (now - self._started):,.0f} frames/s"
         self._bar.set_description_str(text, refresh=False)
-        self._bar.update(max(0, progress.share - self._bar.n))
+        share = min(progress.share, 0.99) if progress.share < 1 else 1  # tqdm would round up to 100%
+        self._bar.update(max(0, share - self._bar.n))
 
     def close(self) -> None:
         self._bar.close()

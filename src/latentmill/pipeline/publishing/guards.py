@@ -1,13 +1,15 @@
 """Changes between two versions that stop a publish, or that the run warns of. Each episode may be valid on its own."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
 from latentmill.config.job import Checks, Job, allowance
 from latentmill.core.errors import BlockedError
 from latentmill.core.messages import count, some
-from latentmill.core.report import DatasetReport, Fix
+from latentmill.core.report import DatasetReport, Fix, combined
 from latentmill.core.uris import absolute
 from latentmill.pipeline.planning.listing import recorded_settings
 from latentmill.pipeline.planning.plan import DatasetPlan
@@ -19,6 +21,65 @@ from latentmill.store.version import Version
 from latentmill.validation.frozen_frames import has_motion
 
 _OTHER_NAME = Fix("To publish under another name", "as_name")
+_ALLOW_FAILURES = Fix("To publish the others", "checks.max_failed", "100%")
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """The version that a run would publish, beside the current one."""
+
+    job: Job
+    dataset: DatasetPlan
+    current: Version | None
+    old: Contents
+    new: Contents
+    table: pa.Table
+
+
+@contextmanager
+def all_at_once(
+    candidate: Candidate, outcomes: Sequence[Outcome], tried: int, forced: Mapping[str, str], report: DatasetReport
+) -> Iterator[None]:
+    """Run every guard, and then the caller's own checks. Raise one error for all that apply."""
+    job, current, old, new, table = candidate.job, candidate.current, candidate.old, candidate.new, candidate.table
+    found: list[BlockedError] = []
+
+    def run(guard: Callable[[], Iterable[str] | None]) -> None:
+        try:
+            report.warnings += guard() or ()
+        except BlockedError as error:
+            found.append(error)
+
+    run(lambda: check_where(table, outcomes))
+    run(lambda: check_model_works(old, outcomes))
+    run(lambda: check_failures(job.checks, old, new, tried, forced))
+    run(lambda: check_removals(job.checks, candidate.dataset, old, new))
+    if not new.size:
+        if all(error.fixes for error in found):  # any other finding has said why it is empty
+            found.append(_empty(report, with_cause=not found))
+        raise _joined(found, job.checks, new)
+    run(lambda: check_outputs_vary(current, new))
+    if current:
+        is_job_changed = recorded_settings(job.source) != current.manifest.source_settings
+        run(lambda: _check_nothing_vanished(old, new, is_job_changed))
+        run(lambda: check_source(job, current.manifest, old, new, table))
+    try:
+        yield
+    except BlockedError as error:
+        found.append(error)
+    if found:
+        raise _joined(found, job.checks, new) from found[-1].__cause__
+
+
+def _joined(found: Sequence[BlockedError], checks: Checks, new: Contents) -> BlockedError:
+    """It has fixes only if they get past every finding."""
+    numbered = " ".join(f"({number}) {error.cause}" for number, error in enumerate(found, 1))
+    cause = f"{len(found)} checks stopped it. {numbered}" if len(found) > 1 else found[0].cause
+    fixes = [fix for error in found for fix in error.fixes] if all(error.fixes for error in found) else []
+    # Under another name, every failure is new.
+    if _OTHER_NAME in fixes and len(new.failures) > allowance(checks.max_failed, new.size + len(new.failures)):
+        fixes.append(replace(_ALLOW_FAILURES, purpose=_OTHER_NAME.purpose))
+    return BlockedError(cause, fixes=combined(fixes))
 
 
 def _allow_removal(purpose: str) -> Fix:
@@ -59,7 +120,7 @@ def check_failures(checks: Checks, old: Contents, new: Contents, tried: int, for
         raise BlockedError(
             f"{len(fresh):,} of {count(tried, 'episode')} failed, and `checks.max_failed` allows {allowed:,}. Repair "
             f"or exclude them. The first is episode {fresh[0][0]}: {fresh[0][1].rstrip('.')}.",
-            fixes=[Fix("To publish the others", "checks.max_failed", "100%")],
+            fixes=[_ALLOW_FAILURES],
         )
 
 
@@ -86,7 +147,6 @@ def check_removals(checks: Checks, dataset: DatasetPlan, old: Contents, new: Con
 
 def check_source(job: Job, last: Manifest, old: Contents, new: Contents, table: pa.Table) -> Iterator[str]:
     """Compare the source with that of the last version, and yield warnings."""
-    yield from _check_nothing_vanished(old, new, is_job_changed=recorded_settings(job.source) != last.source_settings)
     if absolute(job.source.path) == last.source:
         return
     # At another path, the same data has the same content, and other data replaces episodes.
@@ -138,8 +198,7 @@ def check_outputs_vary(current: Version | None, new: Contents) -> None:
         )
 
 
-def check_not_empty(new: Contents, report: DatasetReport) -> None:
-    if not new.size:
-        causes = [(failure["episode"], failure["reason"]) for failure in report.failed] + list(report.deferred.items())
-        first = f". Episode {causes[0][0]}: {causes[0][1].rstrip('.')}" if causes else ""
-        raise BlockedError(f"it would have no episodes{first}.")
+def _empty(report: DatasetReport, with_cause: bool) -> BlockedError:
+    causes = [(failure["episode"], failure["reason"]) for failure in report.failed] + list(report.deferred.items())
+    first = f". Episode {causes[0][0]}: {causes[0][1].rstrip('.')}" if causes and with_cause else ""
+    return BlockedError(f"it would have no episodes{first}.")
