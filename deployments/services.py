@@ -118,7 +118,7 @@ class PrefectServer(Service):
             "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": "prefect.server.concurrency.lease_storage.filesystem",
             "PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "10",
             # By default a run waits 30 s for its turn, and a cancelled run's children wait up to 20 s.
-            "PREFECT_SERVER_DEPLOYMENTS_CONCURRENCY_SLOT_WAIT_SECONDS": "3",
+            "PREFECT_SERVER_DEPLOYMENTS_CONCURRENCY_SLOT_WAIT_SECONDS": "8",
             "PREFECT_SERVER_SERVICES_CANCELLATION_CLEANUP_LOOP_SECONDS": "5",
             "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(folder / "ui"),
         }
@@ -141,7 +141,9 @@ class PrefectServer(Service):
     def start_worker(self, pool: str, name: str, limit: int | None = 1, **environment: str) -> Service:
         """The pool has to exist. Without it, the server would ask the internet for its list of worker types."""
         command = [*PREFECT, "worker", "start", "--pool", pool, "--name", name, "--install-policy", "never"]
-        environment = self.environment | {"PREFECT_WORKER_QUERY_SECONDS": "2"} | environment
+        # A worker that looks further ahead than a run waits for its turn would submit that run at every poll.
+        polling = {"PREFECT_WORKER_QUERY_SECONDS": "2", "PREFECT_WORKER_PREFETCH_SECONDS": "0"}
+        environment = self.environment | polling | environment
         worker = Service(
             command + ["--limit", str(limit)] * bool(limit), self.log.with_name(f"{name}.log"), environment
         )

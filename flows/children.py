@@ -9,7 +9,7 @@ from typing import cast
 from prefect import get_run_logger, runtime
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.filters import DeploymentFilter, FlowFilter, FlowRunFilter, FlowRunFilterId, WorkerFilter
-from prefect.client.schemas.objects import FlowRun, StateType
+from prefect.client.schemas.objects import FlowRun, State, StateType
 from prefect.client.schemas.responses import DeploymentResponse
 from prefect.context import FlowRunContext
 from prefect.deployments import run_deployment
@@ -97,7 +97,7 @@ class Children:
         with suppress(ObjectNotFound):
             run = self._client.read_flow_run(self._runs[child].id)  # it may have started since the last poll
             if run.state_type in (StateType.SCHEDULED, StateType.PENDING):
-                state = Completed(name=NOT_NEEDED, message="The work was done before it started.")
+                state: State[None] = Completed(name=NOT_NEEDED, message="The work was done before it started.")
                 self._client.set_flow_run_state(run.id, state, force=True)
 
     def unserved(self) -> Collection[str]:

@@ -92,7 +92,8 @@ def _failed_episodes() -> None:
 
 def show_on_dashboard(client: SyncPrefectClient, message: str, links: Iterable[str]) -> None:
     """Prefect's home page colours a run by its state's type, so a completed run needs a failed one beside it."""
-    name, state = str(runtime.flow_run.name), Failed(name="EpisodesFailed", message=message)
+    name = str(runtime.flow_run.name)
+    state: State[None] = Failed(name="EpisodesFailed", message=message)
     run = client.create_flow_run(_failed_episodes, name=f"failed episodes of {name}", state=state)
     text = "\n\n".join([f"{markdown.text(message)} See {markdown.run_link(name, str(runtime.flow_run.id))}.", *links])
     client.create_artifact(ArtifactCreate(type="markdown", description=text, data=text, flow_run_id=run.id))

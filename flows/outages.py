@@ -6,7 +6,7 @@ one client that `get_client(sync_client=True)` gives it. `runtime.deployment` wo
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, cast
 
 from httpx import HTTPError
 from prefect.context import SettingsContext, get_settings_context
@@ -25,10 +25,9 @@ ENVIRONMENT = {
 @contextmanager
 def waiting_for_server() -> Iterator[None]:
     own = get_settings_context().settings.client
+    statuses = cast(set[int], own.retry_extra_codes) | STATUSES
     try:
-        with _client_settings(
-            max_retries=max(own.max_retries, RETRIES), retry_extra_codes=own.retry_extra_codes | STATUSES
-        ):
+        with _client_settings(max_retries=max(own.max_retries, RETRIES), retry_extra_codes=statuses):
             yield
     except HTTPError as error:
         raise MachineError(

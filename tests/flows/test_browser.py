@@ -313,7 +313,7 @@ def test_failed_retries_what_a_blocked_run_failed_on_and_is_green_with_nothing_f
     shown(lab, "No episode is failing")
 
 
-@pytest.mark.parametrize(("way", "broken", "after"), [("command", (0, 1, 2), (4, 10)), ("form", (3, 4, 5), (5, 7))])
+@pytest.mark.parametrize(("way", "broken", "after"), [("command", range(5), (4, 8)), ("form", range(5, 9), (5, 4))])
 def test_all_guards_are_reported_at_once_with_one_fix(lab, way, broken, after):
     break_small(lab, *broken)
     text = open_artifact(lab, lab.fleet.ended(lab.fleet.start("small")), "summary", "2 checks stopped it")

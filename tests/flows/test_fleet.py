@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 import pytest
 from prefect.automations import AutomationCore
-from prefect.client.schemas.schedules import IntervalSchedule
+from prefect.client.schemas.schedules import RRuleSchedule
 from prefect.settings import temporary_settings
 from prefect.states import Cancelling
 
@@ -109,19 +109,18 @@ def test_a_scheduled_run_publishes_from_both_pools_and_starts_training(lab, out)
     fleet = lab.fleet
     training = fleet.client.create_flow_from_name("train")
     fleet.client.create_deployment(training, "model", entrypoint="support.training.train", work_pool_name="latentmill")
-    assert deploy(lab, schedule="* * * * *")["changes"]["deployment encode/pusht"] == "updated"
+    assert deploy(lab, schedule="0 3 1 1 *")["changes"]["deployment encode/pusht"] == "updated"
     fleet.server.shorten_starts("latentmill", "gpu-b")  # gpu-a keeps the command that `deploy` gave it
-    fleet.serve("gpu-a", "gpu-b")
     deployment = fleet.client.read_deployment_by_name("encode/pusht")
-    # Often enough that several are due before the coordinator starts, and more while it runs.
-    [extra] = fleet.client.create_deployment_schedules(
-        deployment.id, [(IntervalSchedule(interval=timedelta(seconds=4)), True)]
-    )
-    eventually(lambda: sum(run.expected_start_time < datetime.now(UTC) for run in fleet.runs("pusht")) >= 2)
+    # Several are due before the coordinator starts. They end, since its worker asks for each waiting run's turn.
+    burst = RRuleSchedule(rrule=f"DTSTART:{datetime.now(UTC):%Y%m%dT%H%M%SZ}\nRRULE:FREQ=SECONDLY;INTERVAL=2;COUNT=14")
+    [extra] = fleet.client.create_deployment_schedules(deployment.id, [(burst, True)])
+    fleet.serve("gpu-a", "gpu-b")
+    eventually(lambda: sum(run.expected_start_time < datetime.now(UTC) for run in fleet.runs("pusht")) >= 5)
     fleet.serve("latentmill")
     parent = eventually(lambda: next((run for run in fleet.runs("pusht") if run.state.is_running()), None))
     by_hand = fleet.start("pusht", dry_run=True)
-    eventually(lambda: shards_done(lab))
+    eventually(lambda: fleet.children(parent))
     fleet.client.delete_deployment_schedule(deployment.id, extra.id)
     deploy(lab)
 

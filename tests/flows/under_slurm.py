@@ -64,7 +64,9 @@ def start_and_wait_until_both_encode(lab):
 
 
 def assert_publishes(lab, parent, version):
-    eventually(lambda: lab.fleet.client.read_flow_run(parent.id).state.is_final(), 600)  # a death shows after three minutes
+    eventually(
+        lambda: lab.fleet.client.read_flow_run(parent.id).state.is_final(), 600
+    )  # a death shows after three minutes
     assert (state := lab.fleet.ended(parent).state).is_completed(), state.message
     assert_holds(cache := latentmill.open(lab.uri), EPISODES)
     assert cache.version == version
