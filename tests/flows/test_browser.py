@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+import time
 from collections import Counter
 from types import SimpleNamespace
 
@@ -31,7 +32,7 @@ pytestmark = pytest.mark.slow
 PATIENCE = 60_000  # milliseconds
 ODD = "z <img src=x onerror=alert(1)> **b** [a](b) `c` | _d_ &amp; '$HOME'"
 # A second job, whose pool `idle` has no worker.
-SMALL = {"store": "store", "datasets": {"small": SUMS}, "deploy": {"pools": {"gpu": 1, "idle": 1}}}
+SMALL = {"store": "store", "datasets": {"small": SUMS}, "deploy": {"pools": {"gpu": 1, "idle": 1}, "device": "any"}}
 
 
 @pytest.fixture(scope="module")
@@ -334,7 +335,11 @@ def test_every_call_of_a_run_outlasts_a_server_that_keeps_answering_503(lab, mon
         if FlowRunContext.get() and refusals[request] < 6:
             refusals[request] += 1
             return httpx.Response(503, headers={"Retry-After": "0"}, json={})
-        return send(transport, request)
+        # SQLite's own refusals are tried again here. After six others, the client would wait for minutes.
+        while (response := send(transport, request)).status_code == 503:
+            response.close()
+            time.sleep(0.1)
+        return response
 
     refusals = Counter()
     monkeypatch.setattr(httpx.HTTPTransport, "handle_request", refuse)
