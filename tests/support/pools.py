@@ -43,6 +43,9 @@ class Threads:
         if self.statuses[child].state == "waiting":
             self.statuses[child] = Status("failed", "stopped")
 
+    def dismiss(self, child):
+        self.stop(child, "")
+
     def unserved(self):
         return [pool for pool, behaviour in self.behaviours.items() if behaviour is None]
 
