@@ -86,17 +86,11 @@ def validate(plan: Plan, name: str) -> Validated:
         recipe = observed_recipe(plan, name, gathered.receipts.values())
         report.warnings += unwatchable_warnings(dataset.recipe, recipe)
         recipe = with_observed_extras(recipe, plan, name, gathered.receipts.values())
-        guards.check_where(table, gathered.outcomes)
-        guards.check_model_works(old, gathered.outcomes)
-        guards.check_failures(plan.job.checks, old, new, len(tried), retried)
-        guards.check_removals(plan.job.checks, dataset, old, new)
-        guards.check_not_empty(new, report)
-        embeddings = next_embeddings(plan, name, current, new, table)
-        _check_whole(dataset, new, table, embeddings)
+        candidate = guards.Candidate(plan.job, dataset, current, old, new, table)
+        with guards.all_at_once(candidate, gathered.outcomes, len(tried), retried, report):
+            embeddings = next_embeddings(plan, name, current, new, table)
+            _check_whole(dataset, new, table, embeddings)
         report.warnings += [*text_warnings(dataset, table), *cut_warnings(dataset, current, embeddings)]
-        guards.check_outputs_vary(current, new)
-        if current:
-            report.warnings += guards.check_source(plan.job, current.manifest, old, new, table)
     except BlockedError as error:
         report.blocked, report.fixes = f"{dataset.uri} was not published: {error.cause}", list(error.fixes)
         raise BlockedError.of(RunReport({name: report}, 0)) from error.__cause__
