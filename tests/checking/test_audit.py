@@ -190,7 +190,7 @@ def test_the_printed_steps_lead_to_curated_windows_and_encode_no_frame(tmp_path)
     np.testing.assert_array_equal(cache["late"]["actions"][:70], by_hand(15)["actions"][:70])
     assert len(eval(line, names := {"latentmill": latentmill, "cache": cache})) > 0
     sides = (eval(line.replace('"train"', f'"{side}", val_fraction=0.5'), names) for side in ("train", "val"))
-    train, val = (Counter(cache.episode_ids[window["episode"]] for window in side) for side in sides)
+    train, val = (Counter(side.episode_ids[window["episode"]] for window in side) for side in sides)
     # A window of 4 transitions has 5 frames, and the pause parts its episode into 31 and 49 frames.
     assert train + val == {name: len(own["frames"]) - 4 for name, own in episodes.items()} | {"paused": 27 + 45}
     assert val

@@ -84,8 +84,6 @@ def _layout_changes(old: Manifest, new: Manifest) -> dict[str, list[str]]:
     return {
         "cameras_removed": [name for name in old_cameras if name not in new_cameras],
         "cameras_added": [name for name in new_cameras if name not in old_cameras],
-        "fields_removed": [name for name in old_types if name not in new_types],
-        "fields_added": [name for name in new_types if name not in old_types],
         "fields_changed": [
             f"{name} from {old_types[name]} to {now}"
             for name, now in new_types.items()
