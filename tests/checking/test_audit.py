@@ -192,7 +192,9 @@ def test_the_printed_steps_lead_to_curated_windows_and_encode_no_frame(tmp_path)
     sides = (eval(line.replace('"train"', f'"{side}", val_fraction=0.5'), names) for side in ("train", "val"))
     train, val = (Counter(side.episode_ids[window["episode"]] for window in side) for side in sides)
     # A window of 4 transitions has 5 frames, and the pause parts its episode into 31 and 49 frames.
-    assert train + val == {name: len(own["frames"]) - 4 for name, own in episodes.items()} | {"paused": 27 + 45}
+    # Moving the late actions back leaves 78 of them.
+    whole = {name: len(own["frames"]) - 4 for name, own in episodes.items()}
+    assert train + val == whole | {"paused": 27 + 45, "late": 78 - 3}
     assert val
     assert not train.keys() & val.keys()
     assert all((copy in train) == (original in train) for copy, original in COPIES.items())
