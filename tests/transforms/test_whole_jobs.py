@@ -57,8 +57,8 @@ def test_parity_and_the_report_know_every_key(tmp_path, out):
     cache = publish(source, out, dataset, cameras=["a", "b"], fps=20, recorded_fps=30)
     assert command("verify", cache.uri, "--parity", 2).exit_code == 0
     assert command("report", cache.uri, "--out", tmp_path / "page.html").exit_code == 0
-    [player, *_] = players_in(tmp_path / "page.html")
-    shown = pixels_of(player["screens"][0]["seen"][player["frames"].index(3)])
+    [screen] = players_in(tmp_path / "page.html")["ep_0"]["screens"]
+    shown = pixels_of(screen["seen"][screen["frames"].index(3)])
     np.testing.assert_array_equal(shown, np.hstack([episodes[0]["a"][3, :8, :8], episodes[0]["b"][3, 8:, 8:]]))
 
 

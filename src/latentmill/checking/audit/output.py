@@ -3,7 +3,7 @@
 import csv
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any, TextIO
+from typing import IO, Any
 
 from latentmill.checking.alignment.check import named_shifts
 from latentmill.checking.audit.audit import Audit
@@ -13,7 +13,7 @@ from latentmill.core.spreadsheet import as_text_cell
 _SHOWN = 5
 
 
-def write_csv(audit: Audit, file: TextIO) -> None:
+def write_csv(audit: Audit, file: IO[str]) -> None:
     writer = csv.writer(file, lineterminator="\n")
     writer.writerow(["id", "active", "group", "outlier", "why", "shift"])
     for row in (row for batch in audit.table.to_batches(4096) for row in batch.to_pylist()):
@@ -55,8 +55,7 @@ def findings(audit: Audit) -> dict[str, Any]:
 
 def summary(found: dict[str, Any], csv_path: str) -> Iterator[str]:
     """`csv_path` is the file as a job names it."""
-    results = {"active": _idle, "group": _groups, "outlier": _outliers, "shift": _shifts}
-    for name, result in results.items():
+    for name, result in RESULTS.items():
         if name in found["unchecked"]:
             yield f"{name}: NOT CHECKED: {found['unchecked'][name]}."
         else:
@@ -76,7 +75,7 @@ def summary(found: dict[str, Any], csv_path: str) -> Iterator[str]:
 def _idle(found: dict[str, Any]) -> Iterator[str]:
     idle, episodes = found["idle_frames"], count(found["episodes_with_idle_frames"], "episode")
     share = f"{idle:,} of {count(found['frames'], 'frame')} ({idle / found['frames']:.1%})"
-    yield f"{share} are left out as idle, in {episodes}." if idle else "No frame is idle."
+    yield f"{share} are marked as idle, in {episodes}." if idle else "No frame is idle."
 
 
 def _groups(found: dict[str, Any]) -> Iterator[str]:
@@ -100,3 +99,7 @@ def _shifts(found: dict[str, Any]) -> Iterator[str]:
         yield f"{named_shifts(shifted)}."
     if moved := found["already_moved"]:
         yield f"The job already moves the actions of {count(moved, 'episode')}. The file's `shift` includes that."
+
+
+# For each column, what `findings` says of it: a sentence, and then any details.
+RESULTS = {"active": _idle, "group": _groups, "outlier": _outliers, "shift": _shifts}
