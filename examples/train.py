@@ -1,7 +1,7 @@
 """A Prefect flow that trains a small action-conditioned world model on one version of a dataset.
 
 It takes VAE or patch latents. It saves the model with the dataset's pinned URI and statistics, and where the dataset
-has a decoder, a picture of true frames above predicted ones.
+has a decoder, a picture of true frames above predicted ones. With its processor, `drive.py` runs it on new frames.
 
 Deploy it as `train/world-model` and name that under a job's `deploy.then`, to train on each new version.
 To run it by hand: python examples/train.py URI
@@ -30,6 +30,7 @@ class WorldModel(nn.Module):
 
     def __init__(self, channels: int, actions: int, width: int, depth: int = 2) -> None:
         super().__init__()
+        self.sizes = channels, actions, width, depth
         self.embed, self.change = nn.Conv2d(channels, width, 3, padding=1), nn.Conv2d(width, channels, 1)
         self.blocks = nn.ModuleList(nn.Conv2d(width, width, 3, padding=1) for _ in range(depth))
         self.conditions = nn.ModuleList(nn.Linear(actions, 2 * width) for _ in range(depth))
@@ -103,7 +104,9 @@ def train(uri: str, folder: str = "models", steps: int = 1500, width: int = 64) 
 
     path = Path(folder, f"dynamics-v{cache.version}.pt")
     path.parent.mkdir(parents=True, exist_ok=True)
-    torch.save({"model": model.state_dict(), "dataset": cache.uri, "stats": training.stats}, path)
+    actions = {key: tuple(values.shape[1:]) for key, values in training[0].items() if key.startswith("actions")}
+    shapes = {"sizes": model.sizes, "actions": actions}
+    torch.save({"model": model.state_dict(), "dataset": cache.uri, "stats": training.stats, **shapes}, path)
     create_table_artifact([{"dataset": cache.uri, **losses}], key="validation-loss")
     get_run_logger().info("Validation losses on %s: %s", cache.uri, losses)
     try:
@@ -113,6 +116,7 @@ def train(uri: str, folder: str = "models", steps: int = 1500, width: int = 64) 
         get_run_logger().info("No frames are drawn. %s", error)
     else:
         draw_rollout(model, rollouts, name, decode).save(path.with_suffix(".png"))
+    training.processor().save(path.with_suffix(".processor"))
     return losses
 
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from latentmill.cache.cache import open
     from latentmill.training.drop_ins import N_ACTIONS, LatentSequenceDataset, episode_arrays, make_seq_loader
     from latentmill.training.mixture import Mixture
+    from latentmill.training.processor.processor import Processor
     from latentmill.training.steps.pose_delta import PoseDelta
     from latentmill.training.window_dataset import Windows
 
@@ -23,6 +24,7 @@ __all__ = [
     "LatentSequenceDataset",
     "Mixture",
     "PoseDelta",
+    "Processor",
     "Windows",
     "__version__",
     "episode_arrays",
@@ -42,6 +44,7 @@ def __getattr__(name: str) -> Any:
         "Windows": "training.window_dataset",
         "Mixture": "training.mixture",
         "PoseDelta": "training.steps.pose_delta",
+        "Processor": "training.processor.processor",
     }
     try:
         return getattr(import_module(f"latentmill.{modules.get(name, 'training.drop_ins')}"), name)

@@ -81,10 +81,26 @@ def test_derived_fields_of_other_widths_mix(caches):
     assert batch["moves_mask"][:, 0].sum(1).tolist() == (7 + 3 * batch["dataset"]).tolist()
 
 
-def test_an_action_that_the_source_lacks_repeats_the_last_one(tmp_path):
-    episode = draw(4) | {"actions": np.arange(3.0)}
-    cache = publish(write_folders(tmp_path / "source", [episode]), tmp_path)
-    assert everything(Windows(cache, 2, derive={"x": lambda c: c["actions"]}))["x"].tolist() == [[0, 1, 2], [1, 2, 2]]
+@pytest.mark.parametrize(("alignment", "first"), [("leaving", 0), ("arriving", 1)])
+def test_an_action_that_the_source_lacks_is_in_no_window_or_is_marked(tmp_path, alignment, first):
+    """Each action is the number of its row. Of the 5 frames, the last or the first has none."""
+    episodes = [draw(length) | {"actions": first + np.arange(length - 1.0)} for length in (5, 3)]
+    cache = publish(write_folders(tmp_path / "source", episodes), tmp_path, alignment=alignment)
+    derive = {"x": lambda c: 0 * c["state"][..., 0] + c["actions"]}
+    with pytest.warns(UserWarning, match="too short for a window: ep_1"):
+        windows = Windows(cache, 2, derive=derive, framework="numpy")
+    assert (everything(windows)["x"] - first).tolist() == [[0, 1, 2], [1, 2, 3]]
+    with pytest.raises(latentmill.Error, match="no row at an episode's first or last frame"):
+        Windows(cache, 4, derive=derive)
+
+    options = {"episodes": [0], "pad": "repeat", "framework": "numpy", "stats": "own"}
+    padded = everything(Windows(cache, 2, derive=derive, **options))
+    for start, values, is_pad in zip(padded["start"], padded["x"], padded["x_is_pad"], strict=True):
+        assert values[~is_pad].tolist() == [row for row in range(start, start + 3) if first <= row < first + 4]
+    assert padded["start"].tolist() == [0, 1, 2, 3, 4]
+    # No mask fits a sum, so its windows are left out even with `pad`.
+    sums = everything(Windows(cache, 2, derive={"x": lambda c: c["actions"].sum(1, keepdims=True)}, **options))
+    assert sums["start"].tolist() == ([1, 2, 3, 4] if first else [0, 1])
 
 
 @pytest.mark.parametrize(

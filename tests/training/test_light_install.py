@@ -24,6 +24,13 @@ class NotInstalled:
 sys.meta_path.insert(0, NotInstalled)
 import latentmill
 windows = latentmill.Windows(latentmill.open(sys.argv[1]), 1, fields=["latents", "actions"], framework="numpy")
+import tempfile
+with tempfile.TemporaryDirectory() as folder:
+    scaled = latentmill.Windows(latentmill.open(sys.argv[1]), 1, normalize=["actions"], framework="numpy")
+    scaled.processor().save(folder)
+    processor, actions = latentmill.Processor.load(folder), windows[0]["actions"]
+    assert (processor.normalize("actions", actions) == scaled[0]["actions"]).all()
+    assert abs(processor.denormalize("actions", scaled[0]["actions"]) - actions).max() < 1e-5
 [batch] = latentmill.Mixture([windows]).batches(100)
 print(type(batch["latents"]).__name__, sorted(batch["latents"][:, 0].tolist()))
 """

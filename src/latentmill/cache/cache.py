@@ -10,6 +10,7 @@ import numpy as np
 
 from latentmill.cache.disk_cache import DiskCache, read_stored
 from latentmill.cache.task_embeddings import TaskEmbeddings
+from latentmill.cache.used_models import MovedWeights, UsedModel
 from latentmill.core.messages import some
 from latentmill.core.report import Failure
 from latentmill.core.uris import is_remote
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from latentmill.cache.decoder import Decoder
-    from latentmill.cache.live import LiveEncoder
+    from latentmill.cache.live import LiveFields
 
 T = TypeVar("T")
 
@@ -132,16 +133,15 @@ class Cache:
         metadata = pd.DataFrame(metadata_of(self._table), index=own.index)
         return own.join(metadata.rename(columns={name: f"metadata.{name}" for name in own.columns}))
 
-    def encoder(
-        self, weights: str | os.PathLike[str] | None = None, device: str | None = None, trust: bool = False
-    ) -> "LiveEncoder":
+    def encoder(self, weights: MovedWeights = None, device: str | None = None, trust: bool = False) -> "LiveFields":
         """The model that made these latents, with their preprocessing: uint8 (T, H, W, 3) to a dict of fields.
 
-        Pass `weights` if they have moved. `trust` allows a `python` factory to be imported, and pickles to load.
+        Pass `weights` if they have moved: a path, or `{field: path}` with extra fields. `trust` allows a `python`
+        factory to be imported, and pickles to load.
         """
-        from latentmill.cache.live import LiveEncoder
+        from latentmill.cache.live import LiveFields
 
-        return LiveEncoder(self._manifest, weights, device, trust)
+        return LiveFields(UsedModel.of(self._manifest), weights, device, trust)
 
     def decoder(self, weights: str | os.PathLike[str] | None = None, device: str | None = None) -> "Decoder":
         """The VAE's decoder, from unscaled latents such as `cache[0]["mu"]` to frames, uint8 (T, H, W, 3).

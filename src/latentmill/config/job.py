@@ -178,6 +178,8 @@ class DatasetSpec(FrameSpec):
     trust_pickle: bool = False
     text: TextSpec | None = None
     store_logvar: bool = True
+    description: Text | None = None  # with `license`, for the dataset's card
+    license: Text | None = None
     extra: dict[Annotated[str, AfterValidator(check_field_name)], "ExtraSpec"] | None = None
 
     @property

@@ -16,6 +16,7 @@ from latentmill.core.text_recipe import TextSpec
 from latentmill.core.uris import absolute, is_hub_id, resolve
 
 MAX_BYTES = 2**20
+_DATASET_ONLY = {"augment", "clip", "condition", "description", "extra", "license", "segments", "text"}
 
 S = TypeVar("S", bound=Section)
 JobLike = str | os.PathLike[str] | Mapping[str, Any]
@@ -126,7 +127,7 @@ class JobDraft:
             spec = ExtraSpec(text=self._validate(TextSpec, given, at))
         elif not spec.frames and given.keys() != {"text"}:
             raise self.error(at, "needs `frames`, such as [0] for the first, or `input: task`.")
-        elif spec.frames and (own := given.keys() & {"augment", "clip", "condition", "extra", "segments", "text"}):
+        elif spec.frames and (own := given.keys() & _DATASET_ONLY):
             raise self.error((*at, min(own)), "is a key of the dataset, and not of an extra field. Move it up.")
         return (
             ExtraSpec(text=self._dataset(at, spec, encoders).text) if spec.text else self._dataset(at, spec, encoders)

@@ -21,6 +21,7 @@ R = TypeVar("R", bound=Record)
 
 _PATH = re.compile(r"(log|history|versions|tables|shards|receipts|plans)/[\w.-]*\w", re.ASCII)
 _PROBE = "log/probe"
+CARD = "README.md"  # for people. No record names it, and it lies outside the folders that gc lists
 
 
 def unique_name() -> str:
@@ -92,6 +93,19 @@ class Folder:
 
     def delete(self, paths: set[str]) -> None:
         connect(self._root).delete([self.locate(path) for path in sorted(paths)])
+
+    def read_card(self) -> bytes | None:
+        try:
+            return connect(self._root).read(f"{self._root}/{CARD}")
+        except FileNotFoundError:
+            return None
+
+    def write_card(self, data: bytes, replaces: bool) -> None:
+        """A store can only create files, so a card that is replaced is absent for a moment."""
+        storage, uri = connect(self._root), f"{self._root}/{CARD}"
+        if replaces:
+            storage.delete([uri])
+        storage.create(uri, data)
 
     def delete_partial_files(self, before: float) -> None:
         """Delete what killed writers left on a disk. A writer that is still alive then writes its file again."""

@@ -205,11 +205,13 @@ class StoredText(Record):
     weights: str
     field: Field
     table: FileRef
+    subfolder: str | None = None  # of the weights
+    tokenizer: str | None = None  # as in the job
 
 
 class Manifest(Record):
     """A version. A later manifest of the same version differs only in the keys from `stamps` on, and in the
-    parts of `recipe` that are not hashed.
+    parts of `recipe` that are not hashed, and in where a text encoder's files are.
     """
 
     format: int = FORMAT
@@ -243,6 +245,8 @@ class Manifest(Record):
     job_folder: str  # where a `python` factory was looked for
     source_warnings: list[str] = []  # what the listing found and did not read
     lab_schema: str | None = None  # a hash of the `checks.schema` that every episode has passed
+    description: str | None = None
+    license: str | None = None
 
     @property
     def features(self) -> set[str]:

@@ -20,11 +20,13 @@ from latentmill.training.arguments import (
 )
 from latentmill.training.batches import Batch
 from latentmill.training.noise import Draws
+from latentmill.training.processor.processor import Processor
+from latentmill.training.processor.recording import record
 from latentmill.training.sampling.epochs import TrainingDataset
 from latentmill.training.sampling.orders import ShardOrder
 from latentmill.training.sampling.weights import WindowWeights, checked_weights
 from latentmill.training.steps.batch_steps import Stats, denormalize, normalizers
-from latentmill.training.steps.expansion import expand
+from latentmill.training.steps.expansion import add_derived, expand
 from latentmill.training.steps.training_statistics import TrainingStatistics
 from latentmill.training.windows.choosing import OWN_SPLITS, positions_of, split_episodes
 from latentmill.training.windows.episode_metadata import MetadataColumn, read_columns
@@ -118,11 +120,13 @@ class Windows(TrainingDataset):
         check_new_keys("metadata", metadata, [*selection.names, *selection.derived, *reader.goals])
         self._metadata = {name: MetadataColumn(columns[name], index.positions) for name in metadata}
         self._tasks = TaskReader.of(index, fields, task_dropout)
+        self._frameskip = frameskip
+        add_derived(reader, derive)
         self._index = reader.windows(is_chosen)
         is_used = self._index.counts > 0
         self.episode_ids: list[str] = index.column("id")[is_used].tolist()
         self._episode_numbers = is_used.cumsum() - 1
-        is_short = reader.transitions < reader.least_transitions
+        is_short = (reader.transitions < reader.least_transitions) | (reader.starts[0] > reader.starts[1])
         self.too_short: list[str] = index.column("id")[is_chosen & is_short].tolist()
         self._report_short(reader.transitions[is_chosen])
         _check_context(reader, self._index.counts, allow_non_causal)
@@ -134,7 +138,6 @@ class Windows(TrainingDataset):
         self._steps = expand(
             reader,
             TrainingStatistics(reader, is_training, is_split=split is not None),
-            derive=derive,
             relative=relative,
             absolute=absolute,
             angles=angles,
@@ -163,6 +166,18 @@ class Windows(TrainingDataset):
         """Undo `normalize` or `scale`, and `pad_to`, for a tensor or an array shaped like the field `name`."""
         return denormalize(self._steps, name, values)
 
+    def processor(self, cache: int | None = None) -> Processor:
+        """What prepares new frames, instructions and states as these windows do, with no dataset. See `docs/robot.md`.
+
+        `cache` is a position in a list of caches. It is needed only if they were encoded with different settings.
+        """
+        return self._processor(cache, {})
+
+    def _processor(self, cache: int | None, widths: Mapping[str, int]) -> Processor:
+        """`widths` are those to which a Mixture pads columns."""
+        texts = self._tasks.fields if self._tasks else []
+        return Processor(record(self._reader, self._steps, texts, self._frameskip, cache, widths))
+
     def __len__(self) -> int:
         return len(self._index)
 
@@ -189,6 +204,11 @@ class Windows(TrainingDataset):
             raise JobError(
                 f"A window spans {self._reader.least_transitions} transitions, and none lies inside `ranges`, which "
                 'count source frames. Lower `length` or `hop`, or pass `pad="repeat"`.'
+            )
+        if not len(self) and transitions.max() >= self._reader.least_transitions:
+            raise JobError(
+                "`derive` reads a column that has no row at an episode's first or last frame, and every window needs "
+                'that row. Lower `length`, or pass `pad="repeat"`.'
             )
         if not len(self):
             raise JobError(

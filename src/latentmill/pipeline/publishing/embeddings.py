@@ -97,6 +97,14 @@ def write_texts(folder: Folder, dataset: DatasetPlan, embeddings: Embeddings) ->
     }
 
 
+def with_places(texts: dict[str, StoredText], dataset: DatasetPlan) -> dict[str, StoredText]:
+    """Record where each text encoder's files are now, so that a processor finds them."""
+    keys = {"weights", "subfolder", "tokenizer"}
+    return {
+        name: own.model_copy(update=dataset.texts[name].spec.model_dump(include=keys)) for name, own in texts.items()
+    }
+
+
 def _of_field(embeddings: Embeddings, field: str) -> dict[str, Slice]:
     return {task: stored for (name, task), stored in embeddings.items() if name == field}
 

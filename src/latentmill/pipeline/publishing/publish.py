@@ -11,8 +11,9 @@ from latentmill.core.messages import count
 from latentmill.core.report import DatasetReport
 from latentmill.core.uris import absolute
 from latentmill.pipeline.planning.listing import recorded_settings, selection_of
+from latentmill.pipeline.publishing.card import write_card
 from latentmill.pipeline.publishing.column_statistics import column_statistics
-from latentmill.pipeline.publishing.embeddings import write_texts
+from latentmill.pipeline.publishing.embeddings import with_places, write_texts
 from latentmill.pipeline.publishing.latent_statistics import latent_statistics
 from latentmill.pipeline.publishing.ledger import assign_lots
 from latentmill.pipeline.publishing.validate import Change, Validated
@@ -29,7 +30,7 @@ from latentmill.validation.warnings import warnings_of
 def publish(validated: Validated) -> DatasetReport:
     """Raises LostRaceError if the log has moved since the plan was made."""
     if (change := validated.change) is None:
-        return validated.report
+        return _with_card_restored(validated)
     dataset, commit = validated.plan.datasets[validated.name], unique_name()
     folder, base = Folder(dataset.uri), dataset.base
     is_refresh = validated.current is not None and not change.is_new_version
@@ -38,6 +39,7 @@ def publish(validated: Validated) -> DatasetReport:
     else:
         values = _new_version(validated, change, folder, commit)
     manifest = Manifest(**values | _refreshed(validated, change, folder))
+    manifest = manifest.model_copy(update=Manifest.text_keys(with_places(manifest.texts, dataset)))
     _save_dropped(validated, change, folder, commit)
     size = f"{count(manifest.episodes, 'episode')}, {count(manifest.frames, 'frame')}"
     commit_manifest(
@@ -52,7 +54,16 @@ def publish(validated: Validated) -> DatasetReport:
     )
     uri = Version(folder, manifest).uri
     warnings = [*validated.report.warnings, *warnings_of(change.spliced.table, manifest)]
+    warnings += write_card(folder, validated.name, manifest)
     return replace(validated.report, uri=uri, version=manifest.version, published=not is_refresh, warnings=warnings)
+
+
+def _with_card_restored(validated: Validated) -> DatasetReport:
+    """A run may have died between its log entry and its card, which must not go on showing another licence."""
+    current, report = validated.current, validated.report
+    if not (current and (current.manifest.description or current.manifest.license)):
+        return report
+    return replace(report, warnings=[*report.warnings, *write_card(current.folder, validated.name, current.manifest)])
 
 
 def _new_version(validated: Validated, change: Change, folder: Folder, commit: str) -> dict[str, Any]:
@@ -103,6 +114,8 @@ def _refreshed(validated: Validated, change: Change, folder: Folder) -> dict[str
         "subfolder": getattr(job.datasets[validated.name], "subfolder", None),
         "job_folder": absolute(job.folder or "."),
         "lab_schema": plan.lab_schema,
+        "description": job.datasets[validated.name].description,
+        "license": job.datasets[validated.name].license,
     }
 
 

@@ -42,12 +42,20 @@ class Relative:
     turns: np.ndarray  # for each channel: the full turn of an angle, which takes the short way round, or else 0
 
     def __call__(self, batch: Batch) -> Batch:
-        values, origin = batch[self.field], batch.pop(f"{self.field} origin")
-        origin = np.where(self.is_relative, origin, 0).astype(np.result_type(values.dtype, origin.dtype, np.float32))
-        moves = values - np.expand_dims(origin, tuple(range(1, 1 + values.ndim - origin.ndim)))
+        values = batch[self.field]
+        moves = values - self._beside(values, batch.pop(f"{self.field} origin"))
         if self.turns.any():
             moves -= self.turns * np.rint(moves / np.where(self.turns, self.turns, np.inf))
         return batch | {self.field: moves}
+
+    def undo(self, moves: np.ndarray, origin: np.ndarray) -> np.ndarray:
+        """An angle is not wrapped, so it lies within half a turn of its origin."""
+        return moves + self._beside(moves, origin)
+
+    def _beside(self, values: np.ndarray, origin: np.ndarray) -> np.ndarray:
+        """What is subtracted, with the axes of `values`."""
+        origin = np.where(self.is_relative, origin, 0).astype(np.result_type(values.dtype, origin.dtype, np.float32))
+        return np.expand_dims(origin, tuple(range(1, 1 + values.ndim - origin.ndim)))
 
 
 @dataclass(frozen=True)
@@ -103,6 +111,10 @@ class OneHot:
         encoded.reshape(-1)[np.arange(indices.size) * self.classes + indices.ravel()] = 1
         return batch | {self.field: encoded}
 
+    def undo(self, scores: np.ndarray) -> np.ndarray:
+        """The class with the highest score."""
+        return scores.argmax(-1, keepdims=self.has_one_channel)
+
 
 @dataclass(frozen=True)
 class PadChannels:
@@ -118,6 +130,9 @@ class PadChannels:
         padded[..., : self.channels] = values
         mask = np.tile(np.arange(self.width) < self.channels, values.size // self.channels)
         return batch | {self.field: padded, f"{self.field}_mask": mask.reshape(padded.shape)}
+
+    def undo(self, values: Any) -> Any:
+        return values[..., : self.channels]
 
 
 @dataclass(frozen=True)
@@ -191,7 +206,7 @@ def denormalize(steps: Sequence[BatchStep], name: str, values: Any) -> Any:
         raise JobError(f"`{name}` is not normalised. The normalised fields are: {some(known)}.")
     for step in steps:
         if isinstance(step, PadChannels) and step.field == name:
-            values = values[..., : step.channels]
+            values = step.undo(values)
     centre, scale = known[parts[0]].centre, known[parts[0]].scale
     arranging = [own for own in steps if isinstance(own, GridLayout | JoinCameras) and own.field in (name, *parts)]
     if arranging and (not joins or any(join.field == name for join in joins)):

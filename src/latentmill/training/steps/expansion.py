@@ -19,13 +19,17 @@ from latentmill.training.steps.training_statistics import METHODS, TrainingStati
 from latentmill.training.windows.window_reader import WindowReader
 
 
-def expand(reader: WindowReader, statistics: TrainingStatistics, **arguments: Any) -> list[BatchStep]:
-    """Return the steps that a batch of `reader` goes through, in the order of BATCH_STEPS."""
-    context = StepContext(reader, statistics, arguments, [])
-    for name, function in context.each("derive").items():
+def add_derived(reader: WindowReader, derive: Mapping[str, Any] | None) -> None:
+    """Call it before the windows are counted, since the columns that a function reads can leave some out."""
+    for name, function in reader.selection.each("derive", derive).items():
         if not callable(function):
             raise JobError(f"`derive` cannot be {function!r} for `{name}`. Give a function of a dict of columns.")
         reader.add_derived(name, function)
+
+
+def expand(reader: WindowReader, statistics: TrainingStatistics, **arguments: Any) -> list[BatchStep]:
+    """Return the steps that a batch of `reader` goes through, in the order of BATCH_STEPS."""
+    context = StepContext(reader, statistics, arguments, [])
     for name, origin in context.each("relative").items():
         if origin in reader.derived:
             raise JobError(f"`relative` takes stored fields, and `{origin}` is derived. Subtract it in `derive`.")
@@ -86,7 +90,7 @@ def _check_origin(name: str, field: Field, origin: str, other: Field) -> None:
 
 
 def _derive(context: StepContext) -> Iterator[BatchStep]:
-    return (steps.Derive(name, function) for name, function in context.each("derive").items())
+    return (steps.Derive(name, own.function) for name, own in context.reader.derived.items())
 
 
 def _relative(context: StepContext) -> Iterator[BatchStep]:

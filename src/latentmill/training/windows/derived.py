@@ -25,6 +25,7 @@ class EveryRow:
         self.series = index.series(name)
         rates = np.array([part.version.manifest.alignment.rows_per_frame for part in index.parts])
         self._rates = (rates if kind == "rows" else np.ones_like(rates))[index.cache_numbers]
+        self._name, self._index, self._kind = name, index, kind
         self._source_rows, self._steps = rows, np.array(steps)
         span = steps[1] - steps[0]
         self.rows = 1 + rows.most_rows(name, span) // (1 if kind == "rows" else int(rates.min()))
@@ -39,13 +40,23 @@ class EveryRow:
         first, last = np.hsplit(self._source_rows.at("frames", episodes, inside) * self._rates[episodes, None], 2)
         begin = np.maximum(first - (inside - steps)[:, :1] * self._rows_per_step, last + 1 - self.rows)
         wanted = begin + np.arange(self.rows)
-        rows = wanted.clip(first, last)
         # A source need not have an action after an episode's last frame, or before its first.
         lowest = series.first_row[episodes, None]
-        values = series.gather(
-            episodes, rows.clip(lowest, lowest + series.size[episodes, None] // series.row_bytes - 1)
-        )
+        rows = wanted.clip(first, last).clip(lowest, lowest + series.size[episodes, None] // series.row_bytes - 1)
+        values = series.gather(episodes, rows)
         return values.reshape(*rows.shape, *series.field.shape), rows != wanted if self._marks_padding else None
+
+    def starts_with_all_rows(self, bounds: np.ndarray) -> np.ndarray:
+        """Each episode's first and last start, [2, E], of a window that lacks no row. `bounds` are its usable steps."""
+        if self._kind != "rows":
+            return bounds
+        index, (first_row, end_row) = self._index, self._index.stored_rows(self._name)
+        # `steps_within` goes by the first row of the transition from a step, which may be the row after the step's own.
+        ahead = np.array([part.version.manifest.alignment.transition(0, 0).start for part in index.parts])
+        ahead = ahead[index.cache_numbers]
+        first, last = self._source_rows.steps_within(first_row + ahead, end_row + ahead - 1, index.transitions)
+        is_lacking = np.stack([first > bounds[0], last < bounds[1]])
+        return np.where(is_lacking, np.stack([first, last]) - self._steps[:, None], bounds)
 
 
 class DerivedField:
@@ -64,12 +75,17 @@ class DerivedField:
         self.columns, self.rows = probe.columns, result.shape[1]
         self.field = Field("column", result.dtype.name, result.shape[2:])
 
+    def unmarked_columns(self, pad: bool) -> list[EveryRow]:
+        """Those in which a row that the source lacks is not marked as padding, and so must be in no window."""
+        return [own for own in self.columns.values() if not (pad and self.rows in (own.rows, own.rows - 1))]
+
     def read(self, places: Places) -> tuple[dict[str, np.ndarray], np.ndarray | None]:
         """Return the function's columns, and which rows of its result are padding, if it has R or R - 1 of them."""
         read = {name: column.read(places) for name, column in self.columns.items()}
         masks = [mask for _, mask in read.values() if mask is not None]
         masks += [mask[:, :-1] | mask[:, 1:] for mask in masks]
-        is_pad = next((mask for mask in masks if mask.shape[1] == self.rows), None)
+        fitting = [mask for mask in masks if mask.shape[1] == self.rows]
+        is_pad = np.logical_or.reduce(fitting) if fitting else None
         return {name: values for name, (values, _) in read.items()}, is_pad
 
 
