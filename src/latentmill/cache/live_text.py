@@ -17,7 +17,7 @@ class LiveText:
         self._recipe = recipe = used.recipe
         settings = recipe.model_dump(include=set(TextSpec.model_fields), exclude_none=True)
         places = {"weights": weights or used.weights, "tokenizer": tokenizer or used.tokenizer}
-        spec = TextSpec(**settings | places, subfolder=used.subfolder)
+        spec = TextSpec.model_validate(settings | places | {"subfolder": used.subfolder})
         with naming_the_argument(recipe.field, f"{recipe.field}.tokenizer"):
             files = find_text(spec, recipe.dtype, recipe.field)
             if files.recipe != recipe:

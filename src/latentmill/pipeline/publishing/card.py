@@ -108,7 +108,7 @@ def _weights(origin: str | None, subfolder: str | None, digest: str | None) -> d
 
 
 def _as_yaml(values: dict[str, Any]) -> str:
-    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True, default_flow_style=None, width=2**31)
+    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True, width=2**31)
 
 
 def _text(words: str) -> str:

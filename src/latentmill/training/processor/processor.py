@@ -116,7 +116,7 @@ class Processor:
             raise JobError("The windows had no text embeddings. Add `text` to the job, and save the processor again.")
         if not isinstance(instruction, str):
             raise JobError(f"The instruction cannot be {instruction!r:.80}. Give one string.")
-        window = {}
+        window: dict[str, np.ndarray] = {}
         for name, used in self._settings.texts.items():
             tokens, rows = self._models.of_text(name)(instruction), used.recipe.most_rows
             window[name] = np.pad(tokens.astype(np.float32), [(0, rows - len(tokens)), (0, 0)])
@@ -142,7 +142,8 @@ class Processor:
 
     def __repr__(self) -> str:
         rate = [f"{self.fps:g} frames a second"] if self.fps else []
-        stride = [f"1 in {self.frame_stride} of the source's frames"] if self.frame_stride else []
+        share = "all" if self.frame_stride == 1 else f"1 in {self.frame_stride}"
+        stride = [f"{share} of the source's frames"] if self.frame_stride else []
         return f"<Processor of {printable(self._settings.dataset)}: give it {', which is '.join(stride + rate)}>"
 
     def __reduce__(self) -> tuple[Any, ...]:

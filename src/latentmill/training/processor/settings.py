@@ -5,7 +5,7 @@ import json
 import os
 import uuid
 from pathlib import Path, PurePosixPath
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
 from pydantic import ConfigDict, PlainSerializer, PlainValidator, TypeAdapter, ValidationError, model_validator
@@ -68,7 +68,7 @@ class Settings(Record):
     frame_stride: int | None  # None if the frames were chosen by their times
     fps: float | None
     frameskip: int
-    framework: Literal["torch", "numpy"]
+    framework: str
     model: UsedModel
     recipe_hash: str  # shows whether this release has understood the whole recipe
     texts: dict[str, UsedTextModel]
