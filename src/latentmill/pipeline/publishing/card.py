@@ -1,6 +1,7 @@
 """A dataset's card: a README.md in the form that the Hugging Face Hub renders.
 
 It is written to be made public. So it holds no path, no bucket's URI and none of the `options` of a user's model.
+It holds no counts either, so that new episodes do not change it.
 """
 
 import re
@@ -10,7 +11,7 @@ import yaml
 
 from latentmill.core.errors import Error
 from latentmill.core.hashing import hash_bytes
-from latentmill.core.messages import count, printable
+from latentmill.core.messages import printable
 from latentmill.core.recipe import Recipe
 from latentmill.core.uris import is_hub_id
 from latentmill.store.folder import CARD, Folder
@@ -46,12 +47,11 @@ def write_card(folder: Folder, name: str, manifest: Manifest) -> list[str]:
 
 def card_of(name: str, manifest: Manifest) -> str:
     paragraphs = re.split(r"\n\s*\n", manifest.description or "")
-    noun = "clip" if manifest.recipe.clip or manifest.recipe.segments else "episode"
     blocks = [
         f"---\n{_as_yaml(_metadata(name, manifest.license))}---",
         f"# {_text(name)}",
         *filter(None, map(_text, paragraphs)),
-        f"Latents of {count(manifest.episodes, noun)} with {count(manifest.frames, 'frame')}, encoded by latentmill.",
+        "Latents of video episodes, encoded by latentmill.",
         *([f"Licence: {_text(manifest.license)}"] if manifest.license else []),
         "## Loading it",
         "Download the whole folder, and install latentmill.",
