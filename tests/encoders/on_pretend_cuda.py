@@ -159,7 +159,7 @@ def test_resizing_uses_no_tf32_whatever_the_process_has_set():
 def test_the_live_encoder_keeps_its_thread(tmp_path, out):
     encode = publish(write_folders(tmp_path / "source", draw_many(2)), out).encoder(trust=True)
     threads = set()
-    encode._encoder.model.register_forward_hook(lambda *_: threads.add(threading.current_thread()))
+    encode._own.encoder.model.register_forward_hook(lambda *_: threads.add(threading.current_thread()))
     for frames in np.split(FRAMES, 2):
         np.testing.assert_array_equal(encode(frames)["latents"], sums_of(frames))
     assert len(threads) == 1

@@ -9,6 +9,7 @@ from unittest import mock
 from uuid import uuid4
 
 import av
+import h5py
 import numpy as np
 import pytest
 import torch
@@ -213,10 +214,17 @@ def test_a_blocked_publish_is_a_failed_run(server, tmp_path, out):
     assert "--" not in Artifact.get("summary").data
 
 
-def test_the_training_example_beats_no_change_and_shuffled_actions(server, tmp_path, out):
+def test_the_training_example_beats_no_change_and_shuffled_actions(server, tmp_path, out, monkeypatch):
     (tmp_path / "discs.h5").write_bytes(draw_episodes([10] * 100, side=20))
     uri = run(job(tmp_path / "discs.h5", out, save_vae(tmp_path / "vae", "flux")[0].dataset)).uri
     losses = runpy.run_path(ROOT / "examples/train.py")["train"](str(out / "set"), str(tmp_path), 300, 16)
     assert np.shape(Image.open(tmp_path / "dynamics-v1.png")) == (2 * 20, 5 * 20, 3)
     assert losses["model"] < 0.85 * min(losses["no change"], losses["shuffled actions"])
     assert torch.load(tmp_path / "dynamics-v1.pt", weights_only=True)["dataset"] == uri
+
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    with h5py.File(tmp_path / "discs.h5") as file:
+        frames, actions = file["pixels"][:].reshape(100, 10, 20, 20, 3), file["action"][:].reshape(100, 10, 2)
+    drive = runpy.run_path(ROOT / "examples/drive.py")["drive"]
+    chosen = [next(drive(tmp_path / "dynamics-v1.pt", own[:1], goal=own[1]))["actions"] for own in frames[:12]]
+    assert np.corrcoef(np.ravel(chosen), actions[:12, 0].ravel())[0, 1] > 0.5

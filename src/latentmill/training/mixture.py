@@ -10,9 +10,10 @@ import numpy as np
 from latentmill.core.errors import JobError
 from latentmill.core.hashing import hash_json
 from latentmill.core.messages import count, some
-from latentmill.training.arguments import check_positive
+from latentmill.training.arguments import check_choice, check_positive
 from latentmill.training.batches import Batch, checked_indices
 from latentmill.training.noise import Draws
+from latentmill.training.processor.processor import Processor
 from latentmill.training.sampling.epochs import TrainingDataset
 from latentmill.training.sampling.orders import PlainOrder
 from latentmill.training.steps.batch_steps import UserTransform, normalizers
@@ -55,6 +56,11 @@ class Mixture(TrainingDataset):
         examples = [own._load(np.zeros(1, np.int64), self._noise.draws(0)) for own in datasets]
         self._texts = [name for name in examples[0] if all(isinstance(own.get(name), list) for own in examples)]
         self._shapes, self._padded = self._common_shapes(examples)
+
+    def processor(self, dataset: int, cache: int | None = None) -> Processor:
+        """The processor of the part at this position. It pads columns as the mixture does."""
+        check_choice("dataset", dataset, range(len(self.datasets)))
+        return self.datasets[dataset]._processor(cache, {name: self._shapes[name][0][-1] for name in self._padded})
 
     def __len__(self) -> int:
         return int(self._firsts[-1])

@@ -60,7 +60,7 @@ def _plan_from(heads: dict[str, Entry], job: Job, request: Request, run: str, at
             has_moved = current.manifest.source != absolute(job.source.path)
             plan.needs_refresh = plan.has_new_schema or has_moved or plan.recipe.facts != current.manifest.recipe.facts
             plan.text_is_stale = _is_text_stale(plan, current.manifest)
-            plan.needs_refresh |= plan.text_is_stale
+            plan.needs_refresh |= plan.text_is_stale or _has_new_notes(plan, spec, current.manifest)
         is_plain = not (request.force or request.narrowed or plan.base.needs_healing or plan.needs_refresh)
         if current and is_plain and (plan.base_recipe, current.manifest.listing) == (recipe.hash, listing.hash):
             plan.carries_over = True
@@ -106,6 +106,13 @@ def _check_same_commit(spec: DatasetSpec, weights: Weights, current: Version) ->
 def _is_text_stale(plan: DatasetPlan, manifest: Manifest) -> bool:
     planned, stored = ({name: own.recipe for name, own in texts.items()} for texts in (plan.texts, manifest.texts))
     return planned != stored or (bool(planned) and plan.base.needs_healing)
+
+
+def _has_new_notes(plan: DatasetPlan, spec: DatasetSpec, manifest: Manifest) -> bool:
+    """Whether a key differs that the manifest only records."""
+    planned = {name: (own.spec.subfolder, own.spec.tokenizer) for name, own in plan.texts.items()}
+    stored = {name: (own.subfolder, own.tokenizer) for name, own in manifest.texts.items()}
+    return (spec.description, spec.license, planned) != (manifest.description, manifest.license, stored)
 
 
 def _without_unchanged_files(

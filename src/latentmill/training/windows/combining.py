@@ -26,7 +26,7 @@ def check_same_encoder(first: Version, other: Version, may_differ: Collection[st
 
 def check_same_step(first: Version, other: Version) -> None:
     """Compare the encoded frames per second or, if a source has no clock, the setting that chose its frames."""
-    (rate, setting), (other_rate, other_setting) = _pace(first), _pace(other)
+    (rate, setting), (other_rate, other_setting) = pace(first), pace(other)
     if rate and other_rate:
         if math.isclose(rate, other_rate, rel_tol=_SAME_RATE):
             return
@@ -39,7 +39,7 @@ def check_same_step(first: Version, other: Version) -> None:
         )
 
 
-def _pace(version: Version) -> tuple[float | None, str]:
+def pace(version: Version) -> tuple[float | None, str]:
     """The encoded frames in a second if that is known, and the setting that chose them."""
     recipe, table = version.manifest.recipe, version.table
     stride = recipe.frame_stride * ((recipe.clip and recipe.clip.stride) or 1)

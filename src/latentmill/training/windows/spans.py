@@ -30,9 +30,15 @@ class Places(NamedTuple):
 class SpanIndex:
     """Its memory grows with the spans, and not with the windows. `counts` and `firsts` are by episode."""
 
-    def __init__(self, spans: Spans, first_steps: np.ndarray, before: int, after: int, hop: int) -> None:
-        """A window reads `before` steps before its start, and `after` steps after it. Hops count from `first_steps`."""
-        lowest, highest = spans.first + before, spans.last - after
+    def __init__(
+        self, spans: Spans, first_steps: np.ndarray, before: int, after: int, hop: int, starts: np.ndarray
+    ) -> None:
+        """A window reads `before` steps before its start, and `after` steps after it. Hops count from `first_steps`.
+
+        `starts` [2, E] are the first and the last step of each episode at which one may start.
+        """
+        lowest = np.maximum(spans.first + before, starts[0, spans.episodes])
+        highest = np.minimum(spans.last - after, starts[1, spans.episodes])
         # A window that fits in two spans belongs to the first.
         origins = spans.episodes << 32
         lowest[1:] = np.maximum(lowest[1:], np.maximum.accumulate(origins + highest)[:-1] + 1 - origins[1:])

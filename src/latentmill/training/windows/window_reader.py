@@ -54,6 +54,7 @@ class WindowReader:
         else:
             self._before, self._after = -min([0, *steps]), max([0, *steps])
             self.least_transitions = self._before + self._after
+        self.starts = self._bounds + np.array([[self._before], [-self._after]])  # each episode's first and last
         self.has_ranges = ranges is not None
         spans = Spans(np.arange(len(self.transitions)), *self._bounds)
         if ranges:
@@ -79,7 +80,7 @@ class WindowReader:
 
     def windows(self, is_chosen: np.ndarray) -> SpanIndex:
         spans = self.spans.where(is_chosen[self.spans.episodes])
-        return SpanIndex(spans, self._bounds[0], self._before, self._after, self._shape.hop)
+        return SpanIndex(spans, self._bounds[0], self._before, self._after, self._shape.hop, self.starts)
 
     def add_origin(self, name: str, origin: str) -> None:
         kind = self._kind_beside_fields(origin)
@@ -93,6 +94,9 @@ class WindowReader:
 
         places = self.windows(self.selection.is_chosen).locate(np.zeros(2, np.int64))
         self.derived[name] = DerivedField(name, function, usable_columns(index, needed), column, places)
+        for own in self.derived[name].unmarked_columns(pad):
+            first, last = own.starts_with_all_rows(self._bounds)
+            self.starts = np.stack([np.maximum(self.starts[0], first), np.minimum(self.starts[1], last)])
 
     def read(self, places: Places, draws: Draws) -> Batch:
         """Also reads `<field>_is_pad`, the goals, which have no axis of time, and what `relative` and `derive` take."""
@@ -181,6 +185,7 @@ class TaskReader:
         pairs = zip(index.cache_numbers.tolist(), index.column("task"), strict=True)
         self._of_episode = np.array([numbers.setdefault((cache, task or ""), len(numbers)) for cache, task in pairs])
         self._tasks = list(numbers)
+        self.fields = [name for name, _ in texts]
         self.recipe_hash = [own[0].recipe_hash for own in texts.values()]
 
     @classmethod
