@@ -1,4 +1,7 @@
-"""Our Wan encoder against stock diffusers on a CPU, at the real width with random weights, in float32."""
+"""Our Wan encoder against stock diffusers on a CPU, at the real width with random weights, in float32.
+
+python -m benchmarks.encoders.wan
+"""
 
 import argparse
 import itertools
@@ -9,11 +12,11 @@ from functools import partial
 
 import torch
 from diffusers import AutoencoderKLWan
-from measure import CORES, Targets, in_turn, print_table, spread
 from torch import Tensor
 from torch._subclasses import FakeTensorMode
 from torch.utils.flop_counter import FlopCounterMode
 
+from benchmarks.common.measure import CORES, Targets, in_turn, print_table, spread
 from latentmill.encoders.models.wan.encoder import WanEncoder
 from latentmill.encoders.weights.checkpoint import Checkpoint
 
@@ -122,7 +125,7 @@ def main() -> None:
 
     encoder.use_winograd(None)
     peaks = [streaming_peak(encoder, frames) for frames in MEMORY_LENGTHS]
-    estimate = encoder.peak_bytes(1, 1 + MEMORY_CHUNK, MEMORY_SIDE, MEMORY_SIDE)
+    estimate = encoder.peak_bytes(1, 1 + MEMORY_CHUNK, MEMORY_SIDE**2)
     rows = [(n, f"{peak / 1e6:.1f}", f"{estimate / 1e6:.1f}") for n, peak in zip(MEMORY_LENGTHS, peaks, strict=True)]
     print_table((f"Frames of {MEMORY_SIDE} x {MEMORY_SIDE}", "Peak MB", "Estimated"), *rows)
     targets.at_most("Peak memory, long episode against short", peaks[1] / peaks[0], 1.05)

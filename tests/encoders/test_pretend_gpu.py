@@ -8,7 +8,7 @@ import torch
 
 from support.needs import ROOT
 
-FILES = ["on_pretend_cuda.py", "test_runner.py", "test_failures.py", "test_precision.py"]
+FILES = ["on_pretend_cuda.py", "test_runner.py", "test_failures.py", "test_precision.py", "test_clip_batches.py"]
 
 
 @pytest.mark.slow

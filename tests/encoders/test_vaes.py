@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import latentmill
 from latentmill.core.recipe import Recipe
 from latentmill.core.scaling import Scaling
-from latentmill.encoders.models.hub_vae import Wan
+from latentmill.encoders.models.wan.encoder import WanEncoder
 from latentmill.store.version import Version
 from support import checkpoints
 from support.calls import LENIENT, job, publish, run
@@ -119,14 +119,14 @@ def test_the_decoder_equals_diffusers(case):
 @pytest.mark.parametrize(("name", "chunk_frames"), [("wan 2.1", 1), ("wan 2.1", 18), ("wan 2.2", 16)])
 def test_wan_gets_no_more_than_a_chunk_and_keeps_a_fixed_state(tmp_path, out, monkeypatch, name, chunk_frames):
     tiny, _ = save_vae(tmp_path / "model", name)
-    calls, encode = [], Wan.encode
+    calls, encode = [], WanEncoder.forward
 
     def watched(self, pixels, state):
         outputs = encode(self, pixels, state)
-        calls.append((len(pixels), sum(x.untyped_storage().nbytes() for x in state["history"].values())))
+        calls.append((pixels.shape[1], sum(x.untyped_storage().nbytes() for x in state.values())))
         return outputs
 
-    monkeypatch.setattr(Wan, "encode", watched)
+    monkeypatch.setattr(WanEncoder, "forward", watched)
     source = write_folders(tmp_path / "source", episodes := tiny.episodes(49))
     cache = publish(source, out, tiny.dataset | {"chunk_frames": chunk_frames})
     np.testing.assert_allclose(cache[0]["mu"], tiny.expected(episodes[0])["mu"], atol=2e-5)

@@ -1,5 +1,4 @@
 import functools
-import re
 import weakref
 
 import pytest
@@ -11,30 +10,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
-from latentmill.core.errors import EpisodeError, JobError
+from latentmill.core.errors import JobError
 from latentmill.encoders.models.wan.encoder import WanEncoder
-from latentmill.encoders.sides import Sides
 from latentmill.encoders.weights.checkpoint import Checkpoint
-from latentmill.encoders.weights.files import Weights
 from support.needs import DEVICES
 
 VERSIONS = {"2.1": {}, "2.2": {"is_residual": True, "patch_size": 2, "in_channels": 12, "out_channels": 12}}
-
-# From diffusers' tensor names to Wan's own.
-RENAMED = {
-    r"(resnets\.\d|down_blocks\.\d+)\.(norm1|conv1|norm2|conv2)": lambda match: (
-        f"{match[1]}.residual.{ {'norm1': 0, 'conv1': 2, 'norm2': 3, 'conv2': 6}[match[2]] }"
-    ),
-    r"mid_block\.resnets\.(\d)": lambda match: f"middle.{2 * int(match[1])}",
-    r"mid_block\.attentions\.0": "middle.1",
-    "downsampler": "downsamples.2",
-    "down_blocks|resnets": "downsamples",
-    "conv_shortcut": "shortcut",
-    "conv_in|^quant_conv": "conv1",
-    "post_quant_conv": "conv2",
-    "norm_out": "head.0",
-    "conv_out": "head.2",
-}
 
 
 @pytest.fixture(autouse=True)
@@ -84,7 +65,7 @@ def test_any_chunks_of_any_batch_equal_diffusers(device, version, clips, sides, 
     encoder, state = ours(version).to(device), {}
     encoder.use_winograd(winograd)
     lengths = [1 + 4 * first, *(4 * steps for steps in later)]
-    video = random_video(clips, sum(lengths), *(side + -side % encoder.sides.multiple for side in sides))
+    video = random_video(clips, sum(lengths), *(side + -side % encoder.multiple for side in sides))
     parts = [encoder(chunk.to(device), state) for chunk in video.split(lengths, dim=1)]
     outputs = {name: torch.cat([part[name] for part in parts], dim=1) for name in parts[0]}
     assert_equals_diffusers(outputs, tiny(version), video)
@@ -130,18 +111,6 @@ def test_later_frames_do_not_change_even_the_rounding_of_a_step():
     assert torch.equal(encoder(video, {})["mu"][:, :2], before[:, :2])
 
 
-@pytest.mark.parametrize("prefix", ["", "model."])
-@pytest.mark.parametrize(("version", "sides"), [("2.1", Sides(1, 8)), ("2.2", Sides(16, 16))])
-def test_an_original_checkpoint_loads_without_a_config(version, sides, prefix, tmp_path):
-    tensors = tiny(version).state_dict()
-    for pattern, replacement in RENAMED.items():
-        tensors = {re.sub(pattern, replacement, name): tensor for name, tensor in tensors.items()}
-    torch.save({prefix + name: tensor for name, tensor in tensors.items()}, path := tmp_path / "Wan_VAE.pth")
-    encoder, video = WanEncoder(Checkpoint.read(Weights(str(path), path, ""), "wan")), random_video(1, 5, 16, 16)
-    assert (encoder.sides, encoder.time_stride) == (sides, 4)
-    assert_equals_diffusers(encoder(video, {}), tiny(version), video)
-
-
 @pytest.mark.parametrize(
     ("version", "missing", "added", "message"),
     [
@@ -159,10 +128,8 @@ def test_a_checkpoint_that_does_not_fit_is_refused(version, missing, added, mess
         ours(version, tensors | added)
 
 
-def test_frames_that_do_not_fill_steps_or_cells_are_refused():
+def test_frames_that_do_not_fill_steps_are_refused():
     encoder, state = ours("2.2"), {}
-    with pytest.raises(EpisodeError, match="multiples of 16"):
-        encoder(random_video(1, 1, 16, 24), state)
     with pytest.raises(ValueError, match=r"1 \+ a multiple of 4 frames here, and got 4"):
         encoder(random_video(1, 4, 16, 16), state)
     encoder(random_video(1, 1, 16, 16), state)
@@ -202,7 +169,7 @@ def test_the_estimate_of_memory_is_a_close_upper_bound(version, winograd, frames
     with LiveBytes(video, *encoder.parameters()) as live:
         encoder(video, state)
         encoder(video[:, 1:], dict(state))
-    assert 0.5 < live.peak / encoder.peak_bytes(2, 1 + frames, 32, 48) <= 1
+    assert 0.5 < live.peak / encoder.peak_bytes(2, 1 + frames, 32 * 48) <= 1
     # Compiled code expects the same strides at each call, and a view would hold on to its whole chunk.
     assert all(past.is_contiguous() and past.untyped_storage().nbytes() == past.nbytes for past in state.values())
 

@@ -38,10 +38,11 @@ class Context:
 class Encoder:
     """`model` maps preprocessed pixels [B, 3, H, W] to a dict of tensors [B, ...].
 
-    A video model has a `time_stride` s. It takes 1 + ks frames of one episode, and a dict in which it may keep state.
-    If it has `chunk_frames`, further calls bring multiples of s frames with the same dict. A video backbone has no
-    step for the first frame alone, and takes `first_step_frames` + ks frames. A model replaces the entries of the dict
-    and never writes into them, so that a chunk can be computed again from a shallow copy.
+    A video model has a `time_stride` s. It maps clips [N, T, 3, H, W] of 1 + ks frames to tensors [N, steps, ...], and
+    also takes a dict in which it may keep tensors [N, ...]. If it has `chunk_frames`, further calls bring multiples of
+    s frames with the same dict. A video backbone has no step for the first frame alone, and takes `first_step_frames`
+    + ks frames. A model replaces the entries of the dict and never writes into them, so that a chunk can be computed
+    again from a shallow copy.
     """
 
     model: nn.Module
@@ -53,6 +54,8 @@ class Encoder:
     suits_float16: bool = True  # False if its makers say that it overflows there, so `precision: auto` avoids that
     time_stride: int | None = None
     chunk_frames: int | None = None
+    joins_clips: bool = True  # if not, N is always 1
+    peak_bytes: Callable[[int, int, int], int] | None = None  # of a call with so many clips, frames and pixels a frame
     context: Context | None = None
     vocabulary: int | None = None  # for tokens
     first_step_frames: int = 1  # also the shortest clip that a video model takes
@@ -87,14 +90,15 @@ class Encoder:
 class EachFrame(nn.Module):
     """Runs a video model on every frame alone."""
 
-    def __init__(self, video_model: nn.Module, shortest_clip: int) -> None:
+    def __init__(self, video_model: nn.Module, shortest_clip: int = 1, joins_clips: bool = True) -> None:
         super().__init__()
-        self.video_model, self.shortest_clip = video_model, shortest_clip
+        self.video_model, self.shortest_clip, self.joins_clips = video_model, shortest_clip, joins_clips
 
     def forward(self, frames: Tensor) -> dict[str, Tensor]:
         """Map [B, 3, H, W] to outputs [B, ...]. Each frame is repeated to make a clip of one latent step."""
-        steps = [self.video_model(frame.repeat(self.shortest_clip, 1, 1, 1), {}) for frame in frames]
-        return {name: torch.cat([step[name] for step in steps]) for name in steps[0]}
+        clips = frames[:, None].expand(-1, self.shortest_clip, -1, -1, -1)
+        parts = [self.video_model(part, {}) for part in clips.split(len(clips) if self.joins_clips else 1)]
+        return {name: torch.cat([part[name] for part in parts]).flatten(0, 1) for name in parts[0]}
 
 
 @contextmanager
@@ -152,7 +156,7 @@ class Model:
         if self.recipe.each_frame:
             if not encoder.time_stride:
                 raise JobError("`each_frame` is for video models, and this one is not. Leave `each_frame` out.")
-            model = EachFrame(encoder.model, encoder.first_step_frames)
+            model = EachFrame(encoder.model, encoder.first_step_frames, encoder.joins_clips)
             encoder = replace(
                 encoder, model=model, time_stride=None, chunk_frames=None, first_step_frames=1, reentrant=False
             )

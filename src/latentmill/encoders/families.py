@@ -55,6 +55,7 @@ FAMILIES = {
             (f"{_DIFFUSERS}.safetensors", f"{_DIFFUSERS}.safetensors.index.json", f"{_DIFFUSERS}.bin"),
             ("config.json", f"{_DIFFUSERS}-*-of-*.safetensors"),
             has_subfolder=True,
+            alone=(".pth",),
         ),
         DiffusersOptions,
     ),

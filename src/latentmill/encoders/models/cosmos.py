@@ -8,7 +8,17 @@ from torch import Tensor, nn
 
 from latentmill.core.errors import EpisodeError
 from latentmill.encoders.encoder import Encoder, Model
-from latentmill.encoders.models.cosmos_layers import Attention, Block, Downsample, Norm, Pair, Pointwise, State, haar
+from latentmill.encoders.models.cosmos_layers import (
+    Attention,
+    Block,
+    Downsample,
+    Norm,
+    Pair,
+    Pointwise,
+    State,
+    haar,
+    on_images,
+)
 from latentmill.encoders.weights.checkpoint import Checkpoint
 from latentmill.encoders.weights.files import Weights
 from latentmill.transforms.model_input import CENTRED, ModelInput
@@ -59,18 +69,18 @@ class Cosmos(nn.Module):
         checkpoint.check_all_used(f"{at}.", but=("patcher", "patch_embed", "down.1.downsample"))
 
     def forward(self, pixels: Tensor, state: State) -> dict[str, Tensor]:
-        """Map [T, 3, H, W], from -1 to 1, to [steps, H/8, W/8, C]."""
-        x = pixels.permute(0, 2, 3, 1)
+        """Map [N, T, 3, H, W], from -1 to 1, to [N, steps, H/8, W/8, C]."""
+        x = pixels.movedim(2, -1)
         if not state:
-            x = torch.cat([x[:1].expand(3, -1, -1, -1), x])
+            x = torch.cat([x[:, :1].expand(-1, 3, -1, -1, -1), x], dim=1)
         x = haar(haar(x))
         for layer in self.layers:
             x = layer(x, state)
         x = self.project(self.last(F.silu(self.norm(x)), state))
         if self.pooled_side:
-            if self.pooled_side > min(x.shape[1:3]):
-                raise EpisodeError(f"The latent grid is only {tuple(x.shape[1:3])}. Lower `pool_tokens`.", "encode")
-            x = F.adaptive_avg_pool2d(x.permute(0, 3, 1, 2), self.pooled_side).permute(0, 2, 3, 1)
+            if self.pooled_side > min(x.shape[2:4]):
+                raise EpisodeError(f"The latent grid is only {tuple(x.shape[2:4])}. Lower `pool_tokens`.", "encode")
+            x = on_images(F.adaptive_avg_pool2d, x, self.pooled_side)
         return {"latents": x}
 
 

@@ -1,8 +1,10 @@
 """The layers of Cosmos's causal video encoder.
 
-All take [T, H, W, C]. With the channels last, time is the batch of each spatial convolution, and a temporal one is
-three matrix products. A layer that looks back keeps what it needs of earlier chunks in `state[layer]`.
+All take [N, T, H, W, C]. With the channels last, clips and time are the batch of each spatial convolution, and a
+temporal one is three matrix products. A layer that looks back keeps what it needs of earlier chunks in `state[layer]`.
 """
+
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -14,11 +16,16 @@ State = dict[nn.Module, Tensor]
 
 
 def haar(x: Tensor) -> Tensor:
-    """Map [T, H, W, C] to [T/2, H/2, W/2, 8C]. Channel c lands at (4t + 2h + w) * C + c, where 1 is the high band."""
-    for axis in (2, 1, 0):
+    """Halve T, H and W, and give 8C channels. Channel c lands at (4t + 2h + w) * C + c, where 1 is the high band."""
+    for axis in (3, 2, 1):
         even, odd = x.unflatten(axis, (-1, 2)).unbind(axis + 1)
-        x = torch.cat([even + odd, even - odd], dim=3)
+        x = torch.cat([even + odd, even - odd], dim=4)
     return x / 8
+
+
+def on_images(function: Callable[..., Tensor], x: Tensor, *arguments: object) -> Tensor:
+    """Apply a function of images [B, C, H, W] to every step."""
+    return function(x.flatten(0, 1).movedim(-1, 1), *arguments).movedim(1, -1).unflatten(0, x.shape[:2])
 
 
 class Conv(nn.Module):
@@ -50,7 +57,7 @@ class Spatial(Conv):
         return weight[:, :, 0].contiguous(memory_format=torch.channels_last)
 
     def forward(self, x: Tensor, stride: int = 1, padding: int = 1) -> Tensor:
-        return F.conv2d(x.permute(0, 3, 1, 2), self.weight, self.bias, stride, padding).permute(0, 2, 3, 1)
+        return on_images(F.conv2d, x, self.weight, self.bias, stride, padding)
 
 
 class Temporal(Conv):
@@ -60,9 +67,9 @@ class Temporal(Conv):
 
     def taps(self, x: Tensor, state: State) -> list[Tensor]:
         """The three steps that each output sees. Before the episode's start, its first step repeats."""
-        steps = torch.cat([state[self] if self in state else x[:1].expand(2, -1, -1, -1), x])
-        state[self] = steps[self.stride - 3 :].clone()
-        return [steps[tap : len(steps) - 2 + tap : self.stride] for tap in range(3)]
+        steps = torch.cat([state[self] if self in state else x[:, :1].expand(-1, 2, -1, -1, -1), x], dim=1)
+        state[self] = steps[:, self.stride - 3 :].clone()
+        return [steps[:, tap : steps.shape[1] - 2 + tap : self.stride] for tap in range(3)]
 
     def forward(self, taps: list[Tensor]) -> Tensor:
         output = F.linear(taps[0], self.weight[0], self.bias)
@@ -88,7 +95,7 @@ class Norm(nn.Module):
         self.weight, self.bias = (nn.Buffer(checkpoint.take(f"{name}.norm.{key}", width)) for key in ("weight", "bias"))
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.layer_norm(x, x.shape[1:], eps=1e-6).mul_(self.weight).add_(self.bias)
+        return F.layer_norm(x, x.shape[2:], eps=1e-6).mul_(self.weight).add_(self.bias)
 
 
 class Block(nn.Module):
@@ -113,7 +120,7 @@ class Downsample(nn.Module):
 
     def forward(self, x: Tensor, state: State) -> Tensor:
         x = F.pad(x, (0, 0, 0, 1, 0, 1))
-        x = self.spatial(x, stride=2, padding=0) + F.avg_pool2d(x.permute(0, 3, 1, 2), 2).permute(0, 2, 3, 1)
+        x = self.spatial(x, stride=2, padding=0) + on_images(F.avg_pool2d, x, 2)
         taps = self.temporal.taps(x, state)
         return self.mix(self.temporal(taps) + (taps[1] + taps[2]) / 2)
 
@@ -130,14 +137,14 @@ class Attention(nn.Module):
         )
 
     def forward(self, x: Tensor, state: State) -> Tensor:
-        normed = self.norm(x).flatten(1, 2)
-        q, k, v = self.q(normed), self.k(normed), self.v(normed)  # [T, positions, C]
+        normed = self.norm(x).flatten(2, 3)
+        q, k, v = self.q(normed), self.k(normed), self.v(normed)  # [N, T, positions, C]
         if not self.over_time:
-            return x + self.out(F.scaled_dot_product_attention(q[None], k[None], v[None])).view(x.shape)
+            return x + self.out(F.scaled_dot_product_attention(q, k, v)).view(x.shape)
         # A limited window would change the result, so all keys and values are kept. No other state grows.
         for layer, new in ((self.k, k), (self.v, v)):
-            state[layer] = torch.cat([state[layer], new]) if layer in state else new
-        steps = len(state[self.k])
-        visible = torch.ones(len(x), steps, dtype=torch.bool, device=x.device).tril(steps - len(x))
-        q, k, v = (part.transpose(0, 1)[None] for part in (q, state[self.k], state[self.v]))
-        return x + self.out(F.scaled_dot_product_attention(q, k, v, visible)[0].transpose(0, 1)).reshape(x.shape)
+            state[layer] = torch.cat([state[layer], new], dim=1) if layer in state else new
+        new_steps, steps = x.shape[1], state[self.k].shape[1]
+        visible = torch.ones(new_steps, steps, dtype=torch.bool, device=x.device).tril(steps - new_steps)
+        q, k, v = (part.transpose(1, 2) for part in (q, state[self.k], state[self.v]))
+        return x + self.out(F.scaled_dot_product_attention(q, k, v, visible).transpose(1, 2)).reshape(x.shape)

@@ -21,19 +21,19 @@ class VideoBackbone(nn.Module):
         self.network, self.output = network, output
 
     def forward(self, pixels: Tensor, state: Any = None) -> dict[str, Tensor]:
-        """Map [T, 3, H, W] to [T / tubelet, h, w, C], or to the mean over h and w."""
-        config = self.network.config
+        """Map [N, T, 3, H, W] to [N, T / tubelet, h, w, C], or to the mean over h and w."""
+        config, frames = self.network.config, pixels.shape[1]
         if config.model_type == "vjepa2":
-            tokens = self.network.encoder(pixel_values_videos=pixels[None]).last_hidden_state
+            tokens = self.network.encoder(pixel_values_videos=pixels).last_hidden_state
         else:
             # VideoMAE takes one length only, so the last frame fills an episode's last, shorter clip.
-            if len(pixels) > config.num_frames:
-                raise JobError(f"This VideoMAE takes at most {config.num_frames} frames, and got {len(pixels)}.")
-            filler = pixels[-1:].expand(config.num_frames - len(pixels), -1, -1, -1)
-            tokens = self.network(pixel_values=torch.cat([pixels, filler])[None]).last_hidden_state
-        rows, columns = (side // config.patch_size for side in pixels.shape[2:])
-        grids = tokens[0].unflatten(0, (-1, rows, columns))[: len(pixels) // config.tubelet_size]
-        return {"latents": grids if self.output == "patches" else grids.mean((1, 2))}
+            if frames > config.num_frames:
+                raise JobError(f"This VideoMAE takes at most {config.num_frames} frames, and got {frames}.")
+            filler = pixels[:, -1:].expand(-1, config.num_frames - frames, -1, -1, -1)
+            tokens = self.network(pixel_values=torch.cat([pixels, filler], dim=1)).last_hidden_state
+        rows, columns = (side // config.patch_size for side in pixels.shape[3:])
+        grids = tokens.unflatten(1, (-1, rows, columns))[:, : frames // config.tubelet_size]
+        return {"latents": grids if self.output == "patches" else grids.mean((2, 3))}
 
 
 def load(model: Model, network: Any) -> Encoder:

@@ -2,8 +2,9 @@
 
 import math
 import sys
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
@@ -36,10 +37,10 @@ S = TypeVar("S", bound=CameraStream)
 
 @dataclass
 class Batch(Generic[S]):
-    """Frames of one size and framing."""
+    """Frames of one size, and either of one framing or of equally long clips."""
 
     parts: dict[S, list[np.ndarray]] = field(default_factory=dict)  # consecutive frames of each stream
-    start: int = 0  # for a batch of one stream: the number of its first frame
+    start: int = 0  # for a video or context model: the number of each stream's first frame
     history: int = 0  # how many of its first frames were sent before, and only give context
     _taken_sizes: list[int] | None = field(default=None, init=False)
 
@@ -81,7 +82,7 @@ class FrameBatcher:
         self._fitting_frames = sys.maxsize
 
     def capacity(self, frame: np.ndarray, framing: Framing) -> int:
-        pixels = math.prod(self._resized) if self._resized else frame.size * (2 if framing.yuv else 1) // 3
+        pixels = _pixels(frame, framing, self._resized)
         frames = max(self._pixels // pixels, min(self._quick_frames, _MOST_QUICK_BYTES // frame.nbytes))
         return self._size or max(
             1, min(frames, MOST_BATCH_BYTES // frame.nbytes, self._most_frames, self._fitting_frames)
@@ -121,39 +122,86 @@ class FrameBatcher:
             yield self._filling.popitem()[1][0]
 
 
-class _OneStreamBatcher:
-    def holds(self, stream: CameraStream) -> bool:
-        return False
+@dataclass
+class VideoBatcher:
+    """For a video model. Sends f + ks frames first and multiples of s after. The last frame fills the last step.
 
-    def flush(self) -> Iterator[Batch[Any]]:
-        return iter(())
-
-
-@dataclass(frozen=True)
-class VideoBatcher(_OneStreamBatcher):
-    """For a video model. Sends f + ks frames first and multiples of s after. The last frame fills the last step."""
+    Chunks that follow each other share a batch if they have one shape and start at the same frame of their streams.
+    Only one batch fills at a time, so an episode's clips keep their order.
+    """
 
     stride: int
-    chunk_frames: int | None  # None for a model that needs the whole video at once
+    chunk_frames: int | None  # at most. None for a model that needs the whole video at once
     first_step_frames: int = 1  # f
+    most_clips: int = 1
+    # Whether the device has room for so many clips, frames of each, and pixels of each frame once it is `resized`.
+    fits: Callable[[int, int, int], bool] = field(default=lambda clips, frames, pixels: True)
+    resized: tuple[int, int] | None = None
+    _fitting_frames: int = field(default=sys.maxsize, init=False)
+    _filling: Batch[Any] | None = field(default=None, init=False)
+    _kind: object = field(default=None, init=False)  # of the chunks in it
+    _waited_bytes: int = field(default=0, init=False)  # of the frames that have come since it began
+
+    def chunk_size(self, frame: np.ndarray, framing: Framing) -> int | None:
+        """The frames in a chunk after the first. Halving keeps the number of shapes small."""
+        if not (most := self.chunk_frames):
+            return None
+        while most > self.stride and not self.fits(1, most, _pixels(frame, framing, self.resized)):
+            most //= 2
+        return max(1, min(most, self._most_frames(frame)) // self.stride) * self.stride
+
+    def capacity(self, frames: int, frame: np.ndarray, framing: Framing) -> int:
+        """How many chunks of so many frames make a batch."""
+        most, pixels = min(self.most_clips, self._most_frames(frame) // frames), _pixels(frame, framing, self.resized)
+        return 1 + bisect_left(range(2, most + 1), True, key=lambda clips: not self.fits(clips, frames, pixels))
+
+    def shrink(self, frames: int) -> None:
+        """A batch is to have no more frames than these, if it can be divided."""
+        self._fitting_frames = frames
 
     def add(self, stream: S, frames: np.ndarray) -> Iterator[Batch[S]]:
+        self._waited_bytes += frames.nbytes
         stream.waiting.append(frames)
         stream.received += len(frames)
         if is_complete := stream.received == stream.frames:
             stream.waiting += [frames[-1:]] * ((self.first_step_frames - stream.frames) % self.stride)
-        most = min(self.chunk_frames, MOST_BATCH_BYTES // frames[0].nbytes) if self.chunk_frames else 2 * stream.frames
+        later = self.chunk_size(frames[0], stream.framing) or stream.frames + self.stride
         while stream.waiting:
-            size = max(1, most // self.stride) * self.stride + (0 if stream.sent else self.first_step_frames)
+            size = later + (0 if stream.sent else self.first_step_frames)
             if not is_complete and stream.received - stream.sent < size:
-                return
+                break
             chunks, stream.waiting = _split(stream.waiting, size)
-            yield Batch({stream: chunks}, stream.sent)
+            yield from self._join(stream, chunks)
             stream.sent += sum(map(len, chunks))
+        if self._waited_bytes > MOST_BATCH_BYTES:  # frames that wait keep the decoders' slots
+            yield from self.flush()
+
+    def holds(self, stream: CameraStream) -> bool:
+        return self._filling is not None and stream in self._filling.parts
+
+    def flush(self) -> Iterator[Batch[Any]]:
+        batch, self._filling = self._filling, None
+        if batch:
+            yield batch
+
+    def _join(self, stream: S, chunks: list[np.ndarray]) -> Iterator[Batch[S]]:
+        frames, frame = sum(map(len, chunks)), chunks[0][0]
+        # Each clip is preprocessed alone, so its views and its condition can join it.
+        kind = (stream.sent, frames, frame.shape, frame.dtype, replace(stream.framing, augment=None, only_first=False))
+        if kind != self._kind:
+            yield from self.flush()
+        if not self._filling:
+            self._filling, self._kind, self._waited_bytes = Batch(start=stream.sent), kind, 0
+        self._filling.parts[stream] = chunks
+        if len(self._filling.parts) >= self.capacity(frames, frame, stream.framing):
+            yield from self.flush()
+
+    def _most_frames(self, frame: np.ndarray) -> int:
+        return min(MOST_BATCH_BYTES // frame.nbytes, self._fitting_frames)
 
 
 @dataclass(frozen=True)
-class ContextBatcher(_OneStreamBatcher):
+class ContextBatcher:
     """For a model that looks back over some steps. Each batch repeats the frames that its first step looks back on."""
 
     history: int
@@ -170,6 +218,16 @@ class ContextBatcher(_OneStreamBatcher):
             stream.sent += new
             stream.waiting = _split(stream.waiting, history + new - min(stream.sent, self.history))[1]
         stream.waiting = []
+
+    def holds(self, stream: CameraStream) -> bool:
+        return False
+
+    def flush(self) -> Iterator[Batch[Any]]:
+        return iter(())
+
+
+def _pixels(frame: np.ndarray, framing: Framing, resized: tuple[int, int] | None) -> int:
+    return math.prod(resized) if resized else frame.size * (2 if framing.yuv else 1) // 3
 
 
 def _split(chunks: list[np.ndarray], count: int) -> tuple[list[np.ndarray], list[np.ndarray]]:

@@ -10,7 +10,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from latentmill.core.errors import Error, MachineError, ModelError, describe, raise_if_machine_fault
+from latentmill.core.errors import EpisodeError, Error, MachineError, ModelError, describe, raise_if_machine_fault
 from latentmill.encoders.encoder import Encoder
 
 T = TypeVar("T")
@@ -32,6 +32,12 @@ class CaughtError:
 
 def cause_of(error: BaseException) -> str:
     return f"it called sys.exit({error.code!r})" if isinstance(error, SystemExit) else describe(error)
+
+
+def without_traceback(error: EpisodeError) -> EpisodeError:
+    """Tracebacks hold on to the tensors."""
+    error.__cause__ = error.__context__ = None
+    return error.with_traceback(None)
 
 
 class Blame:
@@ -69,7 +75,7 @@ class Blame:
             fix = "check that the model takes these frames"
         elif encoder.time_stride:
             what += f" ran out of memory on {len(frames)} frames of video, on {self._device}."
-            fix = ("lower `chunk_frames`, or " if encoder.chunk_frames else "") + "set `clip` or `resize`"
+            fix = "set `clip` or `resize`"
         else:
             what += f" ran out of memory on one frame, on {self._device}."
             fix = "set `resize`"

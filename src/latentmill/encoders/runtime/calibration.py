@@ -66,8 +66,8 @@ class _Probe:
         batcher, size = self.runner.batcher, len(self.frames)
         if isinstance(batcher, FrameBatcher):
             size = batcher.capacity(self.frames[0], self.framing)
-        elif isinstance(batcher, VideoBatcher) and batcher.chunk_frames:
-            size = min(size, batcher.chunk_frames + 1)
+        elif isinstance(batcher, VideoBatcher) and (chunk := batcher.chunk_size(self.frames[0], self.framing)):
+            size = min(size, chunk + 1)
         return self.frames[np.linspace(0, len(self.frames) - 1, size).astype(int)]
 
     def seconds(self, arithmetic: Precision) -> float:

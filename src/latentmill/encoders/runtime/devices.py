@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from latentmill.core.errors import JobError, MachineError
+from latentmill.core.machine import memory_bytes
 
 _DEVICE_FILES, _DRIVER_FILE = Path("/dev"), Path("/proc/driver/nvidia/version")
 
@@ -31,6 +32,11 @@ def choose_device(name: str | None) -> torch.device:
 
 def describe_device(device: torch.device) -> str:
     return f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)
+
+
+def free_bytes(device: torch.device) -> int:
+    """For the CPU, all the memory that this process may use."""
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else memory_bytes()
 
 
 def move_attributes(module: nn.Module, device: torch.device) -> None:

@@ -14,14 +14,12 @@ from latentmill.core.precision import Precision
 from latentmill.core.recipe import Recipe
 from latentmill.encoders.encoder import Context, Encoder
 from latentmill.encoders.runtime.batching import Batch, CameraStream
-from latentmill.encoders.runtime.blame import Blame, CaughtError
-from latentmill.encoders.runtime.devices import wait_for
-from latentmill.encoders.runtime.outputs import Computed, where_it_fits
+from latentmill.encoders.runtime.blame import Blame, CaughtError, without_traceback
+from latentmill.encoders.runtime.outputs import Computed, Tensors, rows_not_finite, where_it_fits
 from latentmill.encoders.runtime.precision import HALF, computing_in
+from latentmill.encoders.runtime.video_forward import VideoForward
 from latentmill.transforms.framing import Framing
 from latentmill.transforms.preprocessing import Preprocessing
-
-Tensors = dict[str, Tensor]
 
 
 class Forward:
@@ -34,14 +32,18 @@ class Forward:
         self.preprocessing = Preprocessing.of(recipe, encoder.input)
         self._encoder, self._device = encoder, device
         self._blame = Blame(encoder, recipe.encoder, device)
+        self.video = VideoForward(encoder, self._blame, self._to_pixels, self._run_model)
 
     def __call__(self, batch: Batch[Any], precision: Precision, dtype: str, is_trial: bool, frames: Tensor) -> Computed:
         """`frames` are the batch's chunks, joined. If the model fails on them, each stream is tried alone.
 
         What overflows in 16 bits is computed again in float32, except in a trial, which should show it.
         """
-        encode = partial(self._encode, batch, precision, precision in HALF and not is_trial)
-        streams, sizes = list(batch.parts), batch.sizes
+        streams, sizes, mends = list(batch.parts), batch.sizes, precision in HALF and not is_trial
+        if self._encoder.time_stride:
+            clips = self.video(streams, batch.start, precision, mends, frames)
+            return [own if isinstance(own, EpisodeError) else _cast(own, dtype) for own in clips]
+        encode = partial(self._encode, batch, precision, mends)
         if len(streams) > 1:
             try:
                 outputs = encode(streams[0], frames)
@@ -55,8 +57,7 @@ class Forward:
             try:
                 results.append(_cast(encode(stream, own), dtype))
             except EpisodeError as error:
-                error.__cause__ = error.__context__ = None  # tracebacks hold on to the tensors
-                results.append(error.with_traceback(None))
+                results.append(without_traceback(error))
         return results
 
     def transform(self, frames: Tensor, framing: Framing, start: int = 0) -> Tensor:
@@ -71,8 +72,6 @@ class Forward:
     def _encode(
         self, batch: Batch[Any], precision: Precision, mends: bool, stream: CameraStream, frames: Tensor
     ) -> Tensors:
-        if self._encoder.time_stride:
-            return self._encode_video(stream, batch.start, precision, mends, frames)
         outputs = self._encode_frames(stream.framing, precision, mends, frames)
         if context := self._encoder.context:
             outputs_or_failure = self._blame.attempt(
@@ -108,39 +107,12 @@ class Forward:
     def _encode_part(self, framing: Framing, precision: Precision, mends: bool, frames: Tensor) -> Tensors:
         outputs = self._call_model(framing, precision, frames)
         has_rows = all(x.shape[:1] == frames.shape[:1] for x in outputs.values())  # if not, the schemas refuse them
-        if not (mends and has_rows and (rows := self._not_finite(outputs))):
+        if not (mends and has_rows and (rows := rows_not_finite(outputs, self._device))):
             return outputs
         # The other frames keep their values, so that no result depends on its neighbours in the batch.
         for name, exact in self._call_model(framing, "float32", torch.stack([frames[row] for row in rows])).items():
             outputs[name] = outputs[name].to(exact.dtype, copy=True)
             outputs[name][torch.tensor(rows, device=exact.device)] = exact
-        return outputs
-
-    def _encode_video(
-        self, stream: CameraStream, start: int, precision: Precision, mends: bool, frames: Tensor
-    ) -> Tensors:
-        before = dict(stream.state) if mends else {}
-        try:
-            outputs = self._encode_chunk(stream, start, precision, frames)
-            if mends and self._not_finite(outputs):
-                del outputs
-                stream.state = before
-                return self._encode_chunk(stream, start, "float32", frames)
-            return outputs
-        finally:
-            if start + len(frames) >= stream.frames:
-                stream.state.clear()  # it takes memory on the device
-
-    def _encode_chunk(self, stream: CameraStream, start: int, precision: Precision, frames: Tensor) -> Tensors:
-        framing = stream.framing
-        # A model's state may grow with the video, so the earlier frames count too.
-        kind, size = (precision, framing.camera), (start + len(frames)) * frames[:1].numel()
-        outputs = self._blame.attempt(partial(self._call_model, framing, precision, frames, start, stream.state))
-        if isinstance(outputs, CaughtError):
-            raise self._blame.error_for(outputs, frames, kind, size)
-        self._blame.note_size(kind, size)
-        if not start:
-            self._blame.note_control(lambda first: self._call_model(framing, precision, first, 0, {}), frames)
         return outputs
 
     def _encode_context(self, context: Context, batch: Batch[Any], stream: CameraStream, latents: Tensor) -> Tensors:
@@ -155,19 +127,15 @@ class Forward:
                 parts.append(context.model(rows[start - history : start + size], history))
         return {"latents": torch.cat(parts)}
 
-    def _call_model(
-        self, framing: Framing, precision: Precision, frames: Tensor, start: int = 0, *state: Any
-    ) -> Tensors:
-        pixels = self.transform(frames.to(self._device), framing, start)
+    def _call_model(self, framing: Framing, precision: Precision, frames: Tensor) -> Tensors:
+        return self._run_model(precision, self._to_pixels(frames, framing))
+
+    def _to_pixels(self, frames: Tensor, framing: Framing, start: int = 0) -> Tensor:
+        return self.transform(frames.to(self._device), framing, start)
+
+    def _run_model(self, precision: Precision, pixels: Tensor, *state: Any) -> Tensors:
         with computing_in(precision, self._device), self.stopwatch():
             return self.exported.get((pixels.shape, pixels.dtype), self._encoder.model)(pixels, *state)
-
-    def _not_finite(self, outputs: Tensors) -> list[int]:
-        """The steps that hold a NaN or an infinity. Their sums show that, and need no copy of the outputs."""
-        floats = [torch.atleast_1d(x)[..., None] for x in outputs.values() if x.is_floating_point()]
-        sums = [x.sum(tuple(range(1, x.ndim)), dtype=torch.float32) for x in floats]
-        wait_for(self._device)
-        return sorted({int(row) for own in sums for row in np.flatnonzero(~np.isfinite(own.cpu().numpy()))})
 
 
 def _cast(outputs: Tensors, dtype: str) -> Tensors:

@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 
 from latentmill.core.errors import EpisodeError
+from latentmill.encoders.runtime.devices import wait_for
 
 A = TypeVar("A", Tensor, np.ndarray)
 B = TypeVar("B", Tensor, np.ndarray)
+Tensors = dict[str, Tensor]
 
 _CPU_BLOCK_VALUES = 2**18  # keeps the float64 copy in the processor's cache
 _GPU_BLOCK_VALUES = 2**22  # 32 MiB in float64
@@ -31,7 +33,7 @@ Results = list[dict[str, Output[A]] | EpisodeError]
 
 
 # The same before the statistics are taken.
-Computed = list[dict[str, Tensor] | EpisodeError]
+Computed = list[Tensors | EpisodeError]
 
 
 def with_moments(computed: Computed, grids: bool) -> Results[Tensor]:
@@ -49,6 +51,14 @@ def has_large_output(computed: Computed) -> bool:
 
 def _is_large(output: Tensor) -> bool:
     return output.is_cuda or output.nbytes >= SMALL_BYTES
+
+
+def rows_not_finite(outputs: Tensors, device: torch.device) -> list[int]:
+    """The frames or clips that hold a NaN or an infinity. Their sums show that, and need no copy of the outputs."""
+    floats = [torch.atleast_1d(x)[..., None] for x in outputs.values() if x.is_floating_point()]
+    sums = [x.sum(tuple(range(1, x.ndim)), dtype=torch.float32) for x in floats]
+    wait_for(device)
+    return sorted({int(row) for own in sums for row in np.flatnonzero(~np.isfinite(own.cpu().numpy()))})
 
 
 def where_it_fits(function: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Mapping
 from concurrent.futures import Future
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 from typing import Any
 
@@ -27,13 +27,15 @@ from latentmill.encoders.runtime.batching import (
 )
 from latentmill.encoders.runtime.blame import FREE_THE_DEVICE
 from latentmill.encoders.runtime.cuda import CudaExecutor
-from latentmill.encoders.runtime.devices import move_attributes
+from latentmill.encoders.runtime.devices import free_bytes, move_attributes
 from latentmill.encoders.runtime.executors import CpuExecutor, Executor
 from latentmill.encoders.runtime.forward import Forward
 from latentmill.encoders.runtime.outputs import Computed, Results
 from latentmill.transforms.framing import Framing
 
 _CORES_PER_GPU = 128  # a GPU's batch is as large as that of so many CPU cores
+_GPU_CHUNK_FRAMES, _GPU_CLIPS = 64, 64  # at most
+_MOST_VIDEO_BYTES = 32 * 2**30  # keeps each of Wan's tensors within cuDNN's 32-bit indices
 
 
 class Runner:
@@ -47,7 +49,7 @@ class Runner:
         in_parallel: bool = True,
         may_overwrite: bool = False,
     ) -> None:
-        """For a video model that streams, `batch_size` is the frames in a chunk. The flags are `CpuExecutor`'s."""
+        """For a video model that streams, `batch_size` bounds a chunk's frames. The flags are `CpuExecutor`'s."""
         self.encoder, self.recipe, self.device = encoder, recipe, device
         # Rounding would change tokens.
         self.precision: Precision = "float32" if encoder.vocabulary or recipe.precision == "auto" else recipe.precision
@@ -127,19 +129,41 @@ class Runner:
     def _make_batcher(self, batch_size: int | None, pixels: int) -> Batcher:
         encoder = self.encoder
         if encoder.time_stride:
-            chunk_frames = encoder.chunk_frames and (batch_size or encoder.chunk_frames)
-            return VideoBatcher(encoder.time_stride, chunk_frames, encoder.first_step_frames)
+            return self._make_video_batcher(encoder.time_stride, batch_size, pixels)
         if encoder.context:
             height, width = encoder.input.size or (1, 1)
             self.forward.most_frames = batch_size or max(1, pixels // (height * width))
             return ContextBatcher(encoder.context.steps - 1)
         return FrameBatcher(batch_size, pixels, self.forward.preprocessing.fixed_size())
 
+    def _make_video_batcher(self, stride: int, batch_size: int | None, most_pixels: int) -> VideoBatcher:
+        """Only a GPU gains from long chunks, or from several clips at once."""
+        encoder, on_gpu, peak_bytes = self.encoder, self.device.type == "cuda", self.encoder.peak_bytes
+        # The other half is for the frames, the state of waiting streams, and the convolutions' workspace.
+        most_bytes = min(free_bytes(self.device) // 2, _MOST_VIDEO_BYTES) if peak_bytes else 0
+
+        @cache
+        def fits(clips: int, frames: int, pixels: int) -> bool:
+            if peak_bytes:
+                return peak_bytes(clips, frames, pixels) <= most_bytes
+            return clips == 1 or clips * frames * pixels <= most_pixels
+
+        return VideoBatcher(
+            stride,
+            encoder.chunk_frames and (batch_size or (_GPU_CHUNK_FRAMES if on_gpu else encoder.chunk_frames)),
+            encoder.first_step_frames,
+            _GPU_CLIPS if on_gpu and encoder.joins_clips else 1,
+            fits,
+            self.forward.preprocessing.fixed_size(),
+        )
+
     def _compute(self, batch: Batch[Any], precision: Precision, dtype: str, is_trial: bool, frames: Tensor) -> Computed:
         started = time.perf_counter()
         results = self.forward(batch, precision, dtype, is_trial, frames)
         if self.forward.most_frames and isinstance(self.batcher, FrameBatcher):
             self.batcher.shrink(self.forward.most_frames)
+        if self.forward.video.most_frames and isinstance(self.batcher, VideoBatcher):
+            self.batcher.shrink(self.forward.video.most_frames)
         size = sum(output.nbytes for own in results if isinstance(own, dict) for output in own.values())
         if size and isinstance(self.batcher, FrameBatcher) and not self.forward.exported:
             # An export takes one batch size. A GPU has only queued the work by now, so its time says nothing.

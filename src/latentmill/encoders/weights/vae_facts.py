@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import safetensors
 
+from latentmill.core.recipe import Recipe
+from latentmill.encoders.weights import original_wan
 from latentmill.encoders.weights.files import Weights
 
 WAN, QWEN_IMAGE = "AutoencoderKLWan", "AutoencoderKLQwenImage"
@@ -13,11 +15,27 @@ LTX, COGVIDEOX = "AutoencoderKLLTXVideo", "AutoencoderKLCogVideoX"
 HUNYUAN_VIDEO, SVD = "AutoencoderKLHunyuanVideo", "AutoencoderKLTemporalDecoder"
 DC_AE, TAESD = "AutoencoderDC", "AutoencoderTiny"
 IMAGE_VAES = ("AutoencoderKL", "AutoencoderKLFlux2", SVD, QWEN_IMAGE, DC_AE, TAESD)
+BATCH_PIXELS = 8 * 64 * 64
 
 _SCALING_KEYS = ("scaling_factor", "shift_factor", "latents_mean", "latents_std")
 # Older config files have no `scaling_factor`, and diffusers then takes these.
 _DEFAULT_FACTORS = {"AutoencoderKL": 0.18215, SVD: 0.18215, COGVIDEOX: 1.15258426, HUNYUAN_VIDEO: 0.476986}
 _STATISTICS = ("latents_mean", "latents_std", "bn.running_mean", "bn.running_var")
+
+
+def config_of(weights: Weights) -> dict[str, Any]:
+    """A config.json beside Wan's original `.pth` is that of its transformer."""
+    if weights.path.suffix == ".pth":
+        return {"_class_name": WAN, **original_wan.scaling_of(weights)}
+    return weights.config("config.json")
+
+
+def is_image_qwen(config: dict[str, Any], recipe: Recipe) -> bool:
+    """Qwen-Image has Wan's layers, but its pipelines give it each image as a video of one frame.
+
+    A dataset whose recipe has no `correction` holds video latents, and its live encoder must match them.
+    """
+    return class_name(config) == QWEN_IMAGE and bool(recipe.correction)
 
 
 def class_name(config: dict[str, Any]) -> str:
@@ -33,7 +51,7 @@ def full_scaling(weights: Weights, config: dict[str, Any]) -> dict[str, Any] | N
     found: dict[str, np.ndarray] = {}
     name = class_name(config)
     if name in (LTX, "AutoencoderKLLTX2Video", "AutoencoderKLFlux2"):
-        for path in _safetensors_files(weights):
+        for path in safetensors_files(weights):
             found |= _read_statistics(path)
         if len(found) != 2:
             return None
@@ -50,7 +68,7 @@ def known_causal(config: dict[str, Any]) -> bool | None:
     return known.get(class_name(config))
 
 
-def _safetensors_files(weights: Weights) -> list[Path]:
+def safetensors_files(weights: Weights) -> list[Path]:
     if weights.path.suffix == ".json":
         return sorted(weights.path.parent.glob("diffusion_pytorch_model-*-of-*.safetensors"))
     return [weights.path] if weights.path.suffix == ".safetensors" else []

@@ -84,12 +84,12 @@ class WanEncoder(nn.Module):
             if isinstance(layer, CausalConv):
                 layer.winograd = enabled
 
-    def peak_bytes(self, clips: int, frames: int, height: int, width: int, itemsize: int = 4) -> int:
-        """An upper estimate of one call's tensors, with the state before and after it.
+    def peak_bytes(self, clips: int, frames: int, frame_pixels: int) -> int:
+        """An upper estimate of one call's tensors in float32, with the state before and after it.
 
         It leaves out the weights, the video, and the workspace of the library that convolves.
         """
-        pixels = clips * height * width // self.patch**2
+        pixels = clips * frame_pixels // self.patch**2
         largest = state = weights = 0
         for layer in self.modules():
             if isinstance(layer, CausalConv):
@@ -101,7 +101,7 @@ class WanEncoder(nn.Module):
             elif isinstance(layer, HalveTime):
                 frames = math.ceil(frames / 2)
                 state += pixels * layer.width
-        return (LIVE_ACTIVATIONS * largest + 2 * state + weights) * itemsize
+        return (LIVE_ACTIVATIONS * largest + 2 * state + weights) * 4
 
 
 def _layer_names(checkpoint: Checkpoint, at: str) -> list[list[str]]:
