@@ -186,3 +186,16 @@ def test_wan_s_chunks_are_as_long_as_the_device_has_room_for(tmp_path, out, call
     report = run(job(source, out, tiny.dataset | {"chunk_frames": 16}), device=device)
     assert calls == [(1, chunk + 1)] + [(1, chunk)] * (32 // chunk - 1)
     np.testing.assert_allclose(latentmill.open(report.uri)[0]["mu"], tiny.expected(episode)["mu"], atol=1e-4)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("name", "is_shared"), [("wan 2.1", True), ("ltx", True), ("cogvideox", False)])
+def test_a_causal_model_s_condition_is_the_clip_s_first_step(tmp_path, out, calls, name, is_shared, device):
+    tiny, _ = save_vae(tmp_path / "model", name)
+    source = write_folders(tmp_path / "source", [episode := tiny.episodes(12)[0]])
+    keys = {"condition": "frame", "clip": {"frames": 9, "hop": 3, "last": "drop"}}
+    report = run(job(source, out, tiny.dataset | keys | ({"chunk_frames": 4} if "wan" in name else {})), device=device)
+    assert any(frames == 1 for _, frames in calls) != is_shared
+    for stored, start in zip(latentmill.open(report.uri), (0, 3), strict=True):
+        expected = tiny.expected({"frames": episode["frames"][[start]]})["mu"]
+        np.testing.assert_allclose(stored["condition"], expected, atol=1e-4, strict=True)

@@ -61,9 +61,9 @@ class EncodedEpisode:
 
     def cut(self, model: str, chunk: Chunk) -> Iterator[tuple[ClipStream, np.ndarray]]:
         """Divide a camera's next frames among the parts that the model with this key makes."""
-        self.encodings = self.encodings or [own for part in self.model.makers if (own := self._encoding(part))]
+        self.encodings = self.encodings or self._missing_encodings()
         for encoding in self.encodings:
-            if encoding.model.key == model:
+            if encoding.model.key == model and not encoding.source:
                 yield from encoding.cut(self, chunk)
 
     def add(self, stream: ClipStream, outputs: "Mapping[str, Output[np.ndarray]] | EpisodeError") -> None:
@@ -78,6 +78,9 @@ class EncodedEpisode:
             if stream.encoding.largest_field_bytes(len(self.views), outputs) > STREAMED_BYTES:
                 self.own_receipt = receipts.new_name(self._plan.run, self._plan.attempt, self.model.recipe.hash)
         stream.encoding.add(stream, outputs, self._open_file if is_latent and self.own_receipt else None)
+        for encoding in self.encodings:
+            if encoding.source is stream.encoding:
+                encoding.copy_first_step(stream, outputs)
 
     def fail(self, error: EpisodeError) -> None:
         self._error = self._error or error
@@ -99,6 +102,13 @@ class EncodedEpisode:
     def discard_files(self) -> None:
         while self._files:
             self._files.pop().discard()
+
+    def _missing_encodings(self) -> list[PartEncoding]:
+        encodings = {part: own for part in self.model.makers if (own := self._encoding(part))}
+        clips, first = encodings.get(Part()), encodings.get(Part("condition", frames=(0,)))
+        if clips and first and first.clips.keys() <= clips.clips.keys() and self.model.encodes_first_frame_alone:
+            first.source = clips
+        return list(encodings.values())
 
     def _encoding(self, part: Part) -> PartEncoding | None:
         clips = self.selection.clips

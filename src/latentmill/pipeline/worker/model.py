@@ -116,6 +116,14 @@ class DatasetModel:
         held_frames = (clip.frames if clip else encoder.chunk_frames or math.inf) if encoder.time_stride else 0
         return Feed(self.name, takes_yuv, preprocessing.for_decoders() if resizes_early else None, held_frames)
 
+    @property
+    def encodes_first_frame_alone(self) -> bool:
+        """Whether a clip's first step is known to be what the model makes of its first frame alone."""
+        encoder = self.runner.encoder
+        # A user's model is causal only as far as a probe can tell.
+        is_causal = bool(self.recipe.causal) and self.recipe.encoder != "python"
+        return encoder.first_step_frames == 1 and (is_causal or not encoder.time_stride)
+
     def check_fit(self, reader: Reader) -> None:
         """Refuse a key that fits none of a few episodes from all over the source. Otherwise each fails alone."""
         dataset = self._plan.datasets[self.name]

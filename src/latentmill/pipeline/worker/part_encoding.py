@@ -1,6 +1,7 @@
 """One part of an episode's clips on its way through its model: the frames that go in, and the fields that come out."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -43,6 +44,8 @@ class PartEncoding:
         self.part, self.model, self.clips = part, model, clips
         self.streams: dict[str, list[ClipStream]] = {}  # those of each camera's newest span
         self.outputs: dict[tuple[int, str], dict[str, LatentField]] = {}  # by view and camera, and then by name
+        self.source: PartEncoding | None = None  # if this part is the first step of each of that one's clips
+        self._copied: set[tuple[int, str, int]] = set()  # from it, by view, camera and span
         self._cutters: dict[str, ClipCutter] = {}
         self._joiner: CameraJoiner | None = None
 
@@ -84,6 +87,15 @@ class PartEncoding:
                     name, stream.camera, output.values, self.spans, encoder, open_file, self.part
                 )
             fields[name].add(stream.span, output)
+
+    def copy_first_step(self, stream: ClipStream, outputs: "Mapping[str, Output[np.ndarray]]") -> None:
+        """Take what the model made of the next frames of one of the source's streams, if they start a clip."""
+        first = [stream.encoding.spans[stream.span][0]]
+        span = bisect_left(self.spans, first[0], key=lambda own: own[0])
+        if self.spans[span : span + 1] == [first] and (key := (stream.view, stream.camera, span)) not in self._copied:
+            self._copied.add(key)
+            steps = {name: replace(own, values=own.values[:1].copy(), moments=None) for name, own in outputs.items()}
+            self.add(replace(stream, span=span), steps, None)
 
     def complete(self) -> None:
         self.streams, self._cutters, self._joiner = {}, {}, None
