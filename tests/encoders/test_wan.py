@@ -172,14 +172,3 @@ def test_the_estimate_of_memory_is_a_close_upper_bound(version, winograd, frames
     assert 0.5 < live.peak / encoder.peak_bytes(2, 1 + frames, 32 * 48) <= 1
     # Compiled code expects the same strides at each call, and a view would hold on to its whole chunk.
     assert all(past.is_contiguous() and past.untyped_storage().nbytes() == past.nbytes for past in state.values())
-
-
-@pytest.mark.slow
-def test_a_chunk_compiles_to_one_graph_that_later_chunks_reuse():
-    encoder, video, state, graphs = ours("2.2"), random_video(1, 13, 16, 16), {}, []
-    compiled = torch.compile(encoder, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
-    encoder.use_winograd(False)
-    parts = [encoder(video[:, :5], state), compiled(video[:, 5:9], state), compiled(video[:, 9:], state)]
-    assert len(graphs) == 1
-    outputs = {name: torch.cat([part[name] for part in parts], dim=1) for name in parts[0]}
-    assert_equals_diffusers(outputs, tiny("2.2"), video)

@@ -1,4 +1,4 @@
-"""Trying a loaded model on a few real frames, to settle `precision: auto` and whether to use ONNX Runtime."""
+"""Trying a loaded model on a few real frames, to settle `precision: auto`, and whether to export or compile it."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -9,10 +9,10 @@ import torch
 
 from latentmill.core.errors import EpisodeError
 from latentmill.core.precision import DEFAULT_TOLERANCE, Precision, PrecisionTrial
-from latentmill.encoders.runtime import onnx, precision
+from latentmill.encoders.runtime import compiling, onnx, precision
 from latentmill.encoders.runtime.batching import Batch, CameraStream, FrameBatcher, VideoBatcher
 from latentmill.encoders.runtime.blame import OutOfMemoryError
-from latentmill.encoders.runtime.devices import wait_for
+from latentmill.encoders.runtime.devices import describe_device, wait_for
 from latentmill.encoders.runtime.executors import CpuExecutor
 from latentmill.encoders.runtime.runner import Runner
 from latentmill.transforms.framing import Framed
@@ -24,22 +24,37 @@ _LONG_ENOUGH_SECONDS = 0.25  # a call that takes this long is timed only once
 _FAILURES = (EpisodeError, OutOfMemoryError)
 
 
-def calibrate(runner: Runner, sample: Callable[[], Sequence[Framed]], frames_to_come: int) -> list[PrecisionTrial]:
+def calibrate(
+    runner: Runner, sample: Callable[[], Sequence[Framed]], frames_to_come: int, may_compile: bool = False
+) -> list[PrecisionTrial]:
     """Adjust the runner, and return the precisions that were tried. `sample` gives frames of several episodes."""
     encoder, recipe = runner.encoder, runner.recipe
     has_choice = recipe.precision == "auto" and not (encoder.vocabulary or encoder.context)
     candidates = precision.native_precisions(runner.device) if has_choice else []
     candidates = [name for name in candidates if name != "float16" or encoder.suits_float16]
     may_export = runner.device.type == "cpu" and encoder.suits_onnx and onnx.is_installed()
-    if not (candidates or may_export) or not (samples := sample()):
+    may_compile = may_compile and runner.device.type in compiling.BACKENDS
+    if not (candidates or may_export or may_compile) or not (samples := sample()):
         return []
+
+    def settle(samples: Sequence[Framed]) -> list[PrecisionTrial]:
+        probe = _Probe(runner, samples)
+        if trials := _trials(probe, candidates) if candidates else []:
+            runner.precision = precision.choose(trials, recipe.tolerance or DEFAULT_TOLERANCE)
+        if may_compile:
+            with suppress(*_FAILURES):
+                _try_compiling(probe, frames_to_come)
+        elif may_export and runner.precision == "float32":
+            _try_onnx(probe, frames_to_come)
+        return trials
+
     try:
-        return _calibrate(_Probe(runner, samples), candidates, may_export, frames_to_come)
+        return settle(samples)
     except _FAILURES:
         # The run will name the episodes that the model fails on. Go on with the others.
         samples = [chunk for chunk in samples if _Probe(runner, [chunk]).works()]
     with suppress(*_FAILURES):
-        return _calibrate(_Probe(runner, samples), candidates, may_export, frames_to_come) if samples else []
+        return settle(samples) if samples else []
     return []
 
 
@@ -48,12 +63,16 @@ class _Probe:
         self.runner = runner
         self.frames = np.concatenate([sample.frames for sample in samples])
         self.framing = samples[0].framing
+        self.batch_frames = 0  # of the largest batch in the last `encode`
 
-    def encode(self, arithmetic: Precision, frames: np.ndarray) -> Arrays:
-        """In the batches that the run will use, and with float32 outputs. A video model takes them as one video."""
-        batcher, stream = self.runner.batcher, CameraStream(frames=len(frames), framing=self.framing)
-        batches = [*batcher.add(stream, frames.copy()), *batcher.flush()]  # a model may write into its input
-        parts = [self._run(batch, arithmetic) for batch in batches]
+    def encode(self, arithmetic: Precision, *videos: np.ndarray) -> Arrays:
+        """In the batches that the run will use, and with float32 outputs."""
+        batcher, batches = self.runner.batcher, list[Batch[CameraStream]]()
+        for frames in videos:  # copied, since a model may write into its input
+            batches += batcher.add(CameraStream(frames=len(frames), framing=self.framing), frames.copy())
+        batches += batcher.flush()
+        self.batch_frames = max(sum(batch.sizes) for batch in batches)
+        parts = [part for batch in batches for part in self._run(batch, arithmetic)]
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
     def works(self) -> bool:
@@ -69,6 +88,17 @@ class _Probe:
         elif isinstance(batcher, VideoBatcher) and (chunk := batcher.chunk_size(self.frames[0], self.framing)):
             size = min(size, chunk + 1)
         return self.frames[np.linspace(0, len(self.frames) - 1, size).astype(int)]
+
+    def usual_work(self) -> list[np.ndarray]:
+        """Videos of the sampled frames that make the run's usual batches: full ones, and chunks after the first."""
+        batcher, clip, frame = self.runner.batcher, self.runner.recipe.clip, self.frames[0]
+        if not isinstance(batcher, VideoBatcher):
+            return [self.full_batch()]
+        first, chunk = batcher.first_step_frames, batcher.chunk_size(frame, self.framing) or batcher.stride
+        length = clip.frames if clip else first + 3 * chunk
+        padded = length + (first - length) % batcher.stride
+        clips = batcher.capacity(padded, frame, self.framing) if padded <= first + chunk else 1
+        return np.split(self.frames[np.arange(clips * length) % len(self.frames)], clips)
 
     def seconds(self, arithmetic: Precision) -> float:
         """What the model alone takes for a frame. The best of a few calls, since the first also chooses kernels."""
@@ -91,21 +121,11 @@ class _Probe:
             self.runner.forward.stopwatch = nullcontext
         return min(times) / len(frames)
 
-    def _run(self, batch: Batch[CameraStream], arithmetic: Precision) -> Arrays:
-        [outputs] = self.runner.submit(batch, arithmetic).result()
-        if isinstance(outputs, EpisodeError):
-            raise outputs
-        return {name: output.values for name, output in outputs.items()}
-
-
-def _calibrate(probe: _Probe, candidates: list[Precision], may_export: bool, to_come: int) -> list[PrecisionTrial]:
-    runner = probe.runner
-    trials = _trials(probe, candidates) if candidates else []
-    if trials:
-        runner.precision = precision.choose(trials, runner.recipe.tolerance or DEFAULT_TOLERANCE)
-    if may_export and runner.precision == "float32":
-        _try_onnx(probe, to_come)
-    return trials
+    def _run(self, batch: Batch[CameraStream], arithmetic: Precision) -> Iterator[Arrays]:
+        for outputs in self.runner.submit(batch, arithmetic).result():
+            if isinstance(outputs, EpisodeError):
+                raise outputs
+            yield {name: output.values for name, output in outputs.items()}
 
 
 def _trials(probe: _Probe, candidates: list[Precision]) -> list[PrecisionTrial]:
@@ -137,3 +157,34 @@ def _try_onnx(probe: _Probe, frames_to_come: int) -> None:
     forward = onnx.exported(runner.encoder.model, example, runner.recipe.hash, executor.cores_each, job_seconds)
     if forward and onnx.agrees(forward(example), exact):
         runner.forward.exported[example.shape, example.dtype] = forward
+
+
+def _try_compiling(probe: _Probe, frames_to_come: int) -> None:
+    runner, arithmetic = probe.runner, probe.runner.precision
+    probe.encode("float32", probe.frames[:1])  # the batch size depends on the size of the outputs
+    videos = probe.usual_work()
+    path = compiling.cache_path(runner.recipe.hash, arithmetic, describe_device(runner.device).partition(" ")[2])
+    enough = compiling.SECONDS_THAT_REPAY_FROM_CACHE if path.exists() else compiling.SECONDS_THAT_REPAY
+    if probe.seconds(arithmetic) * frames_to_come <= enough:
+        return
+    exact = probe.encode("float32", *videos)
+    eager = exact if arithmetic == "float32" else probe.encode(arithmetic, *videos)
+    compiling.load_cache(path)
+    compiled = compiling.Compiled(runner.encoder.model, arithmetic, compiling.BACKENDS[runner.device.type])
+    runner.forward.compiled = compiled
+    try:
+        found = probe.encode(arithmetic, *videos)
+    finally:
+        runner.forward.compiled, compiled.is_open = None, False
+    if not compiled.shapes:
+        return
+    allowed = runner.recipe.tolerance or DEFAULT_TOLERANCE
+    breaks_tolerance = runner.recipe.precision == "auto" and allowed < precision.relative_error(found, exact) < np.inf
+    if breaks_tolerance or not compiling.agrees(found, eager, exact):
+        compiling.give_up("its latents differ too much from those of the eager model")
+        return
+    compiling.save_cache(path)
+    runner.forward.compiled = compiled
+    if isinstance(runner.batcher, FrameBatcher | VideoBatcher):
+        # The run's frames may be YUV, of which more would fit into a batch than was compiled for.
+        runner.batcher.shrink(probe.batch_frames)

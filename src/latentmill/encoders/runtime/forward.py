@@ -15,6 +15,7 @@ from latentmill.core.recipe import Recipe
 from latentmill.encoders.encoder import Context, Encoder
 from latentmill.encoders.runtime.batching import Batch, CameraStream
 from latentmill.encoders.runtime.blame import Blame, CaughtError, without_traceback
+from latentmill.encoders.runtime.compiling import Compiled
 from latentmill.encoders.runtime.outputs import Computed, Tensors, rows_not_finite, where_it_fits
 from latentmill.encoders.runtime.precision import HALF, computing_in
 from latentmill.encoders.runtime.video_forward import VideoForward
@@ -27,6 +28,7 @@ class Forward:
 
     def __init__(self, encoder: Encoder, recipe: Recipe, device: torch.device) -> None:
         self.exported: dict[tuple[torch.Size, torch.dtype], Callable[..., Tensors]] = {}  # faster models, by input
+        self.compiled: Compiled | None = None
         self.most_frames: int | None = None  # in one call of a frame model. Halved when a larger call fails
         self.stopwatch: Callable[[], AbstractContextManager[None]] = nullcontext  # around each call of the model
         self.preprocessing = Preprocessing.of(recipe, encoder.input)
@@ -134,8 +136,9 @@ class Forward:
         return self.transform(frames.to(self._device), framing, start)
 
     def _run_model(self, precision: Precision, pixels: Tensor, *state: Any) -> Tensors:
+        model = self.compiled if self.compiled and self.compiled.precision == precision else self._encoder.model
         with computing_in(precision, self._device), self.stopwatch():
-            return self.exported.get((pixels.shape, pixels.dtype), self._encoder.model)(pixels, *state)
+            return self.exported.get((pixels.shape, pixels.dtype), model)(pixels, *state)
 
 
 def _cast(outputs: Tensors, dtype: str) -> Tensors:

@@ -165,7 +165,7 @@ class Runner:
         if self.forward.video.most_frames and isinstance(self.batcher, VideoBatcher):
             self.batcher.shrink(self.forward.video.most_frames)
         size = sum(output.nbytes for own in results if isinstance(own, dict) for output in own.values())
-        if size and isinstance(self.batcher, FrameBatcher) and not self.forward.exported:
-            # An export takes one batch size. A GPU has only queued the work by now, so its time says nothing.
+        if size and isinstance(self.batcher, FrameBatcher) and not (self.forward.exported or self.forward.compiled):
+            # Those take one batch size. A GPU has only queued the work by now, so its time says nothing.
             self.batcher.learn(len(frames), size, None if self.device.type == "cuda" else time.perf_counter() - started)
         return results

@@ -153,7 +153,8 @@ class DatasetModel:
             from latentmill.encoders.runtime.devices import describe_device
 
             frames = self._plan.frames_to_read(self.name)
-            trials = calibrate(self.runner, lambda: _probe(reader, self.name, refs, frames), frames)
+            may_compile = bool(getattr(options_of(self._plan.job.datasets[self.name]), "compile", False))
+            trials = calibrate(self.runner, lambda: _probe(reader, self.name, refs, frames), frames, may_compile)
             self.causal = None if self.extra else self._probe_causality(reader, refs)
         self.report = WorkerReport(
             device=describe_device(self.runner.device), precision=self.runner.precision, trials=trials
