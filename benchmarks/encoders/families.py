@@ -83,7 +83,7 @@ def vq(scratch: Path) -> Case:
 
     torch.save(tensors := plain_models.iris_tensors(), scratch / "iris.pt")
     model = Tokenizer(Checkpoint(tensors, "iris.pt", "vq"))
-    loops = batched(lambda frames: model(frames)["tokens"].flatten(1))
+    loops = batched(lambda frames: model(frames / 127.5 - 1)["tokens"].flatten(1))
     return Case({"encoder": "vq", "weights": scratch / "iris.pt"}, loops, 4, 100)
 
 

@@ -23,7 +23,7 @@ _WRITERS = 4
 
 @dataclass(frozen=True)
 class Work:
-    model: Any  # a class of gpu_models
+    model: Any  # a class of usual_models
     weights: Path
     source: Path
     episodes: int

@@ -3,6 +3,7 @@ r"""All that has to be checked on a GPU, on data and random weights that it make
 `checks` compares each family, in float32 and with `precision: auto`, with a plain loop on the CPU. It compares the
 GPU's colour conversion with FFmpeg's, for BT.601 and BT.709 in both ranges. It also runs out of memory on purpose.
 `dinov2` races 54,180 frames through DINOv2-base to patches, and `wan` 7,224 through Wan 2.1's VAE at 240 x 320.
+`wan` also races the encoder alone against diffusers, with and without `torch.compile`, and times each technique.
 With no GPU it does the same on the CPU, at a tiny size, without `torch.compile` and with no targets.
 
 The races read three cameras of 640 x 480 H.264. The other contender is an expert's script, with loader workers that
@@ -45,7 +46,7 @@ import torch
 
 from benchmarks.common.measure import Targets, in_turn, isolated, parser_of, print_table, spread
 from benchmarks.common.robot_video import CAMERAS, write_episodes
-from benchmarks.gpu import gpu_contenders
+from benchmarks.gpu import gpu_contenders, wan_race
 from benchmarks.gpu.busy import BusyMeter
 from benchmarks.gpu.gpu_contenders import Work
 from benchmarks.gpu.usual_models import MODELS
@@ -92,6 +93,8 @@ def race_all(names: list[str], device: str, store: Path, rounds: int, targets: T
             MODELS[name].write(weights := Path(scratch, name), is_tiny)
             work = Work(MODELS[name], weights, source, episodes[name], device, store)
             agreements.append(race(work, frames, rounds, targets))
+            if name == "wan":
+                agreements.append(wan_race.race(weights, device, AGREEMENT[device], targets))
     return all(agreements)
 
 
@@ -125,6 +128,7 @@ def main() -> None:
     if not all(verdicts):
         sys.exit(1)
     if names and device != "cpu":
+        targets.at_most("Minutes for one round", (time.perf_counter() - started) / 60 / arguments.rounds, 10)
         targets.finish()
 
 
