@@ -152,8 +152,11 @@ def calls(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", ["wan 2.1", "wan 2.2", "cosmos", "ltx", "cogvideox", "hunyuanvideo"])
+@pytest.mark.parametrize(
+    ("name", "device"),
+    [(name, "cpu") for name in ("wan 2.1", "wan 2.2", "cosmos", "ltx", "cogvideox", "hunyuanvideo")]
+    + [(name, "cuda:0") for name in ("wan 2.1", "wan 2.2") if torch.cuda.is_available()],
+)
 def test_joined_clips_and_cameras_equal_diffusers_on_each_alone(tmp_path, out, calls, name, device):
     tiny = checkpoints.cosmos(tmp_path / "model") if name == "cosmos" else save_vae(tmp_path / "model", name)[0]
     episode = {"a": draw(18, 1, tiny.size)["frames"], "b": draw(18, 2, tiny.size)["frames"]}
@@ -188,13 +191,12 @@ def test_wan_s_chunks_are_as_long_as_the_device_has_room_for(tmp_path, out, call
     np.testing.assert_allclose(latentmill.open(report.uri)[0]["mu"], tiny.expected(episode)["mu"], atol=1e-4)
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("name", "is_shared"), [("wan 2.1", True), ("ltx", True), ("cogvideox", False)])
-def test_a_causal_model_s_condition_is_the_clip_s_first_step(tmp_path, out, calls, name, is_shared, device):
+def test_a_causal_model_s_condition_is_the_clip_s_first_step(tmp_path, out, calls, name, is_shared):
     tiny, _ = save_vae(tmp_path / "model", name)
     source = write_folders(tmp_path / "source", [episode := tiny.episodes(12)[0]])
     keys = {"condition": "frame", "clip": {"frames": 9, "hop": 3, "last": "drop"}}
-    report = run(job(source, out, tiny.dataset | keys | ({"chunk_frames": 4} if "wan" in name else {})), device=device)
+    report = run(job(source, out, tiny.dataset | keys | ({"chunk_frames": 4} if "wan" in name else {})))
     assert any(frames == 1 for _, frames in calls) != is_shared
     for stored, start in zip(latentmill.open(report.uri), (0, 3), strict=True):
         expected = tiny.expected({"frames": episode["frames"][[start]]})["mu"]

@@ -60,6 +60,14 @@ def test_videomae_equals_transformers_and_fills_a_short_last_clip(tmp_path, out)
         np.testing.assert_allclose(stored["latents"], expected, atol=1e-4, strict=True)
 
 
+@pytest.mark.parametrize("save", [save_vjepa, save_videomae])
+def test_frames_that_share_a_batch_equal_each_frame_alone(tmp_path, out, save):
+    dataset = save(tmp_path / "model")[-1] | {"each_frame": True, "clip": None}
+    source = write_folders(tmp_path / "source", draw_many(3, size=(36, 48)))
+    alone, joined = (latentmill.open(run(job(source, out / str(n), dataset), batch_size=n).uri) for n in (1, 3))
+    np.testing.assert_allclose(joined[0]["latents"], alone[0]["latents"], atol=1e-5, strict=True)
+
+
 @pytest.mark.parametrize(
     ("keys", "advice"),
     [
