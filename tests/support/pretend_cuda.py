@@ -251,6 +251,7 @@ def _install():
         device_count=lambda: 1,
         current_device=lambda: 0,
         set_device=lambda device: None,
+        mem_get_info=lambda device=None: (min(CARD.memory, 2**36) - used_bytes(), min(CARD.memory, 2**36)),
         empty_cache=lambda: None,
         get_device_name=lambda device=None: "pretend GPU",
         get_device_capability=lambda device=None: CARD.capability,

@@ -18,7 +18,7 @@ class Network(torch.nn.Module):
         self.function = function
 
     def forward(self, pixels, state=None):
-        return {"latents": self.function(pixels)}
+        return {"latents": self.function(pixels) if state is None else torch.stack(list(map(self.function, pixels)))}
 
 
 def runner_of(function, device, batch_size=None, time_stride=None, **recipe):

@@ -62,12 +62,14 @@ class Options(Section):
         return None, {}
 
     def _family_keys(self, weights: Weights | None) -> dict[str, Any]:
-        return {"options": self.model_dump(mode="json", exclude={"chunk_frames", "subfolder", "code", "unwatched"})}
+        unhashed = {"chunk_frames", "compile", "subfolder", "code", "unwatched"}
+        return {"options": self.model_dump(mode="json", exclude=unhashed)}
 
 
 class VitOptions(Options):
     output: Literal["cls", "mean", "patches"] = "cls"
     like: Literal["torch_hub"] | None = None  # whose way of resizing DINOv2's positions, if not transformers'
+    compile: bool | None = None
 
 
 class TransformersOptions(Options):
@@ -108,10 +110,15 @@ class NavDreamsOptions(Options):
 class DiffusersOptions(Options):
     subfolder: str | None = None
     chunk_frames: PositiveInt | None = None
+    compile: bool | None = None
 
     def _family_keys(self, weights: Weights | None) -> dict[str, Any]:
-        config = weights.config("config.json") if weights else {}
+        config = vae_facts.config_of(weights) if weights else {}
         name = vae_facts.class_name(config)
+        if self.compile and name not in (vae_facts.WAN, vae_facts.QWEN_IMAGE):
+            raise JobError(
+                f"Of the VAEs, only those of Wan and Qwen-Image can be compiled, not {name}. Remove `compile`."
+            )
         if self.chunk_frames and name not in (vae_facts.WAN, *vae_facts.IMAGE_VAES):
             raise JobError(
                 f"{name} cannot encode a video in chunks without changing its latents. Remove `chunk_frames`, and "

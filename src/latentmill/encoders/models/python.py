@@ -113,7 +113,10 @@ class VideoModel(FrameModel):
         self.time_stride = time_stride
         self.time_axes: dict[str, int] = {}
 
-    def forward(self, frames: Tensor, state: Any = None) -> dict[str, Tensor]:
+    def forward(self, clips: Tensor, state: Any = None) -> dict[str, Tensor]:
+        return {name: x[None] for name, x in self._call_on_clip(clips[0]).items()}
+
+    def _call_on_clip(self, frames: Tensor) -> dict[str, Tensor]:
         outputs = self._call_on_frames(frames)
         steps = latent_steps(len(frames), self.time_stride, self.options.first_step_frames or 1)
         if self.axes.output:
@@ -159,6 +162,7 @@ def load(model: Model) -> Encoder:
         grids=any("h" in axes for axes in wrapper.axes.outputs),
         reentrant=False,  # a module may keep state in attributes or hooks
         time_stride=stride,
+        joins_clips=False,
         first_step_frames=options.first_step_frames or 1,
     )
 

@@ -31,6 +31,7 @@ class WeightFiles:
     tensors: tuple[str, ...]  # the first pattern that matches is used; with none, the whole folder is
     beside: tuple[str, ...] = ()  # files next to the tensors that also shape the latents
     has_subfolder: bool = False  # whether the job can name a `subfolder`
+    alone: tuple[str, ...] = ()  # the suffixes of tensor files that need none of `beside`
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,7 @@ def _select(place: str, wanted: WeightFiles, origin: str) -> tuple[str, str, dic
     storage = connect(place)
     if info := storage.stat(place):
         folder, main = posixpath.split(place)
-        listed = list_files(folder, deep=False) if wanted.beside else {main: info}
+        listed = list_files(folder, deep=False) if wanted.beside and not main.endswith(wanted.alone) else {main: info}
     else:
         listed = list_files(place, deep=not wanted.tensors or any("/" in pattern for pattern in wanted.tensors))
         if listed and not wanted.tensors:
