@@ -1,9 +1,8 @@
 """The disk cache, with a dataset in a folder standing in for a slow mount."""
 
+import multiprocessing
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,8 +11,6 @@ from latentmill.cache import disk_cache
 from latentmill.cache.disk_cache import DiskCache
 from latentmill.core.errors import DamageError
 from latentmill.store.folder import Folder
-from latentmill.training.batches import WindowIndex
-from latentmill.training.sampling.orders import ShardOrder
 
 
 def shard_files(tmp_path, count, size):
@@ -24,8 +21,13 @@ def shard_files(tmp_path, count, size):
     return Folder(str(tmp_path / "set")), files
 
 
+def holding(cache, folder, name):
+    return cache.holding(cache.path(folder, name), folder, name)
+
+
 def used(cache):
-    return sum(path.stat().st_size for path in cache.folder.iterdir() if path.suffix in (".shard", ".partial"))
+    with cache._folder_lock():
+        return sum(status.st_size for _, status in cache._files())
 
 
 def test_a_large_file_is_copied_in_chunks(tmp_path, monkeypatch):
@@ -33,10 +35,10 @@ def test_a_large_file_is_copied_in_chunks(tmp_path, monkeypatch):
     folder, files = shard_files(tmp_path, 1, 4_000_001)
     [(name, data)], cache = files.items(), DiskCache(tmp_path / "copies")
     tracemalloc.start()
-    with cache.holding(folder, name) as path:
+    with holding(cache, folder, name) as copy:
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        assert Path(path).read_bytes() == data
+        assert copy[0 : len(data) + 1] == data
     assert peak < 1_000_000
 
 
@@ -47,9 +49,9 @@ def test_concurrent_downloads_stay_within_the_limit_and_clear_what_a_killed_one_
     cache = DiskCache(tmp_path / "copies", 2500)
 
     def read(name):
-        with cache.holding(folder, name) as path:
+        with holding(cache, folder, name) as copy:
             assert used(cache) <= 2500
-            return Path(path).read_bytes()
+            return bytes(copy[0:1000])
 
     with ThreadPoolExecutor(6) as pool:
         assert list(pool.map(read, files)) == list(files.values())
@@ -63,19 +65,29 @@ def test_a_download_does_not_list_the_folder_while_there_is_room(tmp_path, monke
     cache = DiskCache(tmp_path / "copies", 50)
     monkeypatch.setattr(cache, "_files", lambda: pytest.fail("the folder was listed"))
     for name in files:
-        with cache.holding(folder, name):
+        with holding(cache, folder, name):
             pass
     assert used(cache) == 50
 
 
-def test_the_sampler_keeps_to_a_few_episodes_when_each_has_a_file_per_camera():
-    """Twelve episodes share one file of actions. A third of the disk cache holds two episodes' files."""
-    episodes = np.arange(12)
-    actions = SimpleNamespace(file=np.zeros(12, int), size=np.full(12, 1))
-    cameras = [SimpleNamespace(file=1 + 2 * episodes + camera, size=np.full(12, 1000)) for camera in (0, 1)]
-    maps = SimpleNamespace(sizes=[12, *[1000] * 24], limit=3 * 4100)
-    order = np.concatenate(
-        list(ShardOrder(WindowIndex(np.full(12, 10), 1, 1), [actions, *cameras], maps).blocks([0], 0, range(120)))
-    )
-    assert sorted(order) == list(range(120))
-    assert [len(set(block)) for block in (order // 10).reshape(6, 20)] == [2] * 6
+def test_a_copy_stays_while_it_is_read_and_a_forked_process_does_not_keep_it(tmp_path):
+    folder, files = shard_files(tmp_path, 4, 1000)
+    cache, (first, *others) = DiskCache(tmp_path / "copies", 2000), files
+    context = multiprocessing.get_context("fork")
+    started, done = context.Event(), context.Event()
+    child = context.Process(target=lambda: (started.set(), done.wait(60)))
+
+    def read_others():
+        for name in others:
+            with holding(cache, folder, name):
+                pass
+
+    with holding(cache, folder, first):
+        child.start()
+        read_others()
+        assert cache.path(folder, first).exists()
+    started.wait(60)
+    read_others()
+    done.set()
+    child.join()
+    assert not cache.path(folder, first).exists()

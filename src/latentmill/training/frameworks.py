@@ -39,7 +39,7 @@ class NumPy:
             return memoryview(file.read_buffer()).cast("B")
 
     def add_base_class(self, instance: object, name: str) -> None:
-        """Make an object an instance of the framework's `Dataset` or `Sampler`, if it has such classes."""
+        """Make an object an instance of the framework's `Dataset` or `DistributedSampler`, if it has such classes."""
 
 
 class _SharedAcrossForks:
@@ -54,11 +54,16 @@ class _SharedAcrossForks:
         return _SharedAcrossForks, (self._values,)
 
 
-def rank_and_world() -> tuple[int, int]:
+def process_group() -> tuple[int, int] | None:
+    """This process's rank and the number of ranks, once torch.distributed is set up."""
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         return distributed.get_rank(), distributed.get_world_size()
-    return int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
+    return None
+
+
+def rank_and_world() -> tuple[int, int]:
+    return process_group() or (int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1")))
 
 
 def worker_id() -> int | None:

@@ -1,9 +1,9 @@
 """`latentmill.Mixture`: several `Windows` as one dataset, in chosen proportions."""
 
-import math
 import warnings
 from collections.abc import Sequence
 from itertools import combinations
+from typing import cast
 
 import numpy as np
 
@@ -12,16 +12,15 @@ from latentmill.core.hashing import hash_json
 from latentmill.core.messages import count, some
 from latentmill.training.arguments import check_positive
 from latentmill.training.batches import Batch, checked_indices
-from latentmill.training.noise import Draws
+from latentmill.training.noise import Draws, SampledIndex
 from latentmill.training.sampling.epochs import TrainingDataset
-from latentmill.training.sampling.orders import PlainOrder
+from latentmill.training.sampling.mixed_order import GOLDEN_RATIO, MixedOrder, spreading_strides
 from latentmill.training.steps.batch_steps import UserTransform, normalizers
 from latentmill.training.steps.expansion import channels_of
 from latentmill.training.window_dataset import Windows
 from latentmill.training.windows.combining import MAY_DIFFER_IN_MIXTURE, channel_order, check_same_encoder
 
 _MAX_LENGTH = 2**31  # so that the product of two indices fits in 64 bits
-_GOLDEN_RATIO = (math.sqrt(5) - 1) / 2  # its multiples spread most evenly
 
 
 class Mixture(TrainingDataset):
@@ -49,6 +48,7 @@ class Mixture(TrainingDataset):
         if max(length, *sizes) > _MAX_LENGTH:
             raise JobError(f"A Mixture takes at most {_MAX_LENGTH:,} windows. Lower `length`, or raise `hop`.")
         self._firsts = _shares(sizes if weights is None else weights, len(sizes), length)
+        self._first_windows = np.cumsum([0, *sizes])
         random = np.random.default_rng(self._noise.entropy)
         self._interleave, *self._shuffles = (_Permutation(size, random) for size in (length, *sizes))
         self._offset = random.random()
@@ -62,17 +62,26 @@ class Mixture(TrainingDataset):
     def __repr__(self) -> str:
         return f"<{count(len(self), 'window')} from {count(len(self.datasets), 'dataset')}>"
 
-    def _load(self, indices: np.ndarray, draws: Draws) -> Batch:
+    def _windows_at(self, indices: Sequence[int], draws: Draws) -> np.ndarray:
+        """Each item's window, counted through all datasets."""
+        if hasattr(indices[0], "window"):
+            return np.array([index.window for index in cast(Sequence[SampledIndex], indices)])
         slots = self._interleave(checked_indices(indices, len(self)))
-        numbers = np.searchsorted(self._firsts, slots, side="right") - 1
-        zeros, convert = self._framework.zeros, self._framework.convert
-        batch = {name: zeros((len(slots), *shape), like) for name, (shape, like) in self._shapes.items()}
-        texts = {name: np.empty(len(slots), object) for name in self._texts}
+        numbers, windows = np.searchsorted(self._firsts, slots, side="right") - 1, np.empty_like(slots)
         for number in np.unique(numbers).tolist():
-            own, (first, stop) = np.flatnonzero(numbers == number), self._firsts[number : number + 2].tolist()
+            own, (first, stop) = numbers == number, self._firsts[number : number + 2].tolist()
             # Each epoch goes on where the last one stopped, so a large dataset with a small share is all seen in time.
-            windows = self._windows(number, slots[own] - first + draws.epoch * (stop - first))
-            part = self.datasets[number]._load(windows, draws)
+            windows[own] = self._windows(number, slots[own] - first + draws.epoch * (stop - first))
+        return windows + self._first_windows[numbers]
+
+    def _load(self, windows: np.ndarray, draws: Draws) -> Batch:
+        numbers = np.searchsorted(self._first_windows, windows, side="right") - 1
+        zeros, convert = self._framework.zeros, self._framework.convert
+        batch = {name: zeros((len(windows), *shape), like) for name, (shape, like) in self._shapes.items()}
+        texts = {name: np.empty(len(windows), object) for name in self._texts}
+        for number in np.unique(numbers).tolist():
+            own = np.flatnonzero(numbers == number)
+            part = self.datasets[number]._load(windows[own] - self._first_windows[number], draws)
             for name in texts:
                 texts[name][own] = part.pop(name)
             for name in self._padded:
@@ -87,10 +96,10 @@ class Mixture(TrainingDataset):
         dataset, points = self.datasets[number], self._shuffles[number](taken)
         if dataset._weights is None:
             return points
-        return dataset._weights.windows_at(points + (self._offset + taken // len(dataset) * _GOLDEN_RATIO) % 1)
+        return dataset._weights.windows_at(points + (self._offset + taken // len(dataset) * GOLDEN_RATIO) % 1)
 
-    def _order(self) -> PlainOrder:
-        return PlainOrder(len(self))
+    def _order(self) -> MixedOrder:
+        return MixedOrder([own._order() for own in self.datasets], np.diff(self._firsts), self._first_windows)
 
     def _common_shapes(self, examples: list[Batch]) -> tuple[dict[str, tuple[tuple[int, ...], object]], list[str]]:
         """Each key's shape in one item, with an example of its type. Also the columns that have to be padded."""
@@ -171,9 +180,7 @@ class _Permutation:
 
     def __init__(self, size: int, random: np.random.Generator) -> None:
         self._size, self._shift = size, int(random.integers(size))
-        self._stride = round(size * _GOLDEN_RATIO)
-        while math.gcd(self._stride, size) != 1:
-            self._stride += 1
+        [self._stride] = spreading_strides(np.array([size])).tolist()
 
     def __call__(self, numbers: np.ndarray) -> np.ndarray:
         return (numbers % self._size * self._stride + self._shift) % self._size

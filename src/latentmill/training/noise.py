@@ -2,11 +2,14 @@
 
 import os
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from latentmill.training.frameworks import NumPy, rank_and_world, worker_id
+
+if TYPE_CHECKING:
+    from latentmill.training.windows.copies import Upcoming
 
 _MAX_WORKERS = 1024
 
@@ -29,6 +32,8 @@ class SampledIndex(int):
     """An index that tells a worker its place in the sampler's order, so that a resumed run repeats its draws."""
 
     place: tuple[int, int, int, int, int]  # the entropy, rank, epoch, pass and position
+    upcoming: "Upcoming"  # the files that the worker is to keep, and to fetch ahead
+    window: int  # only from a mixture that is read file by file: the window itself, counted through all its datasets
 
 
 class Noise:

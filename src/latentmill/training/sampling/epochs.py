@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -11,9 +12,10 @@ from latentmill.core.errors import JobError
 from latentmill.training.arguments import check_positive
 from latentmill.training.batches import Batch, BatchedDataset
 from latentmill.training.frameworks import NumPy
-from latentmill.training.noise import Draws, Noise
+from latentmill.training.noise import Draws, Noise, SampledIndex
 from latentmill.training.sampling.orders import SampleOrder
 from latentmill.training.sampling.sampler import ResumableSampler
+from latentmill.training.windows.copies import Fetcher
 
 
 class TrainingDataset(BatchedDataset):
@@ -28,9 +30,14 @@ class TrainingDataset(BatchedDataset):
         """Seed the draws and the order of `sampler()` for this epoch, so that a resumed run repeats them."""
         self._noise.set_epoch(epoch)
 
-    def sampler(self) -> ResumableSampler:
-        """Return a sampler of this rank's windows, which has `state_dict` and `load_state_dict`."""
-        self._framework.add_base_class(sampler := ResumableSampler(self._order(), len(self), self._noise), "Sampler")
+    def sampler(self, rank: int | None = None, world_size: int | None = None) -> ResumableSampler:
+        """Return a sampler of this rank's windows. Its `state_dict` resumes on any number of ranks.
+
+        By default each process is a rank. Processes that pass the same `rank` get the same windows and draws.
+        """
+        sampler = ResumableSampler(self._sample_order, len(self), self._noise, rank, world_size)
+        # Lightning leaves such a sampler alone. It would shuffle the indices of any other, and cut them by rank.
+        self._framework.add_base_class(sampler, "DistributedSampler")
         return sampler
 
     def batches(self, size: int, sampler: Iterable[int] | None = None) -> Iterator[Batch]:
@@ -50,10 +57,27 @@ class TrainingDataset(BatchedDataset):
         self._noise.load_state_dict(state)
 
     def _batch(self, indices: Sequence[int]) -> Batch:
-        return self._load(np.asarray(indices, np.int64), self._noise.draws(indices[0]))
+        first = indices[0]
+        draws = self._noise.draws(first)
+        windows = self._windows_at(indices, draws)
+        if self._sample_order.copies:
+            upcoming = first.upcoming if isinstance(first, SampledIndex) else None
+            self._fetcher.prepare(self._sample_order.files_of(windows), upcoming)
+        return self._load(windows, draws)
+
+    def _windows_at(self, indices: Sequence[int], draws: Draws) -> np.ndarray:
+        return np.asarray(indices, np.int64)
+
+    @cached_property
+    def _sample_order(self) -> SampleOrder:
+        return self._order()
+
+    @cached_property
+    def _fetcher(self) -> Fetcher:
+        return Fetcher(self._sample_order.copies)
 
     @abstractmethod
-    def _load(self, indices: np.ndarray, draws: Draws) -> Batch: ...
+    def _load(self, windows: np.ndarray, draws: Draws) -> Batch: ...
 
     @abstractmethod
     def _order(self) -> SampleOrder: ...

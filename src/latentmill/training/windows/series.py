@@ -1,15 +1,17 @@
-"""Read one field of many episodes from memory-mapped shard files, a batch of windows at a time."""
+"""Read one field of many episodes from their shard files, a batch of windows at a time."""
 
 import math
 import weakref
-from collections import deque
-from collections.abc import Iterator
+from collections import defaultdict, deque
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from latentmill.core.hashing import hash_bytes
+from latentmill.cache.disk_cache import OpenCopy
+from latentmill.core.hashing import Hasher
 from latentmill.store.records import Field
 from latentmill.training.windows.shard_maps import ShardMaps
 
@@ -17,6 +19,7 @@ CHUNK_BYTES = 16 * 2**20  # about how much `all_rows` yields at a time
 LARGE_RUN_BYTES = 64 * 2**10  # such a run of rows is converted straight from the file into the batch
 _SLICE_COST_BYTES = 1024  # copying so many bytes takes as long as cutting one more slice out of a file
 _SPARE_BUFFERS = 2
+_IN_PLACE = 1  # stands for the stamp of a file that is not a copy
 
 
 @dataclass
@@ -38,8 +41,8 @@ class Series:
     def __post_init__(self) -> None:
         self.row_bytes = math.prod(self.field.shape) * np.dtype(self.field.dtype).itemsize
         self.dtype = _batch_dtype(self.field)
-        # In shared memory, so that one worker verifies an episode's checksum for all of them.
-        self._is_verified = self.maps.framework.shared_zeros(len(self.file), "bool")
+        # The stamp of the copy in which each episode matched its checksum. Shared, so one worker does it for all.
+        self._verified_in = self.maps.framework.shared_zeros(len(self.file), "int64")
         self._buffers = BufferPool()
 
     def gather(self, episodes: np.ndarray, rows: np.ndarray, run: int = 1) -> np.ndarray:
@@ -51,22 +54,21 @@ class Series:
         return values
 
     def _gather(self, episodes: np.ndarray, rows: np.ndarray, run: int) -> np.ndarray:
-        files, numbers = self._verified_files(episodes), self.file[episodes]
         origins = self.offset[episodes] - self.first_row[episodes] * self.row_bytes
         if (count := rows.shape[1]) > 1 and run == 1:
             lowest = rows.min(1)
             spans = rows.max(1) + 1 - lowest
             if spans.sum() * self.row_bytes <= rows.size * _SLICE_COST_BYTES:  # copy the rows in between too
                 starts = origins + lowest * self.row_bytes
-                covered = self._rows(bytearray().join(_slices(files, numbers, starts, starts + spans * self.row_bytes)))
+                covered = self._joined(episodes, starts, starts + spans * self.row_bytes)
                 return self._converted(covered.take((rows + (spans.cumsum() - spans - lowest)[:, None]).ravel(), 0))
         starts = (origins[:, None] + rows * self.row_bytes).ravel()
-        slices = _slices(files, numbers.repeat(count), starts, starts + run * self.row_bytes)
+        places = episodes.repeat(count), starts, starts + run * self.row_bytes
         if run * self.row_bytes < LARGE_RUN_BYTES:
-            return self._converted(self._rows(bytearray().join(slices)))
-        values = self._buffers.empty((len(slices), run, *self.field.shape), self.dtype)
-        for target, data in zip(values, slices, strict=True):
-            self.maps.framework.copy(target, self._rows(data))
+            return self._converted(self._joined(*places))
+        values = self._buffers.empty((len(starts), run, *self.field.shape), self.dtype)
+        for position, data in self._file_by_file(*places):
+            self.maps.framework.copy(values[position], self._rows(data))
         return values.reshape(-1, *self.field.shape)
 
     def all_rows(self, episodes: np.ndarray, firsts: np.ndarray, stops: np.ndarray) -> Iterator[np.ndarray]:
@@ -85,13 +87,13 @@ class Series:
         chunk_bytes = max(1, CHUNK_BYTES // self.row_bytes) * self.row_bytes
         chunk = bytearray()
         for group in np.split(runs, np.flatnonzero(np.diff(self.file[runs[:, 0]])) + 1):
-            [file] = self._verified_files(group[:, 0]).values()
-            for data in (self._slice(file, episode)[first:stop] for episode, first, stop in group.tolist()):
-                for start in range(0, len(data), chunk_bytes):
-                    if len(chunk) >= chunk_bytes:
-                        yield self._rows(chunk)
-                        chunk = bytearray()
-                    chunk += data[start : start + chunk_bytes]
+            with self._verified(int(self.file[group[0, 0]]), group[:, 0].tolist()) as file:
+                for first, stop in (group[:, 1:] + self.offset[group[:, :1]]).tolist():
+                    for start in range(first, stop, chunk_bytes):
+                        if len(chunk) >= chunk_bytes:
+                            yield self._rows(chunk)
+                            chunk = bytearray()
+                        chunk += file[start : min(start + chunk_bytes, stop)]
         yield self._rows(chunk)
 
     def _rows(self, data: bytearray | memoryview) -> np.ndarray:
@@ -103,35 +105,51 @@ class Series:
         self.maps.framework.copy(converted := np.empty(values.shape, self.dtype), values)
         return converted
 
-    def _verified_files(self, episodes: np.ndarray) -> dict[int, memoryview]:
-        """Map the files of these episodes, and verify the checksum of each episode that is read for the first time."""
-        maps = self.maps
-        files, is_verified = maps.get(set(self.file[episodes].tolist())), self._is_verified.numpy()
-        for number in files if maps.limit else ():
-            if maps.is_new_copy(number, id(self)):  # the copy that was verified may have been evicted since
-                is_verified[self.file == number] = False
-        for episode in set(episodes[~is_verified[episodes]].tolist()):
-            number = int(self.file[episode])
-            if not self._matches_checksum(files[number], episode):
-                files[number] = maps.refetch(number)
-                if not self._matches_checksum(files[number], episode):
-                    folder, _, _, path = maps.files[number]
-                    raise folder.damage(path, f"does not match its checksum at byte {self.offset[episode]}")
-            is_verified[episode] = True
-        return files
+    def _joined(self, episodes: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        """The rows in these ranges of bytes, each in its episode's file."""
+        numbers = self.file[episodes].tolist()
+        if (files := self.maps.mapped(set(numbers))) and self._verified_in.numpy()[episodes].all():
+            places = zip(numbers, starts.tolist(), stops.tolist(), strict=True)
+            return self._rows(bytearray().join([files[number][start:stop] for number, start, stop in places]))
+        found = dict(self._file_by_file(episodes, starts, stops))
+        return self._rows(bytearray().join([found[position] for position in range(len(found))]))
 
-    def _matches_checksum(self, file: memoryview, episode: int) -> bool:
-        return hash_bytes(np.frombuffer(self._slice(file, episode), np.uint8)).encode() == self.checksum[episode]
+    def _file_by_file(
+        self, episodes: np.ndarray, starts: np.ndarray, stops: np.ndarray
+    ) -> Iterator[tuple[int, memoryview]]:
+        """Yield each range's position and its bytes."""
+        by_file, owners, parts = defaultdict(list), episodes.tolist(), list(map(slice, starts.tolist(), stops.tolist()))
+        for position, number in enumerate(self.file[episodes].tolist()):
+            by_file[number].append(position)
+        for number, positions in by_file.items():
+            with self._verified(number, {owners[position] for position in positions}) as file:
+                yield from ((position, file[parts[position]]) for position in positions)
 
-    def _slice(self, file: memoryview, episode: int) -> memoryview:
-        return file[self.offset[episode] : self.offset[episode] + self.size[episode]]
+    @contextmanager
+    def _verified(self, number: int, episodes: Collection[int]) -> Iterator[memoryview | OpenCopy]:
+        """Open a file, and verify the checksum of each episode that is read from this copy for the first time."""
+        for _ in range(2):
+            with self.maps.opened(number) as file:
+                if (damaged := self._first_damaged(file, episodes)) is None:
+                    yield file
+                    return
+            self.maps.discard(number)
+        folder, _, _, path = self.maps.files[number]
+        raise folder.damage(path, f"does not match its checksum at byte {damaged}")
 
-
-def _slices(
-    files: dict[int, memoryview], numbers: np.ndarray, starts: np.ndarray, stops: np.ndarray
-) -> list[memoryview]:
-    places = zip(numbers.tolist(), starts.tolist(), stops.tolist(), strict=True)
-    return [files[number][start:stop] for number, start, stop in places]
+    def _first_damaged(self, file: memoryview | OpenCopy, episodes: Collection[int]) -> int | None:
+        """The offset of an episode that does not match its checksum."""
+        stamp, verified_in = file.stamp if isinstance(file, OpenCopy) else _IN_PLACE, self._verified_in.numpy()
+        for episode in episodes:
+            if verified_in[episode] != stamp:
+                stop = (first := int(self.offset[episode])) + int(self.size[episode])
+                hasher = Hasher()
+                for start in range(first, stop, CHUNK_BYTES):
+                    hasher.update(file[start : min(start + CHUNK_BYTES, stop)])
+                if hasher.hexdigest().encode() != self.checksum[episode]:
+                    return first
+                verified_in[episode] = stamp
+        return None
 
 
 def _batch_dtype(field: Field) -> np.dtype:
