@@ -123,7 +123,9 @@ def loader_of(pre_download: int | None, folder: Path, size: int) -> DataLoader:
         windows = latentmill.Windows(latentmill.open("s3://lab/ours", folder, size), **WINDOWS)
         return DataLoader(windows, sampler=windows.sampler(), **options)
     import litdata
+    from litdata.streaming import downloader
 
+    downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True  # it has no setting for a server without TLS
     dataset = litdata.StreamingDataset(
         "s3://lab/litdata",
         cache_dir=str(folder),
@@ -193,7 +195,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         services.isolate(folder := Path(scratch))
-        os.environ |= {"LITDATA_DISABLE_VERSION_CHECK": "1", "AWS_ALLOW_HTTP": "true"}
+        os.environ["LITDATA_DISABLE_VERSION_CHECK"] = "1"
         publish(folder, arguments.episodes)
         server = services.SeaweedFS(folder)
         try:
@@ -216,6 +218,7 @@ def main() -> None:
                 name = f"LitData, {pre_download} ahead" if pre_download else "Windows"
                 figures = shares[pre_download], run.first_batch, with_first, fetched, peak / limit
                 table.append((name, *(f"{figure:.2f}" for figure in figures)))
+                print(*table[-1], flush=True)
                 if pre_download is None:
                     targets.at_most("share of the time waited after the first batch, in %", shares[None], 2)
                     targets.at_most("bytes downloaded in an epoch, over the dataset", fetched, 1.1)

@@ -27,7 +27,7 @@ def holding(cache, folder, name):
 
 def used(cache):
     with cache._folder_lock():
-        return sum(status.st_size for _, status in cache._files())
+        return sum(path.stat().st_size for path in cache.folder.iterdir() if path.suffix in (".shard", ".partial"))
 
 
 def test_a_large_file_is_copied_in_chunks(tmp_path, monkeypatch):
