@@ -62,7 +62,7 @@ def test_concurrent_downloads_stay_within_the_limit_and_clear_what_a_killed_one_
 
 def test_a_download_does_not_list_the_folder_while_there_is_room(tmp_path, monkeypatch):
     folder, files = shard_files(tmp_path, 5, 10)
-    cache = DiskCache(tmp_path / "copies", 50)
+    cache = DiskCache(tmp_path / "copies", 70)
     monkeypatch.setattr(cache, "_files", lambda: pytest.fail("the folder was listed"))
     for name in files:
         with holding(cache, folder, name):
@@ -72,7 +72,7 @@ def test_a_download_does_not_list_the_folder_while_there_is_room(tmp_path, monke
 
 def test_a_copy_stays_while_it_is_read_and_a_forked_process_does_not_keep_it(tmp_path):
     folder, files = shard_files(tmp_path, 4, 1000)
-    cache, (first, *others) = DiskCache(tmp_path / "copies", 2000), files
+    cache, (first, *others) = DiskCache(tmp_path / "copies", 2500), files
     context = multiprocessing.get_context("fork")
     started, done = context.Event(), context.Event()
     child = context.Process(target=lambda: (started.set(), done.wait(60)))
@@ -91,3 +91,11 @@ def test_a_copy_stays_while_it_is_read_and_a_forked_process_does_not_keep_it(tmp
     done.set()
     child.join()
     assert not cache.path(folder, first).exists()
+
+
+def test_the_limit_also_covers_the_disk_cache_s_own_files(tmp_path):
+    folder, files = shard_files(tmp_path, 3, 1000)
+    cache = DiskCache(tmp_path / "copies", 3000)
+    for name in files:
+        with holding(cache, folder, name):
+            assert sum(path.stat().st_size for path in cache.folder.iterdir()) <= 3000

@@ -201,7 +201,7 @@ def test_a_limit_that_is_too_small_is_refused_at_once(uri, tmp_path, monkeypatch
     with pytest.raises(latentmill.Error, match="and one shard file has"):
         make(latentmill.open(uri, tmp_path, largest - 1), "plain")
     with pytest.raises(latentmill.Error, match="the shard files of one batch can have"):
-        make(latentmill.open(uri, tmp_path, largest), "plain").sampler()
+        make(latentmill.open(uri, tmp_path, largest + 100), "plain").sampler()
     windows = make(latentmill.open(uri, tmp_path, SMALL), "plain")
     with pytest.raises(latentmill.Error, match=r"of one batch have.*use `sampler\(\)`"):
         next(windows.batches(54, range(0, 216, 4)))

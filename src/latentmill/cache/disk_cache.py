@@ -31,6 +31,7 @@ SHARE_OF_FREE_SPACE = 0.8  # the default limit
 CHUNK_BYTES = 16 * 2**20  # how much of a file is in memory while it is copied
 _DOWNLOAD_LOCKS = 64  # shared among the files, so that lock files do not pile up
 _HEADROOM = 0.01  # eviction frees this share of the limit on top, so that not every download has to scan the folder
+_USAGE_BYTES = 20  # the most that the file `usage` takes
 _COPY, _PARTIAL = ".shard", ".partial"
 
 
@@ -61,6 +62,7 @@ class DiskCache:
             usable = shutil.disk_usage(self.folder).free + used
         self.has_default_limit = size is None
         self.limit = int(SHARE_OF_FREE_SPACE * usable) if size is None else _as_bytes(size)
+        self._room = self.limit - _USAGE_BYTES
 
     def path(self, folder: Folder, file: str) -> Path:
         return self.folder / (hash_bytes(folder.locate(file).encode()) + _COPY)
@@ -90,7 +92,7 @@ class DiskCache:
             _delete(path, wait=True)
 
     def check_room(self, size: int) -> None:
-        if size > self.limit:
+        if size > self._room:
             raise JobError(f"`cache_size` is {self.limit:,} bytes, and one shard file has {size:,}. Raise it.")
 
     def _download(self, path: Path, folder: Folder, file: str, size: int | None) -> None:
@@ -118,9 +120,9 @@ class DiskCache:
         """Create `partial` at its full size if there is room, so that other processes count it."""
         with self._folder_lock():
             used = self._recorded_usage()
-            if used + size > self.limit:
+            if used + size > self._room:
                 used = self._evict(size)
-            if has_room := used + size <= self.limit:
+            if has_room := used + size <= self._room:
                 self._record_usage(used + size)
                 with locked(partial, create=True):
                     os.truncate(partial, size)
@@ -130,7 +132,7 @@ class DiskCache:
         """Delete the least recently used copies to make room for `size` bytes. Return the bytes still in use."""
         files = sorted(self._files(), key=lambda file: file[1].st_atime_ns)
         used = sum(status.st_size for _, status in files)
-        target = (1 - _HEADROOM) * self.limit - size if used + size > self.limit else used
+        target = (1 - _HEADROOM) * self._room - size if used + size > self._room else used
         for path, status in files:
             if used <= target:
                 break
