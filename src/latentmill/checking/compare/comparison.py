@@ -18,6 +18,7 @@ from latentmill.checking.compare.trials import Trials
 from latentmill.core.errors import Error, JobError
 from latentmill.core.messages import some
 from latentmill.store.version import Version
+from latentmill.transforms.pixel_steps import PixelSteps
 
 _CLOSER = 0.5  # a candidate that leaves more of the error than this explains nothing
 
@@ -181,7 +182,7 @@ def _conclude(trials: Trials, found: Mapping[str, Found], worst: Outcome, compar
 
 def _job_keys(trials: Trials, found: Mapping[str, Found]) -> dict[str, Any] | None:
     """None if the dataset has them already. A camera that was not compared follows one that had the same list."""
-    own, edited, keys = trials.own_lists, {}, dict[str, Any]()
+    own, edited, keys = trials.own_lists, dict[str, PixelSteps](), dict[str, Any]()
     for camera, result in found.items():
         edited |= dict(zip(trials.ours.source_cameras(camera), result.candidate.lists, strict=True))
         keys |= result.candidate.options

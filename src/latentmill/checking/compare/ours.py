@@ -45,7 +45,8 @@ class Ours:
     def tolerance(self, given: Given, is_stored: bool = True) -> float:
         """What is not stored is computed now, in float32."""
         precisions = self.version.manifest.precisions if is_stored else []
-        return max(TOLERANCES[own] for own in [*precisions, "bfloat16" if given.is_bfloat16 else "float32"])
+        theirs = TOLERANCES["bfloat16" if given.is_bfloat16 else "float32"]
+        return max([theirs, *(TOLERANCES[own] for own in precisions)])
 
     def check_may_run(self, with_model: bool) -> None:
         """Code that only a manifest names is never run."""

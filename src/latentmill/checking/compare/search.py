@@ -176,8 +176,12 @@ class Search:
         return [size if grid == rows.grid else (grid[0] * cell[0], grid[1] * cell[1]) for grid in grids] or [size]
 
 
-_USUAL_EDITS = (partial(candidates.shapes, are_usual=True), candidates.kernels, candidates.roundings)
-_RARE_EDITS = (candidates.single_kernels, partial(candidates.shapes, are_usual=False))
+_USUAL_EDITS: Sequence[candidates.Edit] = (
+    partial(candidates.shapes, are_usual=True),
+    candidates.kernels,
+    candidates.roundings,
+)
+_RARE_EDITS: Sequence[candidates.Edit] = (candidates.single_kernels, partial(candidates.shapes, are_usual=False))
 
 
 def _score(match: Match | None) -> Score:
