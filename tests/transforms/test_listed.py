@@ -80,6 +80,22 @@ def test_one_number_is_the_short_side_for_pillow_as_torchvision_has_it(old, side
     np.testing.assert_array_equal(found, expected)
 
 
+@MANY
+@given(SIDES, SIDES, st.sampled_from([("cover", max), ("inside", min)]))
+def test_the_other_side_may_be_rounded_to_the_nearest(old, size, fit):
+    scale = fit[1](size[0] / old[0], size[1] / old[1])
+    keys = {"size": size, "like": "pillow", "mode": "box", "fit": fit[0], "other_side": "nearest"}
+    assert through(noise(old), resize=keys).shape[2:] == tuple(max(1, round(side * scale)) for side in old)
+
+
+@pytest.mark.parametrize("size", [(9, 12), (20, 31), (7, 5)])
+def test_rounding_down_equals_a_cast_to_bytes_also_on_flat_areas(size):
+    pixels = noise((3, 4)).repeat_interleave(3, 2).repeat_interleave(3, 3)
+    expected = (torchvision_functional().resize(pixels / 255, size) * 255).to(torch.uint8)
+    resized = through(pixels, resize={"size": size, "like": "torchvision", "mode": "bilinear"})
+    np.testing.assert_array_equal(through(resized, round="down"), expected)
+
+
 @pytest.mark.parametrize("mode", MODES["opencv"])
 @MANY
 @given(SIDES, SIDES)

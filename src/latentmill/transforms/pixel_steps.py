@@ -132,6 +132,7 @@ class Resize:
     antialias: bool | None = None
     align_corners: bool | None = None
     fit: Literal["stretch", "cover", "inside"] | None = None  # the last two keep the aspect ratio
+    other_side: Literal["down", "nearest"] = "down"  # how the side that follows from the aspect ratio is rounded
 
     def __post_init__(self) -> None:
         if self.like not in MODES:
@@ -158,6 +159,8 @@ class Resize:
             return pixels
         if self.like not in ("torch", "torchvision"):
             return kernels.OTHERS[self.like](pixels, size, self.mode)
+        if self.like == "torchvision":  # in a script's order, since `round: down` can turn the last bit into a level
+            pixels = as_floats(pixels)
         antialias = self.like == "torchvision" if self.antialias is None else self.antialias
         return kernels.torch_float(pixels, size, self.mode, antialias and self.mode != "nearest", self.align_corners)
 
@@ -168,8 +171,11 @@ class Resize:
         if fit == "stretch":
             return height, width
         if (rows * width <= columns * height) == (fit == "cover"):
-            return height, max(1, columns * height // rows)
-        return max(1, rows * width // columns), width
+            return height, self._scaled(columns, height, rows)
+        return self._scaled(rows, width, columns), width
+
+    def _scaled(self, side: int, new: int, old: int) -> int:
+        return max(1, side * new // old if self.other_side == "down" else round(side * (new / old)))
 
 
 @dataclass(frozen=True)
@@ -180,7 +186,11 @@ class Clamp:
 
 @dataclass(frozen=True)
 class Round:
+    direction: Literal["nearest", "down"] = "nearest"  # a cast to uint8 rounds down
+
     def __call__(self, pixels: "Tensor") -> "Tensor":
+        if self.direction == "down" and pixels.is_floating_point():
+            return (pixels * 255).clamp_(0, 255).byte()
         return as_bytes(pixels)
 
 
