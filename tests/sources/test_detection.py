@@ -100,6 +100,17 @@ def test_a_stray_hdf5_file_of_another_layout_does_not_change_a_recorded_format(t
     assert (detected(""), detected("", ["flat_hdf5"])) == ("maniskill", "flat_hdf5")
 
 
+def test_an_hdf5_file_with_frames_is_an_episode_unless_it_lies_beside_videos(tmp_path, detected, read):
+    for index, episode in enumerate(episodes := counting(3, 2)):
+        with h5py.File(tmp_path / f"ep_{index}.h5", "w") as file:
+            file.update(frames=episode["cameras"]["cam0"], action=episode["actions"], reward=episode["actions"][:, 1])
+    found = read(tmp_path)
+    assert found.numbers == {"ep_0": [0, 1, 2], "ep_1": [3, 4]}
+    assert found.episodes["ep_1"]["actions"].tolist() == episodes[1]["actions"].tolist()
+    assert found.episodes["ep_1"]["rewards"].tolist() == [-3, -4]
+    assert (detected(""), detected("ep_0.mp4")) == ("hdf5", "videos")
+
+
 def test_a_dataset_published_as_videos_goes_on_as_videos(tmp_path, out):
     episodes = counting(3, 2, 4)
     source = labs.swm_folder(tmp_path / "source", episodes[:2], filmed=True)

@@ -22,6 +22,7 @@ FORMATS = {
     "maniskill": "latentmill.sources.formats.hdf5_layouts.maniskill:ManiSkill",
     "robotwin": "latentmill.sources.formats.hdf5_layouts.robotwin:RoboTwin",
     "xpolicylab": "latentmill.sources.formats.hdf5_layouts.robotwin:XPolicyLab",
+    "hdf5": "latentmill.sources.formats.hdf5_layouts.plain:PlainHdf5",
     "minari": "latentmill.sources.formats.minari:Minari",
     "zarr": "latentmill.sources.formats.replay_buffers.zarr_buffer:ReplayBuffer",
     "zarr_zip": "latentmill.sources.formats.replay_buffers.zipped_buffer:ZippedBuffer",

@@ -95,4 +95,6 @@ def _layout(info: FileInfo) -> str | None:
             return "robotwin"
         if names >= {"data_format_version", "vision"}:
             return "xpolicylab"
+        if isinstance(frames := file.root.get("frames"), h5py.Dataset) and frames.shape and is_image(frames.shape):
+            return "plain"
     return None
