@@ -91,6 +91,8 @@ def test_diff(described, tmp_path, out):
         "latents_changed": ["ep_0"],
         "columns_changed": ["ep_1"],
         "newly_failed": ["ep_2"],
+        "fields_added": [],
+        "fields_removed": [],
     }
     run(described, overrides={"source.pixels.flip": "both"})
     assert command("diff", f"{out}/set@v2", f"{out}/set@v3").stdout.splitlines()[1].split() == [
