@@ -22,6 +22,7 @@ class TextSpec(Section):
     tokenizer: str | None = Field(default=None, min_length=1)  # a folder, a hub id, or a subfolder of `weights`
     max_length: int | None = Field(default=None, ge=2)
     template: Annotated[str, AfterValidator(_check_template)] = "{task}"
+    lowercase: bool = False  # of the task, and not of the template
     clean: bool = False
     masked: bool = True
     keep_mask: bool = False  # without `masked`: store only the real tokens' rows, so that readers get the real mask
@@ -45,6 +46,7 @@ class TextRecipe(BaseModel):
     dtype: Literal["float16", "float32"]
     keep_mask: Literal[True] | None = None
     layer: int | None = None
+    lowercase: Literal[True] | None = None
     extra: str | None = None  # the name of an extra field, which its shard files bear
 
     @property

@@ -25,7 +25,7 @@ FEATURES: dict[str, Callable[["Manifest"], object]] = {
     "lots": lambda manifest: manifest.lots,
     "parts": lambda manifest: manifest.recipe.parts or manifest.extra_texts,
     "text_options": lambda manifest: (
-        manifest.text and (manifest.text.recipe.keep_mask or manifest.text.recipe.layer is not None)
+        manifest.text and ((text := manifest.text.recipe).keep_mask or text.lowercase or text.layer is not None)
     ),
 }
 TEXT_DTYPES = ("str", "bytes")

@@ -47,7 +47,8 @@ class TextEncoder:
     def _tokens(self, task: str) -> tuple[list[int], slice]:
         """The model's input, and the rows of its output that are stored."""
         recipe = self._recipe
-        text = task and recipe.template.replace("{task}", task)  # the empty text stays empty
+        text = task.lower() if recipe.lowercase else task
+        text = text and recipe.template.replace("{task}", text)  # the empty text stays empty
         text = clean(text) if recipe.clean else text
         if (length := len(self._tokenizer(text, verbose=False)["input_ids"])) > recipe.max_length:
             self.cut_tasks[task] = length

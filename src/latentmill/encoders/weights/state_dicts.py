@@ -86,9 +86,15 @@ def _places(tensors: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> list[st
 
 
 def _renamed(tensors: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Under the module's names: without wrappers, and without a prefix that all have, such as `state_dict.`."""
-    names = dict(zip(_unwrapped(own), own, strict=True))
-    inner = tensors = _unwrapped(tensors)
+    """Under the module's names: without wrappers, and without a prefix that all on one side have, such as `model.`."""
+    tensors = _without_prefix(_unwrapped(tensors), _unwrapped(own).keys())
+    names = dict(zip(_without_prefix(_unwrapped(own), tensors.keys()), own, strict=True))
+    return {names.get(name, name): tensor for name, tensor in tensors.items()}
+
+
+def _without_prefix(tensors: Mapping[str, Tensor], names: Collection[str]) -> Mapping[str, Tensor]:
+    """Without a prefix that all have, if only then some are among `names`."""
+    inner = tensors
     while not inner.keys() & names and len(tops := {name.partition(".")[0] for name in inner}) == 1:
         inner = _under(inner, tops.pop() or ".")
-    return {names.get(name, name): tensor for name, tensor in (inner if inner.keys() & names else tensors).items()}
+    return inner if inner.keys() & names else tensors

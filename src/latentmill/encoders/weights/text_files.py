@@ -62,6 +62,7 @@ def find_text(spec: TextSpec, dtype: Literal["float16", "float32"], field: str =
     pins = {"weights": weights.origin, "tokenizer": tokenizer.origin if is_elsewhere else spec.tokenizer}
     settings = spec.model_dump(include={"template", "clean", "masked", "output", "layer"})
     settings |= {"extra": extra, "keep_mask": (spec.keep_mask and not spec.masked) or None}
+    settings["lowercase"] = spec.lowercase or None
     recipe = TextRecipe(
         weights=weights.sha256, tokenizer=tokenizer.sha256, max_length=max_length, dtype=dtype, **settings
     )
