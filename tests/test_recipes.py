@@ -1,13 +1,15 @@
 """The job files of examples/recipes and the loaders of docs/recipes.md, against each pipeline's own steps.
 
-The expected values come from torch, diffusers, transformers and PyAV alone.
+The expected values come from torch, diffusers, transformers, OpenCV and PyAV alone.
 """
 
 import html
 import pickle
 import re
+import runpy
 from pathlib import Path
 
+import cv2
 import ftfy
 import h5py
 import numpy as np
@@ -17,6 +19,7 @@ import torch.nn.functional as F
 import transformers
 import yaml
 from scipy.spatial.transform import Rotation
+from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 import latentmill
 from support import formats
@@ -29,6 +32,7 @@ from support.text import plain_embedding, save_text_model
 
 pytestmark = pytest.mark.slow
 ROBOTWIN = [f"observation.images.cam_{name}" for name in ("high", "left_wrist", "right_wrist")]
+CLIP_MEAN, CLIP_STD = torch.tensor([OPENAI_CLIP_MEAN, OPENAI_CLIP_STD]).view(2, 3, 1, 1)
 UNTIDY = " lift  the cup &amp;amp; \uff4cid "  # each step of Wan's cleaning changes it
 # In place of the repository's class: transformers' model, with the same way in and out.
 VJEPA = """\
@@ -40,6 +44,19 @@ class vit_giant_xformers(transformers.VJEPA2Model):
 
     def forward(self, video):
         return self.encoder(pixel_values_videos=video.transpose(1, 2)).last_hidden_state
+"""
+# In place of musubi-tuner's class: a small model with the same options and as many blocks.
+CLIP = """\
+import torch
+
+class VisionTransformer(torch.nn.Module):
+    def __init__(self, patch_size, num_layers, **others):
+        super().__init__()
+        self.patch_embedding = torch.nn.Conv2d(3, 4, patch_size, patch_size)
+        self.transformer = torch.nn.Sequential(*(torch.nn.PReLU(init=1) for _ in range(num_layers)))
+
+    def forward(self, pixels):
+        return self.transformer(self.patch_embedding(pixels).flatten(2).mT)
 """
 
 
@@ -53,19 +70,20 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 def run_recipe(name, source="source", text=None, sizes=None, **keys_to_set):
     """Run a job file on the weights in the folder `model`. `sizes` maps each of its sizes to a smaller one."""
 
-    def smaller(size):
-        return list(map(smaller, size)) if isinstance(size[0], list) else sizes[tuple(size)]
+    def smaller(value):
+        if isinstance(value, dict):
+            return {key: smaller(own) for key, own in value.items()}
+        if isinstance(value, list):
+            return next((new for old, new in sizes.items() if list(old) == value), list(map(smaller, value)))
+        return value
 
     here, file = Path.cwd(), ROOT / f"examples/recipes/{name}.yaml"
     datasets = yaml.safe_load(file.read_text())["datasets"]
     overrides = {"source.path": str(here / source), "store": str(here / "out")}
-    overrides |= {f"datasets.{name}.text.weights": str(here / text)} if text else {}
     for dataset, keys in datasets.items():
-        overrides[f"datasets.{dataset}.weights"] = str(here / "model")
-        overrides |= {f"datasets.{dataset}.{key}": value for key, value in keys_to_set.items()}
-        places = {f"cameras.{camera}.": own for camera, own in keys.get("cameras", {}).items()} or {"": keys}
-        for place, own in places.items() if sizes else ():
-            overrides[f"datasets.{dataset}.{place}resize"] = smaller(own["resize"])
+        changes = (smaller(keys) if sizes else {}) | {"weights": str(here / "model")} | keys_to_set
+        changes |= {"text.weights": str(here / text)} if "text" in keys else {}
+        overrides |= {f"datasets.{dataset}.{key}": value for key, value in changes.items()}
     report = latentmill.run(file, overrides=overrides)
     return [latentmill.open(report.datasets[dataset].uri) for dataset in datasets]
 
@@ -113,6 +131,11 @@ def assert_same(found, expected, tolerance=1e-3):
 def assert_stored(episode, camera, posterior):
     for field, values in {"mu": posterior.mean, "logvar": posterior.logvar}.items():
         assert_same(episode[f"{field}.{camera}" if camera else field], rows_of(values))
+
+
+def assert_only_the_mean_is_stored(episode, posterior, tolerance=1e-3):
+    assert "logvar" not in episode
+    assert_same(episode["mu"], rows_of(posterior.mean), tolerance)
 
 
 def rows_of(latents):
@@ -275,28 +298,41 @@ def test_dino_wm_with_the_real_weights_equals_the_model_of_torch_hub(reference):
     assert np.sqrt(np.mean(np.square(found - patches))) < 1e-3 * patches.astype(np.float32).std()
 
 
-def test_musubi_tuner(monkeypatch):
+def test_musubi_tuner():
     vae, text = save_pipeline("wan 2.1", "umt5")
-    monkeypatch.setattr(formats, "FPS", 32)
-    video = formats.write_video(Path("source/clip.mp4"), draw_video(340, (24, 42)))
-    formats.write_json(Path("source/clip.json"), {"task": UNTIDY})
-    (cache,) = run_recipe("musubi-wan-i2v", text="model", sizes={(480, 832): [16, 24]})
+    Path("clone/musubi_tuner/wan/modules").mkdir(parents=True)
+    Path("clone/musubi_tuner/wan/modules/clip.py").write_text(CLIP)
+    visual = seeded(runpy.run_path("clone/musubi_tuner/wan/modules/clip.py")["VisionTransformer"], 14, 32)
+    saved = {f"visual.{name}": tensor for name, tensor in visual.state_dict().items()}
+    torch.save(saved | {"log_scale": torch.ones(1)}, "clip.pth")
+    del visual.transformer[31]
+    video = formats.write_video(Path("source/clip.mp4"), draw_video(170, (24, 46)))
+    Path("source/clip.txt").write_text(UNTIDY, encoding="utf-8")
+    paths = {"weights": "clip.pth", "code": "clone"}
+    paths = {f"extra.image_tokens.{key}": str(Path(path).resolve()) for key, path in paths.items()}
+    (cache,) = run_recipe("musubi-wan-i2v", text="model", sizes={(480, 832): [16, 24]}, **paths)
 
-    # The area filter at two thirds. The original also rounds to bytes, which the manual lists as a difference.
-    frames = F.avg_pool2d(F.interpolate(decoded(video)[::2], scale_factor=2), 3)[..., 2:26]
+    # The width comes to 30.7, which is rounded up. Of the margin of 7, the smaller half is cut on the left.
+    pictures = (decoded(video) * 255).round().byte().permute(0, 2, 3, 1).numpy()
+    pictures = np.stack([cv2.resize(each, (31, 16), interpolation=cv2.INTER_AREA)[:, 3:27] for each in pictures])
+    frames = torch.from_numpy(pictures).permute(0, 3, 1, 2) / 255
+    tolerance = 1e-2  # a pixel that lies halfway between two bytes may be rounded the other way than by OpenCV
     tokens, padded = wan_text(text, UNTIDY, 512)
     for clip, episode in zip(frames.split(81)[:2], cache, strict=True):
         posterior = encode_clip(vae, clip)
         condition = encode_clip(vae, torch.cat([clip[:1], torch.full_like(clip[1:], 0.5)])).mean
-        assert_stored(episode, None, posterior)
-        assert_same(episode["condition"], rows_of(condition))
+        image_tokens = visual((F.interpolate(clip[:1], 224, mode="bicubic") - CLIP_MEAN) / CLIP_STD)
+        assert_only_the_mean_is_stored(episode, posterior, tolerance)
+        assert_same(episode["image_tokens"], image_tokens, tolerance)
+        assert_same(episode["condition"], rows_of(condition), tolerance)
         assert_same(episode["task_embedding"], tokens)
 
     count, item = load("musubi-tuner", 1)
     mask = torch.cat([torch.ones(4, 1, 2, 3), torch.zeros(4, 20, 2, 3)], 1)
     assert count == 2
-    assert_same(item["latents"], standardised(posterior.mean, vae.config))
-    assert_same(item["condition"], torch.cat([mask, standardised(condition, vae.config)]))
+    assert_same(item["latents"], standardised(posterior.mean, vae.config), tolerance)
+    assert_same(item["condition"], torch.cat([mask, standardised(condition, vae.config)]), tolerance)
+    assert_same(item["image_tokens"], image_tokens, tolerance)
     assert_same(item["task_embedding"], padded)
 
 
@@ -312,7 +348,7 @@ def test_fastwam():
     sentence = f"A video recorded from a robot's point of view executing the following instruction: {UNTIDY}"
     tokens, padded = wan_text(text, sentence, 128)
     for start, episode in zip(range(2), cache, strict=True):
-        assert_stored(episode, None, posterior := encode_clip(vae, frames[start : start + 33 : 4]))
+        assert_only_the_mean_is_stored(episode, posterior := encode_clip(vae, frames[start : start + 33 : 4]))
         assert_same(episode["task_embedding"], tokens)
 
     count, item = load("FastWAM", 1)
@@ -335,14 +371,16 @@ def test_genie_envisioner():
         scaled.append(standardised(posterior.mean, vae))
         deviations.append(posterior.std[0] / vae.latents_std.view(-1, 1, 1, 1))
         assert_same(memory[0][f"mu.{camera}"], rows_of(vae.encode(2 * frames[:, :, None] - 1)[0].mean[:, :, 0]))
-    tokens = plain_embedding(*text, "stack", 128, masked=False)
-    assert_same(clips["0#5"]["task_embedding"], tokens)
+    # T5 sees the padding, which then becomes zeros. "stack" is 7 tokens, and the empty text is one.
+    tokens, empty = (plain_embedding(*text, task, 128, masked=False) for task in ("stack", ""))
+    tokens[7:], empty[1:] = 0, 0
+    assert_same(clips["0#5"]["task_embedding"], tokens[:7])
 
-    empty = plain_embedding(*text, "", 128, masked=False)
     count, item = load("Genie-Envisioner", 5, torch.stack(deviations), dropout=0.06, empty=empty)
     assert (count, item["latents"].shape) == (6, (3, 4, 2, 1, 2))
     assert_same(item["latents"], torch.stack(scaled))
     assert_same(item["task_embedding"], tokens)
+    assert item["task_mask"].tolist() == [True] * 7 + [False] * 121
     assert_same(item["actions"], z_scores(columns["action"])[5:53])
 
 

@@ -1,7 +1,11 @@
-# DINO-WM on PushT. Its loader is in docs/recipes.md.
+# DINO-WM on PushT: gaoyuezhou/dino_wm at 0a9492f. It stores each frame's patch tokens. Its loader is in
+# docs/recipes.md.
 #
 # The original loads DINOv2 from torch.hub, which resizes its position embeddings in its own way. Without
-# `like: torch_hub`, the same weights give other latents.
+# `like: torch_hub`, the same weights give latents that are 8% off.
+#
+# Compared with `PushTDataset` and `VWorldModel.encode_obs`, on the class of facebookresearch/dinov2 with the real
+# weights: the latents and actions of two episodes of 224 × 224.
 #
 # Differs: the actions are stored as they are. The original divides them by 100, which z-scoring cancels. An episode's
 # last action leads to no frame, so the one window that holds it is left out.

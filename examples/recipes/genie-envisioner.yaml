@@ -1,4 +1,12 @@
-# Genie-Envisioner on a LeRobot dataset with three cameras. Its loader is in docs/recipes.md.
+# Genie-Envisioner on a LeRobot dataset with three cameras: AgibotTech/Genie-Envisioner at 7e007c7. It stores a clip
+# from every row, every frame alone as a memory frame, and the text. Its loader is in docs/recipes.md.
+#
+# Compared with `CustomLeRobotDataset`, `get_latents` with the sample's noise set to 0, and `get_text_conditions`: two
+# clips and 56 memory frames of 480 × 640 for each camera, the repository's VAE class with random weights, and the
+# real T5-small.
+#
+# Differs: the embeddings of the padding are zeros. The original's mask hides them too, unless it drops the text: it
+# then keeps the mask of the real one. The actions are those of `action_type: absolute`.
 #
 # Missing: a window does not hold the four memory frames. The loader's `memory` has every frame encoded alone and
 # unscaled, and the clip `7#40` starts at step 40 of `memory["7"]`. A window has the 48 action rows from its first
@@ -18,7 +26,12 @@ datasets:
     fit: stretch
     kernel: bilinear
     clip: {frames: 9, stride: 6, hop: 1, last: pad}
-    text: {weights: Lightricks/LTX-Video, subfolder: text_encoder, max_length: 128, masked: false}
+    text:
+      weights: Lightricks/LTX-Video
+      subfolder: text_encoder
+      max_length: 128
+      masked: false     # T5 runs with no mask,
+      keep_mask: true   # but the world model gets the real one
   genie-envisioner-memory:   # every frame as a clip of one
     encoder: diffusers
     weights: Lightricks/LTX-Video

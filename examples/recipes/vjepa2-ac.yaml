@@ -1,8 +1,12 @@
-# V-JEPA 2-AC on raw DROID. Its loader is in docs/recipes.md.
+# V-JEPA 2-AC on raw DROID: facebookresearch/vjepa2 at c2963a4. It stores each frame's tokens. Its loader is in
+# docs/recipes.md.
 #
 # The original trains on the `target_encoder` of vitg.pt. The models for transformers were converted from its `encoder`,
-# so this job runs the repository's own class. Clone facebookresearch/vjepa2, install timm, which it imports, and
-# download vitg.pt from the link in its README.
+# so this job runs the repository's own class. Clone the repository, install timm, which it imports, and download
+# vitg.pt from the link in its README.
+#
+# Compared with `DROIDVideoDataset`, `make_transforms`, `load_pretrained` and `forward_target` before its layer norm:
+# two episodes of 720 × 1280, and a random `vit_tiny`.
 #
 # Differs: the original finds the left camera in each episode's JSON file, and here you list the serial numbers in
 # `source.include`. The last layer norm is in the loader and not in the stored latents.
