@@ -10,7 +10,7 @@ from prefect import runtime
 from prefect.client.schemas.responses import DeploymentResponse
 
 from latentmill.core.report import Failure, Fix, by_purpose
-from latentmill.flows.selection import FAILED
+from latentmill.flows.episode_request import FAILED
 from latentmill.tasks.wording import with_fixes
 
 JOB_FILE = "LATENTMILL_JOB_FILE"  # in a deployment's environment: the file that it was made from

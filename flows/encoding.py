@@ -27,11 +27,11 @@ from latentmill.flows import handover
 from latentmill.flows.children import REFUSED, Children, has_child_deployments, own_deployment
 from latentmill.flows.commands import Commands
 from latentmill.flows.display import Display, run_name
+from latentmill.flows.episode_request import request_for
 from latentmill.flows.guard import check_parameters
 from latentmill.flows.outages import if_server_answers, waiting_for_server
 from latentmill.flows.progress_artifact import ProgressArtifact
 from latentmill.flows.schedule_guard import Overlap
-from latentmill.flows.selection import request_for
 from latentmill.pipeline.planning.jobs import load_job
 from latentmill.pipeline.planning.plan import Plan
 from latentmill.pipeline.run import Stages, run_job

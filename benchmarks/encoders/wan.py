@@ -17,7 +17,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.common.measure import CORES, Targets, in_turn, print_table, spread
-from latentmill.encoders.models.wan.encoder import WanEncoder
+from latentmill.encoders.models.wan.network import WanEncoder
 from latentmill.encoders.weights.checkpoint import Checkpoint
 
 VERSIONS = {

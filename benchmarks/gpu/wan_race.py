@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.common.measure import Targets, in_turn, print_table, spread
-from latentmill.encoders.models.wan.encoder import WanEncoder
+from latentmill.encoders.models.wan.network import WanEncoder
 from latentmill.encoders.runtime.compiling import BACKENDS, Compiled
 from latentmill.encoders.runtime.devices import wait_for
 from latentmill.encoders.runtime.precision import computing_in, relative_error

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from latentmill.checking.alignment.check import check_alignment
-from latentmill.checking.alignment.episodes import EXACT, Timer, shifts_of
+from latentmill.checking.alignment.episode_shifts import EXACT, Timer, shifts_of
 from latentmill.checking.origin import job_of
 from latentmill.checking.sample import sample_of, state_names
 from latentmill.core.alignment import Alignment

@@ -18,9 +18,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import latentmill
-from latentmill.checking.alignment.episodes import Peak, shifts_of
+from latentmill.checking.alignment.episode_shifts import Peak, shifts_of
 from latentmill.checking.audit import audit as auditing
-from latentmill.checking.audit import groups
+from latentmill.checking.audit import grouping
 from latentmill.checking.audit.audit import audit
 from latentmill.checking.audit.idle import IdleRule
 from latentmill.core.spreadsheet import from_cell
@@ -250,7 +250,7 @@ def test_a_mended_shift_stays_in_the_file(version, tmp_path, monkeypatch):
 
 
 def test_what_is_missing_is_named(version, tmp_path, monkeypatch):
-    monkeypatch.setattr(groups, "find_spec", lambda name: None)
+    monkeypatch.setattr(grouping, "find_spec", lambda name: None)
     shown = command("audit", version.uri, "--out", tmp_path / "audit.csv").stderr
     assert "group: NOT CHECKED: faiss is not installed" in shown
     wrong = command("audit", version.uri, "--out", tmp_path / "audit.csv", "--idle-field", "stat")

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import latentmill
 from latentmill.core.recipe import Recipe
 from latentmill.core.scaling import Scaling
-from latentmill.encoders.models.wan.encoder import WanEncoder
+from latentmill.encoders.models.wan.network import WanEncoder
 from latentmill.store.version import Version
 from support import checkpoints
 from support.calls import LENIENT, job, publish, run

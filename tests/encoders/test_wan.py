@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 from latentmill.core.errors import JobError
-from latentmill.encoders.models.wan.encoder import WanEncoder
+from latentmill.encoders.models.wan.network import WanEncoder
 from latentmill.encoders.weights.checkpoint import Checkpoint
 from support.needs import DEVICES
 

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from latentmill.report import episodes as listing
+from latentmill.report import audited_episodes as listing
 from latentmill.report import page as report_page
 from latentmill.report import player
-from latentmill.report.failures import by_cause
+from latentmill.report.failure_groups import by_cause
 from support.calls import command, job, run
 from support.data import draw, write_folder, write_folders
 from support.planted import by_hand, paused, shifted, with_value

@@ -10,8 +10,8 @@ import pytest
 
 import latentmill
 from latentmill.report import page as report_page
-from latentmill.report.episodes import ListedEpisode
-from latentmill.report.table import packed_table
+from latentmill.report.audited_episodes import AuditedEpisode
+from latentmill.report.episode_table import packed_table
 from support import checkpoints
 from support.calls import LENIENT, command, job, run
 from support.data import write_folder, write_folders
@@ -170,7 +170,9 @@ def test_a_table_of_100000_episodes_is_small_and_draws_few_rows(page, curated, t
     random = np.random.default_rng(0)
     scores = random.random(100_000).round(2).tolist()
     episodes = [
-        ListedEpisode(f"lab/{random.bytes(16).hex()}/{n}", f"Pick up item {n}", {}, 300, [[n % 90, 300]], str(n), score)
+        AuditedEpisode(
+            f"lab/{random.bytes(16).hex()}/{n}", f"Pick up item {n}", {}, 300, [[n % 90, 300]], str(n), score
+        )
         for n, score in enumerate(scores)
     ]
     table = packed_table(episodes)

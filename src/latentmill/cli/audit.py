@@ -45,8 +45,8 @@ def audit(
 ) -> None:
     """Find idle frames, near-duplicates, odd episodes and shifted actions. Nothing is encoded."""
     from latentmill.checking.audit import audit as auditing
+    from latentmill.checking.audit.audit_csv import findings, summary, write_csv
     from latentmill.checking.audit.idle import IdleRule
-    from latentmill.checking.audit.output import findings, summary, write_csv
     from latentmill.store.version import Version
 
     version, path = Version.named(uri), Path(out).absolute()

@@ -19,7 +19,7 @@ from latentmill.store.records import FileRef
 
 
 @dataclass
-class Part:
+class ShardPlan:
     """What only the child that claims a shard reads of the plan. Every child reads its outline."""
 
     episodes: Shard
@@ -27,7 +27,7 @@ class Part:
     to_read: dict[str, dict[str, str]]  # by dataset
 
     @classmethod
-    def of(cls, plan: Plan, shard: Shard) -> "Part":
+    def of(cls, plan: Plan, shard: Shard) -> "ShardPlan":
         to_read = {
             name: {ref.id: dataset.to_read[ref.id] for ref in shard if ref.id in dataset.to_read}
             for name, dataset in plan.datasets.items()
@@ -41,7 +41,7 @@ class Part:
             outline.datasets[name].to_read.update(reasons)
 
 
-_PART, _PROGRESS = TypeAdapter(Part), TypeAdapter(Progress)
+_PART, _PROGRESS = TypeAdapter(ShardPlan), TypeAdapter(Progress)
 
 
 class Assignment(BaseModel):
@@ -83,7 +83,7 @@ class WorkQueue:
     def post(cls, plan: Plan, shards: list[Shard], number: int, crew: Crew) -> "WorkQueue":
         folder = Folder(next(iter(plan.datasets.values())).uri)
         prefix = f"plans/{plan.run}.{plan.attempt}.{'text-' if plan.texts else ''}{number}."
-        parts = [_PART.dump_json(Part.of(plan, shard)) for shard in shards]
+        parts = [_PART.dump_json(ShardPlan.of(plan, shard)) for shard in shards]
         offsets = accumulate(map(len, parts), initial=0)
         places = [(offset, len(part), hash_bytes(part)) for offset, part in zip(offsets, parts, strict=False)]
         contents = _Round(outline_of(plan), places, number > 0, crew)
@@ -216,7 +216,7 @@ class WorkQueue:
 
 def outline_of(plan: Plan) -> Plan:
     """The plan with only the few episodes on which a worker tries each dataset's settings."""
-    sample = Part.of(plan, list(dict.fromkeys(ref for name in plan.datasets for ref in plan.sample(name))))
+    sample = ShardPlan.of(plan, list(dict.fromkeys(ref for name in plan.datasets for ref in plan.sample(name))))
 
     def outlined(name: str, dataset: DatasetPlan) -> DatasetPlan:
         lists = replace(dataset, adopted={}, deferred={}, removed=[], expired=[], stranded=[], complete_files={})

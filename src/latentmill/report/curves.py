@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from latentmill.checking.audit.reading import Episodes, WholeEpisode
+from latentmill.checking.audit.reading import WholeEpisode, WholeEpisodes
 from latentmill.store.records import Manifest
 
 MAX_LINES = 32  # of one column
@@ -12,7 +12,7 @@ _FEWEST_POINTS = 50  # of a line
 
 
 @dataclass(frozen=True)
-class Line:
+class CurveLine:
     name: str
     rows: list[int]  # source rows, ascending
     values: list[float | None]  # None starts a stretch in which nothing is stored
@@ -24,11 +24,11 @@ class Line:
 class Plot:
     name: str
     channels: int
-    lines: list[Line]
+    lines: list[CurveLine]
     is_thinned: bool
 
 
-def plots_of(manifest: Manifest, episodes: Episodes, episode: WholeEpisode, most_points: int) -> list[Plot]:
+def plots_of(manifest: Manifest, episodes: WholeEpisodes, episode: WholeEpisode, most_points: int) -> list[Plot]:
     columns = {name: episode.values[:, place] for name, place in episodes.places.items()}
     lines = sum(min(values.shape[1], MAX_LINES) for values in columns.values())
     most = max(_FEWEST_POINTS, most_points // max(lines, 1))
@@ -51,7 +51,9 @@ def _plot(manifest: Manifest, name: str, values: np.ndarray, episode: WholeEpiso
         usual = [each[index % len(each)] for each in (statistics.q01, statistics.q99) if each]
         bounds = [own[rows].min(), own[rows].max(), *(value for value in usual if value is not None)]
         label, order = names[index] if index < len(names) else f"channel {index}", sorted(points)
-        lines.append(Line(label, order, [points[row] for row in order], _rounded(min(bounds)), _rounded(max(bounds))))
+        lines.append(
+            CurveLine(label, order, [points[row] for row in order], _rounded(min(bounds)), _rounded(max(bounds)))
+        )
     return Plot(name, values.shape[1], lines, is_thinned)
 
 

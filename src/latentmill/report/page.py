@@ -19,15 +19,15 @@ from latentmill.checking.sample import sample_of
 from latentmill.core.messages import count, some
 from latentmill.core.uris import resolve
 from latentmill.report import charts
+from latentmill.report.audited_episodes import list_episodes
 from latentmill.report.changes import changes_of
-from latentmill.report.checks import Check, checks_of, headline
-from latentmill.report.choosing import named_episodes, odd_and_typical
-from latentmill.report.episodes import list_episodes
-from latentmill.report.failures import by_cause
+from latentmill.report.episode_table import as_text, packed_table
+from latentmill.report.episodes_to_play import named_episodes, odd_and_typical
+from latentmill.report.failure_groups import by_cause
 from latentmill.report.neighbours import neighbours
 from latentmill.report.pictures import Pictures
 from latentmill.report.player import Players
-from latentmill.report.table import as_text, packed_table
+from latentmill.report.verdicts import Check, checks_of, headline
 from latentmill.store.records import Manifest
 from latentmill.store.version import Version
 from latentmill.validation.warnings import warnings_of

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from latentmill.checking.audit.idle import Ranges, runs
-from latentmill.checking.audit.reading import Episodes
+from latentmill.checking.audit.reading import WholeEpisodes
 from latentmill.checking.sample import evenly_spaced, is_original, latent_names
+from latentmill.report.audited_episodes import AuditedEpisode
 from latentmill.report.curves import Plot, plots_of
 from latentmill.report.decoding import Decoding, psnr
-from latentmill.report.episodes import ListedEpisode
 from latentmill.report.pictures import Pictures, data_uri
 from latentmill.store.queries import is_among, records_at
 from latentmill.store.records import EpisodeRecord
@@ -45,7 +45,7 @@ class Screen:
 
 @dataclass(frozen=True)
 class Player:
-    episode: ListedEpisode
+    episode: AuditedEpisode
     clips: int
     frames: range  # of the source, from the first that is stored to the last
     fps: float | None  # the source's
@@ -67,7 +67,7 @@ class Players:
     """Makes the players of one page, which share `most_bytes` of it."""
 
     def __init__(self, version: Version, pictures: Pictures, weights: str | None, number: int, most_bytes: int) -> None:
-        self._version, self._pictures, self._episodes = version, pictures, Episodes(version, with_latents=False)
+        self._version, self._pictures, self._episodes = version, pictures, WholeEpisodes(version, with_latents=False)
         self._names = latent_names(records_at(version.table, version.manifest.fields, np.array([0]))[0])
         self._decoding = Decoding(version, weights, number, len(self._names))
         self._bytes, self._points = most_bytes // number, MAX_POINTS // number
@@ -75,7 +75,7 @@ class Players:
         self._is_original = is_original(version.table)
         self.notes = self._decoding.notes
 
-    def __call__(self, listed: ListedEpisode) -> Player:
+    def __call__(self, listed: AuditedEpisode) -> Player:
         table, manifest = self._version.table, self._version.manifest
         positions = np.flatnonzero(is_among(table["episode"], [listed.id]) & self._is_original)
         [record] = records_at(table, manifest.fields, positions[:1])

@@ -31,8 +31,8 @@ from latentmill.training.steps.training_statistics import TrainingStatistics
 from latentmill.training.windows.choosing import OWN_SPLITS, positions_of, split_episodes
 from latentmill.training.windows.episode_metadata import MetadataColumn, read_columns
 from latentmill.training.windows.fields import FieldSelection, WindowShape
+from latentmill.training.windows.frame_ranges import frame_ranges
 from latentmill.training.windows.index import EpisodeIndex
-from latentmill.training.windows.ranges import frame_ranges
 from latentmill.training.windows.window_reader import TaskReader, WindowReader
 
 # Nothing tells whether the episodes were chosen for training or for validation.

@@ -11,8 +11,8 @@ from statistics import mode
 import numpy as np
 
 from latentmill.checking.alignment.correlation import MAX_SHIFT, Profile, correlate, rows_at
-from latentmill.checking.alignment.episodes import EXACT, Timer, shifts_of
-from latentmill.checking.alignment.finding import Comparison, ShiftEvidence
+from latentmill.checking.alignment.episode_shifts import EXACT, Timer, shifts_of
+from latentmill.checking.alignment.finding import ShiftEvidence, SignalPair
 from latentmill.checking.alignment.regression import MIN_SHARE, regress
 from latentmill.checking.alignment.signals import command_speeds, side_by_side, speeds, without_feedback
 from latentmill.checking.sample import SampledEpisode
@@ -111,7 +111,7 @@ def _verdict(state: ShiftEvidence, frames: ShiftEvidence, latents: ShiftEvidence
 def _against_state(
     sample: Sequence[SampledEpisode], actions: list[str], states: list[str], alignment: Alignment
 ) -> ShiftEvidence:
-    comparison = Comparison("actions", "state", alignment.direction)
+    comparison = SignalPair("actions", "state", alignment.direction)
     if not states:
         return comparison.unknown("it takes a column named like `state` or `qpos`, with a row for each action")
     measured = side_by_side(sample, states)
@@ -125,7 +125,7 @@ def _against_frames(
     sample: Sequence[SampledEpisode], actions: list[str], states: list[str], alignment: Alignment, motion: Motion
 ) -> ShiftEvidence:
     """Compare the speed of the state, or without one that of the actions, with how much the picture changes."""
-    comparison = Comparison("state" if states else "actions", "frames", alignment.direction)
+    comparison = SignalPair("state" if states else "actions", "frames", alignment.direction)
     read: list[SampledEpisode] = []
     changes: list[np.ndarray] = []
     for episode in sample:
@@ -150,7 +150,7 @@ def _against_frames(
 def _against_latents(
     sample: Sequence[SampledEpisode], actions: list[str], alignment: Alignment, usual: range
 ) -> ShiftEvidence:
-    comparison, result = Comparison("actions", "latents", alignment.direction), regress(sample, actions, alignment)
+    comparison, result = SignalPair("actions", "latents", alignment.direction), regress(sample, actions, alignment)
     if isinstance(result, str):
         return comparison.unknown(result)
     shares, best = result
@@ -159,7 +159,7 @@ def _against_latents(
     return comparison.judged(shares, best, usual)
 
 
-def _judged(comparison: Comparison, result: Profile | str, usual: range) -> ShiftEvidence:
+def _judged(comparison: SignalPair, result: Profile | str, usual: range) -> ShiftEvidence:
     if isinstance(result, str):
         return comparison.unknown(result)
     return comparison.judged(result.correlations, result.clear_peak(usual), usual)

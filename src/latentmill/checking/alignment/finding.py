@@ -19,7 +19,7 @@ class ShiftEvidence:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class SignalPair:
     cause: str
     effect: str
     direction: Direction

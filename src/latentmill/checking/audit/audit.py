@@ -7,11 +7,11 @@ import numpy as np
 import pyarrow as pa
 from tqdm import tqdm
 
-from latentmill.checking.alignment.episodes import Timer, shifts_of
-from latentmill.checking.audit.groups import Grouper, has_index
+from latentmill.checking.alignment.episode_shifts import Timer, shifts_of
+from latentmill.checking.audit.grouping import Grouper, has_index
 from latentmill.checking.audit.idle import IdleFinder, IdleRule
 from latentmill.checking.audit.outliers import OutlierScorer
-from latentmill.checking.audit.reading import Episodes, WholeEpisode
+from latentmill.checking.audit.reading import WholeEpisode, WholeEpisodes
 from latentmill.checking.audit.typical import sample_from, typical_cameras, typical_channels
 from latentmill.store.records import Manifest
 from latentmill.store.version import Version, unless_removed
@@ -45,7 +45,7 @@ def audit(version: Version, rule: IdleRule | None = None, progress: bool = False
 
 
 def _audit(version: Version, rule: IdleRule, progress: bool) -> Audit:
-    episodes = Episodes(version, rule.fields)
+    episodes = WholeEpisodes(version, rule.fields)
     with tqdm(desc="Auditing", total=len(episodes), unit=" episodes", disable=None if progress else True) as bar:
         sample = sample_from(episodes)
         channels, cameras = typical_channels(sample, episodes), typical_cameras(sample)
@@ -71,7 +71,7 @@ def _audit(version: Version, rule: IdleRule, progress: bool) -> Audit:
     return Audit(table, *_coverage(episodes, idle, timer, table["shift"].null_count, any(peaks)))
 
 
-def _timer(episodes: Episodes, sample: list[WholeEpisode]) -> Timer | str:
+def _timer(episodes: WholeEpisodes, sample: list[WholeEpisode]) -> Timer | str:
     if not episodes.actions:
         return "there are no actions"
     if not episodes.states:
@@ -80,7 +80,7 @@ def _timer(episodes: Episodes, sample: list[WholeEpisode]) -> Timer | str:
     return Timer.fit([actions[:most] for actions, _ in signals], [state[:most] for _, state in signals])
 
 
-def _actions_and_state(episodes: Episodes, episode: WholeEpisode) -> tuple[np.ndarray, np.ndarray]:
+def _actions_and_state(episodes: WholeEpisodes, episode: WholeEpisode) -> tuple[np.ndarray, np.ndarray]:
     """The actions are numbered so that action t leads from row t to the next."""
     actions, states = (
         slice(episodes.places[names[0]].start, episodes.places[names[-1]].stop)
@@ -96,7 +96,7 @@ def moved_rows(manifest: Manifest, metadata: dict[str, Any]) -> int:
 
 
 def _coverage(
-    episodes: Episodes, idle: IdleFinder, timer: Timer | str, untold: int, has_peaks: bool
+    episodes: WholeEpisodes, idle: IdleFinder, timer: Timer | str, untold: int, has_peaks: bool
 ) -> tuple[dict[str, str], dict[str, str]]:
     columns = [*episodes.actions, *episodes.states]
     everything = ", ".join([*episodes.latents.values(), *columns])

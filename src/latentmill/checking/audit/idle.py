@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from latentmill.checking.audit.reading import Episodes, WholeEpisode
-from latentmill.checking.audit.typical import Camera, Channels, held
+from latentmill.checking.audit.reading import WholeEpisode, WholeEpisodes
+from latentmill.checking.audit.typical import Channels, TypicalCamera, held
 
 Ranges = list[tuple[int, int]]  # the end is exclusive
 
@@ -27,7 +27,9 @@ class IdleRule:
 
 
 class IdleFinder:
-    def __init__(self, rule: IdleRule, episodes: Episodes, channels: Channels, cameras: dict[str, Camera]) -> None:
+    def __init__(
+        self, rule: IdleRule, episodes: WholeEpisodes, channels: Channels, cameras: dict[str, TypicalCamera]
+    ) -> None:
         self.fields = list(rule.fields or [*episodes.actions, *episodes.states])
         self._rule, self._rate = rule, episodes.alignment.rows_per_frame
         self._watched = episodes.mask(self.fields) & ~(channels.is_noise & (rule.change is None))

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from latentmill.checking.audit.idle import IdleFinder, runs
-from latentmill.checking.audit.reading import Episodes, WholeEpisode
-from latentmill.checking.audit.typical import Camera, Channels
+from latentmill.checking.audit.reading import WholeEpisode, WholeEpisodes
+from latentmill.checking.audit.typical import Channels, TypicalCamera
 
 # The limits, as multiples of what is typical.
 _SPIKE, _FEEBLE = 5, 1 / 30  # an episode's largest change
@@ -26,9 +26,9 @@ class Oddity(NamedTuple):
 class OutlierScorer:
     def __init__(
         self,
-        episodes: Episodes,
+        episodes: WholeEpisodes,
         channels: Channels,
-        cameras: dict[str, Camera],
+        cameras: dict[str, TypicalCamera],
         sample: Sequence[WholeEpisode],
         idle: IdleFinder,
     ) -> None:

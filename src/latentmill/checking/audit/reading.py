@@ -45,7 +45,7 @@ class _Wanted(NamedTuple):
     stored: Slice
 
 
-class Episodes:
+class WholeEpisodes:
     """A version's source episodes, by their place in its table. Augmented views only repeat them, and are not read."""
 
     def __init__(self, version: Version, more_fields: Sequence[str] = (), with_latents: bool = True) -> None:

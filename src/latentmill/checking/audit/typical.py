@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from latentmill.checking.audit.reading import Episodes, WholeEpisode
+from latentmill.checking.audit.reading import WholeEpisode, WholeEpisodes
 from latentmill.checking.sample import evenly_spaced
 
 _MOST_EPISODES, _FEWEST_EPISODES = 256, 16
@@ -27,7 +27,7 @@ class Channels:
 
 
 @dataclass(frozen=True)
-class Camera:
+class TypicalCamera:
     """Medians over episodes, as distances between sketches."""
 
     centre: np.ndarray  # of an episode's mean sketch
@@ -36,14 +36,14 @@ class Camera:
     jump: float  # an episode's largest change
 
 
-def sample_from(episodes: Episodes) -> list[WholeEpisode]:
+def sample_from(episodes: WholeEpisodes) -> list[WholeEpisode]:
     record = episodes.first_record(len(episodes) // 2)
     affordable = _MOST_BYTES // sum(stored.size for stored in record.slices.values())
     places = evenly_spaced(range(len(episodes)), max(_FEWEST_EPISODES, min(_MOST_EPISODES, affordable)))
     return [episodes[place] for place in places]
 
 
-def typical_channels(sample: Sequence[WholeEpisode], episodes: Episodes) -> Channels:
+def typical_channels(sample: Sequence[WholeEpisode], episodes: WholeEpisodes) -> Channels:
     def each(measure: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         return np.array([measure(_stored_rows(episode.values)) for episode in sample])
 
@@ -72,7 +72,7 @@ def typical_channels(sample: Sequence[WholeEpisode], episodes: Episodes) -> Chan
     return Channels(centre, at_least_a_share(scale), speed, at_least_a_share(jump), noise, is_noise)
 
 
-def typical_cameras(sample: Sequence[WholeEpisode]) -> dict[str, Camera]:
+def typical_cameras(sample: Sequence[WholeEpisode]) -> dict[str, TypicalCamera]:
     cameras = {}
     for name in dict.fromkeys(name for episode in sample for name in episode.sketches):
         seen = [episode for episode in sample if name in episode.sketches]
@@ -82,7 +82,7 @@ def typical_cameras(sample: Sequence[WholeEpisode]) -> dict[str, Camera]:
         between = np.median(np.linalg.norm(means - centre, axis=1))
         changes = [known for e in seen if len(known := e.changes[name][np.isfinite(e.changes[name])])] or [np.zeros(1)]
         change, jump = (float(np.median(list(map(measure, changes)))) for measure in (np.mean, np.max))
-        cameras[name] = Camera(centre, float(max(within, between)), change, jump)
+        cameras[name] = TypicalCamera(centre, float(max(within, between)), change, jump)
     return cameras
 
 

@@ -31,7 +31,7 @@ _KERNELS = [
 
 
 @dataclass(frozen=True)
-class Change:
+class FrameChange:
     """A difference in the frames themselves, which no dataset key mends."""
 
     finding: str = ""
@@ -45,16 +45,18 @@ class Change:
         return np.ascontiguousarray(taken.swapaxes(1, 2) if self.is_transposed else taken)
 
 
-UNCHANGED = Change()
+UNCHANGED = FrameChange()
 _CHANGES = [
     UNCHANGED,
-    Change("The colours are swapped: one side has RGB, the other BGR. See `source.pixels.order`.", reversed_axes=(3,)),
-    Change("The frames are shifted by one frame: theirs are one later than the dataset's.", "frames", shift=1),
-    Change("The frames are shifted by one frame: theirs are one earlier than the dataset's.", "frames", shift=-1),
-    Change("The picture is flipped from top to bottom. See `source.pixels.flip`.", reversed_axes=(1,)),
-    Change("The picture is flipped from left to right. See `source.pixels.flip`.", reversed_axes=(2,)),
-    Change("The picture is flipped both ways. See `source.pixels.flip`.", reversed_axes=(1, 2)),
-    Change("The picture is transposed: height and width are swapped.", is_transposed=True),
+    FrameChange(
+        "The colours are swapped: one side has RGB, the other BGR. See `source.pixels.order`.", reversed_axes=(3,)
+    ),
+    FrameChange("The frames are shifted by one frame: theirs are one later than the dataset's.", "frames", shift=1),
+    FrameChange("The frames are shifted by one frame: theirs are one earlier than the dataset's.", "frames", shift=-1),
+    FrameChange("The picture is flipped from top to bottom. See `source.pixels.flip`.", reversed_axes=(1,)),
+    FrameChange("The picture is flipped from left to right. See `source.pixels.flip`.", reversed_axes=(2,)),
+    FrameChange("The picture is flipped both ways. See `source.pixels.flip`.", reversed_axes=(1, 2)),
+    FrameChange("The picture is transposed: height and width are swapped.", is_transposed=True),
 ]
 
 
@@ -62,7 +64,7 @@ _CHANGES = [
 class Candidate:
     lists: tuple[PixelSteps, ...]  # one for each source camera of a stored camera
     options: tuple[tuple[str, Any], ...] = ()
-    change: Change = UNCHANGED
+    change: FrameChange = UNCHANGED
 
 
 @dataclass(frozen=True)

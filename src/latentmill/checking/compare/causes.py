@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from latentmill.checking.compare.matching import Match, Rows, best_match, percent, rms, their_steps
+from latentmill.checking.compare.matching import Match, OurRows, best_match, percent, rms, their_steps
 from latentmill.checking.compare.ours import Case, Ours
 from latentmill.checking.compare.theirs import Given
 
@@ -65,7 +65,7 @@ def fitted(match: Match | None) -> str | None:
     )
 
 
-def _match_moved(rows: Rows, given: Given, shift: int, stride: int) -> Match | None:
+def _match_moved(rows: OurRows, given: Given, shift: int, stride: int) -> Match | None:
     steps = their_steps(rows, given)
     picks = [step for step in range(steps) if 0 <= step * stride + shift < len(rows.values)]
     if len(picks) < min(2, steps) or not picks:

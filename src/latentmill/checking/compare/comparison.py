@@ -12,7 +12,7 @@ from latentmill.checking.compare.cases import STAGES, find_cases
 from latentmill.checking.compare.matching import percent
 from latentmill.checking.compare.ours import Case, Ours
 from latentmill.checking.compare.search import MOST_SECONDS, Found, Search
-from latentmill.checking.compare.stages import Outcome, compare_case
+from latentmill.checking.compare.stage_results import StageResult, compare_case
 from latentmill.checking.compare.theirs import open_theirs
 from latentmill.checking.compare.trials import Trials
 from latentmill.core.errors import Error, JobError
@@ -57,9 +57,9 @@ def compare(
         return comparison
 
 
-def _with_one_scaling(outcomes: list[Outcome]) -> list[Outcome]:
+def _with_one_scaling(outcomes: list[StageResult]) -> list[StageResult]:
     """Files that are each right under another scaling are not one dataset."""
-    first: dict[str, Outcome] = {}
+    first: dict[str, StageResult] = {}
     for index, outcome in enumerate(outcomes):
         if outcome.is_equal and outcome.match:
             other = first.setdefault(outcome.key, outcome)
@@ -69,7 +69,7 @@ def _with_one_scaling(outcomes: list[Outcome]) -> list[Outcome]:
     return outcomes
 
 
-def _verdict(ours: Ours, cases: Sequence[Case], outcomes: Sequence[Outcome]) -> Comparison:
+def _verdict(ours: Ours, cases: Sequence[Case], outcomes: Sequence[StageResult]) -> Comparison:
     def place(key: str) -> float:
         return STAGES.index(key) if key in STAGES else STAGES.index("latents") + 0.5
 
@@ -88,11 +88,11 @@ def _verdict(ours: Ours, cases: Sequence[Case], outcomes: Sequence[Outcome]) -> 
     )
 
 
-def _badness(outcome: Outcome) -> tuple[bool, float]:
+def _badness(outcome: StageResult) -> tuple[bool, float]:
     return not outcome.is_equal, outcome.match.error if outcome.match else float("inf")
 
 
-def _describe(ours: Ours, worst: Outcome, outcomes: Sequence[Outcome]) -> str:
+def _describe(ours: Ours, worst: StageResult, outcomes: Sequence[StageResult]) -> str:
     remark, has_cameras = f": {worst.remark}" * bool(worst.remark), len(ours.cache.cameras) > 1
     if not worst.is_equal:
         return f"differ in episode {worst.case.id}{f', camera {worst.case.camera}' * has_cameras}{remark}"
@@ -106,7 +106,7 @@ def _latents_key(ours: Ours, cases: Sequence[Case]) -> str | None:
     return next(filter(None, map(ours.latents_key, cases)), None)
 
 
-def _explain(trials: Trials, outcomes: Sequence[Outcome], comparison: Comparison) -> None:
+def _explain(trials: Trials, outcomes: Sequence[StageResult], comparison: Comparison) -> None:
     ours, key = trials.ours, _latents_key(trials.ours, [outcome.case for outcome in outcomes])
     measured = sorted((own for own in outcomes if own.key == (key or "pixels")), key=_badness, reverse=True)
     if not measured or measured[0].is_equal:
@@ -131,7 +131,7 @@ def _explain(trials: Trials, outcomes: Sequence[Outcome], comparison: Comparison
             _conclude(trials, found, worst, comparison)
 
 
-def _search(trials: Trials, measured: Sequence[Outcome], key: str | None) -> dict[str, Found]:
+def _search(trials: Trials, measured: Sequence[StageResult], key: str | None) -> dict[str, Found]:
     """For each stored camera. What one camera needed is tried first on the next with the same list."""
     found: dict[str, Found] = {}
     for camera in dict.fromkeys(outcome.case.camera for outcome in measured):
@@ -143,7 +143,7 @@ def _search(trials: Trials, measured: Sequence[Outcome], key: str | None) -> dic
     return found
 
 
-def _conclude(trials: Trials, found: Mapping[str, Found], worst: Outcome, comparison: Comparison) -> None:
+def _conclude(trials: Trials, found: Mapping[str, Found], worst: StageResult, comparison: Comparison) -> None:
     error, keys, say = max(own.error for own in found.values()), _job_keys(trials, found), comparison.findings.append
     is_match = (
         all(own.is_match for own in found.values()) and len({own.candidate.options for own in found.values()}) == 1

@@ -26,7 +26,7 @@ Blocks = dict[str, tuple[int, ...]]  # named runs of axes that stay together, wi
 
 
 @dataclass(frozen=True)
-class Rows:
+class OurRows:
     """Our side, as it is stored."""
 
     values: np.ndarray  # [steps, ...]
@@ -54,7 +54,9 @@ def scalings_of(recipe: Recipe, grid: tuple[int, int] | None) -> dict[str, Scali
     return {}
 
 
-def best_match(ours: Rows, given: Given, steps: int | None = None, picks: Sequence[int] | None = None) -> Match | None:
+def best_match(
+    ours: OurRows, given: Given, steps: int | None = None, picks: Sequence[int] | None = None
+) -> Match | None:
     """None if the shapes do not fit. With `picks`, ours stand for only those of their `steps`."""
     steps = steps or len(ours.values)
     if given.values.dtype.kind not in "biuf" or given.values.size != steps * ours.values[0].size:
@@ -77,12 +79,12 @@ def _implausibility(match: Match) -> float:
     return match.error + (abs(math.log(ours / theirs)) if ours and theirs else 0)
 
 
-def their_steps(ours: Rows, given: Given) -> int:
+def their_steps(ours: OurRows, given: Given) -> int:
     """How many steps theirs have, if their rows are like ours."""
     return given.values.size // ours.values[0].size
 
 
-def _arrangements(ours: Rows, theirs: np.ndarray, steps: int) -> Iterator[tuple[str, np.ndarray]]:
+def _arrangements(ours: OurRows, theirs: np.ndarray, steps: int) -> Iterator[tuple[str, np.ndarray]]:
     """Theirs as views [clip, step, ...], for each order of axes that their shape allows."""
     seen, their_edges = set(), _edges(theirs.shape)
     for row in _row_blocks(ours):
@@ -97,7 +99,7 @@ def _arrangements(ours: Rows, theirs: np.ndarray, steps: int) -> Iterator[tuple[
                 yield axes, theirs.reshape([sizes[name] for name in order]).transpose([*map(order.index, blocks)])
 
 
-def _row_blocks(ours: Rows) -> list[Blocks]:
+def _row_blocks(ours: OurRows) -> list[Blocks]:
     """The ways to divide a row. Height and width are never parted, so a transposed picture stays a difference."""
     shape = ours.values.shape[1:]
     if ours.grid:

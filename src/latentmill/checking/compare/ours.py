@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from latentmill.cache.cache import Cache
-from latentmill.checking.compare.matching import TOLERANCES, Rows, scalings_of
+from latentmill.checking.compare.matching import TOLERANCES, OurRows, scalings_of
 from latentmill.checking.compare.theirs import Given
 from latentmill.checking.origin import job_of
 from latentmill.checking.sample import latent_names
@@ -66,15 +66,15 @@ class Ours:
         first = self.stored_name(case, "latents")
         return next((key for key in case.given if self.stored_name(case, key) == first), None)
 
-    def rows(self, case: Case, key: str) -> Rows:
+    def rows(self, case: Case, key: str) -> OurRows:
         name = str(self.stored_name(case, key))
         parts = [self.cache[record.id][name] for record in case.records]
         field = self.version.manifest.fields.get(name)
         return self.as_rows(parts, field.grid if field else None, name.partition(".")[0])
 
-    def as_rows(self, parts: Sequence[np.ndarray], grid: tuple[int, int] | None, name: str) -> Rows:
+    def as_rows(self, parts: Sequence[np.ndarray], grid: tuple[int, int] | None, name: str) -> OurRows:
         scalings = scalings_of(self.recipe, grid) if name in ("mu", "latents", "condition") else None
-        return Rows(np.concatenate(parts), grid, count_clips([len(part) for part in parts]), scalings)
+        return OurRows(np.concatenate(parts), grid, count_clips([len(part) for part in parts]), scalings)
 
     def source_cameras(self, camera: str) -> list[str]:
         return self.recipe.named_cameras if self.recipe.tile else [camera]

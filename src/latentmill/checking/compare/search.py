@@ -16,7 +16,7 @@ from latentmill.checking.compare.candidates import Candidate, Move, Sizing
 from latentmill.checking.compare.geometries import USUAL_SIZES, size_after
 from latentmill.checking.compare.matching import TOLERANCES, Match
 from latentmill.checking.compare.ours import Case
-from latentmill.checking.compare.trials import Excerpt, Trials
+from latentmill.checking.compare.trials import TrialFrames, Trials
 from latentmill.core.errors import EpisodeError, JobError
 from latentmill.core.hashing import hash_bytes
 from latentmill.transforms.pixel_steps import Sides
@@ -84,8 +84,8 @@ class Search:
         start: Candidate,
         usual: list[Move],
         rare: list[Move],
-        probe: Excerpt,
-        score: Callable[[Candidate, Excerpt], Score],
+        probe: TrialFrames,
+        score: Callable[[Candidate, TrialFrames], Score],
     ) -> tuple[Candidate, Score]:
         """Always make the next move from the best candidate that has one left, so a dead end is left again.
 
@@ -115,31 +115,33 @@ class Search:
                     next_moves[candidate] = [*usual[turn:], *usual[:turn], *rare]
         return best, scores[best]
 
-    def _fingerprint(self, candidate: Candidate, probe: Excerpt) -> object:
+    def _fingerprint(self, candidate: Candidate, probe: TrialFrames) -> object:
         """Equal for candidates that give the model the same pixels, and None for one that does not fit."""
         with suppress(EpisodeError):
             pixels = self._trials.pixels(candidate, probe)
             return candidate.options, candidate.change, pixels.shape, hash_bytes(np.ascontiguousarray(pixels))
         return None
 
-    def _attempt(self, score: Callable[[Candidate, Excerpt], Score], candidate: Candidate, excerpt: Excerpt) -> Score:
+    def _attempt(
+        self, score: Callable[[Candidate, TrialFrames], Score], candidate: Candidate, excerpt: TrialFrames
+    ) -> Score:
         with suppress(EpisodeError, *[JobError] * bool(candidate.options)):  # a size or key that the model refuses
             return score(candidate, excerpt)
         return Score()
 
-    def _score_pixels(self, candidate: Candidate, excerpt: Excerpt) -> Score:
+    def _score_pixels(self, candidate: Candidate, excerpt: TrialFrames) -> Score:
         return _score(self._trials.match_pixels(self._trials.pixels(candidate, excerpt, self._as_bytes), excerpt))
 
-    def _score_latents(self, candidate: Candidate, excerpt: Excerpt) -> Score:
+    def _score_latents(self, candidate: Candidate, excerpt: TrialFrames) -> Score:
         return _score(self._trials.match_latents(candidate, excerpt, str(self._key)))
 
-    def _pixel_probe(self, count: int = 1) -> Excerpt:
+    def _pixel_probe(self, count: int = 1) -> TrialFrames:
         """Frames from within the first clip, since an episode may begin in the dark."""
         numbers = self._ours.frame_numbers(self._case.records[0])
         picks = sorted({len(numbers) * (index + 1) // (count + 2) for index in range(count)})
-        return Excerpt(self._case, [[numbers[pick] for pick in picks]], picks)
+        return TrialFrames(self._case, [[numbers[pick] for pick in picks]], picks)
 
-    def _latent_probe(self, candidate: Candidate) -> Excerpt:
+    def _latent_probe(self, candidate: Candidate) -> TrialFrames:
         """As few frames as give a latent step."""
         encoder = self._trials.runner(replace(candidate, options=())).encoder
         if not (encoder.time_stride or encoder.context):
@@ -148,7 +150,7 @@ class Search:
         numbers = self._ours.frame_numbers(self._case.records[0])
         if encoder.context or encoder.chunk_frames or self._ours.recipe.causal:
             numbers = numbers[: encoder.first_step_frames]
-        return Excerpt(self._case, [numbers], range(encoder.steps_of(len(numbers))))
+        return TrialFrames(self._case, [numbers], range(encoder.steps_of(len(numbers))))
 
     def _edit(self, edit: candidates.Edit) -> Move:
         return candidates.of_lists(edit, self._sizings)

@@ -11,7 +11,7 @@ import torch
 from latentmill.cache.live import checked_weights
 from latentmill.cache.pixel_lists import model_input_of
 from latentmill.checking.compare.candidates import Candidate
-from latentmill.checking.compare.matching import Match, Rows, best_match, their_steps
+from latentmill.checking.compare.matching import Match, OurRows, best_match, their_steps
 from latentmill.checking.compare.ours import Case, Ours, count_clips
 from latentmill.checking.origin import NAME, check_recipe
 from latentmill.core.episode import FrameChunk
@@ -30,7 +30,7 @@ _FRAMES_AT_ONCE = 16  # a resize makes floats of the source's size
 
 
 @dataclass(frozen=True)
-class Excerpt:
+class TrialFrames:
     """Some of a case, to run a candidate on."""
 
     case: Case
@@ -63,10 +63,10 @@ class Trials:
     def own(self, camera: str) -> Candidate:
         return Candidate(tuple(self.own_lists[name] for name in self.ours.source_cameras(camera)))
 
-    def whole(self, case: Case) -> Excerpt:
-        return Excerpt(case, [self.ours.frame_numbers(record) for record in case.records])
+    def whole(self, case: Case) -> TrialFrames:
+        return TrialFrames(case, [self.ours.frame_numbers(record) for record in case.records])
 
-    def pixels(self, candidate: Candidate, excerpt: Excerpt, as_bytes: bool = False) -> np.ndarray:
+    def pixels(self, candidate: Candidate, excerpt: TrialFrames, as_bytes: bool = False) -> np.ndarray:
         """The model's input, as float32 [T, H, W, 3]. With `as_bytes`, the picture before it is normalised."""
         preprocessing = self._with_lists(candidate, excerpt.case, self.takes_bytes)
         preprocessing = preprocessing.for_viewing() if as_bytes else preprocessing
@@ -74,12 +74,12 @@ class Trials:
         parts = [preprocessing(part, framing) for part in torch.from_numpy(frames).split(_FRAMES_AT_ONCE)]
         return torch.cat(parts).permute(0, 2, 3, 1).float().numpy()
 
-    def match_pixels(self, pixels: np.ndarray, excerpt: Excerpt) -> Match | None:
+    def match_pixels(self, pixels: np.ndarray, excerpt: TrialFrames) -> Match | None:
         lengths, (height, width) = [record.length for record in excerpt.case.records], pixels.shape[1:3]
-        rows = Rows(pixels.reshape(len(pixels), -1, 3), (height, width), count_clips(lengths))
+        rows = OurRows(pixels.reshape(len(pixels), -1, 3), (height, width), count_clips(lengths))
         return best_match(rows, excerpt.case.given["pixels"], sum(lengths), excerpt.picks)
 
-    def match_latents(self, candidate: Candidate, excerpt: Excerpt, key: str) -> Match | None:
+    def match_latents(self, candidate: Candidate, excerpt: TrialFrames, key: str) -> Match | None:
         case, runner = excerpt.case, self.runner(candidate)
         record, encoder, given = case.records[0], runner.encoder, case.given[key]
         name = str(self.ours.stored_name(case, key)).removesuffix(f".{case.camera}")

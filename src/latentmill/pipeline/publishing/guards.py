@@ -25,7 +25,7 @@ _ALLOW_FAILURES = Fix("To publish the others", "checks.max_failed", "100%")
 
 
 @dataclass(frozen=True)
-class Candidate:
+class NextVersion:
     """The version that a run would publish, beside the current one."""
 
     job: Job
@@ -38,7 +38,7 @@ class Candidate:
 
 @contextmanager
 def all_at_once(
-    candidate: Candidate, outcomes: Sequence[Outcome], tried: int, forced: Mapping[str, str], report: DatasetReport
+    candidate: NextVersion, outcomes: Sequence[Outcome], tried: int, forced: Mapping[str, str], report: DatasetReport
 ) -> Iterator[None]:
     """Run every guard, and then the caller's own checks. Raise one error for all that apply."""
     job, current, old, new, table = candidate.job, candidate.current, candidate.old, candidate.new, candidate.table

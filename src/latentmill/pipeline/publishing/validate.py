@@ -86,7 +86,7 @@ def validate(plan: Plan, name: str) -> Validated:
         recipe = observed_recipe(plan, name, gathered.receipts.values())
         report.warnings += unwatchable_warnings(dataset.recipe, recipe)
         recipe = with_observed_extras(recipe, plan, name, gathered.receipts.values())
-        candidate = guards.Candidate(plan.job, dataset, current, old, new, table)
+        candidate = guards.NextVersion(plan.job, dataset, current, old, new, table)
         with guards.all_at_once(candidate, gathered.outcomes, len(tried), retried, report):
             embeddings = next_embeddings(plan, name, current, new, table)
             _check_whole(dataset, new, table, embeddings)

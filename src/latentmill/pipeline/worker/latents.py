@@ -27,7 +27,7 @@ COPIED_BYTES = 2**18
 
 
 @dataclass
-class _Clip:
+class _ClipLatents:
     measured: MeasuredArray
     expected_steps: int
     only_step: np.ndarray | None = None  # while all of its steps are the same
@@ -56,7 +56,7 @@ class LatentField:
         role: Role = "column" if part.frames else "latent"
         self.field = Field(role, stored.dtype.name, stored.shape[1:], camera, grid, encoder.vocabulary, part.made_by)
         self.clips = [
-            _Clip(
+            _ClipLatents(
                 MeasuredArray(len(span), stride, first.dtype, first.shape[1:], encoder.first_step_frames),
                 encoder.steps_of(len(span)),
             )
@@ -87,7 +87,7 @@ class LatentField:
             for output in _reduced(outputs, bool(self.field.grid)) if needs_reducing else outputs:
                 self._take(self.clips[number], output.values, cast(np.ndarray, output.moments))
 
-    def _take(self, clip: _Clip, steps: np.ndarray, reduced: np.ndarray) -> None:
+    def _take(self, clip: _ClipLatents, steps: np.ndarray, reduced: np.ndarray) -> None:
         is_first, (mean, variance, low, high) = not clip.measured.steps, reduced
         clip.measured.add(steps, low.min(initial=np.inf), high.max(initial=-np.inf))
         if clip.measured.other_step_shape or clip.measured.steps > clip.expected_steps or not mean.size:

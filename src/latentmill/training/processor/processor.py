@@ -15,8 +15,8 @@ from latentmill.core.text_recipe import TASK_EMBEDDING
 from latentmill.core.uris import resolve
 from latentmill.store.records import Field
 from latentmill.training.arguments import check_flags, framework_named
-from latentmill.training.processor.columns import Column
-from latentmill.training.processor.latents import EncodedField
+from latentmill.training.processor.column_steps import ColumnSteps
+from latentmill.training.processor.encoded_fields import EncodedField
 from latentmill.training.processor.settings import Settings, read_settings, write_settings
 from latentmill.training.steps.batch_steps import denormalize
 from latentmill.training.windows.fields import TEXT_KEYS
@@ -150,11 +150,11 @@ class Processor:
         """Without its loaded models."""
         return Processor, (self._settings, self._moved, self._device, self._trust)
 
-    def _column(self, name: str) -> Column:
+    def _column(self, name: str) -> ColumnSteps:
         names = [key for key in self._settings.fields if key not in self._settings.outputs]
         if name not in names:
             raise JobError(f"The windows had no column `{name}`. {suggest(str(name), names)}")
-        return Column(self._settings, name)
+        return ColumnSteps(self._settings, name)
 
     @cached_property
     def _models(self) -> "Models":

@@ -27,7 +27,7 @@ class Groups(NamedTuple):
         return [file for n in groups for file in self.files[ends[n] - self.file_counts[n] : ends[n]].tolist()]
 
 
-class Block(NamedTuple):
+class ShuffleBlock(NamedTuple):
     positions: range
     groups: list[int]
 
@@ -51,7 +51,7 @@ class Line:
         first = rank * len(self) // world
         return range(first, first - (-len(self) // world))
 
-    def blocks(self, share: range, block_bytes: int | None) -> Iterator[Block]:
+    def blocks(self, share: range, block_bytes: int | None) -> Iterator[ShuffleBlock]:
         edges, groups = self.edges.clip(share.start, share.stop), self.groups
         first, size, episodes = share.start, 0, 0
         block: dict[int, None] = {}
@@ -61,17 +61,17 @@ class Line:
             is_enough = len(block) >= ENOUGH_GROUPS and episodes >= ENOUGH_EPISODES
             is_full = block_bytes is not None and size + groups.sizes[new].sum() > block_bytes
             if block and new and (is_enough or is_full):
-                yield Block(range(first, edges[piece]), list(block))
+                yield ShuffleBlock(range(first, edges[piece]), list(block))
                 first, size, episodes, block, new = int(edges[piece]), 0, 0, {}, own
             block |= dict.fromkeys(new)
             size += groups.sizes[new].sum()
             episodes += groups.episodes[new].sum()
         if first < share.stop:
-            yield Block(range(first, share.stop), list(block))
+            yield ShuffleBlock(range(first, share.stop), list(block))
 
     def shuffled(
         self, seed: Sequence[int], rank: int, world: int, block_bytes: int | None
-    ) -> Iterator[tuple[Block, np.ndarray]]:
+    ) -> Iterator[tuple[ShuffleBlock, np.ndarray]]:
         """Yield a rank's blocks, each with its positions in the order in which they are taken."""
         random = np.random.default_rng([*seed, 1 + rank])
         for block in self.blocks(self.share(rank, world), block_bytes):

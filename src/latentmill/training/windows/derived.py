@@ -65,7 +65,7 @@ class DerivedField:
     def __init__(
         self, name: str, function: Function, names: list[str], column: Callable[[str], EveryRow], places: Places
     ) -> None:
-        self.function, probe = function, _Probe(name, names, column, places)
+        self.function, probe = function, _ColumnsOnDemand(name, names, column, places)
         result = np.asarray(function(probe))
         if result.dtype.kind not in "biuf" or result.ndim < 2 or len(result) != len(places.starts) or not result.size:
             raise JobError(
@@ -89,7 +89,7 @@ class DerivedField:
         return {name: values for name, (values, _) in read.items()}, is_pad
 
 
-class _Probe(Mapping[str, np.ndarray]):
+class _ColumnsOnDemand(Mapping[str, np.ndarray]):
     """Reads a column when it is asked for, and remembers which were."""
 
     def __init__(self, field: str, names: list[str], column: Callable[[str], EveryRow], places: Places) -> None:

@@ -9,8 +9,8 @@ from latentmill.cache.cache import Cache
 from latentmill.core.errors import JobError
 from latentmill.core.messages import some
 from latentmill.filesystems.base import CONCURRENT_REQUESTS
+from latentmill.training.windows.frame_ranges import FrameRanges
 from latentmill.training.windows.index import EpisodeIndex, Kind
-from latentmill.training.windows.ranges import FrameRanges
 from latentmill.training.windows.series import Series
 from latentmill.training.windows.spans import Places, Spans
 

@@ -13,8 +13,8 @@ from latentmill.training.batches import Batch
 from latentmill.training.noise import Draws
 from latentmill.training.windows.derived import DerivedField, EveryRow, Function, usable_columns
 from latentmill.training.windows.fields import TEXT_KEYS, FieldSelection, WindowShape, text_keys
+from latentmill.training.windows.frame_ranges import FrameRanges
 from latentmill.training.windows.index import EpisodeIndex, Kind
-from latentmill.training.windows.ranges import FrameRanges
 from latentmill.training.windows.rows import FieldWindow, SourceRows
 from latentmill.training.windows.series import Series
 from latentmill.training.windows.spans import Places, SpanIndex, Spans

@@ -5,8 +5,8 @@ from typing import Any
 
 from latentmill.core.errors import JobError
 from latentmill.encoders.encoder import EachFrame, Encoder, Model
-from latentmill.encoders.models.wan.encoder import WanEncoder
 from latentmill.encoders.models.wan.layers import Block
+from latentmill.encoders.models.wan.network import WanEncoder
 from latentmill.encoders.weights.checkpoint import Checkpoint, read_file
 from latentmill.encoders.weights.files import Weights
 from latentmill.encoders.weights.vae_facts import BATCH_PIXELS, is_image_qwen, safetensors_files

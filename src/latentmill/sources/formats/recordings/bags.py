@@ -24,12 +24,12 @@ from latentmill.sources.damage import explained
 from latentmill.sources.embedded import read_file
 from latentmill.sources.formats.recordings import containers
 from latentmill.sources.formats.recordings.choice import choose, is_task, is_wanted
-from latentmill.sources.formats.recordings.columns import column_of, joints_of
+from latentmill.sources.formats.recordings.column_topics import column_of, joints_of
 from latentmill.sources.formats.recordings.containers import Message, Metadata
-from latentmill.sources.formats.recordings.pictures import PictureCamera
-from latentmill.sources.formats.recordings.rows import SECOND, latest, row_times, spread_repeated_stamps
+from latentmill.sources.formats.recordings.picture_topics import PictureCamera
+from latentmill.sources.formats.recordings.topic_rows import SECOND, latest, row_times, spread_repeated_stamps
 from latentmill.sources.formats.recordings.topics import Recording, topics_in
-from latentmill.sources.formats.recordings.video import VideoTopic, codec_of
+from latentmill.sources.formats.recordings.video_topics import VideoTopic, codec_of
 from latentmill.sources.read_errors import require
 from latentmill.sources.source import Evidence, Source, outnumbers_loose_files
 from latentmill.sources.tree import Tree, concurrently, stem

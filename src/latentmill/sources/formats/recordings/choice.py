@@ -8,9 +8,9 @@ from latentmill.config.job import SourceSpec
 from latentmill.core.errors import EpisodeError
 from latentmill.core.messages import some
 from latentmill.sources.columns import ChosenArrays, Defaults
-from latentmill.sources.formats.recordings.pictures import has_pictures, is_raw_bayer
+from latentmill.sources.formats.recordings.picture_topics import has_pictures, is_raw_bayer
 from latentmill.sources.formats.recordings.topics import Topic
-from latentmill.sources.formats.recordings.video import codec_of
+from latentmill.sources.formats.recordings.video_topics import codec_of
 from latentmill.sources.instructions import instruction_keys
 
 _IMAGE_TRANSPORT = re.compile(r"(/(color|rgb))?(/image(_[a-z_]+)?)?(/compressed)?$")

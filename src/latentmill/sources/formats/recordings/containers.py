@@ -13,7 +13,7 @@ from latentmill.core.errors import EpisodeError, MachineError, describe
 from latentmill.core.uris import FileInfo, is_remote
 from latentmill.filesystems import open_file
 from latentmill.sources.damage import damaged
-from latentmill.sources.formats.recordings.decoders import STANDARD_TYPES, Schema
+from latentmill.sources.formats.recordings.message_decoders import STANDARD_TYPES, Schema
 from latentmill.sources.limits import CHUNK_BYTES, check_size
 from latentmill.sources.read_errors import require
 

@@ -20,7 +20,7 @@ from latentmill.core.errors import EpisodeError
 from latentmill.core.uris import FileInfo
 from latentmill.sources.damage import explained, unsupported
 from latentmill.sources.formats.recordings.containers import Container, Message, Metadata
-from latentmill.sources.formats.recordings.decoders import STANDARD_TYPES, Fields, decoder_of
+from latentmill.sources.formats.recordings.message_decoders import STANDARD_TYPES, Fields, decoder_of
 
 # The types that can hold a camera, by the last part of their names.
 RAW_PICTURES, ENCODED_PICTURES = ("Image", "RawImage"), ("CompressedImage", "CompressedVideo", "FFMPEGPacket")

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from latentmill.checking.alignment.check import AlignmentCheck
-from latentmill.checking.audit.output import RESULTS, findings
+from latentmill.checking.audit.audit_csv import RESULTS, findings
 from latentmill.core.messages import count
-from latentmill.report.episodes import EpisodeList
+from latentmill.report.audited_episodes import EpisodeList
 
 State = Literal["passed", "note", "warning", "unknown"]
 _AUDITED = {"outlier": "Odd episodes", "group": "Near-duplicates", "active": "Idle frames"}

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from latentmill.checking.audit.reading import Episodes, WholeEpisode
+from latentmill.checking.audit.reading import WholeEpisode, WholeEpisodes
 from latentmill.checking.audit.typical import Channels, spread
 
 # How far apart the latents may lie, as a multiple of their spread within the episode. A hand or a sensor leaves a
@@ -18,7 +18,7 @@ _SEARCH = 4  # frames around the offset that are tried, where no column gives it
 
 
 class CopyTest:
-    def __init__(self, episodes: Episodes, channels: Channels) -> None:
+    def __init__(self, episodes: WholeEpisodes, channels: Channels) -> None:
         self._compared = episodes.mask([*episodes.actions, *episodes.states])
         self._scale, self._is_float = channels.scale[self._compared], episodes.is_float[self._compared]
         self._is_action = episodes.mask(episodes.actions)[self._compared]

@@ -13,7 +13,7 @@ from latentmill.core.errors import EpisodeError
 from latentmill.core.hashing import hash_bytes, hash_json
 from latentmill.sources.filetypes.video_frames import Mirror, VideoFrames
 from latentmill.sources.formats.recordings import h264
-from latentmill.sources.formats.recordings.pictures import data_of, format_of
+from latentmill.sources.formats.recordings.picture_topics import data_of, format_of
 from latentmill.sources.formats.recordings.topics import ENCODED_PICTURES, Topic
 from latentmill.sources.limits import check_frame_shape
 

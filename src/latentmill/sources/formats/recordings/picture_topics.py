@@ -14,7 +14,7 @@ from latentmill.core.hashing import hash_bytes
 from latentmill.sources.damage import explained, unsupported
 from latentmill.sources.filetypes import images
 from latentmill.sources.filetypes.frame_chunks import in_chunks
-from latentmill.sources.formats.recordings.decoders import Fields
+from latentmill.sources.formats.recordings.message_decoders import Fields
 from latentmill.sources.formats.recordings.topics import ENCODED_PICTURES, RAW_PICTURES, Topic
 from latentmill.sources.limits import check_frame_shape
 

@@ -11,8 +11,8 @@ from importlib.util import find_spec
 
 import numpy as np
 
-from latentmill.checking.audit.copies import CopyTest
-from latentmill.checking.audit.reading import SKETCH, Episodes, WholeEpisode
+from latentmill.checking.audit.near_duplicates import CopyTest
+from latentmill.checking.audit.reading import SKETCH, WholeEpisode, WholeEpisodes
 from latentmill.checking.audit.typical import Channels, spread
 from latentmill.core.hashing import hash_bytes
 
@@ -31,7 +31,7 @@ def has_index() -> bool:
 class Grouper:
     """Takes each episode in the order of `episodes`, and keeps about a kilobyte of it."""
 
-    def __init__(self, episodes: Episodes, channels: Channels, sample: list[WholeEpisode]) -> None:
+    def __init__(self, episodes: WholeEpisodes, channels: Channels, sample: list[WholeEpisode]) -> None:
         self._episodes, self._channels, self._rate = episodes, channels, episodes.alignment.rows_per_frame
         self._test = CopyTest(episodes, channels)
         self._keyed = episodes.mask(episodes.actions or episodes.states)

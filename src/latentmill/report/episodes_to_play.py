@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from latentmill.checking.sample import evenly_spaced
 from latentmill.core.errors import JobError
 from latentmill.core.messages import some
-from latentmill.report.episodes import ListedEpisode
+from latentmill.report.audited_episodes import AuditedEpisode
 
 PLAYED, MAX_NAMED = 4, 12
 
@@ -22,7 +22,7 @@ def named_episodes(values: Sequence[str], known: Sequence[str], uri: str) -> lis
     return named
 
 
-def odd_and_typical(episodes: Sequence[ListedEpisode]) -> dict[str, str]:
+def odd_and_typical(episodes: Sequence[AuditedEpisode]) -> dict[str, str]:
     """Return why each is played, by id. The oddest comes first, with a typical one beside it."""
     scored = sorted((each for each in episodes if each.outlier is not None), key=lambda each: -(each.outlier or 0))
     if len(scored) < 2:

@@ -8,7 +8,7 @@ import numpy as np
 from latentmill.core.errors import EpisodeError
 from latentmill.core.messages import some
 from latentmill.sources.filetypes.tables import reordering
-from latentmill.sources.formats.recordings.decoders import Fields
+from latentmill.sources.formats.recordings.message_decoders import Fields
 from latentmill.sources.formats.recordings.topics import Topic
 
 _NOT_VALUES = ("header", "layout")

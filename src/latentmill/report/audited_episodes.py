@@ -22,7 +22,7 @@ _HOW_TO_AUDIT = "Write audit.csv with `latentmill audit`, set `source.annotation
 
 
 @dataclass(frozen=True, slots=True)
-class ListedEpisode:
+class AuditedEpisode:
     id: str
     task: str | None
     metadata: dict[str, Any]  # without the audit's columns
@@ -37,7 +37,7 @@ class ListedEpisode:
 
 @dataclass(frozen=True)
 class EpisodeList:
-    episodes: list[ListedEpisode]  # in the version's order
+    episodes: list[AuditedEpisode]  # in the version's order
     audit: Audit  # its table may lack some episodes, or all
     origin: str  # where the audit's columns are from, or how to get them
 
@@ -64,7 +64,7 @@ def list_episodes(version: Version) -> EpisodeList:
     episodes = []
     for name, task, own, length in zip(ids, firsts["task"].to_pylist(), metadata, frames, strict=True):
         others = {key: value for key, value in own.items() if name not in annotated or key not in AUDIT_COLUMNS}
-        episodes.append(ListedEpisode(name, task, others, **rows.get(name, {"frames": length or None})))
+        episodes.append(AuditedEpisode(name, task, others, **rows.get(name, {"frames": length or None})))
     return EpisodeList(episodes, found, origin)
 
 

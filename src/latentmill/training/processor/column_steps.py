@@ -12,7 +12,7 @@ from latentmill.training.steps.pose_delta import PoseDelta
 T = TypeVar("T")
 
 
-class Column:
+class ColumnSteps:
     """Values have any leading axes. A `state` is one row, or a row for each entry of their first axis."""
 
     def __init__(self, settings: Settings, name: str) -> None:

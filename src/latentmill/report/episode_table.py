@@ -8,13 +8,13 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
 
-from latentmill.report.episodes import ListedEpisode
+from latentmill.report.audited_episodes import AuditedEpisode
 
 MAX_TASK_CHARACTERS = 200
 MAX_METADATA_COLUMNS, MAX_METADATA_VALUES = 6, 100  # a column such as `success` or `scene` has few values
 
 
-def packed_table(episodes: Sequence[ListedEpisode]) -> str:
+def packed_table(episodes: Sequence[AuditedEpisode]) -> str:
     """Return a list of columns, as JSON in gzip in base64. A column without any value is left out."""
     sizes = Counter(each.group for each in episodes)
     columns: list[tuple[str, list[Any]]] = [
@@ -37,13 +37,13 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _idle_percent(episode: ListedEpisode) -> float | None:
+def _idle_percent(episode: AuditedEpisode) -> float | None:
     if episode.active is None or not episode.frames:
         return None
     return round(100 * (1 - sum(end - first for first, end in episode.active) / episode.frames), 1)
 
 
-def _metadata_columns(episodes: Sequence[ListedEpisode]) -> Iterator[tuple[str, list[Any]]]:
+def _metadata_columns(episodes: Sequence[AuditedEpisode]) -> Iterator[tuple[str, list[Any]]]:
     for key in dict.fromkeys(key for each in episodes for key in each.metadata):
         values = [each.metadata.get(key) for each in episodes]
         if not any(isinstance(value, list | dict) for value in values) and 1 < len(set(values)) <= MAX_METADATA_VALUES:
