@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
 
 import httpx
@@ -181,7 +182,9 @@ def test_a_blocked_run_prints_commands_that_work_and_alerts(lab):
 
 def test_a_run_with_failed_episodes_says_so_on_the_home_page_and_shows_whole_reasons(lab):
     assert lab.night.state.name == "CompletedWithFailures"
-    visit(lab, "dashboard")  # it opens on the failed runs
+    # It opens on the failed runs. Its usual range ends at the last whole minute.
+    start, end = (f"{datetime.now(UTC) + timedelta(hours=hours):%Y-%m-%dT%H:%M:%SZ}" for hours in (-1, 1))
+    visit(lab, f"dashboard?rangeType=range&start={start}&end={end}")
     lab.page.get_by_role("button", name=re.compile("failed episodes")).get_by_text(re.compile(r"^\d+$")).click()
     shown(lab, f"failed episodes of {lab.night.name}")
     open_artifact(lab, lab.night, "failed-episodes", "discs has 3 failed episodes, 0 new: day_0/1, interrupted")

@@ -94,7 +94,7 @@ def test_deploying_twice_changes_nothing(lab):
     first = deploy(lab)
     assert list(first["changes"].values()) == ["created"] * 7
     assert "CUDA_VISIBLE_DEVICES=0 prefect worker start --pool gpu-b --limit 1" in first["workers"]
-    assert re.search("may not see the source.*weights.*factory.*not deployed yet", " ".join(first["warnings"]))
+    assert re.search("may not see the source.*weights.*code.*not deployed yet", " ".join(first["warnings"]))
     before = lab.fleet.client.read_deployment_by_name("encode/pusht")
     second = lab.fleet.call("latentmill", "deploy", lab.folder / "pusht.yaml", "--json")
     assert set(json.loads(second.stdout)["changes"].values()) == {"unchanged"}

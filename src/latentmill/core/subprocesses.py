@@ -130,8 +130,9 @@ def _thread_locals() -> list[object]:
     A fork would free those of the other threads. PyAV keeps a converter there, which then waits for its own threads.
     """
     kinds = (threading.local, *threading.local.__subclasses__())
-    # A child has frozen its parent's objects, and cannot find those again.
-    _locals.update({id(own): own for own in gc.get_referrers(*kinds) if type(own) in kinds})
+    # After `gc.freeze`, as in a child, the collector finds no older object. So PyAV's is also looked up in its module.
+    in_pyav = getattr(sys.modules.get("av.video.frame"), "__dict__", {}).values()
+    _locals.update({id(own): own for own in [*gc.get_referrers(*kinds), *in_pyav] if type(own) in kinds})
     return gc.get_referents(*gc.get_referents(*_locals.values()))
 
 
