@@ -203,14 +203,14 @@ def test_the_printed_steps_lead_to_curated_windows_and_encode_no_frame(tmp_path)
 def test_a_group_keeps_its_id_when_a_copy_arrives(tmp_path, monkeypatch):
     published(tmp_path, {"b": by_hand(0), "c": by_hand(1)})
     version = published(tmp_path, {"a": rescaled(by_hand(0))})
-    first_record = auditing.Episodes.first_record
+    first_record = auditing.WholeEpisodes.first_record
 
     def a_day_later(episodes, place):  # the two runs may have shared a second
         record = first_record(episodes, place)
         slices = {name: replace(own, file="shards/3") for name, own in record.slices.items()}
         return replace(record, slices=slices) if record.id == "a" else record
 
-    monkeypatch.setattr(auditing.Episodes, "first_record", a_day_later)
+    monkeypatch.setattr(auditing.WholeEpisodes, "first_record", a_day_later)
     assert grouped(rows_of(version)) == {"a": "b"}
 
 
