@@ -101,10 +101,10 @@ def test_the_job_file_that_inspect_offers_runs(real, tmp_path):
 
 
 def test_inspect_says_what_it_found_and_looked_for(tmp_path):
-    (tmp_path / "episode.bag").write_text("unknown")
+    (tmp_path / "episode.xyz").write_text("unknown")
     result = command("inspect", tmp_path)
     assert result.exit_code == 1
-    assert all(text in result.stderr for text in ("Found: episode.bag", "LeRobot", "Zarr", "RLDS", "ALOHA"))
+    assert all(text in result.stderr for text in ("Found: episode.xyz", "LeRobot", "Zarr", "RLDS", "ALOHA"))
 
 
 @pytest.mark.parametrize(

@@ -185,7 +185,8 @@ def _check_nothing_vanished(old: Contents, new: Contents, is_job_changed: bool) 
 
 
 def check_outputs_vary(current: Version | None, new: Contents) -> None:
-    files = [next(record.latents())[1].file for record in new.records]
+    # A record may lack latents, since the table's schema is checked later.
+    files = [next((stored.file for _, stored in record.latents()), "") for record in new.records]
     latents = [name for name, field in current.manifest.fields.items() if field.role == "latent"] if current else []
     published = present(slices_of(current.table, latents[0])["file"], set(files)) if current else set()
     records = [record for record, file in zip(new.records, files, strict=True) if file not in published]
