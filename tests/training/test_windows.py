@@ -20,6 +20,7 @@ from latentmill.pipeline.worker import writer
 from latentmill.training.noise import Noise
 from latentmill.training.pytorch import Torch
 from latentmill.training.windows import series, shard_maps
+from support import checkpoints
 from support.calls import IDENTITY, SUMS, joined, publish
 from support.data import draw_many, write_folder, write_folders, write_hdf5
 
@@ -282,3 +283,10 @@ def test_several_caches_cameras_dict_actions_tokens_and_one_hot(tmp_path, out):
 def test_a_wrong_argument_is_explained(cache, options, message):
     with pytest.raises(latentmill.Error, match=message):
         Windows(cache, 2, **options)
+
+
+def test_a_dataset_of_tokens_has_no_latents(tmp_path, out):
+    tiny = checkpoints.vq(tmp_path / "model")
+    tokens = publish(write_folders(tmp_path / "source", tiny.episodes(3)), out, tiny.dataset)
+    with pytest.raises(latentmill.Error, match="has no field `latents`"):
+        Windows(tokens, 1, fields=["latents"])

@@ -129,7 +129,8 @@ def text_keys(index: EpisodeIndex) -> dict[str, tuple[str, str]]:
 
 def _is_mean(name: str, stored: Mapping[str, Field]) -> bool:
     """Whether `name` is the mean of a posterior from which a window's `latents` are drawn."""
-    return bool(re.match(r"mu($|\.)", name)) and stored[name].role == "latent" and f"latents{name[2:]}" not in stored
+    is_stored = name in stored and stored[name].role == "latent"
+    return is_stored and bool(re.match(r"mu($|\.)", name)) and f"latents{name[2:]}" not in stored
 
 
 def _expanded(names: str | Iterable[str], available: Sequence[str]) -> list[str]:
