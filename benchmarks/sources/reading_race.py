@@ -71,7 +71,7 @@ def feed(root: Path) -> Iterator[int]:
     from latentmill.pipeline.worker.chunks import Chunk, Feed, Reading
     from latentmill.pipeline.worker.decoders import Decoders
 
-    plan, feeds = plan_for(root, root), {"set": Feed(takes_yuv=False, preprocessing=None, held_frames=0)}
+    plan, feeds = plan_for(root, root), {"set": Feed("set", takes_yuv=False, preprocessing=None, held_frames=0)}
     with closing(Decoders(plan, (), lambda reading: feeds, lambda memory: lambda: None)) as decoders:
         waiting = deque(Reading(ref, ["set"]) for ref in plan.episodes)
         for item in filter(None, decoders.read(waiting, refill=lambda: None)):
