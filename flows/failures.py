@@ -54,7 +54,7 @@ class ShownFailures:
             with suppress(Error):
                 new = {path for path in folder.list("receipts") if receipts.is_from(path, plan.run)} - self._receipts
                 self._receipts |= new
-                for receipt in receipts.read_all(folder, new).values():
+                for _, receipt in receipts.read_each(folder, new):
                     self.show((name, own.failure) for own in receipt.outcomes if own.failure and own.stamp)
         # A large dataset has many receipts to list. This keeps that to 2% of the time.
         self._next_look = started + max(RECEIPT_SECONDS, 50 * (time.monotonic() - started))

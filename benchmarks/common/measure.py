@@ -31,12 +31,12 @@ def isolated(function: Callable[..., Any], *arguments: Any) -> Any:
         return pool.submit(function, *arguments).result()
 
 
-def peak_mb(function: Callable[..., Any], *arguments: Any) -> float:
+def peak_mb(function: Callable[..., Any], *arguments: Any, interval: float = 0.03) -> float:
     """The peak memory of a fresh process and all below it, with shared pages counted once. Watching slows them."""
     peak = 0
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         process, result = pool.submit(os.getpid).result(), pool.submit(function, *arguments)
-        while not wait([result], 0.03).done:
+        while not wait([result], interval).done:
             # A fork or an exit in the middle of a count would make pages count twice.
             family = _family(process)
             total = sum(map(_proportional_kb, family))

@@ -67,7 +67,7 @@ def build(root: Path, episodes: int) -> None:
         "table": write_parquet(folder, "episodes", table),
         "stamps": write_stamps(folder, _stamps(Listing(load_job(job_in(root)).source))),
         "receipts": sorted([first_receipt, *map(receipts.receipt_path, names)]),
-        "listing": Listing(load_job(job_in(root)).source).hash,
+        "listing": Listing(load_job(job_in(root)).source).hash_as(first.manifest.source_format),
     }
     manifest = folder.write(f"versions/{unique_name()}.json", encode_record(first.manifest.model_copy(update=changes)))
     head = log.head(folder)
@@ -116,5 +116,5 @@ def _summarise(files: list[dict[str, np.ndarray]]) -> tuple[dict[str, Statistics
 
 def _stamps(listing: Listing) -> pa.Table:
     stamps = listing.stamps
-    files = {episode: file for file, episodes in listing.file_episodes.items() for episode in episodes}
+    files = {episode: file for file, episodes in listing.groups.items() for episode in episodes}
     return pa.table([list(stamps), list(stamps.values()), [files[name] for name in stamps]], schema=STAMP_COLUMNS)

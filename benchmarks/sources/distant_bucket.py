@@ -6,18 +6,14 @@ encoder is trivial. On few cores decoding is the limit, so more cores would show
 python -m benchmarks.sources.distant_bucket
 """
 
-import asyncio
 import json
 import os
 import statistics
 import tempfile
-import threading
 from collections import defaultdict
-from contextlib import suppress
 from functools import partial
 from operator import itemgetter
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import av
 import numpy as np
@@ -37,41 +33,11 @@ from benchmarks.common.measure import (
     timed_run,
     warm_up,
 )
+from benchmarks.common.proxy import Proxy
 from benchmarks.common.robot_video import CAMERAS, FPS, draw, write_video
 
 FRAMES = 300
 DELAY_SECONDS = 0.03
-
-
-class Proxy:
-    """Passes connections on to a server, holds back each request, and counts the requests and the replies' bytes."""
-
-    def __init__(self, server: str) -> None:
-        self._server = urlsplit(server)
-        self.delay, self.requests, self.bytes = 0.0, 0, 0
-        loop = asyncio.new_event_loop()
-        self._listener = loop.run_until_complete(asyncio.start_server(self._serve, "127.0.0.1", 0))
-        self.endpoint = f"http://127.0.0.1:{self._listener.sockets[0].getsockname()[1]}"
-        threading.Thread(target=loop.run_forever, daemon=True).start()
-
-    async def _serve(self, from_client: asyncio.StreamReader, to_client: asyncio.StreamWriter) -> None:
-        from_server, to_server = await asyncio.open_connection(self._server.hostname, self._server.port, limit=2**20)
-        replies = asyncio.create_task(self._pass_replies(from_server, to_client))
-        with suppress(asyncio.IncompleteReadError, ConnectionError):
-            while request := await from_client.readuntil(b"\r\n\r\n"):  # a request for a source has no body
-                self.requests += 1
-                await asyncio.sleep(self.delay)
-                to_server.write(request)
-        to_server.close()
-        await replies
-
-    async def _pass_replies(self, from_server: asyncio.StreamReader, to_client: asyncio.StreamWriter) -> None:
-        with suppress(ConnectionError):
-            while data := await from_server.read(2**20):
-                self.bytes += len(data)
-                to_client.write(data)
-                await to_client.drain()
-        to_client.close()
 
 
 def rows(episode: int) -> pa.Table:
@@ -152,8 +118,8 @@ def main() -> None:
     episodes = arguments.episodes
 
     def trial(root: Path, proxy: Proxy) -> tuple[float, int, int]:
-        proxy.requests = proxy.bytes = 0
-        return isolated(frames_per_second, root, proxy.endpoint), proxy.requests, proxy.bytes
+        proxy.requests, proxy.bytes = [], 0
+        return isolated(frames_per_second, root, proxy.endpoint), len(proxy.requests), proxy.bytes
 
     with tempfile.TemporaryDirectory() as scratch:
         services.isolate(folder := Path(scratch))

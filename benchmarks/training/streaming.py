@@ -31,7 +31,8 @@ from torch.utils.data import DataLoader
 import latentmill
 import services
 from benchmarks.common.measure import Targets, parser_of, print_table, stopwatch
-from benchmarks.sources.distant_bucket import DELAY_SECONDS, Proxy
+from benchmarks.common.proxy import Proxy
+from benchmarks.sources.distant_bucket import DELAY_SECONDS
 from latentmill.filesystems import connect
 
 FRAMES, STEPS, SHAPE = 64, 8, (32, 256)  # an episode has 1 MB of float16, and eight windows

@@ -10,7 +10,6 @@ import pytest
 
 import latentmill
 from latentmill.filesystems.disk import Disk
-from latentmill.pipeline.planning import listing
 from latentmill.pipeline.worker import writer
 from latentmill.report.summary import dataset_summary
 from latentmill.sources.formats.array_files.per_episode import Episodes
@@ -285,8 +284,7 @@ class TestFolders:
 
         assert not is_tried()
         assert is_tried(episodes=["ep_4"])
-        for module in (stamps, listing):
-            monkeypatch.setattr(module, "RELEASE", "9.9")
+        monkeypatch.setattr(stamps, "RELEASE", "9.9")
         assert is_tried()
         assert not is_tried()
         self.put("ep_4", sound)

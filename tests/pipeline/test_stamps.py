@@ -29,11 +29,12 @@ def test_a_stored_stamp_is_read_as_its_status_and_written_back_the_same(stored, 
     [stamp] = table.outside().values()
     assert (stamp.status, stamp.is_current("abc"), stamp.is_current("abd")) == (status, is_current, False)
     assert table.count_published() == (status is EpisodeStatus.PUBLISHED)
-    assert table.finished_files(set()) == (set() if status is EpisodeStatus.PROVISIONAL else {"file 0"})
-    assert StampTable().updated({}, {"0": stamp}, {})["stamp"].to_pylist() == [stored]
+    is_tried_again = status is EpisodeStatus.PROVISIONAL or stored == "abc failed in 0.0.1"
+    assert table.finished_groups(set()) == (set() if is_tried_again else {"file 0"})
+    assert StampTable.holding({"0": stamp}).table["stamp"].to_pylist() == [stored]
 
 
 def test_a_failure_records_its_release():
     stamps = {status.name: Stamp.of("abc", status) for status in EpisodeStatus}
-    stored = StampTable().updated({}, stamps, {})["stamp"].to_pylist()
+    stored = StampTable.holding(stamps).table["stamp"].to_pylist()
     assert stored == ["abc", f"abc failed in {RELEASE}", "abc misfit", "abc left out"]

@@ -10,7 +10,7 @@ from pandera.errors import SchemaError
 
 import latentmill
 from latentmill.encoders.runtime import outputs
-from latentmill.pipeline.publishing.contents import Contents
+from latentmill.pipeline.publishing import layouts
 from latentmill.pipeline.worker import encoded_episode
 from latentmill.validation import checks
 from latentmill.validation.measuring import MeasuredArray, latent_facts
@@ -148,8 +148,12 @@ def with_other_actions(row):
     ],
 )
 def test_a_bad_table_publishes_nothing(tmp_path, out, monkeypatch, spoil, complaint):
-    rows = Contents.records.fget
-    monkeypatch.setattr(Contents, "records", property(lambda self: spoil(*rows(self)) if self.episodes else []))
+    def spoiling(contents):
+        reconcile(contents)
+        contents.replace(["ep_0", "ep_1"], spoil(*contents.records()))
+
+    reconcile = layouts.reconcile_layouts
+    monkeypatch.setattr(layouts, "reconcile_layouts", spoiling)
     with pytest.raises(latentmill.Error, match=complaint):
         run(job(write_folders(tmp_path / "source", draw_many(3, 4)), out))
     with pytest.raises(FileNotFoundError):

@@ -4,11 +4,12 @@ import difflib
 import re
 from collections.abc import Iterable
 
+_NUMBER = re.compile("0*([0-9]+)")
 
-def natural_key(name: str) -> tuple[list[str | int], str]:
-    """A sort key that puts `ep_2` before `ep_10`."""
-    parts = re.split(r"([0-9]+)", name)
-    return [int(part) if index % 2 else part for index, part in enumerate(parts)], name
+
+def natural_key(name: str) -> tuple[str, str]:
+    """A sort key that puts `ep_2` before `ep_10`. Each number is written after its count of digits."""
+    return _NUMBER.sub(lambda number: f"\0{chr(len(number[1]))}{number[1]}", name), name
 
 
 def printable(text: str) -> str:

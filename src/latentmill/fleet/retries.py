@@ -57,7 +57,7 @@ class RetryTracker:
     def _saved(self, uri: str) -> set[str]:
         folder = Folder(uri)
         own = (path for path in folder.list("receipts") if receipts.is_from(path, self._plan.run, self._plan.attempt))
-        return {outcome.episode for receipt in receipts.read_all(folder, own).values() for outcome in receipt.outcomes}
+        return {outcome.episode for _, receipt in receipts.read_each(folder, own) for outcome in receipt.outcomes}
 
     def _quarantine(self, ref: EpisodeRef, datasets: list[DatasetPlan], ending: Status) -> None:
         """Write the receipt that the episode's worker could not."""

@@ -219,7 +219,7 @@ def outline_of(plan: Plan) -> Plan:
     sample = ShardPlan.of(plan, list(dict.fromkeys(ref for name in plan.datasets for ref in plan.sample(name))))
 
     def outlined(name: str, dataset: DatasetPlan) -> DatasetPlan:
-        lists = replace(dataset, adopted={}, deferred={}, removed=[], expired=[], stranded=[], complete_files={})
+        lists = replace(dataset, adopted={}, deferred={}, removed=[], expired=[], stranded=[], complete_groups={})
         return replace(lists, to_read=sample.to_read[name], frames=plan.frames_to_read(name))
 
     datasets = {name: outlined(name, dataset) for name, dataset in plan.datasets.items()}

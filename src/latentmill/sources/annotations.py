@@ -4,44 +4,44 @@ Each row travels in its episode's EpisodeRef, so only the machine that lists the
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from latentmill.config.job import SourceSpec
 from latentmill.core.episode import Episode, EpisodeRef
 from latentmill.core.errors import SourceError
-from latentmill.core.messages import count, some
+from latentmill.core.messages import count, natural_key, some
 from latentmill.core.metadata import storable
 from latentmill.core.uris import FileInfo
 from latentmill.sources import patterns
 from latentmill.sources.filetypes.episode_tables import check_ids, read_rows
 
 
-def with_annotations(
-    refs: Sequence[EpisodeRef], file: FileInfo, spec: SourceSpec
-) -> tuple[list[EpisodeRef], list[str]]:
-    """Give each episode the cells of its row that are not empty. Also return a warning for rows that match none."""
-    rows = read_rows(file)
-    columns = dict.fromkeys(name for row in rows for name in row.values)
-    if rows and "id" not in columns:
-        raise SourceError(f"{file.uri} has no column `id`, only {some(columns)}. Name the episodes' column `id`.")
-    check_ids(rows, [row.id for row in rows], file, "Merge them.")
-    by_id = {str(row.id): row.values for row in rows}
-    # A null says that the column exists, so that an episode with no shift differs from a misspelt name.
-    no_shift = {spec.shift_actions: None} if spec.shift_actions in columns else {}
+class Annotations:
+    def __init__(self, file: FileInfo, spec: SourceSpec) -> None:
+        rows = read_rows(file)
+        columns = dict.fromkeys(name for row in rows for name in row.values)
+        if rows and "id" not in columns:
+            raise SourceError(f"{file.uri} has no column `id`, only {some(columns)}. Name the episodes' column `id`.")
+        check_ids(rows, [row.id for row in rows], file, "Merge them.")
+        self._uri, self._rows = file.uri, {str(row.id): row.values for row in rows}
+        # A null says that the column exists, so that an episode with no shift differs from a misspelt name.
+        self._no_shift = {spec.shift_actions: None} if spec.shift_actions in columns else {}
 
-    def cells_of(name: str) -> str:
-        cells = {key: value for key, value in by_id.pop(name, {}).items() if key != "id" and not _is_empty(value)}
-        return json.dumps(no_shift | cells, sort_keys=True) if cells or no_shift else ""
+    def of(self, episode: str) -> str:
+        """The cells of an episode's row that are not empty, as JSON."""
+        cells = {key: own for key, own in self._rows.get(episode, {}).items() if key != "id" and not _is_empty(own)}
+        return json.dumps(self._no_shift | cells, sort_keys=True) if cells or self._no_shift else ""
 
-    refs = [replace(ref, annotations=cells_of(ref.id)) for ref in refs]
-    if not by_id:
-        return refs, []
-    return refs, [
-        f"{file.uri} has {count(len(by_id), 'id')} that the source lacks: {some(by_id)}. Correct or remove those rows. "
-        f"The source's ids are: {some((ref.id for ref in refs), 3)}."
-    ]
+    def warnings(self, ids: set[str], is_included: Callable[[str], bool]) -> list[str]:
+        """For the rows that match none of the `ids`, which are those of the episodes that the job includes."""
+        if not (unknown := [name for name in self._rows if name not in ids and is_included(name)]):
+            return []
+        return [
+            f"{self._uri} has {count(len(unknown), 'id')} that the source lacks: {some(unknown)}. Correct or remove "
+            f"those rows. The source's ids are: {some(sorted(ids, key=natural_key), 3)}."
+        ]
 
 
 def annotated(episode: Episode, ref: EpisodeRef, pattern: str | None) -> Episode:

@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterable, Iterator
 from fnmatch import translate
 
 from latentmill.config.job import SourceSpec
-from latentmill.core.episode import EpisodeRef
 from latentmill.core.messages import count, natural_key, some
+from latentmill.core.uris import FileInfo
 from latentmill.filesystems.disk import BROKEN_LINK
 from latentmill.sources import suffixes
 from latentmill.sources.tree import Tree, stem
@@ -39,10 +39,10 @@ def _compile(patterns: tuple[str, ...]) -> re.Pattern[str]:
 
 
 def unread_file_warnings(
-    tree: Tree, spec: SourceSpec, format: str, refs: Iterable[EpisodeRef], known_files: Collection[str]
+    tree: Tree, spec: SourceSpec, format: str, read: Iterable[FileInfo], known_files: Collection[str]
 ) -> Iterator[str]:
     """One warning for broken links, and one for each suffix. Files that the job itself leaves out get none."""
-    used = {file.uri for ref in refs for file in ref.files}
+    used = {file.uri for file in read}
     choice, left_out = Choice(spec), _left_out_by(spec)
     links, by_suffix = [], defaultdict(list)
     for name, file in tree.files.items():

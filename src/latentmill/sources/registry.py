@@ -47,6 +47,15 @@ FORMATS = {
 }
 ENTRY_POINTS = "latentmill.sources"
 
+# Raise a revision when a reader now lists or reads something else. The next run then reads each episode of that format
+# once more, and frames that come out the same keep their latents. A new release alone makes it read nothing.
+SHARED_REVISION = 2  # for a change to what all formats use
+REVISIONS: dict[str, int] = {}  # added to it, by format
+
+
+def revision_of(format: str) -> int:
+    return SHARED_REVISION + REVISIONS.get(format, 0)
+
 
 @cache
 def formats() -> dict[str, str]:

@@ -13,6 +13,7 @@ from latentmill.core.uris import absolute
 from latentmill.filesystems import use_settings
 from latentmill.sources import suffixes
 from latentmill.sources.annotations import annotated
+from latentmill.sources.file_groups import FileGroup
 from latentmill.sources.inclusion import Choice
 from latentmill.sources.tree import Tree
 
@@ -45,8 +46,7 @@ class Source(ABC):
     looks_for: ClassVar[str]  # completes "Looked for: ..."
     evidence: ClassVar[Evidence] = Evidence.LAYOUT  # how much it means if `recognises` is true
     alignment: ClassVar[Direction] = "leaving"
-    # Whether each file lists its episodes alone, and they read no other file. A run then opens no unchanged file.
-    has_independent_files: ClassVar[bool] = False
+    lists_concurrently: ClassVar[bool] = False  # whether its file groups may be listed on several threads
     doubts: ClassVar[tuple[str, ...]] = ()  # what `inspect` asks the user to check for this format
 
     def __init__(self, spec: SourceSpec) -> None:
@@ -66,7 +66,8 @@ class Source(ABC):
         return cls.evidence if cls.recognises(tree) else Evidence.NONE
 
     @abstractmethod
-    def episodes(self, tree: Tree) -> Iterable[EpisodeRef]: ...
+    def episodes(self, tree: Tree) -> Iterable[EpisodeRef | FileGroup]:
+        """Unless `lists_concurrently` is set, a group is listed or skipped before the next item is asked for."""
 
     @abstractmethod
     def read(self, ref: EpisodeRef) -> Episode:

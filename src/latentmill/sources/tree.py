@@ -5,19 +5,20 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
 from latentmill.config.job import SourceSpec
 from latentmill.core.episode import EpisodeRef
-from latentmill.core.errors import EpisodeError, Error, JobError, SourceError
+from latentmill.core.errors import EpisodeError, JobError, SourceError
 from latentmill.core.uris import FileInfo, absolute, resolve
 from latentmill.filesystems import storage_of, use_settings
 from latentmill.filesystems.base import CONCURRENT_REQUESTS
 from latentmill.filesystems.disk import Disk
 from latentmill.sources import suffixes
 from latentmill.sources.file_finder import WILDCARD, FileFinder
+from latentmill.sources.file_groups import FileGroup, named_group
 
 _ZARR_METADATA = "/.zarray"  # the only hidden file that is listed
 
@@ -66,16 +67,16 @@ class Tree:
         """Like `ending`, except that a source which is a single file may have any suffix."""
         return self.files if self.is_one_file else self.ending(*suffixes)
 
-    def parts(
+    def groups(
         self,
         files: Mapping[str, FileInfo],
         refs_of: Callable[[FileInfo], Iterable[EpisodeRef]],
         id_of: Callable[[str], str] | None = None,
-    ) -> Iterator[EpisodeRef]:
-        """List the episodes of files that each hold several. Each file is a `part` of the source."""
+    ) -> Iterator[FileGroup]:
+        """A group for each of these files, which each hold several episodes."""
         for name, info in files.items():
             own_id = "" if self.is_one_file else (id_of or stem)(name)
-            yield from part(own_id, (info,), partial(refs_of, info), (EpisodeError, SourceError))
+            yield named_group(own_id, (info,), partial(refs_of, info), errors=(EpisodeError, SourceError))
 
     def _split_side_file(self, spec: SourceSpec) -> tuple[str, str]:
         """Split `source.side_file` into the folder before its first placeholder, and the rest."""
@@ -110,24 +111,6 @@ class Tree:
         return [
             file for uri in uris for file in listed.find(uri) or ([] if uri.startswith(root) else outside.find(uri))
         ]
-
-
-def part(
-    name: str,
-    files: tuple[FileInfo, ...],
-    list_refs: Callable[[], Iterable[EpisodeRef]],
-    errors: tuple[type[Error], ...] = (EpisodeError,),
-) -> list[EpisodeRef]:
-    """List the episodes of one file, folder or table of a source, and put its `name` before each id.
-
-    If that fails, the part becomes one failed episode. A part with no name is the whole source, so the run ends.
-    """
-    try:
-        return [replace(ref, id=f"{name}/{ref.id}") if name else ref for ref in list_refs()]
-    except errors as error:
-        if not name:
-            raise SourceError(str(error)) from None
-        return [EpisodeRef(name, files, problem=str(error))]
 
 
 def by_folder(files: Mapping[str, FileInfo]) -> dict[str, dict[str, FileInfo]]:

@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any
+from itertools import groupby
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -10,18 +11,26 @@ import pyarrow.compute as pc
 
 from latentmill.core.messages import some
 from latentmill.store.records import EpisodeRecord, Field
-from latentmill.store.table import BATCH_RECORDS, slices_of, to_records
+from latentmill.store.table import BATCH_RECORDS, each_row, slices_of, to_record
+
+Names: TypeAlias = Collection[str] | pa.Array | pa.ChunkedArray
 
 
-def is_among(column: pa.ChunkedArray, values: Collection[str]) -> np.ndarray:
-    if not values:
+def is_among(column: pa.ChunkedArray, values: Names) -> np.ndarray:
+    if not (len(column) and len(values)):
         return np.zeros(len(column), bool)
-    return pc.is_in(column, pa.array(list(values), pa.string())).to_numpy()
+    is_arrow = isinstance(values, pa.Array | pa.ChunkedArray)
+    return pc.is_in(column, values if is_arrow else pa.array(list(values), pa.string())).to_numpy()
 
 
-def present(column: pa.ChunkedArray, values: Collection[str]) -> set[str]:
+def present(column: pa.ChunkedArray, values: Names) -> set[str]:
     """Those of the values that the column has."""
     return set(column.filter(is_among(column, values)).unique().to_pylist())
+
+
+def look_up(wanted: pa.ChunkedArray, keys: pa.ChunkedArray, values: pa.ChunkedArray) -> pa.ChunkedArray:
+    """The value beside the first of the `keys` that equals each of `wanted`, or null."""
+    return values.take(pc.index_in(wanted, keys, skip_nulls=True))
 
 
 def starts_episode(table: pa.Table) -> np.ndarray:
@@ -41,11 +50,20 @@ def distinct_metadata(table: pa.Table) -> Iterator[dict[str, Any]]:
 
 
 def records_at(table: pa.Table, fields: Mapping[str, Field], positions: np.ndarray) -> list[EpisodeRecord]:
-    """The records at these ascending positions."""
-    return [record for part in _taken(table, positions) for record in to_records(part, fields)]
+    return list(each_record(table, fields, positions))
 
 
-def _taken(table: pa.Table, positions: np.ndarray) -> Iterator[pa.Table]:
+def each_record(table: pa.Table, fields: Mapping[str, Field], positions: np.ndarray) -> Iterator[EpisodeRecord]:
+    """The records at these ascending positions, of which only a batch is in memory."""
+    return (to_record(cells, fields) for part in taken(table, positions) for cells in each_row(part))
+
+
+def each_episode(records: Iterable[EpisodeRecord]) -> Iterator[list[EpisodeRecord]]:
+    """Group a table's records by their source episode."""
+    return (list(own) for _, own in groupby(records, lambda record: record.episode))
+
+
+def taken(table: pa.Table, positions: np.ndarray) -> Iterator[pa.Table]:
     """Take the rows a batch at a time, since `take` first copies all of a table's chunks into one."""
     for batch in np.unique(positions // BATCH_RECORDS).tolist():
         start = batch * BATCH_RECORDS

@@ -1,15 +1,18 @@
 """Receipts: how they and their shard files are named, and which of them a run may build on."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import chain
 
+from latentmill.core.batches import in_batches
 from latentmill.core.errors import DamageError
 from latentmill.filesystems.base import CONCURRENT_REQUESTS
 from latentmill.store import log
 from latentmill.store.folder import Folder, encode_record, unique_name
 from latentmill.store.records import Entry, EpisodeRecord, Receipt, Slice
+
+_FINDINGS = ("precision", "causal", "model_input", "files", "extra_files", "parts")
 
 
 def new_name(run: str, attempt: int, recipe_hash: str) -> str:
@@ -42,17 +45,26 @@ def write_without_files(folder: Folder, receipt: Receipt, attempt: int) -> None:
     folder.write(receipt_path(new_name(receipt.run, attempt, receipt.recipe)), encode_record(receipt))
 
 
-def read_all(folder: Folder, paths: Iterable[str]) -> dict[str, Receipt]:
-    """Skips a receipt that is gone or damaged. Its episodes are then encoded again."""
+def read_each(folder: Folder, paths: Iterable[str]) -> Iterator[tuple[str, Receipt]]:
+    """In the order of their paths, and a few at a time. A run may have written more than fit in memory.
+
+    Skips a receipt that is gone or damaged. Its episodes are then encoded again.
+    """
 
     def read(path: str) -> Receipt | None:
         with suppress(DamageError):
             return folder.read_record(path, Receipt)
         return None
 
-    paths = sorted(paths)
     with ThreadPoolExecutor(CONCURRENT_REQUESTS) as pool:
-        return {path: receipt for path, receipt in zip(paths, pool.map(read, paths), strict=True) if receipt}
+        for batch in in_batches(sorted(paths), CONCURRENT_REQUESTS):
+            yield from ((path, own) for path, own in zip(batch, pool.map(read, batch), strict=True) if own)
+
+
+def findings_of(receipt: Receipt) -> str:
+    """What its worker found out about the models, as the JSON of a receipt with no outcomes. Most receipts agree."""
+    findings = {key: getattr(receipt, key) for key in _FINDINGS}
+    return Receipt(run="", release="", recipe=receipt.recipe, outcomes=[], **findings).model_dump_json()
 
 
 def soundness_check(folder: Folder, entry: Entry) -> Callable[[Iterable[EpisodeRecord]], bool]:
@@ -64,15 +76,6 @@ def soundness_check(folder: Folder, entry: Entry) -> Callable[[Iterable[EpisodeR
         return not (condemned or damaged) or not any(s.file in condemned or s.place in damaged for s in slices)
 
     return is_sound
-
-
-def reuse_check(
-    folder: Folder, entry: Entry, episodes: Sequence[list[EpisodeRecord]]
-) -> Callable[[list[EpisodeRecord]], bool]:
-    """A test that one of these episodes is sound, and uses no shard file that is missing or cut short."""
-    is_sound, sizes = soundness_check(folder, entry), shard_sizes(folder) if episodes else {}
-    cut = {path for path, end in needed_sizes(chain(*episodes)).items() if sizes.get(path, 0) < end}
-    return lambda records: is_sound(records) and not (cut and cut & needed_sizes(records).keys())
 
 
 def shard_sizes(folder: Folder) -> dict[str, int]:

@@ -40,9 +40,10 @@ _SLICE_MEMBERS = {
 }
 _FIELD_PREFIX = "field:"
 _JSON_COLUMNS = ("metadata", "channels")  # a JSON object as text, or null. Older tables lack them
-# `file` marks the episodes of a source file that needs no opening while it is unchanged. Older tables lack it.
+# `file` marks the episodes of a file group that needs no listing while it is unchanged. Older tables lack it.
 STAMP_COLUMNS = pa.schema({"episode": pa.string(), "stamp": pa.string(), "file": pa.string()})
 BATCH_RECORDS = 16_384  # in a Parquet row group, and in a chunk in memory
+PYTHON_RECORDS = 2048  # that are Python objects at one time, each of which takes several kB
 _UNIQUE = ("id", "episode", "content", "stamp", "checksum", "offset", "start")  # a dictionary would only slow these
 PLACE_MEMBERS = ["file", "offset", "size", "start", "rows", "checksum"]  # those that say where a slice lies
 
@@ -84,10 +85,14 @@ def read_table(folder: Folder, file: FileRef) -> pa.Table:
 
 
 def to_records(table: pa.Table, fields: Mapping[str, Field]) -> list[EpisodeRecord]:
-    return [_record(cells, fields) for batch in table.to_batches(4096) for cells in batch.to_pylist()]
+    return [to_record(cells, fields) for cells in each_row(table)]
 
 
-def _record(cells: dict[str, Any], fields: Mapping[str, Field]) -> EpisodeRecord:
+def each_row(table: pa.Table) -> Iterator[dict[str, Any]]:
+    return (cells for batch in table.to_batches(PYTHON_RECORDS) for cells in batch.to_pylist())
+
+
+def to_record(cells: dict[str, Any], fields: Mapping[str, Field]) -> EpisodeRecord:
     members = {name: cells[_FIELD_PREFIX + name] for name in fields}
     slices = {name: Slice(fields[name], **stored) for name, stored in members.items() if stored}
     plain = {name: cells[name] for name in EPISODE_COLUMNS if name in cells}

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from latentmill.core.errors import DamageError, NotFoundError
@@ -15,6 +16,7 @@ from latentmill.core.messages import some
 from latentmill.core.uris import resolve
 from latentmill.store import log
 from latentmill.store.folder import Folder, encode_record
+from latentmill.store.queries import Names, each_episode, each_record, is_among
 from latentmill.store.records import Embeddings, Entry, EpisodeRecord, Manifest
 from latentmill.store.stamps import StampTable
 from latentmill.store.table import read_table, read_text_table, to_records
@@ -63,6 +65,12 @@ class Version:
     @cached_property
     def records(self) -> list[EpisodeRecord]:
         return to_records(self.table, self.manifest.fields)
+
+    def each_episode(self, names: Names | None = None) -> Iterator[list[EpisodeRecord]]:
+        """The records of these source episodes, or of all, in bounded memory."""
+        table = self.table
+        positions = np.arange(len(table)) if names is None else np.flatnonzero(is_among(table["episode"], names))
+        return each_episode(each_record(table, self.manifest.fields, positions))
 
     @cached_property
     def stamp_table(self) -> StampTable:

@@ -155,4 +155,4 @@ def _estimate_metadata(plan: Plan, outcomes: list[Outcome], source: Survey) -> f
 
 def _receipts(plan: Plan) -> list[Receipt]:
     folder = Folder(next(iter(plan.datasets.values())).uri)
-    return list(receipts.read_all(folder, folder.list("receipts")).values())
+    return [receipt for _, receipt in receipts.read_each(folder, folder.list("receipts"))]

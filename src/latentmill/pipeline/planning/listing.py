@@ -3,16 +3,14 @@
 import re
 import time
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Sequence
 from contextlib import closing
-from copy import copy
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 from latentmill.config.job import Request, SourceSpec
-from latentmill.core import RELEASE
 from latentmill.core.alignment import Alignment
 from latentmill.core.episode import EpisodeRef
 from latentmill.core.errors import JobError, SourceError
@@ -20,17 +18,22 @@ from latentmill.core.hashing import hash_bytes, hash_json
 from latentmill.core.messages import count, natural_key, some
 from latentmill.filesystems import pin
 from latentmill.filesystems.disk import BROKEN_LINK
-from latentmill.sources.annotations import with_annotations
+from latentmill.pipeline.planning.skipping import Found, Marks, list_changed
+from latentmill.sources.annotations import Annotations
 from latentmill.sources.damage import broken_link
 from latentmill.sources.filetypes.episode_tables import find_table
 from latentmill.sources.inclusion import Choice, unread_file_warnings
-from latentmill.sources.registry import FORMATS, detect, source_class
-from latentmill.sources.source import Source
+from latentmill.sources.registry import FORMATS, detect, revision_of, source_class
 from latentmill.sources.tree import Tree, stem
+from latentmill.store.queries import is_among
+from latentmill.store.stamps import StampTable
 
-# Raise this when a fix to a reader means that published datasets may hold wrong values. It is part of every stamp, so
-# the next run reads each episode once more. Frames that come out the same keep their latents.
-READER_REVISION = 2
+
+class _Result(NamedTuple):
+    episodes: dict[str, EpisodeRef]
+    warnings: list[str]
+    skipped: set[str]
+    groups: dict[str, list[str]]
 
 
 class Listing:
@@ -40,24 +43,26 @@ class Listing:
         self.spec, self.is_included = spec, Choice(spec)
         self.commit = pin(spec.path)  # of a source on the Hub
         self.tree = Tree.scan(spec)
-        self._annotations = find_table(spec.annotations, "source.annotations") if spec.annotations else None
+        self._annotation_file = find_table(spec.annotations, "source.annotations") if spec.annotations else None
         self._listed_at = time.time()
-        self.recorded_formats: set[str] = set()  # of the published datasets. Add them before `format` is used
-        self.warnings: list[str] = []  # filled in when `episodes` is first used
-        self.skipped: frozenset[str] = frozenset()  # the stamps of the files whose episodes are left out
-        self.file_episodes: dict[str, list[str]] = {}  # by stamp, for the files that a later run may skip
+        # Set these before the episodes are used:
+        self.recorded_formats: set[str] = set()  # of the published datasets
+        self.published: Sequence[StampTable] = ()  # the file groups that all of them are up to date with are skipped
+        self.wanted: set[str] = set()  # episodes whose groups are listed all the same
+
+    def hash_as(self, format: str) -> str:
+        """A hash of all file stamps, the source's keys and the reader. If it is unchanged, no episode has changed."""
+        return hash_json([self._files_hash, format, revision_of(format), self.spec.listing_settings()])
 
     @cached_property
-    def hash(self) -> str:
-        """A hash of all file stamps and source settings. If it is unchanged, no episode has changed."""
+    def _files_hash(self) -> str:
         files = sorted(
             f"{name}\0{file.stamp}\0{file.inode}" for name, file in (self.tree.files | self.tree.beside).items()
         )
-        files += [f"{file.stamp}\0{file.inode}" for file in [self._annotations] if file]
+        files += [f"{file.stamp}\0{file.inode}" for file in [self._annotation_file] if file]
         if self.spec.manifest:  # it may lie outside the source, and so may the files that it names
             files.append(hash_json([self.stamps, self.warnings]))
-        text = "\0".join([RELEASE, str(READER_REVISION), self.spec.listing_settings(), *files])
-        return hash_bytes(text.encode(errors="surrogateescape"))
+        return hash_bytes("\0".join(files).encode(errors="surrogateescape"))
 
     @cached_property
     def format(self) -> str:
@@ -68,67 +73,71 @@ class Listing:
         direction = self.spec.alignment or source_class(self.format).alignment
         return Alignment(direction, self.spec.rows_per_frame, self.spec.frame_stride)
 
-    @cached_property
-    def file_stamps(self) -> dict[str, str]:
-        """A stamp for each file, if the format's files are independent. It covers all that its episodes' stamps do."""
-        reads_other_files = self.tree.beside or self._annotations
-        if self.tree.is_one_file or reads_other_files or not source_class(self.format).has_independent_files:
-            return {}
-        settings = f"{RELEASE} {READER_REVISION} {self.format} {self.spec.listing_settings()}"
-        return {name: hash_json([settings, name, file.stamp, file.inode]) for name, file in self.tree.files.items()}
-
-    def skipping(self, file_stamps: Collection[str]) -> "Listing":
-        """A listing that does not open the files with these stamps. Call it before `episodes` is used."""
-        other = copy(self)
-        other.skipped = frozenset(self.file_stamps.values()).intersection(file_stamps)
-        return other
-
-    @cached_property
+    @property
     def episodes(self) -> dict[str, EpisodeRef]:
-        """The episodes that the job includes, in natural order.
+        """The episodes that the job includes, in natural order, except those of skipped groups.
 
         With `missing: keep`, an episode that lacks some of its files is left out, as if all of them were gone.
         """
-        files = {name: file for name, file in self.tree.files.items() if self.file_stamps.get(name) not in self.skipped}
-        tree = replace(self.tree, files=files)
-        with closing(source_class(self.format)(self.spec)) as source:
-            listed = self._each_file(source, tree) if self.file_stamps else source.episodes(tree)
-            refs = sorted(listed, key=lambda ref: natural_key(ref.id))
-        self.warnings = list(source.warnings)
-        if self.format in FORMATS:  # a plugin may use files that it does not list
-            self.warnings += unread_file_warnings(tree, self.spec, self.format, refs, source.known_files)
-        if self._annotations:
-            refs, warnings = with_annotations(refs, self._annotations, self.spec)
-            self.warnings += warnings
+        return self._result.episodes
+
+    @property
+    def warnings(self) -> list[str]:
+        return self._result.warnings
+
+    @property
+    def skipped(self) -> Collection[str]:
+        """The marks of the groups that are not listed."""
+        return self._result.skipped
+
+    @property
+    def groups(self) -> dict[str, list[str]]:
+        """The episodes of each listed group that a later run may skip, by its mark."""
+        return self._result.groups
+
+    @cached_property
+    def _result(self) -> _Result:
+        annotations = Annotations(self._annotation_file, self.spec) if self._annotation_file else None
+        settings = f"{self.format} {revision_of(self.format)} {self.spec.listing_settings()}"
+        marks = Marks(self.spec.path, settings, annotations)
+        found, warnings = self._find(marks, marks.finished(self.published, self.wanted))
+        skipped_ids = self.published[0].inside(found.skipped) if found.skipped else None
+        if skipped_ids and is_among(skipped_ids, [ref.id for ref in found.refs]).any():
+            (found, warnings), skipped_ids = self._find(marks, {}), None  # so that the error names both files
+        refs = sorted(found.refs, key=lambda ref: natural_key(ref.id))
         included = [ref for ref in refs if self.is_included(ref.id)]
+        if annotations:
+            included = [replace(ref, annotations=annotations.of(ref.id)) for ref in included]
+            ids = {ref.id for ref in included}.union(skipped_ids.to_pylist() if skipped_ids else ())
+            warnings += annotations.warnings(ids, self.is_included)
         if not self.spec.manifest:  # which names its missing files itself
             included = list(map(_with_links_checked, included))
         _check_ids(included, self.spec.path)
         if self.spec.missing == "keep" and (gone := [ref for ref in included if ref.files_missing]):
-            self.warnings.append(
+            warnings.append(
                 f"The files of {count(len(gone), 'listed episode')} are gone: {some(ref.id for ref in gone)}. "
                 f"{gone[0].id}: {gone[0].problem}"
             )
             included = [ref for ref in included if not ref.files_missing]
-        episodes = {ref.id: ref for ref in included}
-        if not (episodes or self.skipped) and self.spec.missing == "remove":
+        if not (included or found.skipped) and self.spec.missing == "remove":
             raise SourceError(
                 f"{self.spec.path} has no episodes to encode. Found: {some(ref.id for ref in refs)}. "
                 "Check `source.path`, `source.include` and `source.exclude`."
             )
-        return episodes
+        return _Result({ref.id: ref for ref in included}, warnings, set(found.skipped), found.groups)
 
-    def _each_file(self, source: Source, tree: Tree) -> Iterator[EpisodeRef]:
-        self.file_episodes = {}
-        for name, file in tree.files.items():
-            warned = len(source.warnings)
-            yield from (refs := list(source.episodes(replace(tree, files={name: file}))))
-            if len(source.warnings) == warned and file.stamp != BROKEN_LINK:  # a skipped file would lose its warning
-                self.file_episodes[self.file_stamps[name]] = [ref.id for ref in refs if self.is_included(ref.id)]
+    def _find(self, marks: Marks, finished: dict[str, str]) -> tuple[Found, list[str]]:
+        with closing(source_class(self.format)(self.spec)) as source:
+            found = list_changed(source, self.tree, marks, finished, self.is_included)
+        if self.format not in FORMATS:  # a plugin may use files that it does not list
+            return found, source.warnings
+        read = chain.from_iterable(chain(found.skipped.values(), (ref.files for ref in found.refs)))
+        unread = unread_file_warnings(self.tree, self.spec, self.format, read, source.known_files)
+        return found, [*source.warnings, *unread]
 
     @cached_property
     def stamps(self) -> dict[str, str]:
-        settings = hash_json([self.format, self.spec.reading_settings(), READER_REVISION])
+        settings = hash_json([self.format, self.spec.reading_settings(), revision_of(self.format)])
         return {ref.id: _stamp(ref, self.spec.path, settings) for ref in self.episodes.values()}
 
     @cached_property

@@ -35,8 +35,8 @@ class DatasetPlan:
     removed: list[str] = field(default_factory=list)
     expired: list[str] = field(default_factory=list)  # gone from the source, and kept by `missing: keep`
     stranded: list[str] = field(default_factory=list)  # likewise, but removed since the settings have changed
-    # The episodes of each listed source file that the run brings up to date, by the file's stamp.
-    complete_files: dict[str, list[str]] = field(default_factory=dict)
+    # The episodes of each listed file group that the run brings up to date, by the group's mark.
+    complete_groups: dict[str, list[str]] = field(default_factory=dict)
     frames: int | None = None  # to read in all, where `to_read` has only some of the episodes
     has_new_schema: bool = False  # whether the published episodes have yet to pass `checks.schema`
     needs_refresh: bool = False  # whether the manifest is out of date, even if no episode changes

@@ -9,17 +9,18 @@ from latentmill.core.report import Fix
 from latentmill.core.uris import absolute
 from latentmill.encoders.weights.files import Weights
 from latentmill.encoders.weights.text_files import find_text
-from latentmill.pipeline.planning.extras import plan_extras, with_current_extras
+from latentmill.pipeline.planning.adopting import adopt
+from latentmill.pipeline.planning.extras import plan_extras
 from latentmill.pipeline.planning.jobs import dataset_uri, find_weights, lab_schema_hash, recipe_of
 from latentmill.pipeline.planning.listing import Listing, selection_of
 from latentmill.pipeline.planning.plan import DatasetPlan, Plan, TextPlan
-from latentmill.pipeline.planning.watching import dependencies_of, next_recipe, still_current
+from latentmill.pipeline.planning.watching import dependencies_of, next_recipe
 from latentmill.store import log, receipts
 from latentmill.store.folder import Folder
 from latentmill.store.records import Entry, Manifest
 from latentmill.store.stamps import EpisodeStatus, Stamp
 from latentmill.store.table import system_allocator
-from latentmill.store.version import Version, by_episode
+from latentmill.store.version import Version
 
 
 @system_allocator()
@@ -62,23 +63,22 @@ def _plan_from(heads: dict[str, Entry], job: Job, request: Request, run: str, at
             plan.text_is_stale = _is_text_stale(plan, current.manifest)
             plan.needs_refresh |= plan.text_is_stale or _has_new_notes(plan, spec, current.manifest)
         is_plain = not (request.force or request.narrowed or plan.base.needs_healing or plan.needs_refresh)
-        if current and is_plain and (plan.base_recipe, current.manifest.listing) == (recipe.hash, listing.hash):
+        if current and is_plain and plan.base_recipe == recipe.hash and _is_up_to_date(current, listing):
             plan.carries_over = True
             settled.append(current.manifest)
         else:
             unsettled.append((plan, current, spec))
     if unsettled:
-        listing = _without_unchanged_files(listing, [own[:2] for own in unsettled], request)
+        _skip_unchanged_groups(listing, [own[:2] for own in unsettled], request)
     for plan, current, spec in unsettled:
         _compare(plan, current, listing, request)
         if plan.to_read:
-            _adopt(plan, current, listing, spec, job, run if request.force else None)
-    begin = partial(
-        Plan, run, attempt, job, request, listing.hash, datasets=datasets, lab_schema=lab_schema, commit=listing.commit
-    )
-    if len(settled) == len(datasets):
-        same = settled[0]
-        return begin(same.source_format, same.alignment, episodes=[], stamps={}, warnings=same.source_warnings)
+            adopt(plan, current, listing.stamps, spec, job, run if request.force else None)
+    format = listing.format if unsettled else settled[0].source_format
+    begin = partial(Plan, run, attempt, job, request, listing.hash_as(format), format, datasets=datasets)
+    begin = partial(begin, lab_schema=lab_schema, commit=listing.commit)
+    if not unsettled:
+        return begin(settled[0].alignment, episodes=[], stamps={}, warnings=settled[0].source_warnings)
     if job.checks.lab_schema:
         from latentmill.validation.lab_schema import load_schema  # imports pandera, which an idle run saves
 
@@ -87,7 +87,7 @@ def _plan_from(heads: dict[str, Entry], job: Job, request: Request, run: str, at
     file_order = {uri: index for index, uri in enumerate(dict.fromkeys(ref.files[0].uri for ref in needed))}
     needed.sort(key=lambda ref: (file_order[ref.files[0].uri], ref.at))
     stamps = {ref.id: listing.stamps[ref.id] for ref in needed}
-    return begin(listing.format, listing.alignment, episodes=needed, stamps=stamps, warnings=listing.warnings)
+    return begin(listing.alignment, episodes=needed, stamps=stamps, warnings=listing.warnings)
 
 
 def _check_same_commit(spec: DatasetSpec, weights: Weights, current: Version) -> None:
@@ -115,22 +115,25 @@ def _has_new_notes(plan: DatasetPlan, spec: DatasetSpec, manifest: Manifest) -> 
     return (spec.description, spec.license, planned) != (manifest.description, manifest.license, stored)
 
 
-def _without_unchanged_files(
+def _is_up_to_date(current: Version, listing: Listing) -> bool:
+    """Another release tries the failed episodes again, since it may be able to read them."""
+    manifest = current.manifest
+    is_same = manifest.listing == listing.hash_as(manifest.source_format)
+    return is_same and not (manifest.failures and current.stamp_table.failed_in_other_releases().any())
+
+
+def _skip_unchanged_groups(
     listing: Listing, datasets: list[tuple[DatasetPlan, Version | None]], request: Request
-) -> Listing:
-    """Skip the source files that all of these datasets are up to date with."""
+) -> None:
     stamps = [
         current.stamp_table
         for plan, current in datasets
         if current and not (plan.base.needs_healing or _changed_settings(current.manifest, plan.recipe, listing))
     ]
     named = set(request.episodes or ())
-    needs_every_file = request.limit_episodes or (request.force and not named)
-    if len(stamps) < len(datasets) or needs_every_file or not listing.file_stamps:
-        return listing
-    rest = listing.skipping(set.intersection(*(own.finished_files(named) for own in stamps)))
-    # If two files have an episode of the same name, the whole listing says which.
-    return listing if stamps[0].has_any(rest.skipped, rest.episodes) else rest
+    needs_every_group = request.limit_episodes or (request.force and not named)
+    if len(stamps) == len(datasets) and not needs_every_group:
+        listing.published, listing.wanted = stamps, named
 
 
 def _compare(plan: DatasetPlan, current: Version | None, listing: Listing, request: Request) -> None:
@@ -169,8 +172,8 @@ def _compare(plan: DatasetPlan, current: Version | None, listing: Listing, reque
     plan.deferred = {episode: "younger than `source.min_age`" for episode in reasons if episode in listing.too_young}
     plan.to_read = {episode: why for episode, why in reasons.items() if episode not in plan.deferred}
     if not request.narrowed:
-        plan.complete_files = {
-            f: own for f, own in listing.file_episodes.items() if plan.deferred.keys().isdisjoint(own)
+        plan.complete_groups = {
+            mark: own for mark, own in listing.groups.items() if plan.deferred.keys().isdisjoint(own)
         }
     plan.needs_refresh |= current is not None and current.manifest.source_warnings != listing.warnings
 
@@ -189,7 +192,7 @@ def _damaged_episodes(current: Version, entry: Entry) -> set[str]:
     if not entry.needs_healing:
         return set()
     is_sound = receipts.soundness_check(current.folder, entry)
-    return {episode for episode, records in by_episode(current.records).items() if not is_sound(records)}
+    return {records[0].episode for records in current.each_episode() if not is_sound(records)}
 
 
 def _find_absent(plan: DatasetPlan, known: dict[str, Stamp], listing: Listing, damaged: set[str]) -> None:
@@ -202,30 +205,3 @@ def _find_absent(plan: DatasetPlan, known: dict[str, Stamp], listing: Listing, d
         (plan.expired if is_kept and plan.carries_over else plan.removed).append(episode)
         if is_kept and not plan.carries_over:
             plan.stranded.append(episode)
-
-
-def _adopt(
-    plan: DatasetPlan,
-    current: Version | None,
-    listing: Listing,
-    spec: DatasetSpec,
-    job: Job,
-    only_run: str | None,
-) -> None:
-    """Take over episodes that an earlier run finished and did not publish. If the stamp is the same, none is read."""
-    folder = Folder(plan.uri)
-    used_up = set(current.manifest.receipts if current else ())
-    paths = (path for path in folder.list("receipts") if receipts.may_have_recipe(path, plan.recipe.hash))
-    paths = (path for path in paths if path not in used_up and (not only_run or receipts.is_from(path, only_run)))
-    found = {path: own for path, own in receipts.read_all(folder, paths).items() if own.recipe == plan.recipe.hash}
-    found = with_current_extras(still_current(found, plan.recipe, dependencies_of(spec, job)), plan.recipe, spec, job)
-    plan.receipts = list(found)
-    # Where the parts differ, the episode is read, and its worker keeps those that it can.
-    found = {path: receipt for path, receipt in found.items() if receipt.parts == plan.recipe.parts}
-    outcomes = [(path, outcome) for path, receipt in found.items() for outcome in receipt.outcomes if outcome.rows]
-    is_reusable = receipts.reuse_check(folder, plan.base, [outcome.rows for _, outcome in outcomes])
-    for path, outcome in outcomes:
-        is_current = outcome.episode in plan.to_read and outcome.stamp == listing.stamps[outcome.episode]
-        if is_current and is_reusable(outcome.rows):
-            plan.adopted[outcome.episode] = path
-            del plan.to_read[outcome.episode]

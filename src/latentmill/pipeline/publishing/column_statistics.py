@@ -18,12 +18,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from latentmill.core.alignment import Alignment
+from latentmill.core.batches import in_batches
 from latentmill.core.errors import DamageError
+from latentmill.filesystems.base import CONCURRENT_REQUESTS
 from latentmill.pipeline.summaries import Rows, Summariser, column_rows, is_summarised, method_for, summarise
 from latentmill.store import receipts
 from latentmill.store.folder import Folder, encode_record, unique_name
 from latentmill.store.queries import records_at, starts_episode
-from latentmill.store.records import ColumnSummary, Field, FileRef, Receipt, Statistics, Summaries, SummaryBlock
+from latentmill.store.records import ColumnSummary, Field, FileRef, Statistics, Summaries, SummaryBlock
 from latentmill.store.shards import read_in_order, read_slice
 from latentmill.store.splicing import ADDED, Spliced
 from latentmill.store.table import slices_of
@@ -45,10 +47,9 @@ def column_statistics(
     fields: Mapping[str, Field],
     alignment: Alignment,
     last: Version | None,
-    known: Mapping[str, Receipt],
 ) -> ColumnStatistics:
-    """Update the last version's summaries, and store them. `known` has the receipts that are already read."""
-    columns = _Columns(folder, spliced.table, fields, alignment, known)
+    """Update the last version's summaries, and store them."""
+    columns = _Columns(folder, spliced.table, fields, alignment)
     last_blocks = _stored_blocks(last) if last and last.manifest.alignment == alignment else []
     blocks = list(columns.next_blocks(last_blocks, spliced.origins))
     totals = columns.summarisers()
@@ -76,7 +77,6 @@ class _Columns:
     table: pa.Table
     fields: Mapping[str, Field]
     alignment: Alignment
-    known: Mapping[str, Receipt]
 
     def __post_init__(self) -> None:
         self._episode_starts = np.append(np.flatnonzero(starts_episode(self.table)), len(self.table))
@@ -130,10 +130,12 @@ class _Columns:
                 by_name[own.name].append(values[own.skipped :])
             for name, arrays in by_name.items():
                 totals[name].add(np.concatenate(arrays))
-        for path, in_file in groupby(large, lambda own: receipts.receipt_of(own.stored.file)):
-            receipt = self.known.get(path) or receipts.read_all(self.folder, [path]).get(path)
-            for own in in_file:
-                totals[own.name].merge((receipt and receipt.summaries.get(own.key)) or self._summarise(own))
+        by_receipt = groupby(large, lambda own: receipts.receipt_of(own.stored.file))
+        for runs in in_batches(((path, list(own)) for path, own in by_receipt), CONCURRENT_REQUESTS):
+            known = {path: receipt.summaries for path, receipt in receipts.read_each(self.folder, dict(runs))}
+            for path, in_file in runs:
+                for own in in_file:
+                    totals[own.name].merge(known.get(path, {}).get(own.key) or self._summarise(own))
 
     def _summarise(self, rows: Rows) -> ColumnSummary:
         return summarise(read_slice(self.folder, rows.stored)[rows.skipped :])

@@ -11,12 +11,12 @@ from latentmill.core.messages import count, some
 from latentmill.core.report import DatasetReport
 from latentmill.core.text_recipe import TextRecipe
 from latentmill.pipeline.planning.plan import DatasetPlan, Plan
-from latentmill.pipeline.publishing.contents import Contents, next_table, touched_episodes
-from latentmill.pipeline.publishing.gathering import gather
+from latentmill.pipeline.publishing.contents import Contents
+from latentmill.pipeline.publishing.gathering import Gathered, gather
 from latentmill.store import log, receipts
 from latentmill.store.folder import Folder
 from latentmill.store.queries import some_of
-from latentmill.store.records import Embeddings, EpisodeRecord, Outcome, Slice, StoredText
+from latentmill.store.records import Embeddings, EpisodeRecord, Slice, StoredText
 from latentmill.store.table import write_text_table
 from latentmill.store.version import Version
 
@@ -28,20 +28,18 @@ def missing_texts(plan: Plan) -> dict[str, list[str]]:
         if not dataset.texts or (dataset.is_idle and dataset.base_recipe and not plan.attempt):
             continue
         current = Version.current(Folder(dataset.uri), dataset.base)
-        outcomes = gather(plan, dataset, DatasetReport(dataset.uri, None)).outcomes
-        tasks = _next_tasks(plan, dataset, current, outcomes)
+        tasks = _next_tasks(plan, dataset, current, gather(plan, dataset, DatasetReport(dataset.uri, None)))
         stored = stored_embeddings(plan, name, tasks, current)
         missing[name] = [task for task in tasks if any((field, task) not in stored for field in dataset.texts)]
     return {name: tasks for name, tasks in missing.items() if tasks}
 
 
-def _next_tasks(plan: Plan, dataset: DatasetPlan, current: Version | None, outcomes: list[Outcome]) -> list[str]:
+def _next_tasks(plan: Plan, dataset: DatasetPlan, current: Version | None, gathered: Gathered) -> list[str]:
     """The tasks of the next version that may lack an embedding."""
     if current and dataset.carries_over and not (dataset.text_is_stale or plan.request.force):
-        return tasks_of(record for outcome in outcomes if outcome.stamp for record in outcome.rows)
-    old = Contents.of(current, touched_episodes(dataset, current, outcomes))
-    succeeded = (outcome for outcome in outcomes if not outcome.failure)  # one that fails may stay as it was published
-    table = next_table(current, old, old.updated(dataset, succeeded)).table
+        return _tasks_in(gathered.records.table)
+    failed = {outcome.episode for outcome in gathered.failed}  # each may stay as it was published
+    table = Contents(current, dataset, gathered, kept=failed).spliced().table
     return _tasks_in(table) if len(table) else []
 
 
@@ -76,8 +74,8 @@ def cut_warnings(dataset: DatasetPlan, current: Version | None, embeddings: Embe
     for field, text in dataset.texts.items():
         before = _of_field(current.embeddings, field) if current else {}
         new = {task: own.file for task, own in _of_field(embeddings, field).items() if before.get(task) != own}
-        found = receipts.read_all(Folder(dataset.uri), set(map(receipts.receipt_of, new.values())))
-        if cut := {task: n for receipt in found.values() for task, n in receipt.cut_tasks.items() if task in new}:
+        found = receipts.read_each(Folder(dataset.uri), set(map(receipts.receipt_of, new.values())))
+        if cut := {task: n for _, receipt in found for task, n in receipt.cut_tasks.items() if task in new}:
             names = some((repr(task if len(task) <= 60 else task[:57] + "...") for task in sorted(cut)), 3)
             yield (
                 f"`{text.recipe.key}.max_length` cuts {count(len(cut), 'task')} to {text.recipe.max_length:,} tokens: "
@@ -139,7 +137,7 @@ def _stored_under(
         used = _used_up_receipts(found.values(), sizes)  # one for each night with a new task
         paths = (p for p in folder.list("receipts") if receipts.may_have_recipe(p, recipe.hash) and p not in used)
         paths = (path for path in paths if not plan.is_forced or receipts.is_from(path, plan.run))
-        for receipt in receipts.read_all(folder, paths).values():
+        for _, receipt in receipts.read_each(folder, paths):
             is_whole = all(sizes.get(s.file, 0) >= s.offset + s.size for s in receipt.embeddings.values())
             if receipt.recipe == recipe.hash and is_whole:
                 for task, stored in sound(receipt.embeddings).items():

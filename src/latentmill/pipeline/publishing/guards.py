@@ -1,10 +1,13 @@
 """Changes between two versions that stop a publish, or that the run warns of. Each episode may be valid on its own."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from latentmill.config.job import Checks, Job, allowance
 from latentmill.core.errors import BlockedError
@@ -14,8 +17,9 @@ from latentmill.core.uris import absolute
 from latentmill.pipeline.planning.listing import recorded_settings
 from latentmill.pipeline.planning.plan import DatasetPlan
 from latentmill.pipeline.publishing.contents import Contents
-from latentmill.store.queries import distinct_metadata, present
-from latentmill.store.records import Manifest, Outcome
+from latentmill.pipeline.publishing.gathering import Gathered
+from latentmill.store.queries import distinct_metadata, is_among, present
+from latentmill.store.records import Manifest
 from latentmill.store.table import slices_of
 from latentmill.store.version import Version
 from latentmill.validation.frozen_frames import has_motion
@@ -31,17 +35,16 @@ class NextVersion:
     job: Job
     dataset: DatasetPlan
     current: Version | None
-    old: Contents
     new: Contents
     table: pa.Table
 
 
 @contextmanager
 def all_at_once(
-    candidate: NextVersion, outcomes: Sequence[Outcome], tried: int, forced: Mapping[str, str], report: DatasetReport
+    candidate: NextVersion, gathered: Gathered, tried: int, forced: Mapping[str, str], report: DatasetReport
 ) -> Iterator[None]:
     """Run every guard, and then the caller's own checks. Raise one error for all that apply."""
-    job, current, old, new, table = candidate.job, candidate.current, candidate.old, candidate.new, candidate.table
+    job, current, new, table = candidate.job, candidate.current, candidate.new, candidate.table
     found: list[BlockedError] = []
 
     def run(guard: Callable[[], Iterable[str] | None]) -> None:
@@ -50,19 +53,19 @@ def all_at_once(
         except BlockedError as error:
             found.append(error)
 
-    run(lambda: check_where(table, outcomes))
-    run(lambda: check_model_works(old, outcomes))
-    run(lambda: check_failures(job.checks, old, new, tried, forced))
-    run(lambda: check_removals(job.checks, candidate.dataset, old, new))
+    run(lambda: check_where(table, gathered.left_out))
+    run(lambda: check_model_works(new, gathered))
+    run(lambda: check_failures(job.checks, new, tried, forced))
+    run(lambda: check_removals(job.checks, candidate.dataset, new))
     if not new.size:
         if all(error.fixes for error in found):  # any other finding has said why it is empty
             found.append(_empty(report, with_cause=not found))
         raise _joined(found, job.checks, new)
-    run(lambda: check_outputs_vary(current, new))
+    run(lambda: check_outputs_vary(new))
     if current:
         is_job_changed = recorded_settings(job.source) != current.manifest.source_settings
-        run(lambda: _check_nothing_vanished(old, new, is_job_changed))
-        run(lambda: check_source(job, current.manifest, old, new, table))
+        run(lambda: _check_nothing_vanished(new, is_job_changed))
+        run(lambda: check_source(job, current.manifest, new, table))
     try:
         yield
     except BlockedError as error:
@@ -86,10 +89,11 @@ def _allow_removal(purpose: str) -> Fix:
     return Fix(purpose, "checks.max_removed", "100%")
 
 
-def check_where(table: pa.Table, outcomes: Sequence[Outcome]) -> None:
-    if not (missing := [set(outcome.missing_keys) for outcome in outcomes if outcome.left_out]):
+def check_where(table: pa.Table, left_out: Counter[frozenset[str]]) -> None:
+    """`left_out` counts the episodes by the keys that their metadata lacks."""
+    if not left_out:
         return
-    unknown = set.intersection(*missing)
+    unknown = frozenset.intersection(*left_out)
     for metadata in distinct_metadata(table):
         if not (unknown := unknown.difference(metadata)):
             break
@@ -99,22 +103,22 @@ def check_where(table: pa.Table, outcomes: Sequence[Outcome]) -> None:
             "A trial run without `where` shows the keys in `cache.episodes`."
         )
     if not len(table):
-        raise BlockedError(f"`source.where` leaves out all {count(len(missing), 'episode')}. Check its values.")
+        raise BlockedError(f"`source.where` leaves out all {count(left_out.total(), 'episode')}. Check its values.")
 
 
-def check_model_works(old: Contents, outcomes: Sequence[Outcome]) -> None:
+def check_model_works(new: Contents, gathered: Gathered) -> None:
     """However few the episodes, a model that failed on all of them is more likely at fault than they are."""
-    fresh = [outcome for outcome in outcomes if outcome.model_failed and outcome.episode not in old.failures]
-    if fresh and (failure := fresh[0].failure) and not any(outcome.encoded_frames for outcome in outcomes):
+    fresh = [own for own in gathered.failed if own.model_failed and own.episode not in new.last_failures]
+    if fresh and (failure := fresh[0].failure) and not gathered.has_any_encoded:
         raise BlockedError(
             f"the model failed on every episode that it was given ({len(fresh):,}). If they are at fault, list them "
             f"under `source.exclude`. Episode {failure['episode']}: {failure['reason'].rstrip('.')}."
         )
 
 
-def check_failures(checks: Checks, old: Contents, new: Contents, tried: int, forced: Mapping[str, str]) -> None:
+def check_failures(checks: Checks, new: Contents, tried: int, forced: Mapping[str, str]) -> None:
     """`forced` has the reasons of the episodes that failed and keep their published latents."""
-    fresh = [(own["episode"], own["reason"]) for own in new.sorted_failures if own["episode"] not in old.failures]
+    fresh = [(own["episode"], own["reason"]) for own in new.sorted_failures if own["episode"] not in new.last_failures]
     fresh += forced.items()
     if len(fresh) > (allowed := allowance(checks.max_failed, tried)):
         raise BlockedError(
@@ -124,13 +128,14 @@ def check_failures(checks: Checks, old: Contents, new: Contents, tried: int, for
         )
 
 
-def check_removals(checks: Checks, dataset: DatasetPlan, old: Contents, new: Contents) -> None:
-    arrived = {records[0].content for episode, records in new.episodes.items() if episode not in old.episodes}
-    gone = (name for name in old.episodes if name not in new.stamps or name in new.failures)
-    lost = [name for name in gone if old.episodes[name][0].content not in arrived]
-    allowed = allowance(checks.max_removed, old.size)
-    removal = f"of its {count(old.size, 'episode')} would be removed"
-    if (kept := [name for name in dataset.stranded if name not in new.stamps]) and allowed < old.size:
+def check_removals(checks: Checks, dataset: DatasetPlan, new: Contents) -> None:
+    left = new.left
+    gone = left["episode"].filter(~is_among(left["content"], new.arrived)).to_pylist() if len(left) else []
+    stamps = new.stamps.of(gone)  # one that `source.where` leaves out has a stamp and no failure
+    lost = [name for name in gone if name not in stamps or name in new.failures]
+    allowed = allowance(checks.max_removed, new.last_size)
+    removal = f"of its {count(new.last_size, 'episode')} would be removed"
+    if (kept := dataset.stranded) and allowed < new.last_size:
         raise BlockedError(
             f"{len(kept):,} {removal} ({some(kept, 5)}): `missing: keep` has kept them, but their source is gone, so "
             "they cannot be encoded with the new settings.",
@@ -145,18 +150,18 @@ def check_removals(checks: Checks, dataset: DatasetPlan, old: Contents, new: Con
         )
 
 
-def check_source(job: Job, last: Manifest, old: Contents, new: Contents, table: pa.Table) -> Iterator[str]:
+def check_source(job: Job, last: Manifest, new: Contents, table: pa.Table) -> Iterator[str]:
     """Compare the source with that of the last version, and yield warnings."""
     if absolute(job.source.path) == last.source:
         return
     # At another path, the same data has the same content, and other data replaces episodes.
-    contents = {name: records[0].content for name, records in old.episodes.items() if name in new.episodes}
-    kept = present(table["content"], set(contents.values()))
-    replaced = [name for name, content in contents.items() if content not in kept]
+    dropped = new.dropped
+    is_replaced = is_among(dropped["episode"], new.added.table["episode"])
+    replaced = dropped["episode"].filter(is_replaced & ~is_among(dropped["content"], table["content"])).to_pylist()
     change = (
         f"it was made from {last.source}, and the new source has other frames for {count(len(replaced), 'episode')}"
     )
-    if len(replaced) > allowance(job.checks.max_removed, old.size):
+    if len(replaced) > allowance(job.checks.max_removed, new.last_size):
         raise BlockedError(
             f"{change} of the same name ({some(replaced, 5)}).", fixes=[_OTHER_NAME, _allow_removal("To replace them")]
         )
@@ -164,15 +169,17 @@ def check_source(job: Job, last: Manifest, old: Contents, new: Contents, table: 
         yield f"Episodes were replaced: {change}: {some(replaced)}."
 
 
-def _check_nothing_vanished(old: Contents, new: Contents, is_job_changed: bool) -> Iterator[str]:
+def _check_nothing_vanished(new: Contents, is_job_changed: bool) -> Iterator[str]:
     """Only the job may take actions or a camera out of a dataset. Any other column that vanishes is a warning."""
-    before, after = ({name: own for name, own in each.fields.items() if not own.made_by} for each in (old, new))
+    before, after = (
+        {name: own for name, own in each.items() if not own.made_by} for each in (new.last_fields, new.fields)
+    )
     cameras = {field.camera for field in after.values()}
     gone = {name: field for name, field in before.items() if name not in after}
     essential = [f"`{name}`" for name, field in gone.items() if field.role == "actions"]
     for camera in dict.fromkeys(field.camera for field in gone.values() if field.camera not in cameras | {None}):
         # A camera that is still in the source, and that a corrected reader now names as unread, has not vanished.
-        if not any(note.startswith(f"`{camera}`") for own in new.episodes.values() for note in own[0].unread):
+        if not pc.any(pc.starts_with(pc.list_flatten(new.added.table["unread"]), f"`{camera}`")).as_py():
             essential.append(f"the camera `{camera}`")
     if essential and not is_job_changed:
         raise BlockedError(
@@ -184,15 +191,16 @@ def _check_nothing_vanished(old: Contents, new: Contents, is_job_changed: bool) 
         yield f"The last version has {some(essential + others)}, and this one does not."
 
 
-def check_outputs_vary(current: Version | None, new: Contents) -> None:
-    # A record may lack latents, since the table's schema is checked later.
-    files = [next((stored.file for _, stored in record.latents()), "") for record in new.records]
-    latents = [name for name, field in current.manifest.fields.items() if field.role == "latent"] if current else []
-    published = present(slices_of(current.table, latents[0])["file"], set(files)) if current else set()
-    records = [record for record, file in zip(new.records, files, strict=True) if file not in published]
-    outputs = {record.only_output for record in records}
-    if len(outputs) == 1 and None not in outputs and any(map(has_motion, records)):
-        frames = count(sum(record.length for record in records), "frame")
+def check_outputs_vary(new: Contents) -> None:
+    added = new.added.table
+    is_encoded = np.ones(len(added), bool)
+    for name in [name for name, field in new.fields.items() if field.role == "latent" and len(added)][:1]:
+        files = slices_of(added, name)["file"]
+        if name in new.last_fields:
+            is_encoded = ~is_among(files, present(slices_of(new.last, name)["file"], files.unique().drop_null()))
+    outputs = added["only_output"].filter(is_encoded).unique()
+    if len(outputs) == 1 and not outputs.null_count and any(map(has_motion, new.added.records(is_encoded))):
+        frames = count(pc.sum(added["length"].filter(is_encoded)).as_py(), "frame")
         raise BlockedError(
             f"the encoder gave one and the same output for all {frames} of this run, though they differ. "
             "Check its weights, and that it expects pixels in the range that it gets."

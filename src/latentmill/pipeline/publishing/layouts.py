@@ -4,52 +4,58 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 from typing import NamedTuple
 
+import pyarrow as pa
+
+from latentmill.core.errors import EpisodeError
 from latentmill.core.messages import some
 from latentmill.pipeline.publishing.contents import Contents
+from latentmill.pipeline.publishing.record_table import Layout
 from latentmill.store.records import EpisodeRecord, Field
 from latentmill.validation.checks import check_layouts
 from latentmill.validation.facts import LayoutFacts
 
-Layout = tuple[tuple[str, Field], ...]
 
+class _Group(NamedTuple):
+    """Episodes that look alike. The published ones are one group, in which some may lack a column."""
 
-class _LayoutGroup(NamedTuple):
     layout: Layout
-    episodes: int
-    having: dict[str, int]  # those of them that have each field
+    size: int
+    having: dict[str, pa.Array | pa.ChunkedArray]  # the episodes that have each field
 
 
-def reconcile_layouts(contents: Contents) -> bool:
-    """Reject an episode whose latents, actions or rewards differ. Any other column that differs is left out of it.
-
-    Return False, and change nothing, if it is the untouched episodes that differ from most.
-    """
-    alike: dict[Layout, list[str]] = defaultdict(list)
-    for episode, records in contents.episodes.items():
-        alike[tuple((name, stored.field) for name, stored in records[0].slices.items())].append(episode)
-    untouched = contents.untouched
-    voters = [_LayoutGroup(tuple(untouched.fields.items()), untouched.episodes, untouched.having)]
-    voters += [_LayoutGroup(layout, len(own), {name: len(own) for name, _ in layout}) for layout, own in alike.items()]
-    problems = list(check_layouts(_facts(voters)))
-    if any(facts.group == 0 for _, facts, _ in problems):
-        return False
-    groups = [[], *alike.values()]
-    for check, facts, error in problems:
-        for episode in groups[facts.group]:
-            if (check, facts.role) != ("same_shape_and_dtype", "column"):
-                contents.reject(episode, error)
-            elif episode in contents.episodes:
-                contents.episodes[episode] = [_without(record, facts.name) for record in contents.episodes[episode]]
-    return True
+def reconcile_layouts(contents: Contents) -> None:
+    """Reject an episode whose latents, actions or rewards differ. Any other column that differs is left out of it."""
+    groups = [_published(contents)]
+    for layout, episodes in contents.added.by_layout():
+        groups.append(_Group(layout, len(episodes), {name: episodes for name, _ in layout}))
+    errors: dict[str, EpisodeError] = {}
+    odd_columns: dict[str, list[str]] = defaultdict(list)
+    for check, facts, error in check_layouts(_facts(groups)):
+        for episode in groups[facts.group].having[facts.name].to_pylist():
+            if (check, facts.role) == ("same_shape_and_dtype", "column"):
+                odd_columns[episode].append(facts.name)
+            else:
+                errors.setdefault(episode, error)
+    contents.reject(errors)
+    if odd_columns:
+        contents.replace(
+            odd_columns, (_without(own, odd_columns[own.episode]) for own in contents.records(odd_columns))
+        )
 
 
-def _facts(groups: list[_LayoutGroup]) -> list[LayoutFacts]:
+def _published(contents: Contents) -> _Group:
+    having = {name: contents.staying_with(name) for name in contents.last_fields}
+    layout = tuple((name, field) for name, field in contents.last_fields.items() if len(having[name]))
+    return _Group(layout, len(contents.staying_with(None)), having)
+
+
+def _facts(groups: list[_Group]) -> list[LayoutFacts]:
     votes: dict[str, Counter[str]] = defaultdict(Counter)
     latent_votes: Counter[str] = Counter()
-    for layout, episodes, having in groups:
-        latent_votes[_latent_names(layout)] += episodes
+    for layout, size, having in groups:
+        latent_votes[_latent_names(layout)] += size
         for name, field in layout:
-            votes[name][_describe(field)] += having[name]
+            votes[name][_describe(field)] += len(having[name])
     usual = {name: max(counter, key=counter.__getitem__) for name, counter in votes.items()}
     usual_latents = max(latent_votes, key=latent_votes.__getitem__)
     return [
@@ -59,10 +65,10 @@ def _facts(groups: list[_LayoutGroup]) -> list[LayoutFacts]:
     ]
 
 
-def _without(record: EpisodeRecord, column: str) -> EpisodeRecord:
-    slices = {name: stored for name, stored in record.slices.items() if name != column}
-    note = f"`{column}` is left out: its shape or dtype differs from that of most episodes"
-    return replace(record, slices=slices, unread=[*record.unread, note])
+def _without(record: EpisodeRecord, columns: list[str]) -> EpisodeRecord:
+    slices = {name: stored for name, stored in record.slices.items() if name not in columns}
+    notes = (f"`{name}` is left out: its shape or dtype differs from that of most episodes" for name in columns)
+    return replace(record, slices=slices, unread=[*record.unread, *notes])
 
 
 def _latent_names(layout: Layout) -> str:

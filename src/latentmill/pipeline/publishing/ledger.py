@@ -1,6 +1,6 @@
 """Give each new episode a lot, which decides its side of a split, and remember the lots of those that have left."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
 import numpy as np
@@ -11,8 +11,8 @@ from latentmill.core.errors import DamageError
 from latentmill.pipeline.publishing.contents import Contents
 from latentmill.store.folder import Folder
 from latentmill.store.lots import LOT, lots_of, lots_of_names
-from latentmill.store.queries import is_among, starts_episode
-from latentmill.store.records import Entry, EpisodeRecord, Field, FileRef
+from latentmill.store.queries import is_among, look_up, starts_episode
+from latentmill.store.records import Entry, Field, FileRef
 from latentmill.store.table import read_table, slices_of, write_parquet
 from latentmill.store.version import Version
 
@@ -20,23 +20,21 @@ from latentmill.store.version import Version
 _LEDGER = pa.schema({"episode": pa.string(), "content": pa.string(), "actions": pa.string(), LOT: pa.uint64()})
 
 
-def assign_lots(folder: Folder, base: Entry, table: pa.Table, old: Contents, new: Contents) -> tuple[pa.Table, FileRef]:
+def assign_lots(folder: Folder, base: Entry, table: pa.Table, contents: Contents) -> tuple[pa.Table, FileRef]:
     """Return the next episode table with its lots, and the next ledger.
 
     An episode takes the lot of the same frames, or else of the same actions, or else of the same id.
     """
     ledger = pa.concat_tables([_LEDGER.empty_table(), *_history(folder, base)])
-    touched = {name: records[0] for name, records in new.episodes.items()}
-    lots = _first_lots(ledger, "content", {record.content for record in touched.values()})
-    lots |= _by_actions(ledger, table, [record for record in touched.values() if record.content not in lots])
-    freed = _freed_ids(ledger, old, touched, lots)
-    ledger = pa.concat_tables([freed, ledger])
-    lots |= _by_id(ledger, [record for record in touched.values() if record.content not in lots], old.episodes)
+    added, dropped = contents.added.table, contents.dropped["episode"]
+    new = _filled(_rows(added, contents.fields, pa.nulls(len(added), pa.uint64())), ledger)
+    new = _filled(new, _by_actions(ledger, table, _without_lots(new)))
+    ledger = pa.concat_tables([_freed_ids(ledger, dropped, new), ledger])
+    new = _filled(new, _by_id(ledger, _without_lots(new), dropped))
 
-    rows = [(name, own.content, _actions_of(own), lots[own.content]) for name, own in touched.items()]
-    ledger = pa.concat_tables([_as_ledger(rows), ledger])
+    ledger = pa.concat_tables([new, ledger])
     ledger = ledger.filter(_is_first(ledger["content"]) | _is_first(ledger["episode"]))
-    column = ledger[LOT].take(pc.index_in(table["content"], ledger["content"]))
+    column = look_up(table["content"], ledger["content"], ledger[LOT])
     return table.append_column(LOT, column), write_parquet(folder, "lots", ledger)
 
 
@@ -49,73 +47,71 @@ def _history(folder: Folder, base: Entry) -> Iterator[pa.Table]:
                 if version.manifest.lots:
                     yield read_table(folder, version.manifest.lots)
                     return
-            table = version.table
-            checksums = [slices_of(table, name)["checksum"] for name in _action_fields(version.manifest.fields)]
-            actions = pc.binary_join_element_wise(*checksums, "") if checksums else pa.nulls(len(table), pa.string())
-            rows = pa.table([table["episode"], table["content"], actions, lots_of(table)], schema=_LEDGER)
-            yield rows.filter(starts_episode(table))
+            yield _rows(version.table, version.manifest.fields, lots_of(version.table))
 
 
-def _by_actions(ledger: pa.Table, table: pa.Table, records: Iterable[EpisodeRecord]) -> dict[str, int]:
+def _rows(table: pa.Table, fields: Mapping[str, Field], lots: pa.Array | np.ndarray) -> pa.Table:
+    """A row of the ledger for each source episode of an episode table."""
+    names = sorted(name for name, field in fields.items() if field.role == "actions")
+    checksums = [
+        slices_of(table, name)["checksum"].fill_null("") for name in names if f"field:{name}" in table.column_names
+    ]
+    actions = pc.binary_join_element_wise(pa.repeat("", len(table)), *checksums, "")
+    columns = [table["episode"], table["content"], pc.if_else(pc.equal(actions, ""), None, actions), lots]
+    return pa.table(columns, schema=_LEDGER).filter(starts_episode(table))
+
+
+def _by_actions(ledger: pa.Table, table: pa.Table, rows: pa.Table) -> pa.Table:
     """Find the episodes whose frames were compressed or chosen anew while they were renumbered.
 
     Actions identify an episode only if one content had them and has left, and one has them now.
     """
-    claims: dict[str, set[str]] = {}
-    for record in records:
-        if actions := _actions_of(record):
-            claims.setdefault(actions, set()).add(record.content)
-    rows = ledger.filter(is_among(ledger["actions"], claims))
-    rows = rows.append_column("stays", pc.is_in(rows["content"], table["content"]))
-    found = rows.group_by("actions").aggregate([(LOT, "min"), (LOT, "max"), ("stays", "any")]).to_pylist()
-    return {
-        min(claims[row["actions"]]): row["lot_max"]
-        for row in found
-        if row["lot_min"] == row["lot_max"] and not row["stays_any"] and len(claims[row["actions"]]) == 1
-    }
+    before = ledger.filter(is_among(ledger["actions"], rows["actions"].drop_null()))
+    before = before.append_column("stays", pa.array(is_among(before["content"], table["content"])))
+    rows = rows.filter(is_among(rows["actions"], before["actions"]))
+    had = before.group_by("actions", use_threads=False).aggregate([(LOT, "min"), (LOT, "max"), ("stays", "any")])
+    had = had.filter((pc.field("lot_min") == pc.field("lot_max")) & ~pc.field("stays_any"))
+    claims = rows.group_by("actions", use_threads=False).aggregate([("content", "min"), ("content", "max")])
+    claims = claims.filter(pc.equal(claims["content_min"], claims["content_max"]))
+    lots = look_up(claims["actions"], had["actions"], had["lot_max"])
+    return pa.table({"content": claims["content_min"], LOT: lots}).drop_null()
 
 
-def _freed_ids(
-    ledger: pa.Table, old: Contents, touched: Mapping[str, EpisodeRecord], lots: Mapping[str, int]
-) -> pa.Table:
+def _freed_ids(ledger: pa.Table, dropped: pa.ChunkedArray, new: pa.Table) -> pa.Table:
     """New lots for the ids whose episodes have moved to other ids.
 
     Without them, a file that loses its first episode and gains a last one would put all new episodes on one side.
     """
-    before = _first_lots(ledger, "episode", old.episodes)
-    moved = {
-        lots[own.content] for name, own in touched.items() if lots.get(own.content) not in (None, before.get(name))
-    }
-    names = [name for name, lot in before.items() if lot in moved]
-    fresh = lots_of_names(f"{name} {before[name]}" for name in names).tolist()
-    return _as_ledger((name, None, None, lot) for name, lot in zip(names, fresh, strict=True))
+    before = _lots_for(dropped, ledger, "episode")
+    has_moved = pc.not_equal(new[LOT], look_up(new["episode"], dropped, before)).fill_null(True)
+    is_freed = is_among(before, new[LOT].filter(has_moved).drop_null())
+    names, lots = dropped.filter(is_freed), before.filter(is_freed)
+    fresh = lots_of_names(f"{name} {lot}" for name, lot in zip(names.to_pylist(), lots.to_pylist(), strict=True))
+    unknown = pa.nulls(len(names), pa.string())
+    return pa.table([names, unknown, unknown, fresh], schema=_LEDGER)
 
 
-def _by_id(ledger: pa.Table, records: Collection[EpisodeRecord], published: Collection[str]) -> dict[str, int]:
+def _by_id(ledger: pa.Table, rows: pa.Table, published: pa.ChunkedArray) -> pa.Table:
     """An edited episode keeps its id's lot. A new id's lot is its hash, and among copies a published id decides."""
-    names = [record.episode for record in records]
-    by_name = dict(zip(names, lots_of_names(names).tolist(), strict=True)) | _first_lots(ledger, "episode", names)
-    ranked = sorted(records, key=lambda record: (record.episode in published, by_name[record.episode]))
-    return {record.content: by_name[record.episode] for record in ranked}
+    names = rows["episode"]
+    lots = pc.coalesce(_lots_for(names, ledger, "episode"), pa.array(lots_of_names(name.as_py() for name in names)))
+    ranked = pa.table({"content": rows["content"], "published": is_among(names, published), LOT: lots})
+    return ranked.sort_by([("published", "descending"), (LOT, "descending")])
 
 
-def _first_lots(ledger: pa.Table, column: str, values: Collection[str]) -> dict[str, int]:
-    rows = ledger.filter(is_among(ledger[column], values))
-    return dict(zip(rows[column].to_pylist()[::-1], rows[LOT].to_pylist()[::-1], strict=True))
+def _filled(rows: pa.Table, found: pa.Table) -> pa.Table:
+    """Give each row that has no lot the first that was `found` for its content."""
+    return rows.set_column(3, LOT, pc.coalesce(rows[LOT], _lots_for(rows["content"], found, "content")))
+
+
+def _without_lots(rows: pa.Table) -> pa.Table:
+    return rows.filter(rows[LOT].is_null())
+
+
+def _lots_for(values: pa.ChunkedArray, ledger: pa.Table, column: str) -> pa.ChunkedArray:
+    rows = ledger.select([column, LOT]).filter(is_among(ledger[column], values))  # so that only these are indexed
+    return look_up(values, rows[column], rows[LOT])
 
 
 def _is_first(column: pa.ChunkedArray) -> np.ndarray:
     return pc.index_in(column, column).to_numpy() == np.arange(len(column))
-
-
-def _as_ledger(rows: Iterable[tuple[str, str | None, str | None, int]]) -> pa.Table:
-    return pa.Table.from_pylist([dict(zip(_LEDGER.names, row, strict=True)) for row in rows], _LEDGER)
-
-
-def _actions_of(record: EpisodeRecord) -> str | None:
-    names = _action_fields({name: stored.field for name, stored in record.slices.items()})
-    return "".join(record.slices[name].checksum for name in names) or None
-
-
-def _action_fields(fields: Mapping[str, Field]) -> list[str]:
-    return sorted(name for name, field in fields.items() if field.role == "actions")

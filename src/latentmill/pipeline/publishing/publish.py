@@ -2,11 +2,14 @@
 
 from dataclasses import replace
 from datetime import UTC, datetime
+from itertools import chain
 from typing import Any
 
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from latentmill.core import RELEASE
+from latentmill.core.batches import in_batches
 from latentmill.core.messages import count
 from latentmill.core.report import DatasetReport
 from latentmill.core.uris import absolute
@@ -19,9 +22,9 @@ from latentmill.pipeline.publishing.ledger import assign_lots
 from latentmill.pipeline.publishing.validate import Change, Validated
 from latentmill.store import receipts
 from latentmill.store.folder import Folder, unique_name
-from latentmill.store.queries import present
+from latentmill.store.queries import each_episode, is_among, present
 from latentmill.store.records import Manifest, Outcome, Receipt
-from latentmill.store.table import system_allocator, write_parquet, write_stamps
+from latentmill.store.table import PYTHON_RECORDS, system_allocator, write_parquet, write_stamps
 from latentmill.store.version import Version, commit_manifest
 from latentmill.validation.warnings import warnings_of
 
@@ -50,7 +53,7 @@ def publish(validated: Validated) -> DatasetReport:
         kind="refresh" if is_refresh else "publish",
         note=f"{size}, {len(manifest.failures):,} failed",
         features=sorted(manifest.features.union(base.features)),
-        needs_healing=base.needs_healing and not receipts.soundness_check(folder, base)(change.new.records),
+        needs_healing=base.needs_healing and not receipts.soundness_check(folder, base)(change.contents.records()),
     )
     uri = Version(folder, manifest).uri
     warnings = [*validated.report.warnings, *warnings_of(change.spliced.table, manifest)]
@@ -69,13 +72,14 @@ def _with_card_restored(validated: Validated) -> DatasetReport:
 def _new_version(validated: Validated, change: Change, folder: Folder, commit: str) -> dict[str, Any]:
     """The keys of the manifest that only a new version changes."""
     plan, current, dataset = validated.plan, validated.current, validated.plan.datasets[validated.name]
-    table, fields, known = change.spliced.table, change.new.fields, change.gathered.receipts
-    latents = latent_statistics(folder, table, change.old, change.new, current, known)
-    columns = column_statistics(folder, change.spliced, fields, plan.alignment, current, known)
-    precisions = {receipt.precision for receipt in change.gathered.receipts.values() if receipt.precision}
+    table, fields = change.spliced.table, change.contents.fields
+    may_subtract = dataset.carries_over and not dataset.base.needs_healing  # nothing that leaves is known to be damaged
+    latents = latent_statistics(folder, table, change.contents, current, may_subtract)
+    columns = column_statistics(folder, change.spliced, fields, plan.alignment, current)
+    precisions = {receipt.precision for receipt in change.gathered.findings.values() if receipt.precision}
     if current and dataset.base_recipe == dataset.recipe.hash:
         precisions.update(current.manifest.precisions)
-    table, lots = assign_lots(folder, dataset.base, table, change.old, change.new)
+    table, lots = assign_lots(folder, dataset.base, table, change.contents)
     return {
         "version": (dataset.base.current or 0) + 1,
         "commit": commit,
@@ -102,8 +106,8 @@ def _refreshed(validated: Validated, change: Change, folder: Folder) -> dict[str
     is_complete = not (plan.request.narrowed or validated.report.deferred)
     return {
         "recipe": change.recipe,
-        "stamps": write_stamps(folder, change.stamps),
-        "failures": change.new.sorted_failures,
+        "stamps": write_stamps(folder, change.stamps.table),
+        "failures": change.contents.sorted_failures,
         "receipts": _used_up_receipts(validated, change),
         "listing": plan.listing if is_complete else None,
         "source": absolute(job.source.path),
@@ -120,21 +124,20 @@ def _refreshed(validated: Validated, change: Change, folder: Folder) -> dict[str
 
 
 def _save_dropped(validated: Validated, change: Change, folder: Folder, commit: str) -> None:
-    """Write a receipt for the episodes that leave. Until gc, a run that takes one back then finds its latents."""
+    """Write receipts for the episodes that leave. Until gc, a run that takes one back then finds its latents."""
     dataset, recipe = validated.plan.datasets[validated.name], change.recipe
     if dataset.base_recipe != recipe.hash or validated.plan.is_forced:
         return
-    left = {name: records for name, records in change.old.episodes.items() if name not in change.new.episodes}
-    staying = present(change.spliced.table["content"], {records[0].content for records in left.values()})
-    outcomes = [
-        Outcome(episode=name, stamp=None, rows=own) for name, own in left.items() if own[0].content not in staying
-    ]
-    if outcomes:
+    contents, left = change.contents, change.contents.left
+    staying = present(change.spliced.table["content"], left["content"])
+    lost = left["episode"].filter(~is_among(left["content"], staying))
+    episodes = each_episode(contents.last_records(is_among(contents.last["episode"], lost)))
+    for batch in in_batches(episodes, PYTHON_RECORDS):
         receipt = Receipt(
             run=commit,
             release=RELEASE,
             recipe=recipe.hash,
-            outcomes=outcomes,
+            outcomes=[Outcome(episode=records[0].episode, stamp=None, rows=records) for records in batch],
             files=recipe.files or {},
             extra_files={own.hash: own.recipe.files or {} for own in (recipe.extra or {}).values()},
         )
@@ -143,14 +146,12 @@ def _save_dropped(validated: Validated, change: Change, folder: Folder, commit: 
 
 def _used_up_receipts(validated: Validated, change: Change) -> list[str]:
     """The receipts that have nothing left for a later run to adopt. After `force`, no older latents may come back."""
-    current, plan = validated.current, validated.plan
-    outcomes = (outcome for receipt in change.gathered.receipts.values() for outcome in receipt.outcomes)
-    published = present(change.spliced.table["content"], {own.rows[0].content for own in outcomes if own.rows})
+    current, gathered, column = validated.current, change.gathered, change.spliced.table["content"]
+    contents = pa.chunked_array([list(chain.from_iterable(gathered.contents.values()))], pa.string())
+    unpublished = set(contents.filter(~is_among(contents, column.filter(is_among(column, contents)))).to_pylist())
     used_up = set(current.manifest.receipts if current else ())
-    for path, receipt in change.gathered.receipts.items():
-        if all(outcome.rows[0].content in published for outcome in receipt.outcomes if outcome.rows):
-            used_up.add(path)
-    if plan.is_forced:
-        used_up |= change.gathered.listed - change.gathered.receipts.keys()
-    used_up -= {receipts.receipt_of(stored.file) for record in change.new.set_aside for _, stored in record.latents()}
-    return sorted(used_up & change.gathered.listed)
+    used_up.update(path for path, own in gathered.contents.items() if unpublished.isdisjoint(own))
+    if validated.plan.is_forced:
+        used_up |= gathered.listed - gathered.contents.keys()
+    used_up -= set(map(receipts.receipt_of, change.contents.set_aside))
+    return sorted(used_up & gathered.listed)

@@ -10,6 +10,7 @@ from latentmill.config.job import SourceSpec
 from latentmill.core.errors import EpisodeError
 from latentmill.core.messages import natural_key
 from latentmill.core.specs import PixelSpec
+from latentmill.sources.file_groups import episodes_of
 from latentmill.sources.inclusion import Choice
 from latentmill.sources.read_errors import classifying_errors
 from latentmill.sources.registry import source_class
@@ -59,8 +60,10 @@ class Pixels:
                     yield from (frames for frames, _ in camera.select(range(camera.count)) if frames.dtype.kind == "f")
 
         is_included = Choice(self._spec)
-        listed = (ref for ref in source.episodes(Tree.scan(self._spec)) if is_included(ref.id) and not ref.problem)
-        refs = sorted(listed, key=lambda ref: natural_key(ref.id))
+        listed = episodes_of(source.episodes(Tree.scan(self._spec)))
+        refs = sorted(
+            (ref for ref in listed if is_included(ref.id) and not ref.problem), key=lambda ref: natural_key(ref.id)
+        )
         step = -(-len(refs) // SAMPLED_EPISODES)
         return (chunks(index) for start in range(step) for index in range(start, len(refs), step))
 

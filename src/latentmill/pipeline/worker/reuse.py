@@ -2,9 +2,9 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from itertools import islice
 
 from latentmill.core.parts import Part, parts_of
@@ -36,6 +36,7 @@ class Reusable:
     def __init__(self, plan: DatasetPlan, force: bool) -> None:
         self._plan, self._folder = plan, Folder(plan.uri)
         self._has_version = plan.base_recipe == plan.recipe.hash and not force
+        self._episodes_in = lru_cache(8)(self._read_episodes)  # neighbours share a receipt
 
     def __bool__(self) -> bool:
         return self._has_version or bool(self._plan.receipts)
@@ -44,7 +45,7 @@ class Reusable:
         """The most parts with this content. The episode's own are preferred, since they leave the version unchanged."""
         recipe = self._plan.recipe
         published = filter(self._is_reusable, self._published.find(content, episode) if self._published else ())
-        found = [*islice(published, 1), *filter(self._is_reusable, self._unpublished.get(content, ()))]
+        found = [*islice(published, 1), *filter(self._is_reusable, self._unpublished(content))]
         found.sort(key=lambda records: records[0].episode != episode)
         best, fewest = None, math.inf
         for records in found:
@@ -60,12 +61,23 @@ class Reusable:
         current = Version.current(self._folder, self._plan.base) if self._has_version else None
         return ContentIndex(current) if current else None
 
+    def _unpublished(self, content: str) -> Iterator[list[EpisodeRecord]]:
+        return (records for path in self._receipts.get(content, ()) for records in self._episodes_in(path)[content])
+
     @cached_property
-    def _unpublished(self) -> dict[str, list[list[EpisodeRecord]]]:
-        by_content: dict[str, list[list[EpisodeRecord]]] = {}
-        for receipt in receipts.read_all(self._folder, self._plan.receipts).values():
+    def _receipts(self) -> dict[str, list[str]]:
+        """The paths of the unpublished receipts that have each content. Their records may not all fit in memory."""
+        paths = defaultdict(list)
+        for path, receipt in receipts.read_each(self._folder, self._plan.receipts):
+            for content in {outcome.rows[0].content for outcome in receipt.outcomes if outcome.rows}:
+                paths[content].append(path)
+        return paths
+
+    def _read_episodes(self, path: str) -> dict[str, list[list[EpisodeRecord]]]:
+        by_content = defaultdict(list)
+        for _, receipt in receipts.read_each(self._folder, [path]):
             for outcome in (outcome for outcome in receipt.outcomes if outcome.rows):
-                by_content.setdefault(outcome.rows[0].content, []).append(outcome.rows)
+                by_content[outcome.rows[0].content].append(outcome.rows)
         return by_content
 
     @cached_property

@@ -16,6 +16,7 @@ from latentmill.core.errors import EpisodeError
 from latentmill.core.uris import FileInfo
 from latentmill.sources.columns import Defaults, below, usual_actions
 from latentmill.sources.damage import explained
+from latentmill.sources.file_groups import FileGroup
 from latentmill.sources.filetypes.arrow_files import ArrowFile
 from latentmill.sources.filetypes.hdf5 import Hdf5File
 from latentmill.sources.filetypes.tables import read_json
@@ -35,17 +36,12 @@ class Minari(Source):
     def recognises(tree: Tree) -> bool:
         return bool(_datasets(tree))
 
-    def episodes(self, tree: Tree) -> Iterator[EpisodeRef]:
+    def episodes(self, tree: Tree) -> Iterator[FileGroup]:
         self.known_files.update(tree.ending("namespace_metadata.json"))
         for folder, files in _datasets(tree).items():
             self.known_files.update([folder + _METADATA, *files])
-            prefix = re.sub("(^|/)data/$", r"\1", folder)
-            try:
-                refs = list(_in_hdf5(tree.files[files[0]]) if files[0].endswith(".hdf5") else _in_arrow(tree, folder))
-            except EpisodeError as error:
-                yield EpisodeRef(folder.rstrip("/") or "data", (tree.files[files[0]],), problem=str(error))
-            else:
-                yield from (replace(ref, id=prefix + ref.id) for ref in refs)
+            own = tree.starting(folder)
+            yield FileGroup(tuple(own.values()), partial(_refs, tree, folder, tree.files[files[0]]), folder)
 
     def read(self, ref: EpisodeRef) -> Episode:
         return self._from_hdf5(ref) if ref.files[0].uri.endswith(".hdf5") else self._from_arrow(ref)
@@ -97,6 +93,15 @@ def _datasets(tree: Tree) -> dict[str, list[str]]:
         if not match[2] or match[1] + _METADATA in tree.files:
             found[match[1]].append(match[0])
     return found
+
+
+def _refs(tree: Tree, folder: str, first: FileInfo) -> list[EpisodeRef]:
+    prefix = re.sub("(^|/)data/$", r"\1", folder)
+    try:
+        refs = _in_hdf5(first) if first.uri.endswith(".hdf5") else _in_arrow(tree, folder)
+        return [replace(ref, id=prefix + ref.id) for ref in refs]
+    except EpisodeError as error:
+        return [EpisodeRef(folder.rstrip("/") or "data", (first,), problem=str(error))]
 
 
 def _in_hdf5(info: FileInfo) -> list[EpisodeRef]:

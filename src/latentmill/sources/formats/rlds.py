@@ -16,6 +16,7 @@ from latentmill.core.uris import FileInfo
 from latentmill.filesystems import open_file, storage_of
 from latentmill.sources.columns import Defaults, is_image, last_part, usual_actions
 from latentmill.sources.damage import damaged, explained, unsupported
+from latentmill.sources.file_groups import FileGroup
 from latentmill.sources.filetypes import arrays, images, tfrecord
 from latentmill.sources.filetypes.tables import read_json
 from latentmill.sources.filetypes.tfrecord import ByteRange, Feature
@@ -23,7 +24,7 @@ from latentmill.sources.instructions import task_in
 from latentmill.sources.limits import check_size
 from latentmill.sources.read_errors import failing_the_source
 from latentmill.sources.source import Source
-from latentmill.sources.tree import Tree, concurrently
+from latentmill.sources.tree import Tree
 
 _INFO = "dataset_info.json"
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
@@ -47,12 +48,13 @@ class _Leaf:
 
 class Rlds(Source):
     looks_for = "RLDS shards (.tfrecord) with dataset_info.json and features.json"
+    lists_concurrently = True
 
     @staticmethod
     def recognises(tree: Tree) -> bool:
         return any(".tfrecord" in name for name in tree.files)
 
-    def episodes(self, tree: Tree) -> Iterator[EpisodeRef]:
+    def episodes(self, tree: Tree) -> Iterator[FileGroup]:
         folders = sorted({posixpath.dirname(name) for name in tree.files if ".tfrecord" in name})
         for folder in folders:
             info, described = (tree.files.get(posixpath.join(folder, name)) for name in (_INFO, "features.json"))
@@ -60,8 +62,9 @@ class Rlds(Source):
                 where = self._uri_of(folder)
                 raise SourceError(f"{where}: RLDS shards need {_INFO} and features.json. Put them beside the shards.")
             self.known_files.update(name for name in tree.ending(".json", ".txt") if posixpath.dirname(name) == folder)
-            for refs in concurrently(partial(_records, tree, described), self._shards(tree, folder, info)):
-                yield from refs
+            for shard in self._shards(tree, folder, info):
+                files = tuple(filter(None, [tree.files.get(shard[0]), described]))
+                yield FileGroup(files, partial(_records, tree, described, shard), repr(shard))
 
     def read(self, ref: EpisodeRef) -> Episode:
         shard, leaves = ref.files[0], _step_leaves(ref.files[1])

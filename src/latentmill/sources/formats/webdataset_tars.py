@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
-from itertools import chain, islice
+from itertools import islice
 
 from latentmill.core.episode import Camera, Episode, EpisodeRef
 from latentmill.core.errors import EpisodeError
@@ -17,12 +17,13 @@ from latentmill.sources.assemble import FRAME_NAMES
 from latentmill.sources.columns import ACTIONS, REWARDS
 from latentmill.sources.damage import explained
 from latentmill.sources.embedded import Embedded, read_file
+from latentmill.sources.file_groups import FileGroup
 from latentmill.sources.filetypes import arrays, images, picture_names, video
 from latentmill.sources.filetypes.tar_archive import Member, embedded, members
 from latentmill.sources.formats.video_folders.side_files import SideData, lists_in
 from latentmill.sources.formats.video_folders.videos import with_side_data
 from latentmill.sources.source import Evidence, Source, outnumbers_loose_files
-from latentmill.sources.tree import Tree, concurrently
+from latentmill.sources.tree import Tree
 
 _PICKLES = (".pkl", ".pyd", ".pth")
 _NEEDS_TRUST = "It is a pickle, which can run any code. Set `source.trust_pickle: true` if you trust the source."
@@ -32,6 +33,7 @@ _UNKNOWN = "Its kind is not supported. Store columns as .npy, .npz or .json."
 class WebDataset(Source):
     looks_for = "WebDataset tars with a video, or other frames, in each sample"
     evidence = Evidence.CONTAINER
+    lists_concurrently = True
     doubts = ("WebDataset does not say whether an action leaves its frame or led to it. Check `source.alignment`.",)
 
     @staticmethod
@@ -39,9 +41,8 @@ class WebDataset(Source):
         tars = [file for _, file in sorted(tree.ending(".tar").items())[:3]]
         return outnumbers_loose_files(tree, ".tar") and any(map(_starts_with_episodes, tars))
 
-    def episodes(self, tree: Tree) -> Iterator[EpisodeRef]:
-        tars = tree.named(".tar")
-        return chain(*concurrently(lambda name: list(tree.parts({name: tars[name]}, _samples)), tars))
+    def episodes(self, tree: Tree) -> Iterator[FileGroup]:
+        return tree.groups(tree.named(".tar"), _samples)
 
     def read(self, ref: EpisodeRef) -> Episode:
         own = [Member(*member) for member in json.loads(ref.notes)]

@@ -14,10 +14,11 @@ from latentmill.core.episode import Episode, EpisodeRef
 from latentmill.core.errors import EpisodeError, SourceError
 from latentmill.core.uris import FileInfo
 from latentmill.sources.assemble import assemble, read_folder, wanted_files
+from latentmill.sources.file_groups import FileGroup, named_group
 from latentmill.sources.filetypes.arrays import Array, load, read_arrays
 from latentmill.sources.limits import MAX_EPISODES
 from latentmill.sources.source import Source
-from latentmill.sources.tree import Tree, by_folder, part, stem
+from latentmill.sources.tree import Tree, by_folder, stem
 
 _SHARD = re.compile(r"(?P<key>.+)_(?P<number>[0-9]+)\.npy", re.IGNORECASE)
 _NAVDREAMS = "images_labels.npz"
@@ -36,13 +37,13 @@ class Stacked(Source):
                 return len(read_arrays(tree.files[name], "frames", False)["frames"].shape) == 5
         return False
 
-    def episodes(self, tree: Tree) -> Iterator[EpisodeRef]:
+    def episodes(self, tree: Tree) -> Iterator[FileGroup]:
         if tree.is_one_file:
             raise SourceError(f"{self.spec.path} is read together with the arrays beside it. Name its folder instead.")
         for folder, files in by_folder(tree.ending(".npy", ".npz")).items():
             if "frames.npy" in map(str.lower, files):
                 used = tuple(wanted_files(files, self.spec).values())
-                yield from part(folder, used, partial(self._refs, used))
+                yield named_group(folder, used, partial(self._refs, used))
 
     def read(self, ref: EpisodeRef) -> Episode:
         content = self._kept_open(ref.files, self._content)
@@ -114,15 +115,14 @@ class NavDreams(Source):
     """Archives with several episodes, each of which ends where `dones` is true."""
 
     looks_for = f"archives named *{_NAVDREAMS}"
-    has_independent_files = True
     alignment = "arriving"  # a frame is recorded after its action
 
     @staticmethod
     def recognises(tree: Tree) -> bool:
         return bool(tree.ending(_NAVDREAMS))
 
-    def episodes(self, tree: Tree) -> Iterator[EpisodeRef]:
-        return tree.parts(tree.named(_NAVDREAMS), self._refs)
+    def episodes(self, tree: Tree) -> Iterator[FileGroup]:
+        return tree.groups(tree.named(_NAVDREAMS), self._refs)
 
     def read(self, ref: EpisodeRef) -> Episode:
         info, (start, length) = ref.files[0], ref.at

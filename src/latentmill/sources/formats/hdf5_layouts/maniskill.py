@@ -3,18 +3,19 @@
 import json
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from latentmill.core.episode import Episode, EpisodeRef
-from latentmill.core.errors import EpisodeError
+from latentmill.core.errors import EpisodeError, SourceError
 from latentmill.core.messages import natural_key, some
 from latentmill.core.uris import FileInfo, resolve
 from latentmill.sources import suffixes
 from latentmill.sources.columns import Defaults, first_of, last_part, usual_actions
 from latentmill.sources.damage import explained
+from latentmill.sources.file_groups import FileGroup, named_group
 from latentmill.sources.filetypes.hdf5 import Hdf5File
 from latentmill.sources.filetypes.tables import read_json
 from latentmill.sources.formats.hdf5_layouts.groups import Hdf5Group, Hdf5Source, open_hdf5
@@ -28,17 +29,28 @@ class ManiSkill(Hdf5Source):
     looks_for = "ManiSkill HDF5 files with `traj_N`"
     layout = "maniskill"
 
-    def episodes(self, tree: Tree) -> Iterator[EpisodeRef]:
+    def episodes(self, tree: Tree) -> Iterator[FileGroup]:
         files = tree.named(*suffixes.HDF5)
         self.known_files.update(stem(name) + ".json" for name in files)
         self.known_files.update(name for name in tree.files if re.fullmatch(r"[0-9]+\.mp4", last_part(name)))
-        # A replay with cameras is saved beside the original, which has none.
-        if 0 < len(blind := [name for name, info in files.items() if self._lacks_frames(info)]) < len(files):
+        by_uri = {resolve(info.uri): info for info in tree.files.values()} | tree.beside
+        has_any_frames = cache(lambda: not all(map(self._lacks_frames, files.values())))
+        blind: list[str] = []
+
+        def refs(name: str, described: FileInfo | None) -> Iterable[EpisodeRef]:
+            # A replay with cameras is saved beside the original, which has none.
+            if self._lacks_frames(files[name]) and has_any_frames():
+                blind.append(name)
+                return []
+            return self._refs(files[name], described)
+
+        for name, info in files.items():
+            described = by_uri.get(resolve(stem(info.uri) + ".json"))
+            own_id, errors = "" if tree.is_one_file else stem(name), (EpisodeError, SourceError)
+            yield named_group(own_id, (info,), partial(refs, name, described), filter(None, [described]), errors)
+        if blind:
             self.warnings.append(f"Not read: {some(blind, 3)}. Such a file has no frames. {_REPLAY}")
             self.known_files.update(blind)
-            files = {name: info for name, info in files.items() if name not in blind}
-        by_uri = {resolve(info.uri): info for info in tree.files.values()} | tree.beside
-        return tree.parts(files, partial(self._refs, by_uri))
 
     def read(self, ref: EpisodeRef) -> Episode:
         group = Hdf5Group(self._kept_open(ref.files[0], Hdf5File), last_part(ref.id), depth=_DEPTH)
@@ -46,13 +58,13 @@ class ManiSkill(Hdf5Source):
         chosen = group.choose(self.spec, defaults)
         return chosen.episode(group.frames, group.column, metadata=group.metadata() | json.loads(ref.notes))
 
-    def _refs(self, by_uri: dict[str, FileInfo], info: FileInfo) -> Iterator[EpisodeRef]:
+    def _refs(self, info: FileInfo, described: FileInfo | None) -> Iterator[EpisodeRef]:
         with open_hdf5(info) as file:
             if not (groups := _trajectories(file)):
                 raise EpisodeError(f"{info.uri} has no group `traj_N`, so it is no ManiSkill file. Move it elsewhere.")
         if self._lacks_frames(info):
             raise EpisodeError(f"{info.uri} has no frames. {_REPLAY}")
-        if not (described := by_uri.get(resolve(stem(info.uri) + ".json"))):
+        if not described:
             self.warnings.append(f"{info.uri} has no .json file beside it, so its episodes have no metadata.")
         metadata = _metadata(described) if described else {}
         for group in groups:

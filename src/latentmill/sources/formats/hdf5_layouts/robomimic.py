@@ -15,6 +15,7 @@ from latentmill.core.messages import natural_key
 from latentmill.core.uris import FileInfo
 from latentmill.sources import suffixes
 from latentmill.sources.columns import Defaults, first_of, last_part
+from latentmill.sources.file_groups import FileGroup
 from latentmill.sources.filetypes.hdf5 import Hdf5File
 from latentmill.sources.formats.hdf5_layouts.groups import Hdf5Group, Hdf5Source, open_hdf5
 from latentmill.sources.instructions import task_in
@@ -27,10 +28,9 @@ _REPEATED = "It repeats `obs` one step later. Name its arrays in `source.columns
 class Robomimic(Hdf5Source):
     looks_for = "robomimic HDF5 files with `data/demo_N`"
     layout = "robomimic"
-    has_independent_files = True
 
-    def episodes(self, tree: Tree) -> Iterator[EpisodeRef]:
-        return tree.parts(tree.named(*suffixes.HDF5), _demos)
+    def episodes(self, tree: Tree) -> Iterator[FileGroup]:
+        return tree.groups(tree.named(*suffixes.HDF5), _demos)
 
     def read(self, ref: EpisodeRef) -> Episode:
         file, notes = self._kept_open(ref.files[0], Hdf5File), json.loads(ref.notes)

@@ -4,7 +4,6 @@ import json
 import math
 import posixpath
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,6 +13,7 @@ from latentmill.core.episode import Episode, EpisodeRef
 from latentmill.core.errors import EpisodeError, SourceError
 from latentmill.core.messages import some
 from latentmill.sources.damage import incomplete
+from latentmill.sources.file_groups import FileGroup
 from latentmill.sources.filetypes.lance_tables import Files, RowSpan, tables_in
 from latentmill.sources.formats.lance_rows import LanceSource, RowIndex, beside, frame_tables
 from latentmill.sources.formats.lerobot.in_parquet import LeRobot
@@ -29,15 +29,20 @@ class LeRobotLance(LeRobot, LanceSource):
     def recognises(tree: Tree) -> bool:
         return bool(lance_roots(tree))
 
-    def episodes(self, tree: Tree) -> Iterator[EpisodeRef]:
+    def episodes(self, tree: Tree) -> Iterator[FileGroup]:
         found = tables_in(tree)
         for meta in metas(tree, lance_roots(tree)):
             folder = posixpath.dirname(posixpath.dirname(meta.file.uri))
             own = {uri: files for uri, files in found.items() if posixpath.dirname(uri) == folder}
             self._add_known_files(tree, own)
             self.known_files.update(tree.starting(posixpath.join(meta.root, "meta/")))
-            with failing_the_source():
-                yield from self._refs(meta, own)
+            files = [*tree.starting(posixpath.join(meta.root, "meta/")).values()]
+            files += [file for table in own.values() for file in table.values()]
+            yield FileGroup(tuple(files), partial(self._listed, meta, own), repr(meta.orders))
+
+    def _listed(self, meta: Meta, found: dict[str, Files]) -> list[EpisodeRef]:
+        with failing_the_source():
+            return list(self._refs(meta, found))
 
     def read(self, ref: EpisodeRef) -> Episode:
         notes = json.loads(ref.notes)
@@ -63,7 +68,7 @@ class LeRobotLance(LeRobot, LanceSource):
             raise SourceError(f"{meta.file.uri} needs one table of rows beside `meta`. Found: {some(uris)}.")
         frames = RowIndex(self._tables[uris[0]], found[uris[0]], ["episode_index"])
         videos = self._index(found, uri := beside(frames.uri, "videos"), "video_key", "chunk_index", "file_index")
-        if unlisted := frames.spans.keys() - {(listed.index,) for listed in meta.episodes}:
+        if unlisted := frames.spans.keys() - {(listed.number,) for listed in meta.episodes}:
             numbers = some(sorted(str(number) for (number,) in unlisted))
             self.warnings.append(
                 f"Not read: episodes {numbers} of {frames.uri}. {meta.episode_list} does not list them."
@@ -82,15 +87,15 @@ class LeRobotLance(LeRobot, LanceSource):
             "shapes": meta.shapes,
         }
         for listed in meta.episodes:
-            own = replace(listed, videos={key: span for key, span in listed.videos.items() if key in absent})
+            own = listed._replace(videos={key: span for key, span in listed.videos.items() if key in absent})
             yield self._lance_ref(meta, own, self._notes(meta, own, cameras) | shared, frames, videos)
 
     def _lance_ref(
         self, meta: Meta, listed: ListedEpisode, notes: dict[str, Any], frames: RowIndex, videos: RowIndex | None
     ) -> EpisodeRef:
-        ref = partial(EpisodeRef, posixpath.join(meta.root, str(listed.index)), frames=listed.length)
+        ref = partial(EpisodeRef, posixpath.join(meta.root, str(listed.number)), frames=listed.length)
         try:
-            spans = frames.find("the episode's rows", listed.index)
+            spans = frames.find("the episode's rows", listed.number)
             if (rows := sum(span.stop - span.start for span in spans)) != listed.length:
                 cause = f"{frames.uri} has {rows} rows for this episode, but meta lists {listed.length}"
                 raise EpisodeError(frames.damage) if frames.damage else incomplete(cause)

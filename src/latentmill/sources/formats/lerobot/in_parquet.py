@@ -4,9 +4,9 @@ import json
 import math
 import posixpath
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -21,8 +21,10 @@ from latentmill.core.uris import FileInfo
 from latentmill.filesystems import open_file, storage_of
 from latentmill.sources.columns import Defaults, first_of, unsupported_type, usual_actions
 from latentmill.sources.damage import explained, incomplete
+from latentmill.sources.file_groups import FileGroup
 from latentmill.sources.filetypes import images, tables, video
 from latentmill.sources.filetypes.timing import Timing
+from latentmill.sources.formats.lerobot.data_files import DataFiles
 from latentmill.sources.formats.lerobot.meta import (
     ListedEpisode,
     Meta,
@@ -33,8 +35,9 @@ from latentmill.sources.formats.lerobot.meta import (
     roots,
 )
 from latentmill.sources.source import Source
-from latentmill.sources.tree import Tree, concurrently
+from latentmill.sources.tree import Tree
 
+GROUP_EPISODES = 100  # in a file group. After an append, the last group is listed again
 _DEPTH = "It is a depth map, and the encoders take colour. Name it in `source.cameras` to encode it as a grey picture."
 _SPARE = "The video has more frames than the episode has rows. Only those at the rows' timestamps are read."
 
@@ -46,17 +49,16 @@ class LeRobot(Source):
     def recognises(tree: Tree) -> bool:
         return bool(_roots(tree))
 
-    def episodes(self, tree: Tree) -> Iterator[EpisodeRef]:
+    def episodes(self, tree: Tree) -> Iterator[FileGroup]:
         for meta in metas(tree, _roots(tree)):
-            root = meta.root
             self._check_filmed(tree, meta, cameras := self._chosen_cameras(meta))
-            data = data_files(tree, root)
-            meta.episodes = _in_their_files(meta.episodes, data)
-            if unlisted := sorted(data.keys() - {listed.data for listed in meta.episodes}):
+            data = DataFiles(data_files(tree, meta.root), meta.episodes)
+            if unlisted := data.unlisted():
                 self.warnings.append(f"Not read: {some(unlisted, 3)}. {meta.episode_list} lists no episode there.")
-            self.known_files.update(data, tree.starting(posixpath.join(root, "meta/")))
+            self.known_files.update(data.files, tree.starting(posixpath.join(meta.root, "meta/")))
             self.known_files.update(span.path for listed in meta.episodes for span in listed.videos.values())
-            yield from (self._ref(tree, meta, listed, cameras) for listed in meta.episodes)
+            for _, episodes in groupby(meta.episodes, lambda listed: listed.number // GROUP_EPISODES):
+                yield self._group(tree, meta, list(episodes), cameras, data)
 
     def read(self, ref: EpisodeRef) -> Episode:
         notes, data, (index,) = json.loads(ref.notes), ref.files[0], ref.at
@@ -149,6 +151,22 @@ class LeRobot(Source):
                 f"set `source.cameras: [{', '.join(key for key in cameras.values() if key not in absent)}]`."
             )
 
+    def _group(
+        self, tree: Tree, meta: Meta, episodes: list[ListedEpisode], cameras: dict[str, str], data: DataFiles
+    ) -> FileGroup:
+        """Appending rewrites the `meta` files. So a group has, in their place, what they say about its episodes."""
+        videos = (listed.videos[key].path for listed in episodes for key in cameras.values() if key in listed.videos)
+        paths = dict.fromkeys([*data.that_may_hold(episodes), *videos])
+        shared, texts = (
+            self._notes(meta, episodes[0], cameras),
+            sorted({text for own in episodes for text in own.tasks}),
+        )
+        return FileGroup(
+            tuple(tree.files[path] for path in paths if path in tree.files),
+            lambda: [self._ref(tree, meta, data.located(listed), cameras) for listed in episodes],
+            repr([meta.root, shared, episodes, meta.task_rows(texts)]),
+        )
+
     def _ref(self, tree: Tree, meta: Meta, listed: ListedEpisode, cameras: dict[str, str]) -> EpisodeRef:
         videos = {key: listed.videos[key] for key in cameras.values() if key in listed.videos}
         paths = [listed.data, *(span.path for span in videos.values())]
@@ -161,8 +179,8 @@ class LeRobot(Source):
         elif span := next((span for span in videos.values() if span.overlaps is not None), None):
             problem = span.problem(tree.files[span.path].uri)
         files = tuple(tree.files[path] for path in paths if path in tree.files) or (meta.file,)
-        name, notes = posixpath.join(meta.root, str(listed.index)), self._notes(meta, listed, cameras)
-        return EpisodeRef(name, files, (listed.index,), listed.length, problem, json.dumps(notes), bool(absent))
+        name, notes = posixpath.join(meta.root, str(listed.number)), self._notes(meta, listed, cameras)
+        return EpisodeRef(name, files, (listed.number,), listed.length, problem, json.dumps(notes), bool(absent))
 
     def _notes(self, meta: Meta, listed: ListedEpisode, cameras: dict[str, str]) -> dict[str, Any]:
         """The episode's metadata goes into its notes, so that an edit to another episode leaves its stamp unchanged."""
@@ -191,34 +209,6 @@ def _table(info: FileInfo, pictures: list[str]) -> pa.Table:
 def _roots(tree: Tree) -> list[str]:
     in_lance = lance_roots(tree)
     return [root for root in roots(tree) if root not in in_lance]
-
-
-def _in_their_files(episodes: list[ListedEpisode], files: Mapping[str, FileInfo]) -> list[ListedEpisode]:
-    """LeRobot's converter to v3.0 listed the first episode of each data file under the file before it."""
-    if len(files) < 2 or len({listed.data for listed in episodes}) == len(episodes) <= len(files):
-        return episodes  # there is no other file, or each episode has its own
-    held = dict(zip(files, concurrently(_episodes_in, files.values()), strict=True))
-
-    def located(listed: ListedEpisode) -> ListedEpisode:
-        if listed.index in held.get(listed.data, ()):
-            return listed
-        others = [name for name, indices in held.items() if listed.index in indices]
-        return replace(listed, data=others[0]) if len(others) == 1 and held.get(listed.data) else listed
-
-    return list(map(located, episodes))
-
-
-def _episodes_in(info: FileInfo) -> range:
-    """The range of episodes in a data file, or an empty range if it is damaged. Usually the footer is enough."""
-    with suppress(EpisodeError), explained(info), open_file(info) as stream:
-        file = pq.ParquetFile(stream)
-        column = [leaf.path for leaf in file.schema].index("episode_index")
-        found = [file.metadata.row_group(group).column(column).statistics for group in range(file.num_row_groups)]
-        if all(own and own.has_min_max for own in found):
-            return range(min(own.min for own in found), max(own.max for own in found) + 1)
-        indices = file.read(["episode_index"], use_threads=False)[0].to_numpy()
-        return range(indices.min(), indices.max() + 1)
-    return range(0)
 
 
 def _pictures(info: FileInfo, key: str, rows: range) -> Iterator[tuple[FileInfo, bytes]]:

@@ -4,9 +4,8 @@ import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from functools import cached_property, lru_cache
-from typing import Any
+from functools import cache, cached_property, lru_cache, partial
+from typing import Any, NamedTuple
 
 from latentmill.core.errors import EpisodeError, SourceError, describe
 from latentmill.core.hashing import hash_json
@@ -15,16 +14,15 @@ from latentmill.core.uris import FileInfo
 from latentmill.sources.damage import explained
 from latentmill.sources.filetypes.tables import read_json, read_parquet, reordering
 from latentmill.sources.formats.lerobot.video_spans import VideoSpan, check_spans
-from latentmill.sources.tree import Tree
+from latentmill.sources.tree import Tree, concurrently
 
 INFO = "meta/info.json"
 # The keys of an episode's entry that say where it lies. The others are its metadata.
 _BOOKKEEPING = re.compile(r"episode_index|length|tasks|dataset_(from|to)_index|stats|(data|videos|meta|stats)/.*")
 
 
-@dataclass(frozen=True)
-class ListedEpisode:
-    index: int
+class ListedEpisode(NamedTuple):
+    number: int
     length: int
     tasks: list[str]  # as listed. The rows' `task_index` decides
     split: str | None
@@ -75,10 +73,13 @@ class Meta:
         """
         return {
             "listed": "; ".join(listed.tasks) or None,
-            "texts": [(index, text) for text in listed.tasks for index in self._task_indices.get(text, ())],
+            "texts": self.task_rows(listed.tasks),
             "file": self.task_file and posixpath.join(self.root, "meta", posixpath.basename(self.task_file.uri)),
             "unlisted": self._unlisted_tasks,
         }
+
+    def task_rows(self, texts: Iterable[str]) -> list[tuple[int, str]]:
+        return [(index, text) for text in texts for index in self._task_indices.get(text, ())]
 
     @cached_property
     def _task_indices(self) -> dict[str, list[int]]:
@@ -91,6 +92,11 @@ class Meta:
     def _unlisted_tasks(self) -> str:
         listed = {text for episode in self.episodes for text in episode.tasks}
         return hash_json([(index, text) for index, text in self.tasks.items() if text not in listed])
+
+    @cached_property
+    def _splits(self) -> list[tuple[str, range]]:
+        spans = ((name, re.fullmatch(r"(\d+):(\d+)", str(span))) for name, span in self._info.get("splits", {}).items())
+        return [(name, range(int(span[1]), int(span[2]))) for name, span in spans if span]
 
     def _v2_episodes(self) -> Iterator[ListedEpisode]:
         for row in read_json(self._tree.files[self.episode_list]):
@@ -105,26 +111,26 @@ class Meta:
         files = [file for name, file in self._tree.ending(".parquet").items() if name.startswith(self.episode_list)]
         if not files:
             raise KeyError(self.episode_list)
-        for row in (row for file in files for row in read_parquet(file, skip="stats/").to_pylist()):
-            videos = {
-                key: (
-                    self._path("video_path", video_key=key, **_file_of(row, f"videos/{key}")),
-                    float(row[f"videos/{key}/from_timestamp"]),
-                    float(row[f"videos/{key}/to_timestamp"]),
-                    tuple(_file_of(row, f"videos/{key}").values()),
-                )
-                for key in self.videos
-            }
-            yield self._listed(row, self._path("data_path", **_file_of(row, "data")), videos)
+        path_of = cache(self._path)  # many episodes share a file
+        for row in (
+            row for table in concurrently(partial(read_parquet, skip="stats/"), files) for row in table.to_pylist()
+        ):
+            videos = {}
+            for key in self.videos:
+                chunk, file = _file_of(row, f"videos/{key}")
+                path = path_of("video_path", video_key=key, chunk_index=chunk, file_index=file)
+                start, stop = float(row[f"videos/{key}/from_timestamp"]), float(row[f"videos/{key}/to_timestamp"])
+                videos[key] = path, start, stop, (chunk, file)
+            chunk, file = _file_of(row, "data")
+            yield self._listed(row, path_of("data_path", chunk_index=chunk, file_index=file), videos)
 
     def _listed(self, row: dict[str, Any], data: str, videos: dict[str, Any]) -> ListedEpisode:
         index, tasks = int(row["episode_index"]), row.get("tasks") or []
-        spans = ((name, re.fullmatch(r"(\d+):(\d+)", str(span))) for name, span in self._info.get("splits", {}).items())
-        split = next((name for name, span in spans if span and int(span[1]) <= index < int(span[2])), None)
+        split = next((name for name, indices in self._splits if index in indices), None)
         texts = [tasks] if isinstance(tasks, str) else list(map(str, tasks))
         length = int(row["length"])
         video_spans = {key: VideoSpan(index, length, *place) for key, place in videos.items()}
-        metadata = {key: value for key, value in row.items() if not _BOOKKEEPING.fullmatch(key)}
+        metadata = {key: value for key, value in row.items() if _is_metadata(key)}
         return ListedEpisode(index, length, texts, split, data, video_spans, metadata)
 
     def _check_shared_videos(self) -> None:
@@ -178,8 +184,13 @@ def read_tasks(file: FileInfo) -> dict[int, str]:
         return {index: text for index, text in texts if isinstance(text, str)}
 
 
-def _file_of(row: dict[str, Any], prefix: str) -> dict[str, int]:
-    return {name: int(row[f"{prefix}/{name}"]) for name in ("chunk_index", "file_index")}
+@lru_cache(1024)
+def _is_metadata(key: str) -> bool:
+    return not _BOOKKEEPING.fullmatch(key)
+
+
+def _file_of(row: dict[str, Any], prefix: str) -> tuple[int, int]:
+    return int(row[f"{prefix}/chunk_index"]), int(row[f"{prefix}/file_index"])
 
 
 def _flat(names: Any) -> list[str]:

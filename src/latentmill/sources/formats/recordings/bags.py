@@ -4,11 +4,10 @@ import json
 import posixpath
 from abc import abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import compress
 from typing import Any, ClassVar
 
 import numpy as np
@@ -16,13 +15,14 @@ import yaml
 
 from latentmill.core.episode import Camera, Episode, EpisodeRef
 from latentmill.core.errors import EpisodeError
-from latentmill.core.messages import natural_key, some
+from latentmill.core.messages import some
 from latentmill.core.uris import FileInfo
-from latentmill.filesystems import storage_of
 from latentmill.sources import suffixes
 from latentmill.sources.damage import explained
 from latentmill.sources.embedded import read_file
+from latentmill.sources.file_groups import FileGroup
 from latentmill.sources.formats.recordings import containers
+from latentmill.sources.formats.recordings.bag_folders import BAG_INFO, BAG_KEY, BagFolder, in_natural_order
 from latentmill.sources.formats.recordings.choice import choose, is_task, is_wanted
 from latentmill.sources.formats.recordings.column_topics import column_of, joints_of
 from latentmill.sources.formats.recordings.containers import Message, Metadata
@@ -32,9 +32,8 @@ from latentmill.sources.formats.recordings.topics import Recording, topics_in
 from latentmill.sources.formats.recordings.video_topics import VideoTopic, codec_of
 from latentmill.sources.read_errors import require
 from latentmill.sources.source import Evidence, Source, outnumbers_loose_files
-from latentmill.sources.tree import Tree, concurrently, stem
+from latentmill.sources.tree import Tree, by_folder
 
-_BAG_INFO, _BAG_KEY = "metadata.yaml", "rosbag2_bagfile_information"
 _VOTING_BAGS = 5
 _EARLY = "They come before the first message of another topic that the job reads."
 _NO_KEY_FRAME = "The recording starts between two key frames, so they cannot be decoded."
@@ -43,21 +42,26 @@ _NO_KEY_FRAME = "The recording starts between two key frames, so they cannot be 
 class _Recordings(Source):
     file_suffixes: ClassVar[tuple[str, ...]]
     evidence = Evidence.CONTAINER
+    lists_concurrently = True
     doubts = ("The first camera sets the rows, unless the job sets `source.fps`. Order them with `source.cameras`.",)
 
     @staticmethod
     @abstractmethod
     def container(file: FileInfo) -> Iterator[Message | Metadata]: ...
 
-    def episodes(self, tree: Tree) -> Iterator[EpisodeRef]:
+    def episodes(self, tree: Tree) -> Iterator[FileGroup]:
         require("mcap_ros2", "mcap", self.spec.path)
-        journals = {file.uri: file for file in tree.ending(".db3-wal", ".db3-journal").values() if file.size}
-        refs = sorted(self._bags(tree), key=lambda ref: natural_key(ref.id))
-        refs = [_with_journal_checked(ref, journals) for ref in refs]
-        notes = json.dumps(self._joint_orders([ref for ref in refs if self._includes(ref.id)]))
-        return (replace(ref, notes=notes) for ref in refs)
+        journals = by_folder(
+            {name: file for name, file in tree.ending(".db3-wal", ".db3-journal").items() if file.size}
+        )
+        folders = [
+            BagFolder(path, self._source_name, files, tree.files.get(posixpath.join(path, BAG_INFO)), journals[path])
+            for path, files in by_folder(tree.named(*self.file_suffixes)).items()
+        ]
+        notes = json.dumps(self._joint_orders(ref for ref in in_natural_order(folders) if self._includes(ref.id)))
+        return (FileGroup(folder.files, partial(folder.episodes, notes), notes) for folder in folders)
 
-    def _joint_orders(self, refs: Sequence[EpisodeRef]) -> dict[str, tuple[str, ...]]:
+    def _joint_orders(self, refs: Iterable[EpisodeRef]) -> dict[str, tuple[str, ...]]:
         """The order of each named topic's joints in most of the first few bags that can be read."""
         wanted = {key.partition(".")[0].lstrip("/") for key in (*(self.spec.actions or ()), *(self.spec.columns or ()))}
         votes: dict[str, Counter[tuple[str, ...]]] = defaultdict(Counter)
@@ -76,21 +80,8 @@ class _Recordings(Source):
                 break
         return {name: order for name, counted in sorted(votes.items()) if (order := counted.most_common(1)[0][0])}
 
-    def _bags(self, tree: Tree) -> Iterator[EpisodeRef]:
-        infos = {name: file for name, file in tree.files.items() if posixpath.basename(name) == _BAG_INFO}
-        bag_folders = set(map(posixpath.dirname, compress(infos, concurrently(_is_from_rosbag2, infos.values()))))
-        bags: dict[str, list[FileInfo]] = defaultdict(list)
-        for name in sorted(tree.named(*self.file_suffixes), key=natural_key):
-            folder = posixpath.dirname(name)
-            if folder in bag_folders:
-                bags[folder].append(tree.files[name])
-            else:
-                yield EpisodeRef(stem(name), (tree.files[name],))
-        for folder, parts in bags.items():
-            yield EpisodeRef(folder or self._source_name, (*parts, tree.files[posixpath.join(folder, _BAG_INFO)]))
-
     def read(self, ref: EpisodeRef) -> Episode:
-        parts = [file for file in ref.files if not file.uri.endswith(_BAG_INFO)]
+        parts = [file for file in ref.files if not file.uri.endswith(BAG_INFO)]
         custom = _custom_data(ref.files[-1], parts) if len(parts) < len(ref.files) else {}
         recording = Recording(parts, self.container, partial(is_wanted, self.spec))
         chosen, topics = choose(self.spec, recording.topics, parts[0].uri)
@@ -161,27 +152,10 @@ def _metadata(recording: Recording) -> dict[str, Any]:
     return metadata | {name: topic.first["data"] for name, topic in recording.topics.items() if is_task(topic)}
 
 
-def _with_journal_checked(ref: EpisodeRef, journals: Mapping[str, FileInfo]) -> EpisodeRef:
-    """SQLite keeps its latest changes in a file beside the database, until the recorder closes it."""
-    for file in ref.files:
-        if journal := journals.get(f"{file.uri}-wal") or journals.get(f"{file.uri}-journal"):
-            problem = (
-                f"{file.uri} was not closed: {journal.uri} lies beside it. Wait until it is complete. If its recorder "
-                "was killed, repair it with `sqlite3 <file> vacuum`, and then run `ros2 bag reindex`."
-            )
-            return replace(ref, files=(*ref.files, journal), problem=problem)
-    return ref
-
-
-def _is_from_rosbag2(info: FileInfo) -> bool:
-    """A lab's own metadata.yaml must not join the files beside it into one episode."""
-    return bool(info.size) and _BAG_KEY.encode() in storage_of(info.uri).read(info.uri, 0, 256)
-
-
 def _custom_data(info: FileInfo, parts: Sequence[FileInfo]) -> dict[str, Any]:
     """What was given to `ros2 bag record --custom-data`. Fail unless the folder holds exactly the bag's parts."""
     with explained(info):
-        bag = yaml.safe_load(read_file(info))[_BAG_KEY]
+        bag = yaml.safe_load(read_file(info))[BAG_KEY]
         listed = set(map(posixpath.basename, bag["relative_file_paths"]))
         custom = {str(key): value for key, value in (bag.get("custom_data") or {}).items()}
     if str(bag.get("compression_mode")).lower() == "message":

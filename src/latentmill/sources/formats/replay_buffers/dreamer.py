@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -13,6 +14,7 @@ from latentmill.core.episode import Camera, Episode, EpisodeRef, Frames
 from latentmill.core.errors import EpisodeError
 from latentmill.core.uris import FileInfo
 from latentmill.sources.assemble import assemble
+from latentmill.sources.file_groups import FileGroup
 from latentmill.sources.filetypes.arrays import Array, load, read_arrays
 from latentmill.sources.instructions import task_in
 from latentmill.sources.source import Source
@@ -71,26 +73,29 @@ class DreamerChunks(Source):
     def recognises(tree: Tree) -> bool:
         return any(map(_CHUNK.fullmatch, tree.ending(".npz")))
 
-    def episodes(self, tree: Tree) -> Iterator[EpisodeRef]:
-        """An episode is named after the chunk and row where it starts. A chain may start or stop inside one."""
+    def episodes(self, tree: Tree) -> Iterator[FileGroup]:
         self.known_files.update(filter(_CHUNK.fullmatch, tree.files))  # including earlier, shorter saves of a chunk
         for names in _chains(tree):
-            episode: EpisodeRef | None = None
-            for name in names:
-                file = tree.files[name]
-                try:
-                    is_first = load(self._content(file)["is_first"])
-                except EpisodeError as error:
-                    yield from filter(None, [episode, EpisodeRef(stem(name), (file,), problem=str(error))])
-                    episode = None
+            yield FileGroup(tuple(tree.files[name] for name in names), partial(self._refs, tree, names))
+
+    def _refs(self, tree: Tree, names: list[str]) -> Iterator[EpisodeRef]:
+        """An episode is named after the chunk and row where it starts. A chain may start or stop inside one."""
+        episode: EpisodeRef | None = None
+        for name in names:
+            file = tree.files[name]
+            try:
+                is_first = load(self._content(file)["is_first"])
+            except EpisodeError as error:
+                yield from filter(None, [episode, EpisodeRef(stem(name), (file,), problem=str(error))])
+                episode = None
+                continue
+            for start, stop in pairwise(sorted({0, *np.flatnonzero(is_first).tolist(), len(is_first)})):
+                if episode and not is_first[start]:
+                    episode = replace(episode, files=(*episode.files, file), frames=(episode.frames or 0) + stop)
                     continue
-                for start, stop in pairwise(sorted({0, *np.flatnonzero(is_first).tolist(), len(is_first)})):
-                    if episode and not is_first[start]:
-                        episode = replace(episode, files=(*episode.files, file), frames=(episode.frames or 0) + stop)
-                        continue
-                    yield from filter(None, [episode])
-                    episode = EpisodeRef(f"{name.rsplit('-', 2)[0]}/{start}", (file,), (start,), stop - start)
-            yield from filter(None, [episode])
+                yield from filter(None, [episode])
+                episode = EpisodeRef(f"{name.rsplit('-', 2)[0]}/{start}", (file,), (start,), stop - start)
+        yield from filter(None, [episode])
 
     def read(self, ref: EpisodeRef) -> Episode:
         parts, (start,), left = [], ref.at, ref.frames or 0

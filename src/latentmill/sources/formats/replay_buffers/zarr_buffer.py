@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
@@ -22,6 +23,7 @@ from latentmill.filesystems import storage_of
 from latentmill.sources import suffixes
 from latentmill.sources.columns import REWARDS, ChosenArrays, Defaults, first_of, is_image, usual_actions
 from latentmill.sources.damage import ColumnError
+from latentmill.sources.file_groups import FileGroup
 from latentmill.sources.filetypes import video
 from latentmill.sources.filetypes.timing import Timing
 from latentmill.sources.instructions import instruction_keys
@@ -50,11 +52,16 @@ class ReplayBuffer(Source):
     def recognises(tree: Tree) -> bool:
         return any("meta/episode_ends/" in name for name in tree.files)
 
-    def episodes(self, tree: Tree) -> Iterator[EpisodeRef]:
-        roots = {match[1] for name in tree.files if (match := _ENDS.match(name))}
+    def episodes(self, tree: Tree) -> Iterator[FileGroup]:
+        for root in sorted({match[1] for name in tree.files if (match := _ENDS.match(name))}):
+            own = tree.starting(f"{root}data/", f"{root}meta/", f"{root}zarr.json")
+            self.known_files.update(own)
+            files = (*own.values(), *tree.starting(_videos_beside(root)).values())
+            yield FileGroup(files, partial(self._refs, tree, root), root)
+
+    def _refs(self, tree: Tree, root: str) -> list[EpisodeRef]:
         with failing_the_source():
-            for root in roots:
-                yield from _Buffer(self, tree, root).refs(prefix=stem(root.rstrip("/")))
+            return list(_Buffer(self, tree, root).refs(prefix=stem(root.rstrip("/"))))
 
     def read(self, ref: EpisodeRef) -> Episode:
         notes, rows = json.loads(ref.notes), range(ref.at[0], sum(ref.at))
@@ -84,6 +91,10 @@ class ReplayBuffer(Source):
         return storage_of(metadata.uri)
 
 
+def _videos_beside(root: str) -> str:
+    return posixpath.join(posixpath.dirname(root.rstrip("/")), "videos/")
+
+
 class _Buffer:
     """Lists one Zarr group. Each episode lists only its own chunks, so a change to other chunks leaves it unchanged."""
 
@@ -105,8 +116,7 @@ class _Buffer:
                     self._arrays[folder.removeprefix(f"{root}data/")] = source.array(file)
                 except ColumnError as error:
                     self._unsupported[folder.removeprefix(f"{root}data/")] = error
-        source.known_files.update(tree.starting(f"{root}data/", f"{root}meta/", f"{root}zarr.json"))
-        beside = posixpath.join(posixpath.dirname(root.rstrip("/")), "videos/")
+        beside = _videos_beside(root)
         found = tree.ending(*suffixes.VIDEOS).items() if "timestamp" in self._arrays else ()
         self._videos = {stem(name).removeprefix(beside): file for name, file in found if name.startswith(beside)}
 

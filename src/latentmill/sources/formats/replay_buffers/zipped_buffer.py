@@ -10,6 +10,7 @@ from latentmill.config.job import SourceSpec
 from latentmill.core.episode import Episode, EpisodeRef
 from latentmill.core.errors import EpisodeError
 from latentmill.core.uris import FileInfo
+from latentmill.sources.file_groups import FileGroup, episodes_of
 from latentmill.sources.filetypes.zip_archive import ZipArchive
 from latentmill.sources.formats.replay_buffers.zarr_buffer import ReplayBuffer
 from latentmill.sources.source import Evidence, Source, outnumbers_loose_files
@@ -31,9 +32,9 @@ class ZippedBuffer(Source):
                 return ReplayBuffer.recognises(ZipArchive(*tree.files.values()).tree())
         return outnumbers_loose_files(tree, ".zarr.zip")
 
-    def episodes(self, tree: Tree) -> Iterator[EpisodeRef]:
+    def episodes(self, tree: Tree) -> Iterator[FileGroup]:
         files = tree.named(".zarr.zip") or tree.ending(".zip")
-        return tree.parts(files, self._refs, lambda name: stem(name).removesuffix(".zarr"))
+        return tree.groups(files, self._refs, lambda name: stem(name).removesuffix(".zarr"))
 
     def read(self, ref: EpisodeRef) -> Episode:
         buffer = self._kept_open(ref.files[0], partial(_BufferInZip, self.spec))
@@ -44,7 +45,7 @@ class ZippedBuffer(Source):
         buffer = _BufferInZip(self.spec, info)
         if not ReplayBuffer.recognises(members := buffer.archive.tree()):
             raise EpisodeError(f"{info.uri} holds no replay buffer: it has no meta/episode_ends. Check the file.")
-        for ref in buffer.episodes(members):
+        for ref in episodes_of(buffer.episodes(members)):
             # An episode may have thousands of chunks, so only the metadata of its arrays goes into the plan.
             heads = ref.files[: len(json.loads(ref.notes)["keys"])]
             notes = json.dumps([[file.uri.removeprefix(f"{info.uri}/") for file in heads], ref.notes])

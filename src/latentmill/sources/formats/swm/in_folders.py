@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 from latentmill.core.episode import Camera, Episode, EpisodeRef
 from latentmill.core.errors import EpisodeError
@@ -14,11 +15,12 @@ from latentmill.core.messages import some
 from latentmill.core.uris import FileInfo
 from latentmill.sources.assemble import assemble, wanted_files
 from latentmill.sources.columns import is_image, last_part
+from latentmill.sources.file_groups import FileGroup, named_group
 from latentmill.sources.filetypes import arrays, images
 from latentmill.sources.filetypes.arrays import Array
 from latentmill.sources.formats.swm.collector import failing_overlaps, video_of_rows, with_rewards_leaving
 from latentmill.sources.source import Source
-from latentmill.sources.tree import Tree, by_folder, part, stem
+from latentmill.sources.tree import Tree, by_folder, stem
 
 _INDEX = ("ep_offset.npz", "ep_len.npz")
 _FRAME_FILE = re.compile(r"(?:(.*)/)?([^/]+)/ep_([0-9]+)(?:_step_([0-9]+)\.(?:jpe?g|png)|\.mp4)", re.IGNORECASE)
@@ -34,7 +36,7 @@ class SwmFolder(Source):
     def recognises(tree: Tree) -> bool:
         return bool(_roots(tree))
 
-    def episodes(self, tree: Tree) -> Iterator[EpisodeRef]:
+    def episodes(self, tree: Tree) -> Iterator[FileGroup]:
         frames: dict[str, FrameFiles] = defaultdict(lambda: defaultdict(dict))
         for match in filter(None, map(_FRAME_FILE.fullmatch, sorted(tree.files))):
             frames[match[1] or ""][match[2]][int(match[3]), int(match[4] or _VIDEO)] = tree.files[match[0]]
@@ -42,8 +44,11 @@ class SwmFolder(Source):
         for root in _roots(tree):
             self.known_files.update(posixpath.join(root, name) for name in _INDEX)
             index = tuple(archives[root].pop(name) for name in _INDEX)
-            refs = part(root, index, partial(self._refs, self._uri_of(root), index, archives[root], frames[root]))
-            yield from failing_overlaps(refs, self._includes)
+            list_refs = partial(self._refs, self._uri_of(root), index, archives[root], frames[root])
+            others = chain(archives[root].values(), *(camera.values() for camera in frames[root].values()))
+            yield named_group(root, index, list_refs, others).then(
+                partial(failing_overlaps, is_included=self._includes)
+            )
 
     def read(self, ref: EpisodeRef) -> Episode:
         (start, length, total), counts = ref.at, json.loads(ref.notes)

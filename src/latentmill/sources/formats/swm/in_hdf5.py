@@ -1,6 +1,6 @@
 """Flat HDF5, as stable-worldmodel writes it: one array per column, with all episodes end to end."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from latentmill.core.messages import some
 from latentmill.core.uris import FileInfo
 from latentmill.sources import suffixes
 from latentmill.sources.columns import ChosenArrays, Defaults, first_of, is_image, last_part
+from latentmill.sources.file_groups import FileGroup
 from latentmill.sources.filetypes.hdf5 import GroupContents, Hdf5File
 from latentmill.sources.formats.hdf5_layouts.groups import Hdf5Source, known_layouts, open_hdf5
 from latentmill.sources.formats.swm.collector import failing_overlaps, with_rewards_leaving
@@ -27,7 +28,6 @@ _COLLECTED = ("id", "step_idx")  # stable-worldmodel adds these to whatever an e
 class FlatHdf5(Hdf5Source):
     looks_for = "HDF5 files with `ep_len` and `ep_offset`"
     layout = "flat"
-    has_independent_files = True
 
     @classmethod
     def evidence_in(cls, tree: Tree) -> Evidence:
@@ -35,8 +35,9 @@ class FlatHdf5(Hdf5Source):
         is_unknown = tree.ending(*suffixes.HDF5) and not any(known_layouts(tree))
         return Evidence.UNKNOWN_HDF5 if is_unknown and not tree.ending(*suffixes.VIDEOS) else super().evidence_in(tree)
 
-    def episodes(self, tree: Tree) -> list[EpisodeRef]:
-        return failing_overlaps(tree.parts(tree.named(*suffixes.HDF5), self._refs), self._includes)
+    def episodes(self, tree: Tree) -> Iterator[FileGroup]:
+        groups = tree.groups(tree.named(*suffixes.HDF5), self._refs)
+        return (group.then(partial(failing_overlaps, is_included=self._includes)) for group in groups)
 
     def read(self, ref: EpisodeRef) -> Episode:
         file, chosen, metadata, instructions = self._kept_open(ref.files[0], self._open)

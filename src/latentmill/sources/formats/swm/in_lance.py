@@ -16,13 +16,14 @@ from latentmill.core.metadata import storable
 from latentmill.filesystems import read_file
 from latentmill.sources.columns import REWARDS, Defaults, first_of, unsupported_type, usual_actions
 from latentmill.sources.damage import explained
+from latentmill.sources.file_groups import FileGroup, named_group
 from latentmill.sources.filetypes import tables
 from latentmill.sources.filetypes.lance_tables import Files, RowSpan, manifests, tables_in
 from latentmill.sources.formats.lance_rows import LanceSource, RowIndex, beside, frame_tables
 from latentmill.sources.formats.lerobot.meta import lance_roots
 from latentmill.sources.formats.swm.collector import video_of_rows, with_rewards_leaving
 from latentmill.sources.source import Evidence
-from latentmill.sources.tree import Tree, part
+from latentmill.sources.tree import Tree
 
 _EPISODE, _STEP = "episode_idx", "step_idx"
 
@@ -40,14 +41,15 @@ class SwmLance(LanceSource):
             return Evidence.NONE
         return Evidence.LAYOUT if any(map(_has_steps, tables_in(tree).values())) else Evidence.UNKNOWN_TABLE
 
-    def episodes(self, tree: Tree) -> Iterator[EpisodeRef]:
+    def episodes(self, tree: Tree) -> Iterator[FileGroup]:
         found = tables_in(tree)
         self._add_known_files(tree, found)
         for uri in frame_tables(found):
             path = uri.removeprefix(self.spec.path).lstrip("/")
-            own = (found.get(name, {}) for name in (uri, beside(uri, "videos"), beside(uri, "episodes")))
+            own = [found.get(name, {}) for name in (uri, beside(uri, "videos"), beside(uri, "episodes"))]
             list_refs = partial(self._refs, uri, path, found)
-            yield from part(path.removesuffix(".lance"), sum(map(manifests, own), ()), list_refs)
+            others = (file for files in own for file in files.values())
+            yield named_group(path.removesuffix(".lance"), sum(map(manifests, own), ()), list_refs, others)
 
     def read(self, ref: EpisodeRef) -> Episode:
         notes = json.loads(ref.notes)
