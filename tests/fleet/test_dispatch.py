@@ -29,7 +29,7 @@ from latentmill.report.summary import dataset_summary
 from latentmill.store.folder import Folder
 from support.calls import SUMS, assert_holds, command, counts, job, run, save_job
 from support.data import draw_many, write_folders, write_hdf5
-from support.pools import Ending, Threads, healthy, run_on
+from support.pools import Ending, Threads, healthy, healthy_after, run_on
 
 
 def ends(state, worker, shard, on=None):
@@ -96,7 +96,8 @@ def test_a_child_that_claims_as_the_round_ends_gets_nothing_and_leaves_nothing(s
 
 @pytest.mark.parametrize("bad", [None, *(partial(ends, state) for state in ("killed", "failed", "refused"))])
 def test_a_bad_pool_is_reported_and_costs_no_episode(spec, episodes, bad):
-    report = run_on(Threads(good=healthy, bad=bad), spec)
+    pools = Threads(good=healthy_after(lambda: bad is None or pools.has_ended("bad #1")), bad=bad)
+    report = run_on(pools, spec)
     assert (counts(report), report.frames) == ((30, 0, 0, 0), 60)
     assert any("`bad`" in warning for warning in report.warnings)
     assert_holds(latentmill.open(report.uri), episodes)
@@ -221,7 +222,8 @@ def gpu_pool(monkeypatch):
 
 
 def test_a_worker_with_no_gpu_leaves_the_work_to_one_that_has_though_it_starts_first(spec, gpu_pool):
-    report = run_on(Threads(cpu=healthy, gpu=healthy), spec)
+    pools = Threads(cpu=healthy, gpu=healthy_after(lambda: pools.has_ended("cpu #1")))
+    report = run_on(pools, spec)
     assert (counts(report), {name[:3] for name in report.workers}) == ((30, 0, 0, 0), {"gpu"})
     assert "finds no GPU, and other workers of this run have one" in " ".join(report.warnings)
 
@@ -241,7 +243,8 @@ def test_it_gives_its_shard_back_when_a_gpu_turns_up_late(spec, episodes, gpu_po
 
 
 def test_with_device_any_it_works_beside_a_gpu(spec, gpu_pool):
-    report = run_on(Threads(cpu=healthy, gpu=healthy), spec | {"deploy": {"device": "any"}})
+    pools = Threads(cpu=healthy, gpu=healthy_after(lambda: pools.has_ended("cpu #1")))
+    report = run_on(pools, spec | {"deploy": {"device": "any"}})
     assert (counts(report), "cpu" in {name[:3] for name in report.workers}) == ((30, 0, 0, 0), True)
     assert "GPU" not in " ".join(report.warnings)
 

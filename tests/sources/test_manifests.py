@@ -209,5 +209,5 @@ def test_a_side_file_for_each_row(tmp_path, read, lost, expected):
 
 def test_new_keys_at_their_defaults_stay_out_of_stamps(data):
     plain, unshifted = (Listing(SourceSpec(path=str(data), **keys)) for keys in ({}, {"shift_actions": 0}))
-    assert (plain.hash, plain.stamps) == (unshifted.hash, unshifted.stamps)
+    assert (plain.hash_as("videos"), plain.stamps) == (unshifted.hash_as("videos"), unshifted.stamps)
     assert not {"manifest", "annotations", "task", "shift_actions"} & json.loads(plain.spec.listing_settings()).keys()

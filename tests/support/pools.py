@@ -1,6 +1,7 @@
 """Worker pools whose children are threads, for tests of the dispatch loop."""
 
 import threading
+import time
 
 from latentmill.config.job import Request
 from latentmill.core.errors import JobError
@@ -35,6 +36,9 @@ class Threads:
             self.threads.append(threading.Thread(target=work, daemon=True))
             self.threads[-1].start()
 
+    def has_ended(self, child):
+        return child in self.statuses and not self.statuses[child].is_alive
+
     def poll(self, children):
         return {child: self.statuses[child] for child in children}
 
@@ -56,6 +60,18 @@ class Ending(Exception):
 
 def healthy(worker, shard):
     worker.encode(shard)
+
+
+def healthy_after(is_ready):
+    """A child that waits for another. Otherwise it might finish every shard before the other has started."""
+
+    def encode(worker, shard):
+        deadline = time.monotonic() + 60
+        while not is_ready() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        worker.encode(shard)
+
+    return encode
 
 
 def run_on(pools, spec, observe=lambda progress: None):
