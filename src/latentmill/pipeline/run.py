@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from latentmill.config.job import Job, Request
 from latentmill.core.errors import BlockedError, DamageError, Error
 from latentmill.core.report import NO_EPISODES, DatasetReport, Fix, RunReport
-from latentmill.pipeline.planning.plan import Plan
+from latentmill.pipeline.planning.plan import DatasetPlan, Plan
 from latentmill.pipeline.planning.planner import make_plan
 from latentmill.pipeline.publishing.embeddings import missing_texts
 from latentmill.pipeline.publishing.gathering import standing_report
@@ -33,8 +33,7 @@ class Stages:
 def run_job(job: Job, request: Request, stages: Stages, dry_run: bool = False) -> RunReport:
     """Raises BlockedError, which carries the report, if a check stopped a dataset from being published."""
     started, run = time.perf_counter(), unique_name()
-    plan = stages.plan(job, request, run, 0)
-    reports = {name: _preview(plan, name) for name in job.datasets} if dry_run else _carry_out(plan, stages)
+    reports = _previews(stages.plan(job, request, run, 0)) if dry_run else _carry_out(job, request, run, stages)
     for own in reports.values() if request.episodes == () else ():
         own.warnings.insert(0, NO_EPISODES)
     report = RunReport({name: reports[name] for name in job.datasets}, round(time.perf_counter() - started, 3))
@@ -43,14 +42,16 @@ def run_job(job: Job, request: Request, stages: Stages, dry_run: bool = False) -
     return report
 
 
-def _carry_out(first: Plan, stages: Stages) -> dict[str, DatasetReport]:
+def _carry_out(job: Job, request: Request, run: str, stages: Stages) -> dict[str, DatasetReport]:
     reports: dict[str, DatasetReport] = {}
-    plan = first
+    plan = stages.plan(job, request, run, 0)
+    first_recipes = {name: dataset.base_recipe for name, dataset in plan.datasets.items()}
     while True:
         try:
             warnings = stages.encode(plan) if plan.episodes else []
+            plan = replace(plan, episodes=[], stamps={})  # publishing needs their memory
             if texts := missing_texts(plan):
-                warnings += stages.encode(replace(plan, episodes=[], stamps={}, texts=texts))
+                warnings += stages.encode(replace(plan, texts=texts))
             for name in plan.datasets:
                 reports[name] = report = _validate_and_publish(plan, name, stages)
                 report.warnings = list(dict.fromkeys([*report.warnings, *plan.warnings, *warnings]))
@@ -61,10 +62,9 @@ def _carry_out(first: Plan, stages: Stages) -> dict[str, DatasetReport]:
             moved = (log.has_moved(Folder(plan.datasets[name].uri), plan.datasets[name].base) for name in unfinished)
             if plan.attempt + 1 == MOST_ATTEMPTS or not any(moved):
                 raise
-        job = plan.job.model_copy(update={"datasets": unfinished})
-        plan = stages.plan(job, plan.request, plan.run, plan.attempt + 1)
+        plan = stages.plan(job.model_copy(update={"datasets": unfinished}), request, run, plan.attempt + 1)
         for name, dataset in plan.datasets.items():
-            if dataset.base_recipe not in (dataset.recipe.hash, first.datasets[name].base_recipe):
+            if dataset.base_recipe not in (dataset.recipe.hash, first_recipes[name]):
                 raise Error(
                     f"Another run published {dataset.uri} with another recipe meanwhile. Run again to replace it.",
                     fixes=[Fix("To publish under another name", "as_name")],
@@ -80,8 +80,11 @@ def _validate_and_publish(plan: Plan, name: str, stages: Stages) -> DatasetRepor
         return error.report.datasets[name]
 
 
-def _preview(plan: Plan, name: str) -> DatasetReport:
-    dataset = plan.datasets[name]
+def _previews(plan: Plan) -> dict[str, DatasetReport]:
+    return {name: _preview(dataset) for name, dataset in plan.datasets.items()}
+
+
+def _preview(dataset: DatasetPlan) -> DatasetReport:
     report = standing_report(dataset, Version.current(Folder(dataset.uri), dataset.base))
     report.planned = dataset.to_read | dict.fromkeys(dataset.adopted, "adopted from an unfinished run")
     report.planned |= dict.fromkeys(dataset.removed, "removed")

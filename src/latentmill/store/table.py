@@ -59,6 +59,11 @@ def system_allocator() -> Iterator[None]:
         pa.set_memory_pool(before)
 
 
+def release_unused() -> None:
+    """After work on a large table. Otherwise the allocator keeps several times its size."""
+    pa.default_memory_pool().release_unused()
+
+
 def to_table(records: Sequence[EpisodeRecord], fields: Mapping[str, Field]) -> pa.Table:
     columns = {
         name: pa.array([getattr(record, name) for record in records], kind) for name, kind in EPISODE_COLUMNS.items()
@@ -80,7 +85,7 @@ def open_parquet(folder: Folder, file: FileRef) -> pq.ParquetFile:
 def read_table(folder: Folder, file: FileRef) -> pa.Table:
     parquet = open_parquet(folder, file)
     table = pa.Table.from_batches(parquet.iter_batches(BATCH_RECORDS, use_threads=False), parquet.schema_arrow)
-    pa.default_memory_pool().release_unused()  # otherwise Arrow keeps several times the table's size allocated
+    release_unused()
     return table
 
 
@@ -141,6 +146,7 @@ def write_stamps(folder: Folder, stamps: pa.Table) -> FileRef:
 
 
 def write_parquet(folder: Folder, kind: str, table: pa.Table) -> FileRef:
+    release_unused()
     buffer = io.BytesIO()
     leaves = [name for name in table.slice(0, 0).flatten().column_names if name.rpartition(".")[2] not in _UNIQUE]
     pq.write_table(table, buffer, BATCH_RECORDS, compression="zstd", use_dictionary=leaves, write_statistics=False)

@@ -13,7 +13,7 @@ from latentmill.store.folder import Folder
 from latentmill.store.lots import LOT, lots_of, lots_of_names
 from latentmill.store.queries import is_among, look_up, starts_episode
 from latentmill.store.records import Entry, Field, FileRef
-from latentmill.store.table import read_table, slices_of, write_parquet
+from latentmill.store.table import read_table, release_unused, slices_of, write_parquet
 from latentmill.store.version import Version
 
 # The ledger has a row for each content and each id that a dataset ever had. Of several rows, the first counts.
@@ -25,6 +25,7 @@ def assign_lots(folder: Folder, base: Entry, table: pa.Table, contents: Contents
 
     An episode takes the lot of the same frames, or else of the same actions, or else of the same id.
     """
+    release_unused()
     ledger = pa.concat_tables([_LEDGER.empty_table(), *_history(folder, base)])
     added, dropped = contents.added.table, contents.dropped["episode"]
     new = _filled(_rows(added, contents.fields, pa.nulls(len(added), pa.uint64())), ledger)
@@ -32,6 +33,7 @@ def assign_lots(folder: Folder, base: Entry, table: pa.Table, contents: Contents
     ledger = pa.concat_tables([_freed_ids(ledger, dropped, new), ledger])
     new = _filled(new, _by_id(ledger, _without_lots(new), dropped))
 
+    release_unused()
     ledger = pa.concat_tables([new, ledger])
     ledger = ledger.filter(_is_first(ledger["content"]) | _is_first(ledger["episode"]))
     column = look_up(table["content"], ledger["content"], ledger[LOT])

@@ -9,7 +9,7 @@ from latentmill.core.batches import in_batches
 from latentmill.core.messages import natural_key
 from latentmill.store.queries import starts_episode, taken
 from latentmill.store.records import EpisodeRecord, Field
-from latentmill.store.table import PYTHON_RECORDS, each_row, to_record, to_table
+from latentmill.store.table import PYTHON_RECORDS, each_row, release_unused, to_record, to_table
 
 Layout = tuple[tuple[str, Field], ...]  # a record's fields, in its order
 
@@ -64,5 +64,5 @@ class RecordTable:
         del self.table
         for index in range(len(columns)):
             columns[index] = columns[index].take(positions)
-            pa.default_memory_pool().release_unused()
+            release_unused()
         self.table = pa.table(columns, names=names)
