@@ -6,7 +6,7 @@ next batch is taken from the loader. It waits from the end of one step to the st
 first batch, with an empty disk cache and workers to start, is shown apart. The starts of later epochs count in full.
 
 Both loaders have two persistent workers and files of one size, and give the same float32 windows. These do not overlap,
-since LitData would store each one whole. LitData runs once for each value of `--pre-download`, and its best run counts.
+since LitData would store each one whole. LitData runs with each value of `--pre-download`, and its best median counts.
 
 python -m benchmarks.training.streaming
 """
@@ -14,8 +14,10 @@ python -m benchmarks.training.streaming
 import asyncio
 import multiprocessing
 import os
+import statistics
 import tempfile
 import time
+from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
@@ -30,7 +32,7 @@ from torch.utils.data import DataLoader
 
 import latentmill
 import services
-from benchmarks.common.measure import Targets, parser_of, print_table, stopwatch
+from benchmarks.common.measure import Targets, in_turn, parser_of, print_table, spread, stopwatch
 from benchmarks.common.proxy import Proxy
 from benchmarks.sources.distant_bucket import DELAY_SECONDS
 from latentmill.filesystems import connect
@@ -185,14 +187,50 @@ def watched(pre_download: int | None, size: int, rate: float, epochs: int) -> tu
         return result.result(), peak
 
 
+class Figures(NamedTuple):
+    waited: float  # in %
+    first_batch: float
+    waited_with_it: float
+    downloaded: float
+    peak: float
+
+
+def measured(pre_download: int | None, link: Link, size: int, rate: float, episodes: int, epochs: int) -> Figures:
+    link.bytes, limit = 0, size // 10
+    run, peak = watched(pre_download, limit, rate / 2, epochs)
+    if run.windows != (expected := epochs * episodes * FRAMES // STEPS):
+        raise RuntimeError(f"The loader gave {run.windows:,} of {expected:,} windows.")
+    with_first = 100 * (run.waited + run.first_batch) / (run.total + run.first_batch)
+    return Figures(100 * run.waited / run.total, run.first_batch, with_first, link.bytes / epochs / size, peak / limit)
+
+
+def report(runs: dict[int | None, list[Figures]]) -> None:
+    heads = "Waited, %", "First batch, s", "Waited with it, %", "Downloaded over dataset", "Peak over limit"
+    rows = (
+        (
+            f"LitData, {ahead} ahead" if ahead else "Windows",
+            *(spread(column, 2) for column in zip(*own, strict=True)),
+        )
+        for ahead, own in runs.items()
+    )
+    print_table(("Loader", *heads), *rows)
+    targets, shares = Targets(), {ahead: statistics.median(run.waited for run in own) for ahead, own in runs.items()}
+    targets.at_most("share of the time waited after the first batch, in %", ours := shares.pop(None), 2)
+    targets.at_most("bytes downloaded in an epoch, over the dataset", max(run.downloaded for run in runs[None]), 1.1)
+    targets.at_most("the folder's peak, over `cache_size`", max(run.peak for run in runs[None]), 1)
+    if shares:
+        targets.at_most("share waited, less that of LitData's best setting, in %", ours - min(shares.values()), 0)
+    targets.finish()
+
+
 def main() -> None:
     parser = parser_of(__doc__)
     parser.add_argument("--episodes", type=int, default=480, help="each has 1 MB")
     parser.add_argument("--epochs", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--link", type=float, default=125, help="its limit, in MB/s")
     parser.add_argument("--pre-download", type=int, nargs="*", default=[4, 10], help="LitData's files for each worker")
-    arguments, targets, table, shares = parser.parse_args(), Targets(), [], {}
-    epochs = arguments.epochs
+    arguments, runs = parser.parse_args(), defaultdict(list)
 
     with tempfile.TemporaryDirectory() as scratch:
         services.isolate(folder := Path(scratch))
@@ -207,30 +245,13 @@ def main() -> None:
                 upload(folder, "litdata")
             link, size = Link(server.endpoint, arguments.link * 1e6), sum(files.values())
             os.environ["AWS_ENDPOINT_URL"] = link.endpoint
-            rate, limit = link_rate(list(files)[:96]), size // 10
+            rate = link_rate(list(files)[:96])
             print(f"{size / 1e6:,.0f} MB in {len(files)} files. The link gives {rate / 1e6:.0f} MB/s.", flush=True)
-            for pre_download in (None, *arguments.pre_download):
-                link.bytes = 0
-                run, peak = watched(pre_download, limit, rate / 2, epochs)
-                if run.windows != (expected := epochs * arguments.episodes * FRAMES // STEPS):
-                    raise RuntimeError(f"The loader gave {run.windows:,} of {expected:,} windows.")
-                shares[pre_download], fetched = 100 * run.waited / run.total, link.bytes / epochs / size
-                with_first = 100 * (run.waited + run.first_batch) / (run.total + run.first_batch)
-                name = f"LitData, {pre_download} ahead" if pre_download else "Windows"
-                figures = shares[pre_download], run.first_batch, with_first, fetched, peak / limit
-                table.append((name, *(f"{figure:.2f}" for figure in figures)))
-                print(*table[-1], flush=True)
-                if pre_download is None:
-                    targets.at_most("share of the time waited after the first batch, in %", shares[None], 2)
-                    targets.at_most("bytes downloaded in an epoch, over the dataset", fetched, 1.1)
-                    targets.at_most("the folder's peak, over `cache_size`", peak / limit, 1)
+            for ahead in in_turn([None, *arguments.pre_download], arguments.rounds):
+                runs[ahead].append(measured(ahead, link, size, rate, arguments.episodes, arguments.epochs))
         finally:
             server.stop()
-    if peers := [shares[pre_download] for pre_download in arguments.pre_download]:
-        targets.at_most("share waited, less that of LitData's best run, in %", shares[None] - min(peers), 0)
-    heads = "Waited, %", "First batch, s", "Waited with it, %", "Downloaded over dataset", "Peak over limit"
-    print_table(("Loader", *heads), *table)
-    targets.finish()
+    report(runs)
 
 
 if __name__ == "__main__":
