@@ -1,5 +1,7 @@
 """Our Wan encoder against stock diffusers on a CPU, at the real width with random weights, in float32.
 
+Ours gets a clip in chunks, as in a run on a CPU. diffusers cuts it into chunks by itself.
+
 python -m benchmarks.encoders.wan
 """
 
@@ -17,6 +19,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.common.measure import CORES, Targets, in_turn, print_table, spread
+from latentmill.encoders.models.wan.loading import CHUNK_FRAMES
 from latentmill.encoders.models.wan.network import WanEncoder
 from latentmill.encoders.weights.checkpoint import Checkpoint
 
@@ -36,7 +39,9 @@ def with_diffusers(vae: AutoencoderKLWan, video: Tensor) -> Tensor:
 
 def with_ours(encoder: WanEncoder, winograd: bool | None, video: Tensor) -> Tensor:
     encoder.use_winograd(winograd)
-    return torch.cat(list(encoder(video, {}).values()), dim=-1)
+    state: dict[str, Tensor] = {}
+    chunks = video.tensor_split(list(range(1 + CHUNK_FRAMES, video.shape[1], CHUNK_FRAMES)), dim=1)
+    return torch.cat([torch.cat(list(encoder(chunk, state).values()), dim=-1) for chunk in chunks], dim=1)
 
 
 def random_video(frames: int, side: int) -> Tensor:
@@ -103,7 +108,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--version", choices=VERSIONS, default="2.1")
     parser.add_argument("--side", type=int, default=128, help="the frames' height and width")
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--threads", type=int, default=CORES)
     parser.add_argument("--direct", action="store_true", help="also time it without Winograd's convolution")
     options = parser.parse_args()

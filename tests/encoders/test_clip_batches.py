@@ -161,8 +161,9 @@ def test_joined_clips_and_cameras_equal_diffusers_on_each_alone(tmp_path, out, c
     tiny = checkpoints.cosmos(tmp_path / "model") if name == "cosmos" else save_vae(tmp_path / "model", name)[0]
     episode = {"a": draw(18, 1, tiny.size)["frames"], "b": draw(18, 2, tiny.size)["frames"]}
     source = write_folders(tmp_path / "source", [episode | {"actions": np.zeros((18, 2))}])
+    whole = {"clip": {"frames": 9}} | ({"chunk_frames": 8} if name.startswith("wan") else {})  # as on a GPU
     with mock.patch.object(encoded_episode, "STREAMED_BYTES", 0):
-        report = run(job(source, out, tiny.dataset | {"clip": {"frames": 9}}, cameras=["a", "b"]), device=device)
+        report = run(job(source, out, tiny.dataset | whole, cameras=["a", "b"]), device=device)
     assert calls[-1] == (4, 9)
     for stored, start in zip(latentmill.open(report.uri), (0, 9), strict=True):
         for camera, frames in episode.items():

@@ -12,7 +12,7 @@ from latentmill.encoders.weights.files import Weights
 from latentmill.encoders.weights.vae_facts import BATCH_PIXELS, is_image_qwen, safetensors_files
 from latentmill.transforms.model_input import VAE_INPUT
 
-CHUNK_FRAMES = 8  # a CPU gains nothing from more
+CHUNK_FRAMES = 4  # on a CPU. Longer chunks make larger tensors, which is slower at 128 x 128 and above.
 
 
 def load(model: Model, config: dict[str, Any]) -> Encoder:
