@@ -20,7 +20,7 @@ from latentmill.encoders.runtime.video_forward import VideoForward
 from latentmill.pipeline.worker import encoded_episode
 from latentmill.transforms.model_input import ModelInput
 from support import checkpoints
-from support.calls import SUMS, job, run
+from support.calls import SUMS, assert_close, job, run
 from support.data import draw, draw_many, write_folders
 from support.needs import DEVICES
 from support.runners import RECIPE
@@ -168,7 +168,7 @@ def test_joined_clips_and_cameras_equal_diffusers_on_each_alone(tmp_path, out, c
     for stored, start in zip(latentmill.open(report.uri), (0, 9), strict=True):
         for camera, frames in episode.items():
             for field, expected in tiny.expected({"frames": frames[start : start + 9]}).items():
-                np.testing.assert_allclose(stored[f"{field}.{camera}"], expected, atol=1e-4, strict=True)
+                assert_close(stored[f"{field}.{camera}"], expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -201,4 +201,4 @@ def test_a_causal_model_s_condition_is_the_clip_s_first_step(tmp_path, out, call
     assert any(frames == 1 for _, frames in calls) != is_shared
     for stored, start in zip(latentmill.open(report.uri), (0, 3), strict=True):
         expected = tiny.expected({"frames": episode["frames"][[start]]})["mu"]
-        np.testing.assert_allclose(stored["condition"], expected, atol=1e-4, strict=True)
+        assert_close(stored["condition"], expected, atol=1e-4)

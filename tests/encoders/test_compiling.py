@@ -114,6 +114,8 @@ def save_dinov2(folder):
 @pytest.mark.slow
 @pytest.mark.parametrize(("family", "graphs", "calls"), [("wan", 2, 3 + 3), ("dinov2", 1, 1 + 3)])
 def test_a_compiled_job_gives_the_same_dataset(backend, tmp_path, out, monkeypatch, family, graphs, calls):
+    if family == "dinov2" and torch.__version__ < "2.8":
+        pytest.skip("torch 2.7 says that it is exporting while it compiles, so a ViT runs eagerly")
     folder, source = tmp_path / "model", write_folders(tmp_path / "source", [draw(13)])
     dataset = save_vae(folder, "wan 2.1")[0].dataset if family == "wan" else save_dinov2(folder)
     if family == "wan":  # as on a GPU, where there is less to trace

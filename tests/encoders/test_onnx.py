@@ -4,12 +4,15 @@ import h5py
 import numpy as np
 import onnxruntime
 import pytest
+import torch
 import transformers
 
 import latentmill
 from latentmill.encoders.runtime import onnx
 from support.calls import job, joined, run
 from support.data import draw_many, write_hdf5
+
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.9", reason="the export needs torch 2.9")
 
 
 @pytest.fixture

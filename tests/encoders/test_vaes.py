@@ -17,7 +17,7 @@ from latentmill.core.scaling import Scaling
 from latentmill.encoders.models.wan.network import WanEncoder
 from latentmill.store.version import Version
 from support import checkpoints
-from support.calls import LENIENT, job, publish, run
+from support.calls import LENIENT, assert_close, job, publish, run
 from support.checkpoints import as_stored, as_video
 from support.data import draw, write_folders
 from support.vaes import VAES, as_grids, save_vae
@@ -38,7 +38,7 @@ def case(request, tmp_path_factory):
 def test_latents_equal_the_forward_pass(case):
     for stored, episode in zip(case.cache, case.episodes, strict=True):
         for name, expected in case.tiny.expected(episode).items():
-            np.testing.assert_allclose(stored[name], expected, rtol=1e-4, atol=2e-5, strict=True)
+            assert_close(stored[name], expected, rtol=1e-4, atol=2e-5)
     steps = {None: [0, 1, 2], 4: [0, 4, 8, 12, 16, 20, 21], 8: [0, 8, 16, 21]}
     assert case.cache[0]["steps"].tolist() == steps[case.stride]
     assert case.cache.recipe["causal"] is (case.name not in ("cogvideox", "hunyuanvideo"))
@@ -79,7 +79,7 @@ def test_scaled_latents_are_what_the_pipeline_feeds_its_denoiser(case, monkeypat
     pixels = torch.from_numpy(case.episodes[0]["frames"]).permute(0, 3, 1, 2) / 255
     scaling = Scaling.of(Version.named(case.cache.uri).manifest.recipe, case.grid)
     scaled, expected = scaling.apply(case.stored), as_stored(denoiser_input(case.name, case.vae, pixels)).numpy()
-    np.testing.assert_allclose(scaled, expected, rtol=1e-4, atol=5e-5, strict=True)
+    assert_close(scaled, expected, rtol=1e-4, atol=5e-5)
     np.testing.assert_allclose(scaling.invert(scaled), case.stored, rtol=1e-5, atol=1e-5)
 
 

@@ -9,7 +9,7 @@ import transformers
 from PIL import Image
 
 import latentmill
-from support.calls import command, job, publish, run
+from support.calls import assert_close, command, job, publish, run
 from support.checkpoints import EXACT, MEAN, SMALL, STD, seeded
 from support.data import draw_many, write_folders
 
@@ -42,7 +42,7 @@ def test_vjepa_2_equals_transformers(tmp_path, out):
     for stored, episode, rows in zip(cache, episodes, [range(8), [0, 1, 2, 3, 4, 4], [0]], strict=True):
         pixels = torch.from_numpy(episode["frames"][rows, 2:34, 8:40]).permute(0, 3, 1, 2) / 255
         expected = model.get_vision_features(((pixels - MEAN) / STD)[None]).view(-1, 4, 32)
-        np.testing.assert_allclose(stored["latents"], expected, atol=1e-4, strict=True)
+        assert_close(stored["latents"], expected, atol=1e-4)
     np.testing.assert_allclose(cache.encoder()(episodes[1]["frames"])["latents"], cache[1]["latents"], atol=1e-5)
     assert cache.recipe["causal"] is False
     assert any("not causal" in warning for warning in report.warnings)
@@ -57,7 +57,7 @@ def test_videomae_equals_transformers_and_fills_a_short_last_clip(tmp_path, out)
     for stored, rows, steps in zip(cache, [range(8), [8, 9, *[10] * 6]], [4, 2], strict=True):
         inputs = processor([Image.fromarray(frame) for frame in episode["frames"][rows]], return_tensors="pt")
         expected = model(**inputs).last_hidden_state.view(4, 4, 32).mean(1)[:steps]
-        np.testing.assert_allclose(stored["latents"], expected, atol=1e-4, strict=True)
+        assert_close(stored["latents"], expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("save", [save_vjepa, save_videomae])
@@ -65,7 +65,7 @@ def test_frames_that_share_a_batch_equal_each_frame_alone(tmp_path, out, save):
     dataset = save(tmp_path / "model")[-1] | {"each_frame": True, "clip": None}
     source = write_folders(tmp_path / "source", draw_many(3, size=(36, 48)))
     alone, joined = (latentmill.open(run(job(source, out / str(n), dataset), batch_size=n).uri) for n in (1, 3))
-    np.testing.assert_allclose(joined[0]["latents"], alone[0]["latents"], atol=1e-5, strict=True)
+    assert_close(joined[0]["latents"], alone[0]["latents"], atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from latentmill.report import page as report_page
 from latentmill.report.audited_episodes import AuditedEpisode
 from latentmill.report.episode_table import packed_table
 from support import checkpoints
-from support.calls import LENIENT, command, job, run
+from support.calls import LENIENT, assert_close, command, job, run
 from support.data import write_folder, write_folders
 from support.fleet import browser_page
 from support.formats import counting, droid, write_json
@@ -207,5 +207,5 @@ def test_each_family_has_a_page_parity_windows_and_a_live_encoder(page, tmp_path
     window = latentmill.Windows(cache, 1, sample=False)[0]
     for name, values in cache.encoder()(episodes[0]["frames"]).items():
         allowed = 0.02 * cache[0][name].std(dtype=float) * (name != "tokens")
-        np.testing.assert_allclose(values, cache[0][name], atol=allowed, strict=True)
+        assert_close(values, cache[0][name], atol=allowed)
         np.testing.assert_array_equal(window[name], cache[window["episode"]][name][:2])

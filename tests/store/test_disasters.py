@@ -93,6 +93,7 @@ def test_a_signal_ends_a_model_that_hangs_and_saves_the_finished_episodes(tmp_pa
         "def load(weights):\n"
         "    def encode(frames):\n"
         "        if len(calls) >= 5 and 'STALL' in os.environ:\n"
+        "            time.sleep(1)\n"  # the worker collects a few batches behind the model
         "            print('stalled', flush=True)\n"
         "            time.sleep(600)\n"
         "        return calls.append(1) or channel_sums(frames)\n"

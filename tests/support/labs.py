@@ -7,6 +7,7 @@ from functools import partial
 import h5py
 import numpy as np
 import pyarrow as pa
+import pytest
 
 from support import formats
 from support.formats import picture, write_json, write_video
@@ -187,6 +188,7 @@ def xpolicylab(root, episodes):
 
 def minari(root, episodes, data_format="hdf5", jpeg=True):
     """Appends to the dataset if it exists."""
+    pytest.importorskip("minari", "0.5.4")  # which needs NumPy 2. Earlier ones cannot choose whether to write JPEG
     from gymnasium import spaces
     from minari.data_collector import EpisodeBuffer
     from minari.dataset.minari_storage import MinariStorage

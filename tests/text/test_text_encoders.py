@@ -8,7 +8,7 @@ import transformers
 
 from latentmill.cache.task_embeddings import text_of
 from latentmill.core.errors import JobError
-from support.calls import SUMS, job, publish, run
+from support.calls import SUMS, assert_close, job, publish, run
 from support.data import draw_many
 from support.needs import hub_model
 from support.text import plain_embedding, save_text_model, write_tasks
@@ -37,7 +37,7 @@ def test_embeddings_equal_those_of_transformers(tmp_path, source, out, kind, key
     cache = publish(source, out, SUMS | {"text": {"weights": tmp_path / "text", "max_length": 20, **keys}})
     for episode, task in zip(cache, TASKS, strict=True):
         expected = plain_embedding(model, tokenizer, task or "", 20, "masked" not in keys, "output" in keys)
-        np.testing.assert_allclose(episode["task_embedding"], expected, atol=1e-5, strict=True)
+        assert_close(episode["task_embedding"], expected, atol=1e-5)
     assert not np.allclose(cache[0]["task_embedding"], cache[1]["task_embedding"], atol=1e-3)
     text = text_of(cache)
     assert (text.max_length, text.width, text.dtype) == (*((1, 6) if "output" in keys else (20, 8)), np.float32)
@@ -62,7 +62,7 @@ def test_the_real_t5(source, out):
     model, tokenizer = (k.from_pretrained(name) for k in (transformers.T5EncoderModel, transformers.AutoTokenizer))
     for episode, task in zip(cache, TASKS, strict=True):
         expected = plain_embedding(model, tokenizer, task or "", 32)
-        np.testing.assert_allclose(episode["task_embedding"], expected, atol=1e-5, strict=True)
+        assert_close(episode["task_embedding"], expected, atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from latentmill.pipeline.worker import encoded_episode
 from latentmill.sources.filetypes import frame_chunks
 from latentmill.transforms.framing import CameraJoiner
 from support import formats
-from support.calls import IDENTITY, SUMS, command, job, publish
+from support.calls import IDENTITY, SUMS, assert_close, command, job, publish
 from support.data import draw_many, write_folders
 from support.reports import pixels_of, players_in
 from support.vaes import save_vae
@@ -37,7 +37,7 @@ def test_conditions_and_single_frames_equal_the_vaes_own(tmp_path, out, monkeypa
         cache = latentmill.open(out / name)
         for found in (cache[0], cache.encoder()(episode["frames"])):
             for field, values in fields.items():
-                np.testing.assert_allclose(found[field], values, atol=1e-4, strict=True)
+                assert_close(found[field], values, atol=1e-4)
     assert cache[0]["steps"].tolist() == list(range(9))
     assert cache.decoder()(cache[0]["mu"]).shape == episode["frames"].shape
     assert command("verify", out / "frame", "--parity", 1).exit_code == 0

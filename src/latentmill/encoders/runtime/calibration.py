@@ -32,7 +32,7 @@ def calibrate(
     has_choice = recipe.precision == "auto" and not (encoder.vocabulary or encoder.context)
     candidates = precision.native_precisions(runner.device) if has_choice else []
     candidates = [name for name in candidates if name != "float16" or encoder.suits_float16]
-    may_export = runner.device.type == "cpu" and encoder.suits_onnx and onnx.is_installed()
+    may_export = runner.device.type == "cpu" and encoder.suits_onnx and onnx.is_available()
     may_compile = may_compile and runner.device.type in compiling.BACKENDS
     if not (candidates or may_export or may_compile) or not (samples := sample()):
         return []

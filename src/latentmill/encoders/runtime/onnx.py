@@ -30,8 +30,9 @@ _INPUT = "pixels"
 _log = logging.getLogger(__name__)
 
 
-def is_installed() -> bool:
-    return all(map(find_spec, ("onnxruntime", "onnxscript")))
+def is_available() -> bool:
+    """Before torch 2.9, `torch.onnx.export` is another exporter, which lacks operators that the models use."""
+    return torch.__version__ >= "2.9" and all(map(find_spec, ("onnxruntime", "onnxscript")))
 
 
 def exported(model: nn.Module, example: Tensor, name: str, threads: int, job_seconds: float) -> Forward | None:
