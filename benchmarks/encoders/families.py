@@ -195,7 +195,8 @@ def race(make: Callable[[Path], Case], rounds: int) -> dict[str, list[float]]:
     for contender, output in outputs.items():
         shared = 8 if contender == CHUNKS else None  # after the first chunk, its steps lack their history
         output, ours = output[:shared], outputs["latentmill"][:shared]
-        assert np.isclose(output, ours, atol=2e-2 * output.std()).mean() > 0.995, "outputs differ"
+        agreeing = np.isclose(output, ours, atol=2e-2 * output.std()).mean()
+        assert agreeing > 0.995, f"{make.__name__}: only {agreeing:.1%} of the values agree with `{contender}`"
     return dict(rates)
 
 

@@ -8,6 +8,7 @@ hashes are stand-ins, and its receipts are links to the first one. A run must re
 import os
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import h5py
 import numpy as np
@@ -17,6 +18,7 @@ import latentmill
 from benchmarks.common.measure import TRIVIAL
 from latentmill.core.hashing import hash_bytes
 from latentmill.core.statistics import Moments
+from latentmill.fleet import sharding
 from latentmill.pipeline.planning.jobs import load_job
 from latentmill.pipeline.planning.listing import Listing
 from latentmill.pipeline.publishing.column_statistics import BLOCK_RECORDS, MOST_NEW_BLOCKS
@@ -49,7 +51,8 @@ def write_source_file(root: Path, number: int, episodes: int = PER_FILE) -> dict
 
 def build(root: Path, episodes: int) -> None:
     write_source_file(root, 0)
-    first = Version.named(latentmill.run(job_in(root), progress=False).datasets["latents"].uri)
+    with patch.object(sharding, "MOST_EPISODES", PER_FILE):  # one shard, whose files are then copied
+        first = Version.named(latentmill.run(job_in(root), progress=False).datasets["latents"].uri)
     folder, (first_receipt,) = first.folder, first.manifest.receipts
     files = [write_source_file(root, number) for number in range(episodes // PER_FILE)]
     names = [receipts.new_name(unique_name(), 0, first.manifest.recipe.hash) for _ in files]
