@@ -1,8 +1,8 @@
 """What one more episode costs as a dataset grows, and the memory that a large column takes. The encoder is trivial.
 
 The source is HDF5 files of 1,000 tiny episodes, and the store is a local folder, so this is latentmill's own overhead.
-Each run is a fresh process. The datasets are put together from copies of one real run's shard files. `first_run.py` measures
-a real first run.
+Each run is a fresh process. The datasets are put together from copies of one real run's shard files. `first_run.py`
+measures a real first run.
 
 python -m benchmarks.scale.many_episodes [--keep FOLDER] [--episodes 2000 50000 1000000]
 """

@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 from prefect.automations import AutomationCore, EventTrigger, RunDeployment
+from prefect.client.schemas.filters import LogFilter
 from prefect.context import FlowRunContext
 from prefect.settings import temporary_settings
 from thread_worker import thread_worker
@@ -87,7 +88,12 @@ def shown(lab, text):
 
 def open_artifact(lab, run, key, text):
     visit(lab, f"artifacts/artifact/{lab.fleet.artifacts(run)[key].id}")
-    expect(lab.page.get_by_test_id("markdown-display")).not_to_be_empty()  # it loads after the state's message
+    return rendered(lab, text)
+
+
+def rendered(lab, text):
+    """An artifact's Markdown is rendered late, when the page already shows the state's message."""
+    expect(lab.page.get_by_test_id("markdown-display").locator("p, table").first).to_be_visible()
     return shown(lab, text)
 
 
@@ -138,7 +144,7 @@ def open_form(lab, name="discs"):
 def open_overview(lab, name, text):
     visit(lab, f"artifacts/key/{overview_key(str(lab.folder / 'store' / name))}")
     lab.page.locator("a[href*='artifacts/artifact/']").first.click()
-    return shown(lab, text)
+    return rendered(lab, text)
 
 
 def assert_no_backticks(lab, run):
@@ -314,6 +320,9 @@ def test_failed_retries_what_a_blocked_run_failed_on_and_is_green_with_nothing_f
     assert small_version(lab) == (3, 13)
     run = lab.fleet.ended(lab.fleet.start("small", episodes=["(failed)"]))
     assert run.state.name == "Completed"
+    # Logs reach the server after the final state, and the page of a run that has ended does not refresh.
+    logs = LogFilter(flow_run_id={"any_": [run.id]})
+    eventually(lambda: any("No episode is failing" in own.message for own in lab.fleet.client.read_logs(logs)))
     visit(lab, f"runs/flow-run/{run.id}")
     shown(lab, "No episode is failing")
 
