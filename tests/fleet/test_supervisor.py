@@ -143,7 +143,9 @@ def test_a_script_with_no_guard_runs_once_and_needs_no_room_in_dev_shm(script, o
 @pytest.mark.parametrize("ending", ["Ctrl-C", "kill -9"])
 def test_nothing_is_left_behind(script, tmp_path, out, ending):
     command = script(harm="hang", marker=tmp_path / "hanging")
-    with subprocess.Popen(command, start_new_session=True, stderr=subprocess.PIPE, text=True) as process:
+    # A shell leaves SIGINT ignored in a job that it puts in the background.
+    options = {"start_new_session": True, "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options) as process:
         try:
             while not (tmp_path / "hanging").exists():
                 assert process.poll() is None
