@@ -19,7 +19,7 @@ from latentmill.pipeline.planning.jobs import load_job
 from latentmill.pipeline.planning.planner import make_plan
 from latentmill.sources import registry
 from support import faulty
-from support.calls import LENIENT, SUMS, assert_holds, counts, job, run
+from support.calls import LENIENT, SUMS, allow_ctrl_c, assert_holds, counts, job, run
 from support.data import draw, draw_many, write_folders, write_hdf5
 from support.needs import lacking
 
@@ -143,8 +143,7 @@ def test_a_script_with_no_guard_runs_once_and_needs_no_room_in_dev_shm(script, o
 @pytest.mark.parametrize("ending", ["Ctrl-C", "kill -9"])
 def test_nothing_is_left_behind(script, tmp_path, out, ending):
     command = script(harm="hang", marker=tmp_path / "hanging")
-    # A shell leaves SIGINT ignored in a job that it puts in the background.
-    options = {"start_new_session": True, "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    options = {"start_new_session": True, "preexec_fn": allow_ctrl_c}
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options) as process:
         try:
             while not (tmp_path / "hanging").exists():

@@ -17,7 +17,7 @@ from latentmill.pipeline.publishing import publish
 from latentmill.pipeline.worker import writer
 from latentmill.store import log
 from latentmill.store.folder import Folder
-from support.calls import IDENTITY, SUMS, assert_holds, command, counts, job, joined, run, save_job
+from support.calls import IDENTITY, SUMS, allow_ctrl_c, assert_holds, command, counts, job, joined, run, save_job
 from support.children import start_run
 from support.data import draw, draw_many, write_folder, write_folders
 from support.servers import SeaweedFS, fill, small_disk
@@ -104,12 +104,9 @@ def test_a_signal_ends_a_model_that_hangs_and_saves_the_finished_episodes(tmp_pa
     path = save_job(
         tmp_path / "job.yaml", job(source, out, SUMS | {"factory": "stalling:load", "precision": "float32"})
     )
-    # A shell would leave SIGINT ignored in a job that it put in the background.
-    script = "import signal as s; s.signal(2, s.default_int_handler)"
-    script += "; import latentmill.__main__"
-    arguments = [sys.executable, "-c", script, "run", path, "--batch-size", "5"]
+    arguments = [sys.executable, "-m", "latentmill", "run", path, "--batch-size", "5"]
     # With one reading thread, an episode is read to its end before the next one reaches the model.
-    options = {"env": os.environ | {"STALL": "", "OMP_NUM_THREADS": "1"}, "text": True}
+    options = {"env": os.environ | {"STALL": "", "OMP_NUM_THREADS": "1"}, "text": True, "preexec_fn": allow_ctrl_c}
     with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **options) as process:
         assert process.stdout.readline() == "stalled\n"
         process.send_signal(stop)

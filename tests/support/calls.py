@@ -1,6 +1,7 @@
 """Calling the product as a user does, and checking a dataset against NumPy."""
 
 import json
+import signal
 
 import numpy as np
 from click.testing import CliRunner
@@ -47,6 +48,11 @@ def joined(cache, field):
 
 def files_below(folder):
     return {path: path.stat().st_ctime_ns for path in folder.rglob("*") if path.is_file()}
+
+
+def allow_ctrl_c():
+    """For `preexec_fn`. A shell leaves SIGINT ignored in a job that it puts in the background."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def assert_close(found, expected, **options):
