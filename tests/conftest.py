@@ -85,6 +85,13 @@ def _encode_in_this_process(request):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _cpu_without_16_bits():
+    """Or `precision: auto` would read sample frames on some machines, and choose by their timing."""
+    with mock.patch("latentmill.encoders.runtime.precision._cpu_flags", frozenset):
+        yield
+
+
 def outside_data(name):
     """../shared is no part of the repository, so its tests skip without it, also in CI. If it is there, it is whole."""
     if not (shared := ROOT.parent / "shared").is_dir():

@@ -115,7 +115,8 @@ def script(tmp_path, out):
     (tmp_path / "script.py").write_text(SCRIPT)
 
     def command(**options):
-        spec = job(source, out, SUMS | {"factory": "__main__:load", "options": options}, LENIENT)
+        dataset = SUMS | {"factory": "__main__:load", "options": options, "precision": "float32"}
+        spec = job(source, out, dataset, LENIENT)
         return [sys.executable, str(tmp_path / "script.py"), json.dumps(spec, default=str)]
 
     command.episodes = episodes

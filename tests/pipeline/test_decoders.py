@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 import latentmill
 from latentmill.core import machine
 from latentmill.core.errors import MachineError
-from latentmill.encoders.runtime import executors
+from latentmill.encoders.runtime import executors, precision
 from latentmill.pipeline.worker import decoders, memory, ring
 from latentmill.sources import registry
 from latentmill.transforms.pixel_steps import Resize
@@ -82,8 +82,13 @@ def test_only_a_job_that_pays_for_them_gets_decode_processes(lab, tmp_path, monk
 
 
 @pytest.mark.supervised
-@pytest.mark.parametrize("harm", ["abort", "exit", pytest.param("hang", marks=pytest.mark.slow)])
-def test_an_episode_that_ends_its_decoder_twice_is_set_aside_alone(lab, tmp_path, harm):
+@pytest.mark.parametrize(
+    ("harm", "precisions"),
+    [("abort", []), ("abort", ["float16"]), ("exit", []), pytest.param("hang", [], marks=pytest.mark.slow)],
+)
+def test_an_episode_that_ends_its_decoder_twice_is_set_aside_alone(lab, tmp_path, monkeypatch, harm, precisions):
+    """With a choice of precisions, as on any GPU, the model's own process first reads a sample."""
+    monkeypatch.setattr(precision, "native_precisions", lambda device: precisions)
     spec, episodes = lab
     for name in (f"ep_1.{harm}", f"ep_4.{harm}.once"):
         (tmp_path / name).touch()
