@@ -87,6 +87,7 @@ def test_adding_changing_and_removing_an_extra_field(source, out, episodes, enco
     )
     assert changed.recipe["hash"] == plain.recipe["hash"]
     assert build(source, out, SUMS).version == removed.version == 5
+    assert build(source, out / "at once", SUMS | {"extra": {"ends": ENDS}}).recipe == added.recipe
 
 
 def test_an_extra_field_follows_its_frames_and_its_models_files(tmp_path, source, out, episodes):

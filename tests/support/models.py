@@ -102,6 +102,16 @@ def posterior(weights):
     return Lambda(lambda frames: {"mu": channel_sums(frames) / 1e4, "logvar": frames[:, 0, 0] / 255 - 1})
 
 
+def running_posterior(weights):
+    """A causal video model with a time stride of 2. Each step depends on every frame before it."""
+
+    def encode(video):
+        steps = channel_sums(video).cumsum(1)[:, ::2]
+        return {"mu": steps, "logvar": -steps / 2**20}
+
+    return Lambda(encode)
+
+
 def thumbnail(weights):
     return Lambda(lambda frames: torch.nn.functional.adaptive_avg_pool2d(frames, 6).flatten(1))
 

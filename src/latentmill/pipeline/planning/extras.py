@@ -52,4 +52,6 @@ def with_observed_extras(recipe: Recipe, plan: Plan, dataset: str, receipts: Col
 
 
 def _as_seen_by(extra: Extra, receipt: Receipt) -> Receipt:
-    return receipt.model_copy(update={"files": receipt.extra_files.get(extra.hash, {}), "causal": None})
+    """A receipt's other findings are about the dataset's own model."""
+    files = receipt.extra_files.get(extra.hash, {})
+    return receipt.model_copy(update={"files": files, "causal": None, "model_input": None})
