@@ -121,14 +121,22 @@ class Windows(TrainingDataset):
         self._metadata = {name: MetadataColumn(columns[name], index.positions) for name in metadata}
         self._tasks = TaskReader.of(index, fields, task_dropout)
         self._frameskip = frameskip
+        _check_any_fits(reader, is_chosen)
         add_derived(reader, derive)
         self._index = reader.windows(is_chosen)
+        if not len(self):
+            raise JobError(
+                "`derive` reads a column that has no row at an episode's first or last frame, and every window needs "
+                'that row. Lower `length`, or pass `pad="repeat"`.'
+            )
         is_used = self._index.counts > 0
         self.episode_ids: list[str] = index.column("id")[is_used].tolist()
         self._episode_numbers = is_used.cumsum() - 1
         is_short = (reader.transitions < reader.least_transitions) | (reader.starts[0] > reader.starts[1])
         self.too_short: list[str] = index.column("id")[is_chosen & is_short].tolist()
-        self._report_short(reader.transitions[is_chosen])
+        if self.too_short:
+            message = f"{len(self.too_short):,} of {count(is_chosen.sum(), 'episode')} are too short for a window"
+            warnings.warn(f"{message}: {some(self.too_short)}.", stacklevel=2)
         _check_context(reader, self._index.counts, allow_non_causal)
         self._weights: WindowWeights | None = None
         if weights is not None:
@@ -199,25 +207,19 @@ class Windows(TrainingDataset):
     def _order(self) -> ShardOrder:
         return ShardOrder(self._index, self._reader.series, self._reader.index.maps, self._weights)
 
-    def _report_short(self, transitions: np.ndarray) -> None:
-        if not len(self) and len(self.too_short) < len(transitions):
-            raise JobError(
-                f"A window spans {self._reader.least_transitions} transitions, and none lies inside `ranges`, which "
-                'count source frames. Lower `length` or `hop`, or pass `pad="repeat"`.'
-            )
-        if not len(self) and transitions.max() >= self._reader.least_transitions:
-            raise JobError(
-                "`derive` reads a column that has no row at an episode's first or last frame, and every window needs "
-                'that row. Lower `length`, or pass `pad="repeat"`.'
-            )
-        if not len(self):
-            raise JobError(
-                f"A window spans {self._reader.least_transitions} transitions, and the longest episode has "
-                f'{transitions.max()}. Lower `length` or `offsets`, or pass `pad="repeat"`.'
-            )
-        if self.too_short:
-            message = f"{len(self.too_short):,} of {count(len(transitions), 'episode')} are too short for a window"
-            warnings.warn(f"{message}: {some(self.too_short)}.", stacklevel=3)
+
+def _check_any_fits(reader: WindowReader, is_chosen: np.ndarray) -> None:
+    if len(reader.windows(is_chosen)):
+        return
+    span, longest = f"A window spans {reader.least_transitions} transitions", reader.transitions[is_chosen].max()
+    if longest < reader.least_transitions:
+        raise JobError(
+            f'{span}, and the longest episode has {longest}. Lower `length` or `offsets`, or pass `pad="repeat"`.'
+        )
+    raise JobError(
+        f"{span}, and none lies inside `ranges`, which count source frames. Lower `length` or `hop`, or pass "
+        '`pad="repeat"`.'
+    )
 
 
 def _named_columns(
