@@ -13,7 +13,6 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -200,6 +199,20 @@ def race(make: Callable[[Path], Case], rounds: int) -> dict[str, list[float]]:
     return dict(rates)
 
 
+def rate_of(job: dict[str, Any]) -> float:
+    seconds, report = timed_run(job, device="cpu")
+    return report.frames / seconds
+
+
+def race_checkouts(make: Callable[[Path], Case], rounds: int) -> None:
+    """Each run is a fresh process, so its time also includes importing the model's library."""
+    with tempfile.TemporaryDirectory() as name:
+        case = make(scratch := Path(name))
+        draw(scratch / "source", case.episodes, case.frames, case.side)
+        for _ in range(rounds):
+            against.compared(f"{make.__name__}, frames/s", lambda: isolated(rate_of, job_of(case.dataset, scratch)))
+
+
 def cosmos_memory(targets: Targets) -> None:
     peaks = {}
     with tempfile.TemporaryDirectory() as name:
@@ -224,8 +237,9 @@ def main() -> None:
 
     targets, rows = Targets(), []
     for name in (name for name in arguments.only if name in cases):
-        trial = partial(isolated, race, cases[name], arguments.rounds)
-        rates = against.compared(f"{name}, frames/s", trial, lambda rates: statistics.median(rates["latentmill"]))
+        if arguments.against:
+            race_checkouts(cases[name], arguments.rounds)
+        rates = isolated(race, cases[name], arguments.rounds)
         ours = rates.pop("latentmill")
         for loop, theirs in rates.items():
             ratio = statistics.median(ours) / statistics.median(theirs)
