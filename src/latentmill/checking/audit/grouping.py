@@ -45,9 +45,12 @@ class Grouper:
         self._reach = np.zeros(len(episodes))  # how far a copy's picture can lie from a moment's
         self._parents: list[int] = []
         self._exact: dict[str, int] = {}
+        self._ids, self._earlier = set(episodes.ids), dict[int, str]()  # the groups of an earlier audit
 
     def add(self, episode: WholeEpisode) -> None:
-        place = len(self._parents)
+        place, metadata = len(self._parents), episode.record.metadata
+        if {"group", "outlier"} <= metadata.keys():  # a lab may have a column `group` of its own
+            self._earlier[place] = str(metadata["group"])
         identity = hash_bytes(episode.record.content.encode() + episode.values[:, self._keyed].tobytes())
         self._parents.append(self._exact.setdefault(identity, place))
         looks = episode.picture @ self._to_look
@@ -104,12 +107,17 @@ class Grouper:
         return place
 
     def _name(self, members: list[int]) -> str:
-        """Name a group as an earlier audit did, or else after the episode that was encoded first."""
+        """Name a group as an earlier audit did, or else after the episode that was encoded first.
+
+        The name decides the group's side of a split, so it also outlives the episode that gave it.
+        """
+        earlier = {self._earlier[place] for place in members if place in self._earlier}
+        if gone := earlier - self._ids:
+            return min(gone)
         if len(members) == 1:
             return self._episodes.ids[members[0]]
-        records = [self._episodes.first_record(place) for place in members]
-        earlier = {str(record.metadata.get("group")) for record in records}
         # A shard file's name starts with the time of its run.
+        records = map(self._episodes.first_record, members)
         times = {each.episode: next(each.latents())[1].file.partition("-")[0] for each in records}
         return min(times, key=lambda episode: (episode not in earlier, times[episode]))
 
