@@ -176,7 +176,8 @@ def _worker_commands(client: SyncPrefectClient, pool: str, slots: int | None) ->
 
 
 def _unshared(job: Job) -> Iterator[str]:
-    paths = {"source": job.source.path, "store": job.store, "annotations": job.source.annotations or ""}
+    paths = {"source": job.source.path, "store": job.store}
+    paths |= {f"annotations {os.path.basename(table)}": table for table in job.source.annotations or ()}
     for name, spec in job.datasets.items():
         paths[f"weights of {name}"] = spec.weights or ""
         if own := dependencies_of(spec, job):

@@ -26,7 +26,7 @@ from latentmill.checking.audit.idle import IdleRule
 from latentmill.core.spreadsheet import from_cell
 from latentmill.store.version import Version
 from support.calls import LENIENT, command, job, run, save_job
-from support.data import write_folder
+from support.data import write_folder, write_folders
 from support.models import Lambda
 from support.planted import by_hand, drawn, paused, recompressed, rescaled, shifted, trimmed, with_value
 from support.processes import unsupervised
@@ -200,6 +200,22 @@ def test_the_printed_steps_lead_to_curated_windows_and_encode_no_frame(tmp_path)
     assert all((copy in train) == (original in train) for copy, original in COPIES.items())
 
 
+def test_the_printed_steps_keep_a_labs_own_labels(tmp_path):
+    write_folders(tmp_path / "source", [by_hand(0), by_hand(1)])
+    (labels := tmp_path / "my labels.csv").write_text(text := "id,task,scene\nep_0,lift,kitchen\n")
+    keys = {"annotations": labels.name}
+    for _ in range(2):  # the second audit replaces the first
+        uri = run(save_job(tmp_path / "job.yaml", job("source", "out", THUMBNAIL, **keys))).uri
+        printed = command("audit", uri, "--out", tmp_path / "audit.csv").stderr
+        keys = yaml.safe_load(re.search(r"No frame is encoded.\n((?:  .*\n)+)", printed)[1])
+        assert keys == {"annotations": [labels.name, "audit.csv"]}
+    assert latentmill.open(uri).episodes.loc[0, ["task", "scene", "group"]].tolist() == ["lift", "kitchen", "ep_0"]
+    for target, message in ((labels, "would delete: task, scene"), (tmp_path / "job.yaml", "ends in .csv")):
+        assert (result := command("audit", uri, "--out", target)).exit_code == 2
+        assert message in result.stderr
+    assert labels.read_text() == text
+
+
 def test_a_group_keeps_its_id_when_a_copy_arrives(tmp_path, monkeypatch):
     published(tmp_path, {"b": by_hand(0), "c": by_hand(1)})
     version = published(tmp_path, {"a": rescaled(by_hand(0))})
@@ -212,6 +228,14 @@ def test_a_group_keeps_its_id_when_a_copy_arrives(tmp_path, monkeypatch):
 
     monkeypatch.setattr(auditing.WholeEpisodes, "first_record", a_day_later)
     assert grouped(rows_of(version)) == {"a": "b"}
+
+
+def test_a_copy_keeps_its_group_when_the_original_is_excluded(tmp_path):
+    version = published(tmp_path, {"a": by_hand(0), "b": rescaled(by_hand(0)), "c": by_hand(1)})
+    command("audit", version.uri, "--out", table := tmp_path / "audit.csv")
+    assert grouped(rows_of(published(tmp_path, {}, annotations=table, exclude="a"))) == {"b": "a"}
+    table.write_text("id,group\nb,kitchen\nc,kitchen\n")
+    assert grouped(rows_of(published(tmp_path, {}, annotations=table, exclude="a"))) == {}
 
 
 @given(st.lists(st.sampled_from([-3, -2, 2, 3, None]), max_size=5), st.sampled_from([0, -1]))

@@ -65,7 +65,10 @@ def test_changes_name_the_episodes_and_the_values_of_settings(tmp_path, out):
     write_folder(source / "new", draw_many(6)[0])
     (labels := tmp_path / "labels.csv").write_text("id,success\nep_1,true\n")
     _, changes = changes_of(Version.named(run(job(source, out, SUMS | {"dtype": "float16"}, annotations=labels)).uri))
-    assert changes["settings"] == ["dtype from float32 to float16", f"source.annotations from the default to {labels}"]
+    assert changes["settings"] == [
+        "dtype from float32 to float16",
+        f"source.annotations from the default to [{labels}]",
+    ]
     assert [changes[kind] for kind in ("episodes added", "metadata changed")] == [["new"], ["ep_1"]]
 
 

@@ -31,7 +31,7 @@ def test_a_large_dataset_gets_the_audits_columns_from_its_annotations(tmp_path, 
     assert states(reported(uri, page))["Audit"] == "unknown"
     assert table_in(page)["ep_2"] == {"episode": "ep_2", "frames": 100}
     assert "No warnings" not in page.read_text()
-    assert "source.annotations: audit.csv" in page.read_text()
+    assert "Write audit.csv" in page.read_text()
 
     command("audit", uri, "--out", labels)
     [warning] = reported(run(job(source, out, THUMBNAIL, annotations=labels)).uri, page)["warnings"]

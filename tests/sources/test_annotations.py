@@ -56,6 +56,17 @@ def test_annotations_replace_tasks_and_add_metadata(tmp_path, source, out):
     assert publish(source, out, checks=LENIENT, annotations=table, where={"good": True}).episode_ids == ["007"]
 
 
+def test_several_tables_are_joined_and_the_later_cell_wins(tmp_path, source, out):
+    (first := tmp_path / "first.csv").write_text("id,task,scene\n007,lift,a\n7,push,b\n")
+    (second := tmp_path / "second.jsonl").write_text('{"id": "7", "task": "", "scene": "c"}\n{"id": "9", "scene": "d"}')
+    report = run(spec := job(source, out, annotations=[first, second]))
+    rows = latentmill.open(report.uri).episodes.set_index("id")[["task", "scene"]]
+    assert rows.loc[["007", "7"]].to_numpy().tolist() == [["lift", "a"], ["push", "c"]]
+    assert [warning.partition(" ")[0] for warning in report.warnings] == [str(second)]
+    first.write_text("id,task,scene\n007,drop,a\n7,push,hidden\n")
+    assert list(run(spec, dry_run=True).planned) == ["007"]
+
+
 def test_a_file_that_is_skipped_as_unchanged_still_gains_and_loses_annotations(tmp_path, out):
     (source := tmp_path / "source").mkdir()
     write_hdf5(source / "a.h5", draw_many(4, 5))

@@ -12,6 +12,7 @@ import click
 from latentmill.cli.output import json_option, print_json, say
 from latentmill.core.errors import JobError
 from latentmill.core.messages import count
+from latentmill.core.uris import absolute
 
 
 @click.command()
@@ -45,14 +46,15 @@ def audit(
 ) -> None:
     """Find idle frames, near-duplicates, odd episodes and shifted actions. Nothing is encoded."""
     from latentmill.checking.audit import audit as auditing
-    from latentmill.checking.audit.audit_csv import findings, summary, write_csv
+    from latentmill.checking.audit.audit_csv import check_target, findings, summary, write_csv
     from latentmill.checking.audit.idle import IdleRule
     from latentmill.store.version import Version
 
-    version, path = Version.named(uri), Path(out).absolute()
+    version, path = Version.named(uri), Path(absolute(out))
     with _writing(out):  # so that a wrong --out does not show only after the whole dataset is read
         path.parent.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=path.parent).close()
+        check_target(path)
     result = auditing.audit(version, IdleRule(fields, idle_change, idle_rows, min_active, cut_end), progress=True)
     with _writing(out), click.open_file(str(path), "w", "utf-8-sig", atomic=True) as file:
         write_csv(result, file)
@@ -60,7 +62,9 @@ def audit(
     heading = f"Audited {count(found['episodes'], 'episode')} of {version.uri}, and wrote {out}."
     failed = len(version.manifest.failures)
     absent = [f"Not in this version, and not checked: {count(failed, 'failed episode')}."] * bool(failed)
-    say([heading, *absent, "", *summary(found, _as_in_job(path, version.manifest.job_folder))], err=True)
+    tables = [*(own for own in version.manifest.source_settings.get("annotations", ()) if own != str(path)), str(path)]
+    named = [_as_in_job(table, version.manifest.job_folder) for table in tables]
+    say([heading, *absent, "", *summary(found, named)], err=True)
     print_json({"uri": version.uri, "out": out} | found)
 
 
@@ -72,7 +76,7 @@ def _writing(out: str) -> Iterator[None]:
         raise JobError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from None
 
 
-def _as_in_job(path: Path, job_folder: str) -> str:
+def _as_in_job(uri: str, job_folder: str) -> str:
     """The path as a YAML value. A job's paths are relative to its file."""
-    text = str(path.relative_to(job_folder) if path.is_relative_to(job_folder) else path)
+    text = uri.removeprefix(job_folder.rstrip("/") + "/")
     return text if re.fullmatch(r"[\w./-]+", text) else json.dumps(text, ensure_ascii=False)

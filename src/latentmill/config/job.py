@@ -109,7 +109,7 @@ class SourceSpec(Section):
     path: Text
     format: str = "auto"
     manifest: Text | None = None
-    annotations: Text | None = None
+    annotations: Annotated[tuple[Text, ...], BeforeValidator(as_list), Field(min_length=1)] | None = None
     include: Names = ("*",)
     exclude: Names = ()
     where: dict[Text, Allowed] | None = None

@@ -70,8 +70,8 @@ class JobDraft:
         job = self._validate(JobFile, self.values)
         datasets = {name: self._dataset(("datasets", name), spec, encoders) for name, spec in job.datasets.items()}
         # A version records where its annotations lay, so that path must hold in any working directory.
-        annotations = job.source.annotations and absolute(resolve(job.source.annotations, self.folder))
-        paths = {"path": resolve(job.source.path, self.folder), "annotations": annotations}
+        annotations = tuple(absolute(resolve(table, self.folder)) for table in job.source.annotations or ())
+        paths = {"path": resolve(job.source.path, self.folder), "annotations": annotations or None}
         source = job.source.model_copy(update=paths)
         if problem := source.storage.problem_with(source.path):
             raise self.error(("source", "storage"), problem)
@@ -149,10 +149,11 @@ class JobDraft:
 def _plain(value: Any, key: Key = ()) -> Any:
     """Copy nested dicts, turning paths into text and dropping keys with no value so that their defaults apply."""
     if isinstance(value, Mapping):
-        keeps_none = (
-            is_factory_option(key) or key[2:] == ("cameras",) or key[2::2] == ("extra", "cameras")
-        )  # a camera may have no keys of its own
+        # A camera may have no keys of its own.
+        keeps_none = is_factory_option(key) or key[2:] == ("cameras",) or key[2::2] == ("extra", "cameras")
         return {str(name): _plain(item, (*key, name)) for name, item in value.items() if item is not None or keeps_none}
+    if isinstance(value, list):
+        return [os.fspath(item) if isinstance(item, os.PathLike) else item for item in value]
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 

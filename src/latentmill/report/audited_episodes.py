@@ -18,7 +18,7 @@ from latentmill.store.version import Version
 # Up to this size the report runs the audit itself, which reads every episode.
 MAX_AUDITED_RECORDS, MAX_AUDITED_GIB = 5000, 1
 AUDIT_COLUMNS = ("active", "group", "outlier", "why", "shift")
-_HOW_TO_AUDIT = "Write audit.csv with `latentmill audit`, set `source.annotations: audit.csv`, and run the job again."
+_HOW_TO_AUDIT = "Write audit.csv with `latentmill audit`, add it to `source.annotations`, and run the job again."
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,10 +1,10 @@
 """Apply `source.annotations` and `source.task`, which work alike for every format.
 
-Each row travels in its episode's EpisodeRef, so only the machine that lists the source needs the table.
+Each row travels in its episode's EpisodeRef, so only the machine that lists the source needs the tables.
 """
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,29 +19,41 @@ from latentmill.sources.filetypes.episode_tables import check_ids, read_rows
 
 
 class Annotations:
-    def __init__(self, file: FileInfo, spec: SourceSpec) -> None:
+    """The cells of all tables that are not empty. Where two have the same cell, the later table wins."""
+
+    def __init__(self, files: Sequence[FileInfo], spec: SourceSpec) -> None:
+        self._ids: dict[str, list[str]] = {}  # by table
+        self._cells: dict[str, dict[str, Any]] = {}  # by episode
+        self._no_shift: dict[str, None] = {}
+        for file in files:
+            self._add(file, spec)
+
+    def of(self, episode: str) -> str:
+        """An episode's cells, as JSON."""
+        cells = self._no_shift | self._cells.get(episode, {})
+        return json.dumps(cells, sort_keys=True) if cells else ""
+
+    def warnings(self, ids: set[str], is_included: Callable[[str], bool]) -> list[str]:
+        """For the rows that match none of the `ids`, which are those of the episodes that the job includes."""
+        return [
+            f"{uri} has {count(len(unknown), 'id')} that the source lacks: {some(unknown)}. Correct or remove "
+            f"those rows. The source's ids are: {some(sorted(ids, key=natural_key), 3)}."
+            for uri, own in self._ids.items()
+            if (unknown := [name for name in own if name not in ids and is_included(name)])
+        ]
+
+    def _add(self, file: FileInfo, spec: SourceSpec) -> None:
         rows = read_rows(file)
         columns = dict.fromkeys(name for row in rows for name in row.values)
         if rows and "id" not in columns:
             raise SourceError(f"{file.uri} has no column `id`, only {some(columns)}. Name the episodes' column `id`.")
         check_ids(rows, [row.id for row in rows], file, "Merge them.")
-        self._uri, self._rows = file.uri, {str(row.id): row.values for row in rows}
+        self._ids[file.uri] = [str(row.id) for row in rows]
+        for row in rows:
+            cells = {key: own for key, own in row.values.items() if key != "id" and not _is_empty(own)}
+            self._cells.setdefault(str(row.id), {}).update(cells)
         # A null says that the column exists, so that an episode with no shift differs from a misspelt name.
-        self._no_shift = {spec.shift_actions: None} if spec.shift_actions in columns else {}
-
-    def of(self, episode: str) -> str:
-        """The cells of an episode's row that are not empty, as JSON."""
-        cells = {key: own for key, own in self._rows.get(episode, {}).items() if key != "id" and not _is_empty(own)}
-        return json.dumps(self._no_shift | cells, sort_keys=True) if cells or self._no_shift else ""
-
-    def warnings(self, ids: set[str], is_included: Callable[[str], bool]) -> list[str]:
-        """For the rows that match none of the `ids`, which are those of the episodes that the job includes."""
-        if not (unknown := [name for name in self._rows if name not in ids and is_included(name)]):
-            return []
-        return [
-            f"{self._uri} has {count(len(unknown), 'id')} that the source lacks: {some(unknown)}. Correct or remove "
-            f"those rows. The source's ids are: {some(sorted(ids, key=natural_key), 3)}."
-        ]
+        self._no_shift |= {name: None for name in columns if name == spec.shift_actions}
 
 
 def annotated(episode: Episode, ref: EpisodeRef, pattern: str | None) -> Episode:

@@ -45,8 +45,8 @@ class Tree:
                 raise JobError(f"The source {path} does not exist, or holds no files. Check the path and its mount.")
             shown = (name for name in files if "/." not in ("/" + name).removesuffix(_ZARR_METADATA))
             tree = cls({name: files[name] for name in shown}, is_one_file=False)
-            if spec.annotations:  # which may lie in the source, and must not pass for a side file
-                tree.files.pop(absolute(spec.annotations).removeprefix(absolute(path).rstrip("/") + "/"), None)
+            for table in spec.annotations or ():  # which may lie in the source, and must not pass for a side file
+                tree.files.pop(absolute(table).removeprefix(absolute(path).rstrip("/") + "/"), None)
         tree.beside.update((resolve(file.uri), file) for file in tree._side_files(spec))
         return tree
 

@@ -80,7 +80,7 @@ def _episode_shifts(
 def _some_are_shifted(shifted: dict[str, int]) -> str:
     return (
         f"The actions are shifted in {count(len(shifted), 'episode')}: {named_shifts(shifted)}. To move them back, "
-        "write audit.csv with `latentmill audit`, and set `source.annotations: audit.csv` and "
+        "write audit.csv with `latentmill audit`, add it to `source.annotations`, and set "
         "`source.shift_actions: shift`."
     )
 

@@ -3,19 +3,37 @@
 import csv
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 from typing import IO, Any
 
 from latentmill.checking.alignment.check import named_shifts
 from latentmill.checking.audit.audit import Audit
+from latentmill.core.errors import JobError
 from latentmill.core.messages import count, some
 from latentmill.core.spreadsheet import as_text_cell
+from latentmill.sources.filetypes.csv_files import read_cells
+from latentmill.sources.filetypes.episode_tables import find_table
 
+COLUMNS = ("id", "active", "group", "outlier", "why", "shift")
 _SHOWN = 5
+
+
+def check_target(path: Path) -> None:
+    """An earlier audit may be replaced, but not a table that holds a person's labels."""
+    if path.suffix.lower() != ".csv":
+        raise JobError(f"--out cannot be {path}. Give a name that ends in .csv.")
+    if not (path.is_file() and path.stat().st_size):
+        return
+    if others := [name for name in read_cells(find_table(str(path), "--out")).column_names if name not in COLUMNS]:
+        raise JobError(
+            f"{path} has columns that the audit would delete: {some(others)}. Choose another --out. "
+            "`source.annotations` takes a list of tables."
+        )
 
 
 def write_csv(audit: Audit, file: IO[str]) -> None:
     writer = csv.writer(file, lineterminator="\n")
-    writer.writerow(["id", "active", "group", "outlier", "why", "shift"])
+    writer.writerow(COLUMNS)
     for row in (row for batch in audit.table.to_batches(4096) for row in batch.to_pylist()):
         # An empty cell would mean that nothing is known.
         active = " ".join(f"{first}:{end}" for first, end in row["active"]) or "0:0"
@@ -53,8 +71,8 @@ def findings(audit: Audit) -> dict[str, Any]:
     }
 
 
-def summary(found: dict[str, Any], csv_path: str) -> Iterator[str]:
-    """`csv_path` is the file as a job names it."""
+def summary(found: dict[str, Any], tables: list[str]) -> Iterator[str]:
+    """`tables` are the job's annotations and then the audit's file, as a job names them."""
     for name, result in RESULTS.items():
         if name in found["unchecked"]:
             yield f"{name}: NOT CHECKED: {found['unchecked'][name]}."
@@ -62,8 +80,8 @@ def summary(found: dict[str, Any], csv_path: str) -> Iterator[str]:
             first, *more = result(found)
             yield f"{name}: {first}"
             yield from (f"  {line}" for line in (*more, f"Checked: {found['checked'][name]}."))
-    yield from ("", "Next, add this to `source` in the job, and run the job again. No frame is encoded.")
-    yield f"  annotations: {csv_path}"
+    yield from ("", "Next, set this under `source` in the job, and run the job again. No frame is encoded.")
+    yield f"  annotations: [{', '.join(tables)}]" if len(tables) > 1 else f"  annotations: {tables[0]}"
     if found["shifted"] or found["already_moved"]:
         yield "  shift_actions: shift"
     if found["outliers"]:

@@ -43,7 +43,7 @@ class Listing:
         self.spec, self.is_included = spec, Choice(spec)
         self.commit = pin(spec.path)  # of a source on the Hub
         self.tree = Tree.scan(spec)
-        self._annotation_file = find_table(spec.annotations, "source.annotations") if spec.annotations else None
+        self._annotation_files = [find_table(table, "source.annotations") for table in spec.annotations or ()]
         self._listed_at = time.time()
         # Set these before the episodes are used:
         self.recorded_formats: set[str] = set()  # of the published datasets
@@ -59,7 +59,7 @@ class Listing:
         files = sorted(
             f"{name}\0{file.stamp}\0{file.inode}" for name, file in (self.tree.files | self.tree.beside).items()
         )
-        files += [f"{file.stamp}\0{file.inode}" for file in [self._annotation_file] if file]
+        files += [f"{file.stamp}\0{file.inode}" for file in self._annotation_files]
         if self.spec.manifest:  # it may lie outside the source, and so may the files that it names
             files.append(hash_json([self.stamps, self.warnings]))
         return hash_bytes("\0".join(files).encode(errors="surrogateescape"))
@@ -97,7 +97,7 @@ class Listing:
 
     @cached_property
     def _result(self) -> _Result:
-        annotations = Annotations(self._annotation_file, self.spec) if self._annotation_file else None
+        annotations = Annotations(self._annotation_files, self.spec) if self._annotation_files else None
         settings = f"{self.format} {revision_of(self.format)} {self.spec.listing_settings()}"
         marks = Marks(self.spec.path, settings, annotations)
         found, warnings = self._find(marks, marks.finished(self.published, self.wanted))
