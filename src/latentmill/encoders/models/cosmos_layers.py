@@ -72,8 +72,10 @@ class Temporal(Conv):
         return [steps[:, tap : steps.shape[1] - 2 + tap : self.stride] for tap in range(3)]
 
     def forward(self, taps: list[Tensor]) -> Tensor:
-        output = F.linear(taps[0], self.weight[0], self.bias)
-        return output.add_(F.linear(taps[1], self.weight[1])).add_(F.linear(taps[2], self.weight[2]))
+        # As rows, since torch would multiply a slice of the steps in many small products.
+        first, second, third = (tap.flatten(0, 3) for tap in taps)
+        output = F.linear(first, self.weight[0], self.bias)
+        return output.add_(F.linear(second, self.weight[1])).add_(F.linear(third, self.weight[2])).view(taps[0].shape)
 
 
 class Pair(nn.Module):
