@@ -177,14 +177,13 @@ def _worker_commands(client: SyncPrefectClient, pool: str, slots: int | None) ->
 
 def _unshared(job: Job) -> Iterator[str]:
     paths = {"source": job.source.path, "store": job.store}
-    paths |= {f"annotations {os.path.basename(table)}": table for table in job.source.annotations or ()}
     for name, spec in job.datasets.items():
         paths[f"weights of {name}"] = spec.weights or ""
         if own := dependencies_of(spec, job):
             paths |= {f"code {entry} of {name}": str(own.find_source(entry)) for entry in own.references}
     if job.checks.lab_schema:
         paths["schema"] = str(find_source(job.checks.lab_schema, job.folder))
-    for what, path in paths.items():
+    for what, path in [*paths.items(), *(("annotations", table) for table in job.source.annotations or ())]:
         if os.path.isabs(path):
             yield f"Other machines may not see the {what}, {path}. Mount it at that path on each, or use s3://."
 

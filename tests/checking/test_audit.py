@@ -210,6 +210,10 @@ def test_the_printed_steps_keep_a_labs_own_labels(tmp_path):
         keys = yaml.safe_load(re.search(r"No frame is encoded.\n((?:  .*\n)+)", printed)[1])
         assert keys == {"annotations": [labels.name, "audit.csv"]}
     assert latentmill.open(uri).episodes.loc[0, ["task", "scene", "group"]].tolist() == ["lift", "kitchen", "ep_0"]
+    (tmp_path / "fixes.csv").write_text("id,active\nep_0,0:9\n")  # a correction has to stay behind the audit
+    keys["annotations"].append("fixes.csv")
+    uri = run(save_job(tmp_path / "job.yaml", job("source", "out", THUMBNAIL, **keys))).uri
+    assert "audit.csv, fixes.csv]" in command("audit", uri, "--out", tmp_path / "audit.csv").stderr
     for target, message in ((labels, "would delete: task, scene"), (tmp_path / "job.yaml", "ends in .csv")):
         assert (result := command("audit", uri, "--out", target)).exit_code == 2
         assert message in result.stderr

@@ -62,7 +62,7 @@ def audit(
     heading = f"Audited {count(found['episodes'], 'episode')} of {version.uri}, and wrote {out}."
     failed = len(version.manifest.failures)
     absent = [f"Not in this version, and not checked: {count(failed, 'failed episode')}."] * bool(failed)
-    tables = [*(own for own in version.manifest.source_settings.get("annotations", ()) if own != str(path)), str(path)]
+    tables = dict.fromkeys([*version.manifest.source_settings.get("annotations", ()), str(path)])
     named = [_as_in_job(table, version.manifest.job_folder) for table in tables]
     say([heading, *absent, "", *summary(found, named)], err=True)
     print_json({"uri": version.uri, "out": out} | found)

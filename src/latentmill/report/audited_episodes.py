@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import BaseModel, Field, ValidationError
 
-from latentmill.checking.audit.audit import SCHEMA, Audit, audit, moved_rows
+from latentmill.checking.audit.audit import AUDIT_COLUMNS, SCHEMA, Audit, audit, moved_rows
 from latentmill.core.messages import count
 from latentmill.store.queries import starts_episode
 from latentmill.store.table import metadata_of, slices_of
@@ -17,7 +17,6 @@ from latentmill.store.version import Version
 
 # Up to this size the report runs the audit itself, which reads every episode.
 MAX_AUDITED_RECORDS, MAX_AUDITED_GIB = 5000, 1
-AUDIT_COLUMNS = ("active", "group", "outlier", "why", "shift")
 _HOW_TO_AUDIT = "Write audit.csv with `latentmill audit`, add it to `source.annotations`, and run the job again."
 
 

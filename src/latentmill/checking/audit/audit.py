@@ -28,6 +28,7 @@ SCHEMA = pa.schema(
         "moved": pa.int64(),  # the rows that `source.shift_actions` has already mended
     }
 )
+AUDIT_COLUMNS = ("active", "group", "outlier", "why", "shift")  # those that its file has beside `id`
 _TIMED_ROWS = 40_000  # of the sample, from which the timer learns
 
 

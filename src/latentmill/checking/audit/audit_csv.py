@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import IO, Any
 
 from latentmill.checking.alignment.check import named_shifts
-from latentmill.checking.audit.audit import Audit
+from latentmill.checking.audit.audit import AUDIT_COLUMNS, Audit
 from latentmill.core.errors import JobError
 from latentmill.core.messages import count, some
 from latentmill.core.spreadsheet import as_text_cell
 from latentmill.sources.filetypes.csv_files import read_cells
 from latentmill.sources.filetypes.episode_tables import find_table
 
-COLUMNS = ("id", "active", "group", "outlier", "why", "shift")
+_HEADER = ("id", *AUDIT_COLUMNS)
 _SHOWN = 5
 
 
@@ -24,7 +24,7 @@ def check_target(path: Path) -> None:
         raise JobError(f"--out cannot be {path}. Give a name that ends in .csv.")
     if not (path.is_file() and path.stat().st_size):
         return
-    if others := [name for name in read_cells(find_table(str(path), "--out")).column_names if name not in COLUMNS]:
+    if others := [name for name in read_cells(find_table(str(path), "--out")).column_names if name not in _HEADER]:
         raise JobError(
             f"{path} has columns that the audit would delete: {some(others)}. Choose another --out. "
             "`source.annotations` takes a list of tables."
@@ -33,7 +33,7 @@ def check_target(path: Path) -> None:
 
 def write_csv(audit: Audit, file: IO[str]) -> None:
     writer = csv.writer(file, lineterminator="\n")
-    writer.writerow(COLUMNS)
+    writer.writerow(_HEADER)
     for row in (row for batch in audit.table.to_batches(4096) for row in batch.to_pylist()):
         # An empty cell would mean that nothing is known.
         active = " ".join(f"{first}:{end}" for first, end in row["active"]) or "0:0"
@@ -72,7 +72,7 @@ def findings(audit: Audit) -> dict[str, Any]:
 
 
 def summary(found: dict[str, Any], tables: list[str]) -> Iterator[str]:
-    """`tables` are the job's annotations and then the audit's file, as a job names them."""
+    """`tables` are the job's annotations with the audit's file, as a job names them."""
     for name, result in RESULTS.items():
         if name in found["unchecked"]:
             yield f"{name}: NOT CHECKED: {found['unchecked'][name]}."
