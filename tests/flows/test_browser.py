@@ -19,6 +19,7 @@ from prefect.automations import AutomationCore, EventTrigger, RunDeployment
 from prefect.client.schemas.filters import LogFilter
 from prefect.context import FlowRunContext
 from prefect.settings import temporary_settings
+from prefect_pages import artifact, follow, page_text
 from thread_worker import thread_worker
 
 import latentmill
@@ -63,6 +64,7 @@ def lab(tmp_path_factory):
             good = {f"day_0/{number}": episode for number, episode in enumerate(episodes) if number != 1}
             uri = str(folder / "store/discs")
             yield SimpleNamespace(fleet=fleet, page=page, folder=folder, episodes=good, uri=uri, job=job)
+            (folder / "gate.open").touch()  # a run that a failed test left waiting would keep pytest from ending
     finally:
         fleet.stop()
 
@@ -80,25 +82,19 @@ def visit(lab, path):
     lab.page.goto(f"{lab.fleet.server.ui}/v2/{path}")
 
 
-def shown(lab, text):
-    """Wait for the text, and return all that the page shows."""
-    expect(lab.page.get_by_text(text).locator("visible=true").first).to_be_visible()
-    return lab.page.inner_text("main")
+def shown(lab, pattern):
+    return page_text(lab.page, pattern)
 
 
-def open_artifact(lab, run, key, text):
+def open_artifact(lab, run, key, pattern):
     visit(lab, f"artifacts/artifact/{lab.fleet.artifacts(run)[key].id}")
-    return rendered(lab, text)
+    return artifact_with(lab, pattern)
 
 
-def rendered(lab, text):
-    """An artifact's Markdown is rendered late, when the page already shows the state's message."""
-    expect(lab.page.get_by_test_id("markdown-display").locator("p, table").first).to_be_visible()
-    return shown(lab, text)
-
-
-def printed_commands(lab):
-    return [text.strip() for text in lab.page.locator("pre:visible").all_inner_texts()]
+def artifact_with(lab, pattern):
+    found = artifact(lab.page)
+    assert re.search(pattern, found.text), found.text
+    return found
 
 
 def paste(lab, command):
@@ -138,13 +134,13 @@ def submit_form(lab, typed):
 
 def open_form(lab, name="discs"):
     visit(lab, f"deployments/deployment/{lab.fleet.client.read_deployment_by_name(f'encode/{name}').id}/run")
-    return shown(lab, "Job keys to change for this run")
+    shown(lab, "Job keys to change for this run")
 
 
-def open_overview(lab, name, text):
+def open_overview(lab, name, pattern):
     visit(lab, f"artifacts/key/{overview_key(str(lab.folder / 'store' / name))}")
-    lab.page.locator("a[href*='artifacts/artifact/']").first.click()
-    return rendered(lab, text)
+    follow(lab.page.locator("a[href*='artifacts/artifact/']").first)
+    return artifact_with(lab, pattern)
 
 
 def assert_no_backticks(lab, run):
@@ -163,12 +159,10 @@ def test_a_run_keeps_its_name_and_shows_its_failures_rate_and_end_while_it_goes(
     card = (
         r"[4-9]\d of 102 episodes, 1 failed\s+\d+ frames/s\s+ends about \d\d:\d\d UTC.*\s+written [:\d]+ UTC\s+Reload"
     )
-    assert re.search(card, text := shown(lab, "ends"))
-    assert "Before the demo" in text
+    assert "Before the demo" in shown(lab, card)
     lab.page.get_by_role("tab", name="Task Runs").click()
-    shown(lab, "episode day_0/1")
-    lab.page.get_by_role("link", name="episode day_0/1", exact=True).click()
-    assert "NoneType" not in shown(lab, re.compile("Finished in state Failed.*NaN in row 3"))
+    follow(lab.page.get_by_role("link", name="episode day_0/1", exact=True))
+    assert "NoneType" not in shown(lab, "Finished in state Failed.*NaN in row 3")
     open_overview(lab, "discs", "The last run started")
     (lab.folder / "gate.open").touch()
     lab.blocked = fleet.ended(run)
@@ -177,9 +171,10 @@ def test_a_run_keeps_its_name_and_shows_its_failures_rate_and_end_while_it_goes(
 def test_a_blocked_run_prints_commands_that_work_and_alerts(lab):
     assert lab.blocked.state.is_failed()
     assert_no_backticks(lab, lab.blocked)
-    assert "--" not in open_artifact(lab, lab.blocked, "summary", "3 of 102 episodes failed")
-    assert "`" not in lab.page.get_by_test_id("markdown-display").inner_text().replace(ODD, "")
-    anyway, _, lab.again = printed_commands(lab)
+    summary = open_artifact(lab, lab.blocked, "summary", "3 of 102 episodes failed")
+    assert "--" not in summary.text
+    assert "`" not in summary.text.replace(ODD, "")
+    anyway, _, lab.again = summary.commands
     lab.night = paste(lab, anyway)
     assert_holds(latentmill.open(f"{lab.uri}@v1"), lab.episodes)
     [alert] = eventually(lambda: lab.fleet.runs("operator"))
@@ -193,11 +188,10 @@ def test_a_run_with_failed_episodes_says_so_on_the_home_page_and_shows_whole_rea
     visit(lab, f"dashboard?rangeType=range&start={start}&end={end}")
     lab.page.get_by_role("button", name=re.compile("failed episodes")).get_by_text(re.compile(r"^\d+$")).click()
     shown(lab, f"failed episodes of {lab.night.name}")
-    open_artifact(lab, lab.night, "failed-episodes", "discs has 3 failed episodes, 0 new: day_0/1, interrupted")
-    reason = lab.page.get_by_role("cell").filter(has_text="interrupted.h5")
-    assert "`" not in reason.inner_text()
-    expect(reason).to_be_in_viewport(ratio=1)
-    assert reason.evaluate("cell => [cell, ...cell.children].every(own => own.scrollWidth <= own.clientWidth)")
+    table = open_artifact(lab, lab.night, "failed-episodes", "NaN in row 3")
+    [reason] = [cell for cell in table.whole_cells if "interrupted.h5" in cell]
+    assert "`" not in reason
+    shown(lab, "discs has 3 failed episodes, 0 new: day_0/1, interrupted")
 
 
 @pytest.mark.parametrize("ui", ["/v2", ""])
@@ -212,18 +206,15 @@ def test_a_run_and_its_training_link_to_each_other(lab):
     [training] = lab.fleet.runs("model")
     for run, key, other in ((lab.night, "training-run", training), (training, "encoding-run", lab.night)):
         open_artifact(lab, run, key, "Started")
-        lab.page.get_by_test_id("markdown-display").get_by_role("link", name=other.name).click()
+        follow(lab.page.get_by_test_id("markdown-display").get_by_role("link", name=other.name))
         lab.page.wait_for_url(f"**/v2/runs/flow-run/{other.id}*")
 
 
 def test_the_printed_command_encodes_a_mended_file_and_the_overview_follows(lab):
-    open_artifact(lab, lab.night, "summary", "is truncated")
-    [retry] = printed_commands(lab)
-    lab.page.get_by_role("link", name="Overview of discs").click()
-    assert re.search(
-        r"v1\t.* UTC\t\d+ minutes?\t99\t990\t3\n(?s:.*)interrupted\t[-\d]+ [:\d]+ UTC", shown(lab, "Failing now")
-    )
-    assert printed_commands(lab) == [retry]
+    [retry] = open_artifact(lab, lab.night, "summary", "is truncated").commands
+    follow(lab.page.get_by_role("link", name="Overview of discs"))
+    found = artifact_with(lab, r"v1\t.* UTC\t\d+ minutes?\t99\t990\t3\n(?s:.*)interrupted\t[-\d]+ [:\d]+ UTC")
+    assert found.commands == [retry]
     overview = lab.page.url
 
     write_hdf5(lab.folder / "source/interrupted.h5", mended := draw_many(4, 5, size=(64, 64)))
@@ -231,28 +222,27 @@ def test_the_printed_command_encodes_a_mended_file_and_the_overview_follows(lab)
     lab.episodes |= {f"interrupted/{number}": episode for number, episode in enumerate(mended)}
     assert_holds(latentmill.open(f"{lab.uri}@v2"), lab.episodes)
     for key in ("summary", "failed-episodes"):
-        assert "interrupted.h5" not in open_artifact(lab, run, key, "NaN in row 3")
+        assert "interrupted.h5" not in open_artifact(lab, run, key, "NaN in row 3").text
     lab.page.goto(overview)
-    assert re.search(r"v2\t.* UTC\t\d+ minutes?\t101\t999\t2\n", text := shown(lab, "Failing now"))
-    assert "interrupted" not in text
+    assert "interrupted" not in artifact_with(lab, r"v2\t.* UTC\t\d+ minutes?\t101\t999\t2\n(?s:.*)Failing now").text
     visit(lab, "artifacts")
-    assert re.search(r"Last run published\s+.* UTC\s+v2 was 0 minutes old", shown(lab, "101 episodes, 2 failing"))
+    assert "101 episodes, 2 failing" in shown(lab, r"Last run published\s+.* UTC\s+v2 was 0 minutes old")
 
     assert paste(lab, lab.again).state.name == "CompletedWithFailures"
     assert len(lab.fleet.runs("operator")) == 1  # no failure was new
 
 
 def test_the_form_explains_its_parameters_and_takes_overrides(lab):
-    text = open_form(lab)
+    open_form(lab)
     for parameter in (
         lab.fleet.client.read_deployment_by_name("encode/discs").parameter_openapi_schema["properties"].values()
     ):
-        assert parameter["description"] in text
+        shown(lab, re.escape(parameter["description"]))
     for name in ("force", "dry_run"):
         lab.page.get_by_role("switch", name=f"{name} (Optional)").click()
     run = lab.fleet.ended(submit_form(lab, {"source.include": "interrupted/*"}))
     assert run.parameters["overrides"] == {"source.include": "interrupted/*"}
-    open_artifact(lab, run, "summary", "2 episodes (forced): interrupted/0, interrupted/1")
+    open_artifact(lab, run, "summary", r"2 episodes \(forced\): interrupted/0, interrupted/1")
 
 
 def test_editing_the_job_in_the_form_cannot_replace_the_dataset(lab):
@@ -262,8 +252,8 @@ def test_editing_the_job_in_the_form_cannot_replace_the_dataset(lab):
     shown(lab, "support.models:gated")
     edited = lab.job | {"folder": str(lab.folder), "source": {"path": "source", "frame_stride": 2}}
     run = lab.fleet.ended(submit_form(lab, {"job": edited, "limit_episodes": 1}))
-    open_artifact(lab, run, "summary", re.compile("These parameters change frame_stride, and would replace .*discs"))
-    trial = paste(lab, printed_commands(lab)[0])
+    summary = open_artifact(lab, run, "summary", "These parameters change frame_stride, and would replace .*discs")
+    trial = paste(lab, summary.commands[0])
     assert len(latentmill.open(lab.folder / "store" / trial.parameters["as_name"])[0]["latents"]) == 5
     assert log.head(Folder(lab.uri)) == before
 
@@ -281,8 +271,8 @@ def break_small(lab, *numbers):
 def test_a_wrong_source_path_is_in_the_overview_with_a_fix_that_works(lab):
     write_folders(lab.folder / "small", draw_many(*[2] * 10))
     assert_no_backticks(lab, lab.fleet.ended(lab.fleet.start("small")))
-    assert re.search("Not published(?s:.*)wrong does not exist", open_overview(lab, "small", "The last run failed"))
-    deploy_again, run_again = printed_commands(lab)
+    overview = open_overview(lab, "small", "Not published(?s:.*)The last run failed.*wrong does not exist")
+    deploy_again, run_again = overview.commands
     save_job(lab.folder / "small.yaml", SMALL | {"source": {"path": "small"}})
     paste(lab, deploy_again)
     run = paste(lab, run_again)
@@ -290,13 +280,14 @@ def test_a_wrong_source_path_is_in_the_overview_with_a_fix_that_works(lab):
     assert {lab.fleet.ended(child).state.name for child in lab.fleet.children(run)} == {"Completed", "NotNeeded"}
 
     run = lab.fleet.ended(lab.fleet.start("small", overrides={"source.path": "typo"}))
-    assert "as_name" not in open_artifact(lab, run, "summary", "typo does not exist")
-    assert paste(lab, printed_commands(lab)[-1]).state.is_completed()
+    summary = open_artifact(lab, run, "summary", "typo does not exist")
+    assert "as_name" not in summary.text
+    assert paste(lab, summary.commands[-1]).state.is_completed()
 
     (lab.folder / "small").rename(lab.folder / "unmounted")
     lab.fleet.ended(lab.fleet.start("small"))
     (lab.folder / "unmounted").rename(lab.folder / "small")
-    assert re.search(r"v1\t.* UTC\t\d+ minutes?\t10\t", open_overview(lab, "small", "The last run failed"))
+    open_overview(lab, "small", r"v1\t.* UTC\t\d+ minutes?\t10\t(?s:.*)The last run failed")
 
 
 def test_force_needs_all_to_be_named(lab):
@@ -304,8 +295,8 @@ def test_force_needs_all_to_be_named(lab):
     lab.page.get_by_role("switch", name="force (Optional)").click()
     run = lab.fleet.ended(submit_form(lab, {}))
     assert (run.state.is_failed(), small_version(lab), "`" in run.state.message) == (True, (1, 10), False)
-    open_artifact(lab, run, "summary", "has nothing to encode")
-    assert "10 encoded" in lab.fleet.artifacts(paste(lab, printed_commands(lab)[0]))["summary"].data
+    summary = open_artifact(lab, run, "summary", "has nothing to encode")
+    assert "10 encoded" in lab.fleet.artifacts(paste(lab, summary.commands[0]))["summary"].data
 
 
 def test_failed_retries_what_a_blocked_run_failed_on_and_is_green_with_nothing_failing(lab):
@@ -330,13 +321,15 @@ def test_failed_retries_what_a_blocked_run_failed_on_and_is_green_with_nothing_f
 @pytest.mark.parametrize(("way", "broken", "after"), [("command", range(5), (4, 8)), ("form", range(5, 9), (5, 4))])
 def test_all_guards_are_reported_at_once_with_one_fix(lab, way, broken, after):
     break_small(lab, *broken)
-    text = open_artifact(lab, lab.fleet.ended(lab.fleet.start("small")), "summary", "2 checks stopped it")
-    assert re.search("checks.max_failed allows.*checks.max_removed allows", text)
+    run = lab.fleet.ended(lab.fleet.start("small"))
+    guards = "2 checks stopped it.*checks.max_failed allows.*checks.max_removed allows"
+    summary = open_artifact(lab, run, "summary", guards)
     if way == "command":
-        paste(lab, printed_commands(lab)[0])
+        paste(lab, summary.commands[0])
     else:
         open_form(lab, "small")
-        lab.fleet.ended(submit_form(lab, json.loads(re.search(r"run form, set overrides to (.*)\.", text)[1])))
+        overrides = re.search(r"run form, set overrides to (.*)\.", summary.text)[1]
+        lab.fleet.ended(submit_form(lab, json.loads(overrides)))
     assert small_version(lab) == after
 
 
