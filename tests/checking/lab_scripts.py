@@ -84,5 +84,13 @@ def halves_first(frames):
     return centred(floats([one(Image.fromarray(frame)) for frame in frames]))
 
 
+def casts_to_bytes(frames):
+    return centred((torchvision_functional().resize(floats(frames), SIZE) * 255).byte() / 255)
+
+
+def casts_levels_to_bytes(frames):
+    return centred(smooth(torch.from_numpy(np.array(frames)).permute(0, 3, 1, 2).float()).byte() / 255)
+
+
 def is_larger(frames):
     return centred(smooth(floats(frames), (32, 48)))

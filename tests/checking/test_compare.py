@@ -119,6 +119,16 @@ def test_from_latents_alone_it_prints_keys_that_match(mill, vae, keys, script):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("script", [lab.casts_to_bytes, lab.casts_levels_to_bytes])
+def test_it_finds_a_cast_to_bytes_and_whether_the_script_divided_first(mill, vae, script):
+    """In a flat area, the last bit decides whether a cast loses a level."""
+    dataset, posterior = vae
+    flat = [own | {"frames": own["frames"][:, ::10, ::12].repeat(10, 1).repeat(12, 2)} for own in episodes(3, 2)]
+    mill.publish(dataset | STRETCHED, flat)
+    assert {"round": "down"} in mill.assert_mended(lambda frames: posterior(script(frames)).mean)["transforms"]
+
+
+@pytest.mark.slow
 def test_with_pixels_the_model_hardly_runs(mill, vit, monkeypatch):
     dataset, model = vit
     mill.publish(dataset, episodes(3))

@@ -17,7 +17,6 @@ OPTIONS = [("like", "torch_hub"), ("like", None)]  # dataset keys to try, where 
 _CLIP = Normalize((0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711))
 _NORMALIZATIONS = (CENTRED, IMAGENET, _CLIP, Normalize((0.5,), (1,)), Normalize((0,), (1 / 255,)))
 
-# torchvision's are among torch's.
 _KERNELS = [
     *(
         Resize(1, "torch", mode, antialias, align_corners)
@@ -27,6 +26,10 @@ _KERNELS = [
     Resize(1, "torch", "nearest"),
     Resize(1, "torch", "area"),
     *(Resize((1, 1), like, mode) for like in MODES if like not in ("torch", "torchvision") for mode in MODES[like]),
+]
+# These differ from torch's in the last bit, which only rounding down turns into a level.
+_TORCHVISION_KERNELS = [
+    Resize(1, "torchvision", mode, antialias) for antialias in (None, False) for mode in ("bilinear", "bicubic")
 ]
 
 
@@ -115,7 +118,7 @@ def roundings(steps: PixelSteps, _: Sizing) -> Iterator[PixelSteps]:
     yield bare
     resizes = _resizes(bare)
     for after in (resizes[-1:], resizes):
-        for added in (Clamp(), Round()):
+        for added in (Clamp(), Round(), Round("down")):
             yield tuple(own for at, step in enumerate(bare) for own in ((step, added) if at in after else (step,)))
 
 
@@ -123,7 +126,8 @@ def kernels(steps: PixelSteps, _: Sizing) -> Iterator[PixelSteps]:
     """One library and mode for every resize."""
     resizes = _resizes(steps)
     places = [at for at in resizes if at == resizes[-1] or not is_halving(steps[at])]
-    return (_with_kernel(steps, places, kernel) for kernel in _KERNELS)
+    others = _TORCHVISION_KERNELS if Round("down") in steps else []
+    return (_with_kernel(steps, places, kernel) for kernel in (*others, *_KERNELS))
 
 
 def single_kernels(steps: PixelSteps, _: Sizing) -> Iterator[PixelSteps]:
