@@ -1,7 +1,8 @@
 """What 30 ms on every request costs a LeRobot source on S3, and how many of its bytes are fetched.
 
 It reads episodes of three 640 x 480 cameras, 5.8 MB each, from SeaweedFS through a proxy that adds the delay. The
-encoder is trivial. On few cores decoding is the limit, so more cores would show more of the delay.
+encoder is trivial. On few cores decoding is the limit, so more cores would show more of the delay. It sets
+`precision: float32`, since the sample of `auto` fetches eight episodes once more, however long the job is.
 
 python -m benchmarks.sources.distant_bucket
 """
@@ -103,7 +104,8 @@ def frames_per_second(local: Path, endpoint: str) -> float:
     warm_up(local)
     with tempfile.TemporaryDirectory() as store:
         source = {"path": f"s3://lab/{local.name}", "storage": {"endpoint_url": endpoint}}
-        seconds, report = timed_run({"source": source, "store": store, "datasets": {"set": TRIVIAL}}, device="cpu")
+        job = {"source": source, "store": store, "datasets": {"set": TRIVIAL | {"precision": "float32"}}}
+        seconds, report = timed_run(job, device="cpu")
     return report.encoded * FRAMES * len(CAMERAS) / seconds
 
 
