@@ -23,6 +23,7 @@ _ARTIFACT = """() => {
     };
     return {
         text: markdown.innerText,
+        page: document.querySelector("main").innerText,
         commands: [...markdown.querySelectorAll("pre")].map(block => block.innerText.trim()),
         whole_cells: [...markdown.querySelectorAll("td")].filter(isWhole).map(cell => cell.innerText),
     };
@@ -42,7 +43,7 @@ def page_text(page, pattern):
 
 
 def artifact(page):
-    """The Markdown of an artifact's page: its `text`, its `commands`, and the `whole_cells` that are not cut."""
+    """An artifact's `text`, its `commands`, the `whole_cells` that are not cut, and the text of the whole `page`."""
     return SimpleNamespace(**_read(page, _ARTIFACT))
 
 

@@ -172,7 +172,7 @@ def test_a_blocked_run_prints_commands_that_work_and_alerts(lab):
     assert lab.blocked.state.is_failed()
     assert_no_backticks(lab, lab.blocked)
     summary = open_artifact(lab, lab.blocked, "summary", "3 of 102 episodes failed")
-    assert "--" not in summary.text
+    assert "--" not in summary.page
     assert "`" not in summary.text.replace(ODD, "")
     anyway, _, lab.again = summary.commands
     lab.night = paste(lab, anyway)
@@ -222,9 +222,9 @@ def test_the_printed_command_encodes_a_mended_file_and_the_overview_follows(lab)
     lab.episodes |= {f"interrupted/{number}": episode for number, episode in enumerate(mended)}
     assert_holds(latentmill.open(f"{lab.uri}@v2"), lab.episodes)
     for key in ("summary", "failed-episodes"):
-        assert "interrupted.h5" not in open_artifact(lab, run, key, "NaN in row 3").text
+        assert "interrupted.h5" not in open_artifact(lab, run, key, "NaN in row 3").page
     lab.page.goto(overview)
-    assert "interrupted" not in artifact_with(lab, r"v2\t.* UTC\t\d+ minutes?\t101\t999\t2\n(?s:.*)Failing now").text
+    assert "interrupted" not in artifact_with(lab, r"v2\t.* UTC\t\d+ minutes?\t101\t999\t2\n(?s:.*)Failing now").page
     visit(lab, "artifacts")
     assert "101 episodes, 2 failing" in shown(lab, r"Last run published\s+.* UTC\s+v2 was 0 minutes old")
 
@@ -281,7 +281,7 @@ def test_a_wrong_source_path_is_in_the_overview_with_a_fix_that_works(lab):
 
     run = lab.fleet.ended(lab.fleet.start("small", overrides={"source.path": "typo"}))
     summary = open_artifact(lab, run, "summary", "typo does not exist")
-    assert "as_name" not in summary.text
+    assert "as_name" not in summary.page
     assert paste(lab, summary.commands[-1]).state.is_completed()
 
     (lab.folder / "small").rename(lab.folder / "unmounted")
